@@ -14,7 +14,7 @@ from streamcl.backbones.trace import Trace, trace_backbone
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import Budget, as_arguments
 from streamcl.core.errors import check_integer
-from streamcl.core.runtime import uses_bf16
+from streamcl.core.runtime import keep_freed_memory, uses_bf16
 from streamcl.engine.base import Engine
 from streamcl.engine.distill import Distiller
 from streamcl.engine.network import Network
@@ -75,6 +75,7 @@ class Blueprint:
                 f"these operators have no price, and go unbilled: {', '.join(trace.unpriced)}",
                 stacklevel=2,
             )
+        keep_freed_memory()
         rng = np.random.default_rng(self.seed)
         network = Network(backbone, trace, device, uses_bf16(self.settings.precision, device))
         engine = self._engine(network, Model(backbone.module, trace, rng))

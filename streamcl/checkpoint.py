@@ -20,7 +20,7 @@ from streamcl.core.errors import CheckpointError
 from streamcl.core.files import replacing
 from streamcl.core.part import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER_KEY = "streamcl"
 _TENSOR_MARK = "$tensor"
 
@@ -48,17 +48,29 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
             header = json.loads(file.metadata()[_HEADER_KEY])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         version = header["version"]
-        intact = version == FORMAT_VERSION and header["sha256"] == _digest(header["state"], tensors)
+        readable = version in range(1, FORMAT_VERSION + 1)
+        intact = readable and header["sha256"] == _digest(header["state"], tensors)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is corrupt, or not a streamcl checkpoint") from error
-    if version != FORMAT_VERSION:
+    if not readable:
         raise CheckpointError(
-            f"{path} has format version {version}, and this release reads version "
+            f"{path} has format version {version}, and this release reads versions 1 to "
             f"{FORMAT_VERSION}; upgrade streamcl"
         )
     if not intact:
         raise CheckpointError(f"{path} is corrupt: its checksum does not match")
-    return _join(header["state"], tensors)
+    state = _join(header["state"], tensors)
+    if version < 2:
+        _add_similarity_groups(state["learner"])
+    return state
+
+
+def _add_similarity_groups(learner: State) -> None:
+    """In version 1 every class had its own mean gradient, however many there were."""
+    if learner["blueprint"]["recipe"] in ("sar", "al-sar"):
+        learner["blueprint"]["settings"]["similarity_groups"] = 0
+        if "state" in learner:
+            learner["state"]["tables"]["retriever"]["joined"] = torch.zeros(0, dtype=torch.int32)
 
 
 def _split(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:

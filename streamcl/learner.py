@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,8 @@ from streamcl.checkpoint import write_checkpoint
 from streamcl.core.images import Shape, as_pixels
 from streamcl.core.labels import Label, as_label
 from streamcl.core.part import State
+from streamcl.engine.predict import Prediction
 from streamcl.engine.state import LearnerState
-
-#: Pixels in one prediction batch. On a CPU, larger batches fall out of the cache.
-_PREDICTION_PIXELS = {"cpu": 64 * 32 * 32, "cuda": 1024 * 32 * 32}
 
 
 class Learner:
@@ -110,13 +107,15 @@ class Learner:
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """A probability for each label seen so far."""
         _as_task(task)
-        (row,) = self._probabilities([x])
-        return dict(zip(self.classes, row.tolist(), strict=True))
+        (batch,) = self._probabilities([x])
+        return dict(zip(self.classes, batch[0].tolist(), strict=True))
 
     def predict_many(self, xs: Iterable[Any], *, task: Label | None = None) -> list[Label | None]:
         _as_task(task)
-        classes = self.classes
-        return [classes[row.argmax()] if classes else None for row in self._probabilities(xs)]
+        classes, batches = self.classes, self._probabilities(xs)
+        if not classes:
+            return [None for _ in batches]
+        return [classes[index] for batch in batches for index in batch.argmax(1).tolist()]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one checkpoint file, replacing any old one atomically."""
@@ -129,22 +128,24 @@ class Learner:
             size = (images[0].shape[0], images[0].shape[1])
             blueprint, backbone = blueprint.fitted(backbone, size)
             state = blueprint.build(backbone, size, self._device)
-        demand = state.demand([Shape(*pixels.shape) for pixels in images], labels)
-        if demand != state.demand():
-            state.check_room(demand)
+        if any(map(state.is_new, images, labels)):
+            state.check_room(state.demand([Shape(*pixels.shape) for pixels in images], labels))
         self._state, self._blueprint, self._backbone = state, blueprint, backbone
         for pixels, label in zip(images, labels, strict=True):
             state.learn(pixels, label, task)
 
     def _probabilities(self, xs: Iterable[Any]) -> Iterator[np.ndarray]:
+        """Images × classes, a batch at a time."""
         images = _checked(xs)
-        if not (self._state and self._state.labels):
-            return (np.empty(0) for _ in images)
-        network, read = self._state.engine.predictor, self._state.engine.logits
-        rows = max(1, _PREDICTION_PIXELS[self._device.type] // math.prod(network.input_shape[:2]))
-        return (
-            row for batch in _batches(images, rows) for row in network.probabilities(batch, read)
-        )
+        if not (current := prediction(self)):
+            return (np.empty((1, 0)) for _ in images)
+        return map(current.probabilities, current.features(images))
+
+
+def prediction(learner: Learner) -> Prediction | None:
+    """For callers whose images are already checked. None before any learning."""
+    state = learner._state
+    return Prediction(state.engine) if state and state.labels else None
 
 
 def snapshot(learner: Learner) -> State:
@@ -167,8 +168,3 @@ def _checked(xs: Iterable[Any]) -> Iterator[np.ndarray]:
     if one_array or isinstance(xs, Image.Image | str) or not isinstance(xs, Iterable):
         raise TypeError("xs must hold several images; use the _one methods for a single image")
     return (as_pixels(x).copy() for x in xs)  # a generator may reuse one buffer
-
-
-def _batches(images: Iterator[np.ndarray], rows: int) -> Iterator[list[np.ndarray]]:
-    while batch := list(islice(images, rows)):
-        yield batch

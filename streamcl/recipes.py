@@ -72,7 +72,9 @@ def default(model: Model, settings: DefaultSettings) -> Parts:
 def sar(model: Model, settings: SarSettings) -> Parts:
     """Seo et al., 2025: draw the samples that, with those of similar classes, were used least."""
     probe = GradientProbe(model.backbone, model.trace, model.rng)
-    retriever = SimilarityAware(probe.coordinates, settings.frequency, settings.temperature)
+    retriever = SimilarityAware(
+        probe.coordinates, settings.similarity_groups, settings.frequency, settings.temperature
+    )
     return replace(balanced_er(model, settings), retriever=retriever, probe=probe)
 
 
@@ -134,7 +136,8 @@ def ridge(model: Model, settings: RidgeSettings) -> ClosedForm:
 
 
 def _stepped(settings: StepSettings) -> Parts:
-    return Parts(AUGMENTS[settings.augment], Rates(settings.learning_rate, settings.muon_rate))
+    rates = Rates(settings.learning_rate, settings.muon_rate)
+    return Parts(AUGMENTS[settings.augment], rates, settings.cuda_graphs)
 
 
 def _averaged(settings: AverageSettings) -> Parts:

@@ -14,6 +14,7 @@ from streamcl.checkpoint import write_checkpoint
 from streamcl.core.errors import BudgetError, DataError
 from streamcl.core.part import State
 from streamcl.core.runtime import pick_device
+from streamcl.data.readahead import ReadAhead
 from streamcl.data.splits import BUNDLED, open_splits
 from streamcl.data.streams import make_stream
 from streamcl.evaluation.anytime import AnytimeEvaluator
@@ -47,6 +48,7 @@ class Run:
             blur=config.blur,
             imbalance=config.imbalance,
         )
+        self.images = ReadAhead(self.stream.samples)
         self.length = len(self.stream.samples)
         self.position = self.learner.usage.samples
         self.eval_every = config.eval_every or math.ceil(self.length / DEFAULT_EVALUATIONS)
@@ -117,7 +119,7 @@ class Run:
         for index in range(
             start, min(limit, start + min(learner.samples_until_update, _CHUNK_SAMPLES))
         ):
-            images.append(samples.image(index))
+            images.append(self.images.image(index))
             labels.append(samples.label(index))
             nbytes += images[-1].nbytes
             if labels[-1] not in known or nbytes > _CHUNK_NBYTES:

@@ -27,6 +27,11 @@ def _check_share(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be below 1, or 0 for none: {value!r}")
 
 
+def _check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false, not {value!r:.80}")
+
+
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "precision": partial(check_choice, choices=PRECISIONS),
     "shrinkage": partial(check_number, least=1e-6),
@@ -35,6 +40,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "learning_rate": check_positive,
     "muon_rate": partial(check_number, least=0),
     "augment": partial(check_choice, choices=AUGMENTS),
+    "cuda_graphs": _check_switch,
     "epochs": check_positive,
     "weight_average": _check_share,
     "average_span": check_positive,
@@ -42,6 +48,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "admission": partial(check_choice, choices=ADMISSIONS),
     "frequency": partial(check_choice, choices=FREQUENCIES),
     "temperature": check_positive,
+    "similarity_groups": partial(check_integer, least=0),
     "logit_weight": partial(check_number, least=0),
     "label_weight": partial(check_number, least=0),
     "candidates": partial(check_integer, least=2),
@@ -85,6 +92,7 @@ class StepSettings(Settings):
     learning_rate: float = 1e-3
     muon_rate: float = 0.0
     augment: str = "shift-flip"
+    cuda_graphs: bool = True
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,7 @@ class ReplaySettings(AverageSettings):
 class SarSettings(ReplaySettings):
     frequency: str = "stratified"
     temperature: float = 1.0
+    similarity_groups: int = 128
 
 
 @dataclass(frozen=True)

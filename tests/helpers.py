@@ -93,6 +93,13 @@ def empty_store(capacity, classes, part=None):
     return store
 
 
+def draw(retriever, store, count, rng):
+    slots, labels = retriever.draw(store, count, rng)
+    assert labels.tolist() == store.labels[slots.numpy()].tolist()
+    retriever.count_uses(store, slots.numpy())
+    return slots.numpy()
+
+
 def encoded(pixels, kind="PNG", **options):
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, kind, **options)

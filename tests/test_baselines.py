@@ -23,11 +23,12 @@ from streamcl.memory.episodic import NOT_STORED, Batch, Memory
 from streamcl.memory.herding import Herded, herding_order
 
 ONE_UPDATE = Budget(updates_per_sample=1)
+SPARE = -1e9
 PIXELS = np.zeros((1, 2, 1), np.uint8)
 
 
 def batch_of(labels, stream_rows, slots=()):
-    return Batch(torch.zeros(len(labels)), np.array(labels), np.array(slots, int), stream_rows)
+    return Batch(torch.zeros(len(labels)), torch.tensor(labels), torch.tensor(slots), stream_rows)
 
 
 @given(st.integers(0, 1000), st.integers(1, 40))
@@ -61,7 +62,9 @@ def test_finetuning_forgets_what_replay_keeps():
 
 def test_er_ace_keeps_arrivals_from_pushing_on_absent_classes():
     logits = torch.randn(4, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    loss = Asymmetric().loss(logits, batch_of([2, 0, 1, 2], 2), None)
+    loss = Asymmetric().loss(
+        logits, torch.ones(3, dtype=torch.bool), batch_of([2, 0, 1, 2], 2), None
+    )
     arrivals = cross_entropy(logits[:2, [0, 2]], torch.tensor([1, 0]))
     torch.testing.assert_close(loss, arrivals + cross_entropy(logits[2:], torch.tensor([1, 2])))
     assert not torch.autograd.grad(loss, logits)[0][:2, 1].any()
@@ -72,14 +75,20 @@ def test_der_matches_the_first_logits_on_the_classes_known_then():
     store = empty_store(3, 4, objective)
     for slot in range(3):
         store.write(slot, PIXELS, 0)
-    first = torch.tensor([[1.0, 2], [3, 4], [5, 6]])
-    objective.loss(first, batch_of([0, 0, 0], 1, [NOT_STORED, 1, 0]), store)
+    first = torch.tensor([[1.0, 2, SPARE, SPARE], [3, 4, SPARE, SPARE], [5, 6, SPARE, SPARE]])
+    objective.loss(first, torch.arange(4) < 2, batch_of([0, 0, 0], 1, [NOT_STORED, 1, 0]), store)
     assert store.column("logit_count").tolist() == [2, 2, 0]
 
-    later = torch.tensor([[0.0, 0, 0], [4, 7, 9], [0, 0, 0]])
-    loss = objective.loss(later, batch_of([0, 0, 0], 1, [NOT_STORED, 1, 0]), store)
+    later = torch.tensor([[0.0, 0, 0, SPARE], [4, 7, 9, SPARE], [0, 0, 0, SPARE]])
+    loss = objective.loss(
+        later, torch.arange(4) < 3, batch_of([0, 0, 0], 1, [NOT_STORED, 1, 0]), store
+    )
     assert float(loss) == pytest.approx(np.log(3) + 0.5 * (1 + 9) / 2 + 2 * np.log(3))
     assert store.column("logits")[:, :3].tolist() == [[5, 6, 0], [3, 4, 0], [0, 0, 0]]
+
+    objective.loss(later, torch.arange(4) < 3, batch_of([0, 0, 0], 1, [2, 2, 0]), store)
+    assert store.column("logits")[2].tolist() == [4, 7, 9, 0]
+    assert store.column("logit_count").tolist() == [2, 2, 3]
 
 
 def test_stored_logits_count_even_under_the_papers_exemptions():
@@ -94,7 +103,8 @@ def test_mir_picks_the_samples_that_a_real_step_harms_most_and_leaves_no_trace()
     module[7] = nn.Identity()
     learner = feed(make("mir", backbone=module), samples(40))
     engine, before = learner._state.engine, state_of(learner)
-    new, old = engine.memory.newest(), engine.memory.replay(np.arange(12))
+    labels = torch.tensor(engine.memory.store.labels[:12]).long()
+    new, old = engine.memory.newest(), engine.memory.replay(torch.arange(12), labels, 12)
     picked = engine.parts.trial.most_interfered(
         engine.network, engine.optimizer.parameters, new, old, 5
     )
@@ -105,7 +115,7 @@ def test_mir_picks_the_samples_that_a_real_step_harms_most_and_leaves_no_trace()
     cross_entropy(twin(new.images), new.targets).backward()
     torch.optim.SGD(twin.parameters(), 0.05).step()
     rise = cross_entropy(twin(old.images), old.targets, reduction="none") - losses
-    assert picked.tolist() == rise.topk(5).indices.tolist()
+    assert picked.slots.tolist() == rise.topk(5).indices.tolist()
 
 
 @pytest.mark.parametrize("method", ["default", "mir", "icarl", "gdumb", "der++", "er-ace"])

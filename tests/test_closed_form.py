@@ -58,7 +58,7 @@ def test_slda_equals_batch_lda_with_a_shrunk_covariance(seed, shrinkage):
 def test_ridge_equals_regularised_least_squares(seed, random_features):
     head = Ridge(WIDTH, 0.5, random_features, np.random.default_rng(0))
     features, labels, weights, _ = fitted(head, seed)
-    lifted = np.maximum(features @ head.projection, 0) if random_features else features
+    lifted = np.maximum(features @ head.projection.numpy(), 0) if random_features else features
     width = lifted.shape[1]
     penalty = 0.5 * width * np.square(lifted).mean()
     rows = np.vstack([lifted, np.sqrt(penalty) * np.eye(width)])

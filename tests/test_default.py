@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import empty_store, feed, samples, state_of, tiny_network
+from helpers import draw, empty_store, feed, samples, state_of, tiny_network
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -13,11 +13,13 @@ import streamcl
 from streamcl import Budget
 from streamcl.backbones.builtin import compact
 from streamcl.backbones.trace import trace_backbone
-from streamcl.engine.muon import muon_flops, orthogonalised
+from streamcl.engine.muon import muon_flops, whiteners
 from streamcl.engine.objectives import PriorAdjusted
 from streamcl.engine.optimizer import Optimizer, Rates
 from streamcl.memory.episodic import Batch
 from streamcl.memory.retrieval import FreshFirst
+
+ONE = torch.tensor(1.0)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_draws_favour_little_used_samples_and_small_classes():
     uses, counts = np.array([0, 3, 15, 0, 0]), np.zeros(5)
     for _ in range(4000):
         store.column("uses")[:] = uses
-        retriever.draw(store, 1, rng)
+        draw(retriever, store, 1, rng)
         counts += store.column("uses") - uses
     weights = np.array([1 / 2, 1 / 4, 1 / 8, 1 / 2, 1])
     assert counts / 4000 == pytest.approx(weights / weights.sum(), abs=0.025)
@@ -76,14 +78,29 @@ def test_draws_favour_little_used_samples_and_small_classes():
 
 def test_skewed_draws_teach_even_logits():
     """With nothing to tell the classes apart, plain cross-entropy would learn odds of 7 to 1."""
-    objective, bias = PriorAdjusted(smoothing=0), torch.zeros(2, requires_grad=True)
+    objective, bias = PriorAdjusted(smoothing=0), torch.zeros(16, requires_grad=True)
     objective.grow(16)
-    batch = Batch(torch.zeros(8), np.array([0] * 7 + [1]), np.arange(8))
+    batch, active = Batch(None, torch.tensor([0] * 7 + [1]), None), torch.arange(16) < 2
     for _ in range(300):
-        (gradient,) = torch.autograd.grad(objective.loss(bias.expand(8, 2), batch, None), bias)
-        bias.detach().sub_(gradient)
+        loss = objective.loss(bias.expand(8, 16).where(active, -1e9), active, batch, None)
+        bias.detach().sub_(*torch.autograd.grad(loss, bias))
     odds = float((bias[0] - bias[1]).detach().exp())
     assert odds == pytest.approx(7 * (1 / 8 + 0.01) / (7 / 8 + 0.01), rel=0.01)
+
+
+def test_smoothing_spreads_over_the_classes_seen_and_no_spare_row():
+    objective, targets = PriorAdjusted(smoothing=0.2), torch.tensor([0, 1, 2])
+    objective.grow(16)
+    logits, active = torch.arange(48.0).sin().view(3, 16), torch.arange(16) < 3
+    loss = objective.loss(logits.where(active, -1e9), active, Batch(None, targets, None), None)
+    expected = nn.functional.cross_entropy(logits[:, :3], targets, label_smoothing=0.2)
+    torch.testing.assert_close(loss, expected)
+
+
+def orthogonalised(matrix):
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    return whiteners([matrix], ONE)[0] @ matrix
 
 
 @given(st.integers(2, 9), st.integers(2, 9), st.sampled_from([1e-9, 1.0, 1e6]))
@@ -104,16 +121,20 @@ def test_a_zero_gradient_gives_a_zero_step():
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_muon_steps_the_backbones_matrices_and_is_billed(layout):
     torch.manual_seed(0)
-    weight = nn.Parameter(torch.randn(16, 8, 3, 3).to(memory_format=layout))
-    optimizer = Optimizer({"backbone.weight": weight}, Rates(adam=1, muon=0.1))
-    expected, mean = weight.detach().clone(), 0
+    shapes = [(16, 8, 3, 3), (32, 16, 1, 1), (24, 40), (16, 4, 3, 3)]
+    weights = {f"backbone.{n}": nn.Parameter(torch.randn(shape)) for n, shape in enumerate(shapes)}
+    nn.ParameterList(weights.values()).to(memory_format=layout)
+    optimizer = Optimizer(weights, Rates(adam=1, muon=0.2))
+    expected = {name: weight.detach().clone() for name, weight in weights.items()}
+    means = dict.fromkeys(weights, 0)
     for _ in range(3):
-        weight.grad = gradient = torch.randn_like(weight)
-        mean = 0.9 * mean + 0.1 * gradient
-        step = orthogonalised((0.9 * mean + 0.1 * gradient).flatten(1)).reshape(weight.shape)
-        expected = expected * (1 - 0.1 * 0.03) - 0.1 * step
+        gradients = {name: torch.randn_like(weight) for name, weight in weights.items()}
+        for name, gradient in gradients.items():
+            means[name] = 0.9 * means[name] + 0.1 * gradient
+            step = orthogonalised((0.9 * means[name] + 0.1 * gradient).flatten(1))
+            expected[name] = expected[name] * (1 - 0.1 * 0.03) - 0.1 * step.reshape(gradient.shape)
         with FlopCounterMode(display=False) as counter:
-            optimizer.step()
-    torch.testing.assert_close(weight.detach(), expected)
-    assert optimizer.nbytes == weight.nbytes
-    assert 1 < muon_flops(weight) / counter.get_total_flops() < 1.11
+            optimizer.step(gradients, ONE / 2)
+    torch.testing.assert_close(weights, expected)
+    assert optimizer.nbytes == sum(weight.nbytes for weight in weights.values())
+    assert 1 < sum(map(muon_flops, weights.values())) / counter.get_total_flops() < 1.11

@@ -1,16 +1,21 @@
-import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from streamcl.engine.freezing import AdaptiveFreezer, batch_freezing_criterion
 
-FLOPS = [30, 20, 10]
+
+def doubles(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+FLOPS = doubles([30, 20, 10])
 
 
 def test_the_criterion_by_hand():
     # Information per FLOP is 7/30, 6/20 and 0, so the best is 0.3.
-    assert batch_freezing_criterion(np.array([1, 6]), FLOPS, 2) == pytest.approx([0, 1, -8])
+    assert batch_freezing_criterion(doubles([1, 6]), FLOPS, 2).tolist() == pytest.approx([0, 1, -8])
 
 
 @given(st.lists(st.tuples(st.floats(0, 9), st.integers(1, 99)), min_size=1), st.floats(0, 9))
@@ -20,15 +25,15 @@ def test_the_criterion_against_the_papers_sums(blocks, informativeness):
     best = max(sum(fisher[n:]) / (forward + sum(backward[n:])) for n in depths)
     expected = [best * sum(backward[:n]) - informativeness * sum(fisher[:n]) for n in depths]
     flops = [forward + sum(backward[n:]) for n in depths]
-    found = batch_freezing_criterion(np.array(fisher), flops, informativeness)
+    found = batch_freezing_criterion(doubles(fisher), doubles(flops), informativeness).tolist()
     assert found == pytest.approx(expected, abs=1e-9)
 
 
 def depths_for(signals, fisher):
     freezer, depths = AdaptiveFreezer(2), []
     for signal in signals:
-        depths.append(freezer.depth(signal, FLOPS))
-        freezer.observe(depths[-1], np.array(fisher[depths[-1] :]))
+        depths.append(int(freezer.depth(torch.tensor(signal).float(), FLOPS)))
+        freezer.observe(depths[-1], doubles(fisher[depths[-1] :]))
     return depths
 
 

@@ -10,7 +10,6 @@ from streamcl.backbones.trace import pool_features, trace_backbone
 from streamcl.engine import probe as probe_module
 from streamcl.engine.probe import GradientProbe
 
-CPU = torch.device("cpu")
 TRANSFORMER = {"img_size": 32, "num_classes": 0, "embed_dim": 16}
 MODELS = {
     "odd convolutions": lambda: nn.Sequential(
@@ -32,8 +31,10 @@ def probe_of(module, rows=3):
     return GradientProbe(module, trace_backbone(module, (32, 32), rows), np.random.default_rng(0))
 
 
+@pytest.mark.parametrize("layers", [4, 1000])  # Version 1 checkpoints probe every layer.
 @pytest.mark.parametrize("name", MODELS)
-def test_rows_equal_one_backward_pass_a_sample(name, monkeypatch):
+def test_rows_equal_one_backward_pass_a_sample(name, layers, monkeypatch):
+    monkeypatch.setattr(probe_module, "PROBED_LAYERS", layers)
     monkeypatch.setattr(probe_module, "LEAST_COORDINATES", 400)
     torch.manual_seed(0)
     module = MODELS[name]().to(memory_format=torch.channels_last).eval()
@@ -43,7 +44,7 @@ def test_rows_equal_one_backward_pass_a_sample(name, monkeypatch):
         module.zero_grad()
         pool_features(module(batch), len(batch)).sin().sum().backward()
 
-    with probe.recording(CPU) as gradients:
+    with probe.recording() as gradients:
         backward(images)
     assert (gradients != 0).float().mean() > 0.2
     for row, image in zip(gradients, images, strict=True):
@@ -59,8 +60,8 @@ def test_it_reads_a_twentieth_of_a_percent_and_skips_frozen_blocks():
     probe = probe_of(resnet32())
     assert probe.coordinates == 232
     blocks = np.array([probe.layers[index].block for index in probe.layer_indices])
-    assert blocks.min() <= 5
-    assert blocks.max() == 15
+    assert set(blocks) == {4, 8, 11, 15}
+    assert len(set(probe.layer_indices)) == 4
     sketch = probe.sketch(torch.zeros(3, 232), depth=11)
     assert sketch.first_live == (blocks < 11).sum()
     # The last five blocks have 8×8 outputs.

@@ -2,24 +2,31 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import empty_store
+import torch
+from helpers import draw, empty_store
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamcl.memory.retrieval import Sketch, draw_weighted
-from streamcl.memory.sar import FREQUENCIES, SIMILARITY_RATE, ClassSimilarity, SimilarityAware, Uses
+from streamcl.memory.retrieval import Pool, Sketch, draw_weighted
+from streamcl.memory.sar import FREQUENCIES, SimilarityAware, Uses
+from streamcl.memory.similarity import SIMILARITY_RATE, ClassSimilarity
 
 
 def observe(part, labels, gradients, first_live=0):
-    part.observe(np.array(labels), Sketch(np.array(gradients, np.float32), first_live))
+    part.observe(torch.tensor(labels), Sketch(torch.tensor(gradients).float(), first_live))
 
 
 def table(similarity):
-    return np.array([similarity.weigh(one)[0] for one in np.eye(len(similarity.means))])
+    return np.array(
+        [
+            similarity.weigh(one)[0].tolist()
+            for one in torch.eye(len(similarity.means) + len(similarity.joined))
+        ]
+    )
 
 
-def similarity_of(classes, coordinates):
-    similarity = ClassSimilarity(coordinates)
+def similarity_of(classes, coordinates, most_groups=0):
+    similarity = ClassSimilarity(coordinates, most_groups)
     similarity.grow(classes)
     return similarity
 
@@ -52,16 +59,16 @@ def test_a_new_class_takes_the_average_entries():
     observe(similarity, [0, 1, 1, 2], [[3, 0], [-1, 0], [0, 2], [0, 0]])
     expected = [[1, -0.5, -0.5], [-0.5, 0.5, -0.5], [-0.5, -0.5, 0.75]]
     assert table(similarity) == pytest.approx(np.array(expected))
-    assert similarity.weigh(np.zeros(3))[1] == pytest.approx([1, 0.5, 0.75])
+    assert similarity.weigh(torch.zeros(3))[1].tolist() == pytest.approx([1, 0.5, 0.75])
 
 
 def test_frozen_coordinates_keep_their_values_and_their_share():
     similarity = similarity_of(1, 2)
     observe(similarity, [0], [[3, 4]])
     observe(similarity, [0], [[40]], first_live=1)
-    assert similarity.means[0] == pytest.approx([0.6, 0.8])
+    assert similarity.means[0].tolist() == pytest.approx([0.6, 0.8])
     observe(similarity, [0], [[-40]], first_live=1)
-    assert similarity.means[0, 0] == pytest.approx(0.6)
+    assert float(similarity.means[0, 0]) == pytest.approx(0.6)
     assert similarity.means[0, 1] < 0.3
 
 
@@ -74,35 +81,63 @@ def test_frozen_coordinates_keep_their_values_and_their_share():
     ],
 )
 def test_effective_frequency_by_hand(frequency, effective):
-    assert FREQUENCIES[frequency](worked_uses(), 0.5) == pytest.approx(-2 * np.array(effective))
+    assert FREQUENCIES[frequency](worked_uses(), 0.5).numpy() == pytest.approx(
+        -2 * np.array(effective)
+    )
 
 
 def test_stratified_weights_by_hand():
     first, second = np.exp(-1 / 1.5), np.exp(-0.5 / 1.5)
     expected = [first * np.e / (np.e + 1), first / (np.e + 1), second]
-    assert np.exp(FREQUENCIES["stratified"](worked_uses(), 0.5)) == pytest.approx(expected)
+    assert FREQUENCIES["stratified"](worked_uses(), 0.5).exp().tolist() == pytest.approx(expected)
 
 
 def test_a_much_used_lone_sample_keeps_its_classs_share():
-    uses = Uses(np.array([0, 1]), np.float32([0, 5000]), np.zeros(2), np.zeros(2))
-    assert FREQUENCIES["stratified"](uses, 1) == pytest.approx([0, 0])
+    pool = Pool(torch.tensor([0, 1]), torch.tensor([0, 5000.0]), torch.ones(2), 2)
+    assert FREQUENCIES["stratified"](
+        Uses(pool, torch.zeros(2), torch.zeros(2)), 1
+    ).tolist() == pytest.approx([0, 0])
 
 
 def worked_uses():
-    retriever = SimilarityAware(2, "undivided", 1)
-    store = store_with(retriever, [0, 0, 1])
-    observe(retriever, [0, 1, 1], [[3, 0], [-1, 0], [0, 2]])
-    store.column("uses")[:] = [1, 2, 4]
-    retriever.class_uses[:] = [3, 4]
-    return retriever.uses(store)
+    similarity = similarity_of(2, 2)
+    observe(similarity, [0, 1, 1], [[3, 0], [-1, 0], [0, 2]])
+    pool = Pool(torch.tensor([0, 0, 1]), torch.tensor([1.0, 2, 4]), torch.tensor([2, 1]), 3)
+    return Uses(pool, *similarity.weigh(torch.tensor([3.0, 4])))
+
+
+def test_later_classes_join_the_group_with_the_nearest_gradient():
+    similarity = similarity_of(5, 2, most_groups=2)
+    observe(similarity, [0, 1], [[1, 0], [0, 1]])
+    observe(similarity, [2, 3, 4], [[0, 5], [7, 0], [0, 0]])
+    # Class 4 has had no usable gradient, so it takes the average entries.
+    same_group = np.equal.outer([0, 1, 1, 0, 2], [0, 1, 1, 0, 2])
+    assert table(similarity) == pytest.approx(same_group.astype(float), abs=1e-6)
+    observe(similarity, [2], [[1, 0.01]])
+    assert table(similarity)[2] == pytest.approx([1, 0, 1, 1, 0], abs=0.01)
+
+
+def test_groups_recover_the_similarity_of_many_classes_in_bounded_bytes():
+    rng = np.random.default_rng(0)
+    families = rng.normal(size=(8, 200))
+    directions = families[np.arange(96) % 8] + 0.2 * rng.normal(size=(96, 200))
+    exact, grouped = similarity_of(96, 200), similarity_of(96, 200, most_groups=8)
+    for _ in range(40):
+        for labels in np.arange(96).reshape(-1, 8):
+            gradients = directions[labels] + rng.normal(size=(8, 200))
+            for similarity in (exact, grouped):
+                observe(similarity, labels, gradients)
+    assert table(exact).max() > 0.4
+    assert np.abs(table(grouped) - table(exact)).mean() < 0.015
+    assert grouped.nbytes(1096) - grouped.nbytes(96) == 1000 * 4
 
 
 def test_counts_decay_then_the_drawn_gain_one_and_eviction_clears_the_slots_alone():
-    retriever = SimilarityAware(2, "undivided", 0.001)
+    retriever = SimilarityAware(2, 0, "undivided", 0.001)
     store = store_with(retriever, [0, 0, 1, 1])
     store.column("uses")[:] = [8, 0, 16, 0]
     retriever.class_uses[:] = [8, 16]
-    assert retriever.draw(store, 2, np.random.default_rng(0)).tolist() == [1, 3]
+    assert sorted(draw(retriever, store, 2, np.random.default_rng(0))) == [1, 3]
     assert store.column("uses").tolist() == [7, 1, 14, 1]
     store.write(2, np.zeros((1, 2, 1), np.uint8), 0)
     assert store.column("uses").tolist() == [7, 1, 0, 1]
@@ -113,12 +148,12 @@ def first_draws(retriever, store, uses):
     rng, counts = np.random.default_rng(0), np.zeros(store.size)
     for _ in range(3000):
         store.column("uses")[:] = uses
-        counts[retriever.draw(store, 1, rng)] += 1 / 3000
+        counts[draw(retriever, store, 1, rng)] += 1 / 3000
     return counts
 
 
 def test_draws_follow_the_tempered_softmax_after_a_balanced_start():
-    retriever = SimilarityAware(2, "undivided", temperature=0.5)
+    retriever = SimilarityAware(2, 0, "undivided", temperature=0.5)
     store, uses = store_with(retriever, [0, 0, 1]), np.array([0, 0.5, 1])
     weights = np.exp(-uses / 0.5)
     assert first_draws(retriever, store, uses) == pytest.approx(weights / weights.sum(), abs=0.025)
@@ -128,7 +163,10 @@ def test_draws_follow_the_tempered_softmax_after_a_balanced_start():
 
 def test_pairs_are_drawn_without_replacement():
     rng, (a, b, c) = np.random.default_rng(0), (0.6, 0.3, 0.1)
-    pairs = [tuple(draw_weighted(np.log([a, b, c]), 2, rng)) for _ in range(4000)]
+    pairs = [
+        tuple(sorted(draw_weighted(torch.tensor([a, b, c]).log(), 2, rng).tolist()))
+        for _ in range(4000)
+    ]
     assert set(pairs) == {(0, 1), (0, 2), (1, 2)}
     expected = a * b / (1 - a) + b * a / (1 - b)
     assert pairs.count((0, 1)) / 4000 == pytest.approx(expected, abs=0.02)

@@ -25,9 +25,10 @@ def test_fused_adam_equals_plain_adam_with_channels_last_and_skipped_weights():
     )
     for depth in (0, 2, 1, 0, 2):
         x = torch.randn(2, 3, 6, 6)
-        for module, optimizer in ((fused, ours), (plain, reference)):
-            module(x).square().sum().backward(inputs=list(module[depth:].parameters()))
-            optimizer.step()
+        live = [name for name, _ in fused[depth:].named_parameters()]
+        ours.step(ours.gradients(fused(x).square().sum(), live, False), torch.tensor(1.0))
+        plain(x).square().sum().backward(inputs=list(plain[depth:].parameters()))
+        reference.step()
         reference.zero_grad()
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
 
@@ -55,7 +56,7 @@ def test_one_update_has_plain_autograds_gradients_signal_and_fisher(depth):
     freezer = state.engine.parts.freezer
     fisher = [sum(float(p.grad.square().sum()) for p in b.parameters()) for b in plain.backbone[:4]]
     expected = [0] * depth + fisher[depth:] + [float(features.grad.square().sum())]
-    assert freezer.sums / 0.01 == pytest.approx(expected, rel=1e-3)
+    assert (freezer.sums / 0.01).tolist() == pytest.approx(expected, rel=1e-3)
     frozen = tuple(f"backbone.block{number}." for number in range(1, depth + 1))
     for name, before in plain.named_parameters():
         assert torch.equal(state.network.get_parameter(name), before) == name.startswith(frozen)
@@ -79,9 +80,8 @@ def test_predictions_come_from_the_moving_average_of_the_weights():
         if tensor.is_floating_point():
             tensor.copy_(sum(w * past[name] for w, past in zip(weights, history, strict=True)))
     probabilities = list(learner.predict_proba_one(image).values())
-    assert probabilities == pytest.approx(
-        expected.probabilities([image], expected.head)[0], abs=1e-5
-    )
+    logits = expected(torch.from_numpy(image[None]), training=False)
+    assert probabilities == pytest.approx(logits.softmax(1)[0].tolist(), abs=1e-5)
 
     learner.learn_one(image, "new")
     rows = learner._state.engine.predictor.head.weight, learner._state.network.head.weight

@@ -7,6 +7,8 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from streamcl.backbones.layers import Gelu, HalvingMaxPool, MeanPool
+
 Size = tuple[int, int]
 
 
@@ -16,7 +18,7 @@ def _conv_norm(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> l
 
 
 def _pooled(blocks: dict[str, nn.Module]) -> nn.Sequential:
-    return nn.Sequential(OrderedDict(blocks, pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten()))
+    return nn.Sequential(OrderedDict(blocks, pool=MeanPool(), flatten=nn.Flatten()))
 
 
 class BasicBlock(nn.Module):
@@ -51,7 +53,7 @@ class PlainBlock(nn.Sequential):
     def __init__(self, inputs: int, outputs: int, pool: bool) -> None:
         conv, norm = _conv_norm(inputs, outputs)
         # Pooling first leaves the norm and the activation a quarter of the work.
-        pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
+        pooling = [HalvingMaxPool()] if pool else []
         super().__init__(conv, *pooling, norm, nn.ReLU(inplace=True))
 
 
@@ -80,13 +82,12 @@ def compact(width: int, size: Size) -> nn.Module:
     """Six convolutions that shrink the map early. The first strides an input down to about 32."""
     down, across = (max(1, round(side / 32)) for side in size)
     stem = nn.Conv2d(3, width, (down + 2, across + 2), (down, across), padding=1, bias=False)
-    pool = nn.MaxPool2d(2, ceil_mode=True)
 
     def layer(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[nn.Module]:
-        return [*_conv_norm(inputs * width, outputs * width, kernel, stride), nn.GELU()]
+        return [*_conv_norm(inputs * width, outputs * width, kernel, stride), Gelu()]
 
     blocks: dict[str, nn.Module] = {
-        "stem": Layer(stem, pool, nn.BatchNorm2d(width), nn.GELU()),
+        "stem": Layer(stem, HalvingMaxPool(), nn.BatchNorm2d(width), Gelu()),
         "down1": Layer(*layer(1, 2, stride=2)),
         "residual1": Residual(*layer(2, 2)),
         "down2": Layer(*layer(2, 4, stride=2)),

@@ -7,7 +7,7 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from streamcl.backbones.blocks import Block, split_blocks
+from streamcl.backbones.folding import foldable_pairs
 from streamcl.budget.operators import OperatorCounter
 from streamcl.core.images import Shape
 from streamcl.core.runtime import seeded
@@ -38,6 +39,8 @@ class Trace:
     backward_by_depth: list[int]
     #: For each layer whose per-sample gradients can be read, its output positions an image.
     probeable: dict[str, int]
+    #: Each convolution whose batch norm can be folded into it, and that norm.
+    foldable: list[tuple[str, str]]
     unpriced: list[str]
 
     def forward_flops_of(self, rows: int) -> int:
@@ -116,6 +119,8 @@ def _trace(original: nn.Module, shape: Shape, rows: int, device: str) -> Trace:
             ],
             backward_by_depth=[counter.flops for counter in backward] + [0],
             probeable=_probeable_layers(module, images, set(used)),
+            # A module that needs real values may take another path on other images.
+            foldable=foldable_pairs(module, images) if device == "meta" else [],
             unpriced=sorted(forward.unpriced.union(*(counter.unpriced for counter in backward))),
         )
 
@@ -137,12 +142,14 @@ def _fixed_forward_flops(module: nn.Module, images: Tensor, batch_flops: int) ->
 def _probeable_layers(module: nn.Module, images: Tensor, trainable: set[str]) -> dict[str, int]:
     """Plain linear and convolution layers that run once, with samples along their first axis."""
     shapes: dict[str, list[torch.Size]] = defaultdict(list)
-    for name, layer in module.named_modules():
-        if f"{name}.weight" in trainable and _is_plain(layer):
-            layer.register_forward_hook(
-                lambda _, __, out, name=name: shapes[name].append(out.shape)
-            )
-    with torch.no_grad():
+    with torch.no_grad(), ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if f"{name}.weight" in trainable and _is_plain(layer):
+                hooks.enter_context(
+                    layer.register_forward_hook(
+                        lambda _, __, out, name=name: shapes[name].append(out.shape)
+                    )
+                )
         module(images[:2])
         module(images[:1].expand(3, -1, -1, -1).contiguous())
     return {

@@ -58,6 +58,11 @@ class Ledger:
     def credit(self) -> Fraction:
         return self.allowance - sum(self.flops_by_item.values())
 
+    def covers(self, flops: int) -> bool:
+        """`credit >= flops` in whole numbers, since every sample asks."""
+        needed = sum(self.flops_by_item.values()) + flops
+        return self.allowance.numerator >= needed * self.allowance.denominator
+
     def rate(self, full_update_flops: int) -> Fraction:
         """The FLOPs that one more sample brings."""
         if self.budget.updates_per_sample:
@@ -69,7 +74,7 @@ class Ledger:
         self.allowance += self.rate(full_update_flops)
 
     def pay(self, price: Items) -> None:
-        if sum(price.values()) > self.credit:
+        if not self.covers(sum(price.values())):
             raise RuntimeError("work was started without the credit to finish it")
         for item, flops in price.items():
             self.flops_by_item[item] += flops

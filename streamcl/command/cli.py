@@ -34,7 +34,7 @@ def _parse_settings(
         name, equals, text = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"expected NAME=VALUE, not {pair!r}")
-        value: Any = text.strip()
+        value: Any = {"true": True, "false": False}.get(text.strip().lower(), text.strip())
         for number in (float, int):
             with suppress(ValueError):
                 value = number(text)

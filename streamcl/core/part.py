@@ -1,38 +1,56 @@
-"""The base of a recipe's parts: state is declared once, then saved, grown and billed."""
+"""The base of a recipe's parts: state is declared once, then saved, grown, moved and billed."""
 
-from typing import Any, ClassVar
+import math
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 State = dict[str, Any]
+Table = TypeVar("Table", np.ndarray, Tensor)
 
 
 class Part:
-    #: Attributes, all numpy arrays, that last between samples.
+    """Its numpy arrays stay on the host. Its tensors live on the learner's device."""
+
+    #: Attributes that last between samples.
     arrays: ClassVar[tuple[str, ...]] = ()
-    #: The same, for arrays with a row for each class. They start empty and gain rows of zeros.
+    #: The same, for those with a row for each class. They start empty and gain rows of zeros.
     class_arrays: ClassVar[tuple[str, ...]] = ()
+
+    def rows(self, name: str, class_rows: int) -> int:
+        """The length of one of `class_arrays`."""
+        return class_rows
 
     def nbytes(self, class_rows: int) -> int:
         """The bytes this part holds, or would hold, with room for `class_rows` classes."""
-        tables = [getattr(self, name) for name in self.class_arrays]
-        row_nbytes = sum(table.itemsize * int(np.prod(table.shape[1:])) for table in tables)
-        return sum(getattr(self, name).nbytes for name in self.arrays) + class_rows * row_nbytes
+        tables = {name: getattr(self, name) for name in self.class_arrays}
+        return sum(getattr(self, name).nbytes for name in self.arrays) + sum(
+            self.rows(name, class_rows) * table.itemsize * math.prod(table.shape[1:])
+            for name, table in tables.items()
+        )
 
     def grow(self, class_rows: int) -> None:
         for name in self.class_arrays:
-            setattr(self, name, with_rows(getattr(self, name), class_rows))
+            setattr(self, name, with_rows(getattr(self, name), self.rows(name, class_rows)))
+
+    def move_to(self, device: torch.device) -> None:
+        for name in self.arrays + self.class_arrays:
+            if isinstance(table := getattr(self, name), Tensor):
+                setattr(self, name, table.to(device))
 
     def state_dict(self) -> State:
         return {name: getattr(self, name) for name in self.arrays + self.class_arrays}
 
     def load_state_dict(self, state: State) -> None:
         for name in self.arrays + self.class_arrays:
-            getattr(self, name)[...] = np.asarray(state[name])
+            torch.as_tensor(getattr(self, name)).copy_(state[name])
 
 
-def with_rows(array: np.ndarray, rows: int) -> np.ndarray:
-    """A copy of `array`, padded with zeros to `rows` rows."""
-    padded = np.zeros((rows, *array.shape[1:]), array.dtype)
-    padded[: len(array)] = array
+def with_rows(table: Table, rows: int) -> Table:
+    """A copy of `table`, padded with zeros to `rows` rows."""
+    shape = (rows, *table.shape[1:])
+    padded = table.new_zeros(shape) if isinstance(table, Tensor) else np.zeros(shape, table.dtype)
+    padded[: len(table)] = table
     return padded

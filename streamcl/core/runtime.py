@@ -1,9 +1,12 @@
-"""The device, its precision and its random numbers."""
+"""The device: its precision, its memory and its random numbers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 
+import numpy as np
 import torch
+from torch import Tensor
 
 PRECISIONS = ("auto", "fp32", "bf16")
 CPU = torch.device("cpu")
@@ -34,15 +37,40 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return precision == "bf16" or (precision == "auto" and has_native_bf16(device))
 
 
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Never waits for the device. On a CPU the tensor shares the array's memory."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> np.ndarray:
+    """A host read: it waits for all the work queued on the device."""
+    return tensor.cpu().numpy()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc handing activations back to the kernel, to fault them in again a step later.
+
+    Freeing one large block raises its mmap and trim thresholds to that size and twice it: see
+    mallopt(3). The block is never touched, and other allocators are unaffected.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Put back torch's global generators after a block."""
+    return torch.random.fork_rng([device.index] if device.type == "cuda" else [])
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Seed torch's global generators for a block, then put back the caller's states.
 
     Weight initialisers, dropout and RandAugment accept no private generator.
     """
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
+    with forked_rng(device):
         torch.default_generator.manual_seed(seed)
-        for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
         yield

@@ -3,6 +3,7 @@
 import io
 import json
 import tempfile
+import threading
 import weakref
 from array import array
 from bisect import bisect_right
@@ -42,11 +43,13 @@ class _Spool:
         self.first_rows = [0, *accumulate(len(shard.labels) for shard in shards)]
         self.offsets = array("q")
         self.file: IO[bytes] | None = None
+        self.lock = threading.Lock()
 
     def open(self, row: int) -> IO[bytes]:
-        file = self.file or self._copy()
-        file.seek(self.offsets[row])
-        return io.BytesIO(file.read(self.offsets[row + 1] - self.offsets[row]))
+        with self.lock:
+            file = self.file or self._copy()
+            file.seek(self.offsets[row])
+            return io.BytesIO(file.read(self.offsets[row + 1] - self.offsets[row]))
 
     def describe(self, row: int) -> str:
         index = bisect_right(self.first_rows, row) - 1

@@ -8,6 +8,8 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from streamcl.core.runtime import upload
+
 Augment = Callable[[Tensor, Generator], Tensor]
 
 
@@ -20,9 +22,11 @@ def shift(images: Tensor, rng: Generator, reach: float, flip: bool) -> Tensor:
     columns = rng.integers(2 * across + 1, size=(count, 1)) + np.arange(width)
     if flip:
         columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
-    rows += np.arange(count)[:, None] * padded.shape[1]
-    pixels = torch.from_numpy((rows[:, :, None] * padded.shape[2] + columns[:, None, :]).ravel())
-    return padded.reshape(-1, channels)[pixels.to(images.device)].view(images.shape)
+    lines = upload((rows + np.arange(count)[:, None] * padded.shape[1]).ravel(), images.device)
+    # Whole lines first, then bytes within them: a gather of 3-byte pixels is several times slower.
+    kept = padded.flatten(0, 1).index_select(0, lines).view(count, height, -1)
+    places = (columns[:, :, None] * channels + np.arange(channels)).reshape(count, 1, -1)
+    return kept.gather(2, upload(places, images.device).expand(-1, height, -1)).view(images.shape)
 
 
 def unchanged(images: Tensor, rng: Generator) -> Tensor:

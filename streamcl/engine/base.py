@@ -25,6 +25,11 @@ class Engine(ABC):
     def predictor(self) -> Network:
         return self.network
 
+    @property
+    @abstractmethod
+    def features_are_fixed(self) -> bool:
+        """Whether learning leaves every image's features as they are."""
+
     def logits(self, features: Tensor) -> Tensor:
         """From the predictor's features."""
         return self.predictor.head(features)

@@ -1,5 +1,7 @@
 """Training against the network as the last segment left it, and herding exemplars with it."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -9,6 +11,8 @@ from streamcl.backbones.trace import Trace
 from streamcl.budget.ledger import Ledger
 from streamcl.core.labels import Label
 from streamcl.core.part import Part
+from streamcl.core.runtime import upload
+from streamcl.engine.graphs import Feed
 from streamcl.engine.network import Network
 from streamcl.engine.objectives import sigmoid_distillation
 from streamcl.engine.parts import Parts
@@ -77,13 +81,22 @@ class Distiller(Trainer):
         self.backlog.owed_to_updates[...] = flops
         return True
 
-    def _loss(self, logits: Tensor, batch: Batch) -> Tensor:
+    def _feed(self, batch: Batch, rng: Generator) -> dict[str, Tensor]:
+        old = upload(~self.segments.arriving, self.network.device)
+        return super()._feed(batch, rng) | {"old": old}
+
+    def _layout(self) -> Hashable:
+        return super()._layout(), bool(self.segments.closed)
+
+    def _loss(self, logits: Tensor, feed: Feed) -> Tensor:
         taught = logits.detach()  # before the first boundary no class is old
         if self.segments.closed:
+            teacher = self.teacher.network
             with torch.no_grad():
-                taught = self.teacher.network(batch.images, training=False)
-        old = torch.from_numpy(~self.segments.arriving[: logits.shape[1]]).to(logits.device)
-        return sigmoid_distillation(logits, batch.targets, taught, old)
+                taught = teacher.head.padded(
+                    teacher.features(feed["images"], False), feed["active"]
+                )
+        return sigmoid_distillation(logits, feed["targets"], taught, feed["old"])
 
     def _varying_price(self) -> dict[str, int]:
         teacher_flops = self.prices[0]["forward"] if self.segments.closed else 0

@@ -1,5 +1,7 @@
 """Muon (Jordan et al., 2024): momentum, with each matrix's step made nearly orthogonal."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -22,33 +24,56 @@ def muon_flops(weight: Tensor) -> int:
     return products + 5 * ITERATIONS * short**2 + _FLOPS_PER_WEIGHT * weight.numel()
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz iteration on the small Gram matrix, so the long side is touched only twice."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    gram = matrix @ matrix.T
+def muon_step(
+    weights: list[Tensor], gradients: list[Tensor], means: list[Tensor], rate: Tensor, decay: float
+) -> None:
+    """The three lists must share each tensor's memory layout, and it must be a dense one."""
+    torch._foreach_lerp_(means, gradients, 1 - MOMENTUM)
+    ahead = torch._foreach_lerp(gradients, means, MOMENTUM)
+    torch._foreach_mul_(weights, 1 - rate * decay)
+    matrices = [_wide(tensor) for tensor in ahead]
+    for weight, matrix, whitener in zip(weights, matrices, whiteners(matrices, rate), strict=True):
+        view = _wide(weight)
+        torch.addmm(view, whitener, matrix, alpha=-1, out=view)
+
+
+def whiteners(matrices: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
+    """For each wide matrix, `scale` times the square one that makes it nearly orthogonal.
+
+    Newton-Schulz iteration runs on the small Gram matrices, all of one size at once.
+    """
+    found: dict[int, Tensor] = {}
+    for side in {len(matrix) for matrix in matrices}:
+        places = [place for place, matrix in enumerate(matrices) if len(matrix) == side]
+        grams = torch.stack([matrices[place] @ matrices[place].T for place in places])
+        found.update(zip(places, _inverse_roots(grams, scale).unbind(), strict=True))
+    return [found[place] for place in range(len(matrices))]
+
+
+def _inverse_roots(grams: Tensor, scale: Tensor) -> Tensor:
     # In float64, where the squares of tiny gradients' products do not vanish.
-    scale = torch.linalg.vector_norm(gram, dtype=torch.float64).clamp_(min=1e-30).float()
-    gram /= scale
-    product = factor = _factor(gram)
+    norms = torch.linalg.vector_norm(grams.double(), dim=(1, 2), keepdim=True)
+    norms = norms.clamp_(min=1e-30).float()
+    grams /= norms
+    product = factor = _factor(grams)
     for _ in range(ITERATIONS - 1):
-        gram = factor @ gram @ factor
-        factor = _factor(gram)
-        product = factor @ product
-    return (product * scale.rsqrt()) @ matrix
+        grams = factor.bmm(grams).bmm(factor)
+        factor = _factor(grams)
+        product = factor.bmm(product)
+    return product.mul_(norms.rsqrt_().mul_(scale))
 
 
-def _factor(gram: Tensor) -> Tensor:
-    """What one iteration multiplies the matrix by."""
+def _factor(grams: Tensor) -> Tensor:
+    """What one iteration multiplies each matrix by."""
     linear, cubic, quintic = COEFFICIENTS
-    factor = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-    factor.diagonal().add_(linear)
+    factor = torch.baddbmm(grams, grams, grams, beta=cubic, alpha=quintic)
+    factor.diagonal(0, 1, 2).add_(linear)
     return factor
 
 
-def muon_step(weight: Tensor, gradient: Tensor, mean: Tensor, rate: float, decay: float) -> None:
-    mean.lerp_(gradient, 1 - MOMENTUM)
-    # The order of a matrix's columns is immaterial, and this one needs no copy in channels-last.
-    ahead = gradient.lerp(mean, MOMENTUM).movedim(1, -1)
-    step = orthogonalised(ahead.flatten(1)).reshape(ahead.shape).movedim(-1, 1)
-    weight.mul_(1 - rate * decay).sub_(step, alpha=rate)
+def _wide(weight: Tensor) -> Tensor:
+    """A view with the outputs on one side. The other side's order is immaterial."""
+    if weight.ndim == 4:
+        rows, columns = len(weight), weight.numel() // len(weight)
+        weight = weight.as_strided((rows, columns), (columns, 1))
+    return weight.T if len(weight) > weight.shape[1] else weight

@@ -1,15 +1,17 @@
 """A backbone and a growing linear head, from uint8 images to logits."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
 from streamcl.backbones.catalog import Backbone
+from streamcl.backbones.folding import Folded
 from streamcl.backbones.trace import Trace, pool_features
-from streamcl.core.images import Shape, conform
+from streamcl.core.runtime import upload
+
+#: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
+_SPARE_LOGIT = -1e9
 
 
 class GrowingHead(nn.Module):
@@ -24,6 +26,10 @@ class GrowingHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return nn.functional.linear(features, self.weight, self.bias)[:, : self.classes]
 
+    def padded(self, features: Tensor, active: Tensor) -> Tensor:
+        """A logit for every row, so that a new class changes the mask and no shape."""
+        return nn.functional.linear(features, self.weight, self.bias).where(active, _SPARE_LOGIT)
+
     def grow(self, rows: int) -> None:
         for name, old in list(self.named_parameters()):
             spare = old.new_zeros(rows - len(old), *old.shape[1:])
@@ -32,7 +38,7 @@ class GrowingHead(nn.Module):
     def add_class(self, rng: Generator) -> None:
         width = self.weight.shape[1]
         row = rng.uniform(-1, 1, width) / np.sqrt(width)
-        self.weight.detach()[self.classes] = torch.from_numpy(row)
+        self.weight.detach()[self.classes] = upload(row, self.weight.device)
         self.classes += 1
 
 
@@ -43,11 +49,24 @@ class Network(nn.Module):
         self.bf16 = bf16
         self.input_shape = trace.input_shape
         self.layout = torch.channels_last if backbone.channels_last else torch.contiguous_format
-        self.normalisation = backbone.normalisation
+        self.normalisation = [
+            255 * torch.tensor(values[: self.input_shape.channels], device=device).view(-1, 1, 1)
+            for values in backbone.normalisation
+        ]
         self.backbone = backbone.module
         self.head = GrowingHead(trace.feature_width)
         self.to(device=device, memory_format=self.layout)  # type: ignore[call-overload]
         self._always_in_eval = [layer for layer in self.modules() if not layer.training]
+        self._foldable = [
+            (self.backbone.get_submodule(conv), self.backbone.get_submodule(norm))
+            for conv, norm in trace.foldable
+        ]
+
+    @property
+    def keeps_running_statistics(self) -> bool:
+        """Whether a training pass may change a buffer."""
+        training = (layer for layer in self.modules() if layer not in self._always_in_eval)
+        return any(True for layer in training for _ in layer.buffers(recurse=False))
 
     @property
     def nbytes(self) -> int:
@@ -63,34 +82,20 @@ class Network(nn.Module):
             for layer in self._always_in_eval:
                 layer.training = False
         inputs = self._prepare(images)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+        # Cast weights must not be cached, or a CUDA graph could replay stale ones.
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             return pool_features(self.backbone(inputs), len(images)).float()
 
-    @torch.no_grad()
-    def probabilities(
-        self, images: Sequence[np.ndarray], read: Callable[[Tensor], Tensor]
-    ) -> np.ndarray:
-        """`read` turns features into logits.
-
-        Images go the way that stored ones do: reduced by Pillow, enlarged on the device.
-        """
-        by_shape: dict[Shape, list[int]] = {}
-        for row, pixels in enumerate(images):
-            by_shape.setdefault(Shape(*pixels.shape).within(self.input_shape), []).append(row)
-        logits = torch.empty(len(images), self.head.classes, dtype=torch.float64)
-        for shape, rows in by_shape.items():
-            batch = torch.from_numpy(np.stack([conform(images[row], shape) for row in rows]))
-            logits[rows] = read(self.features(batch.to(self.device), False)).to(logits)
-        # In float64, so that each row sums to 1 within 1e-9.
-        return logits.softmax(1).numpy()
+    def folded(self) -> Folded:
+        return Folded(self._foldable, torch.bfloat16 if self.bf16 else torch.float32)
 
     def _prepare(self, images: Tensor) -> Tensor:
         x = images.permute(0, 3, 1, 2).float()
         size = self.input_shape[:2]
         if x.shape[2:] != size:
             x = nn.functional.interpolate(x, size, mode="bicubic").clamp_(0, 255)
-        channels = self.input_shape.channels
-        mean, std = x.new_tensor(self.normalisation).mul_(255)[:, :channels, None, None]
-        # Not contiguous(), which leaves a grey batch with strides that pass for either layout.
-        x = x.expand(-1, channels, -1, -1).clone(memory_format=self.layout)
-        return x.sub_(mean).div_(std)
+        if x.shape[1] == 1:
+            # Not contiguous(), which leaves a grey batch with strides that pass for either layout.
+            x = x.expand(-1, self.input_shape.channels, -1, -1).clone(memory_format=self.layout)
+        mean, std = self.normalisation
+        return x.contiguous(memory_format=self.layout).sub_(mean).div_(std)

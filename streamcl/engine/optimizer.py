@@ -1,6 +1,6 @@
 """An optimizer whose state exists from the start, so that it can be billed, and can grow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,37 +45,44 @@ class Optimizer:
         weight = self.parameters[name]
         return ADAM_FLOPS_PER_WEIGHT * weight.numel() if name in self.steps else muon_flops(weight)
 
+    def gradients(self, loss: Tensor, names: Sequence[str], keep_graph: bool) -> dict[str, Tensor]:
+        """Of those weights that the loss reaches, each in its weight's memory layout.
+
+        The fused kernels pair values by address, and would silently mix up two layouts.
+        """
+        weights = [self.parameters[name] for name in names]
+        found = torch.autograd.grad(loss, weights, retain_graph=keep_graph, allow_unused=True)
+        return {
+            name: g if g.stride() == weight.stride() else torch.empty_like(weight).copy_(g)
+            for name, weight, g in zip(names, weights, found, strict=True)
+            if g is not None
+        }
+
     @torch.no_grad()
-    def step(self, rate_scale: float = 1.0) -> None:
-        """Update the weights that have a gradient, and free it. Frozen ones do not coast."""
-        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-
-        def for_adam(table: Mapping[str, Tensor]) -> list[Tensor]:
-            return [table[name] for name in gradients if name in self.steps]
-
-        adam(
-            for_adam(self.parameters),
-            for_adam(gradients),
-            for_adam(self.means),
-            for_adam(self.squares),
-            [],
-            for_adam(self.steps),
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=self.rates.adam * rate_scale,
-            weight_decay=0.0,
-            eps=1e-8,
-            maximize=False,
-        )
-        for name, gradient in gradients.items():
-            weight = self.parameters[name]
-            if name not in self.steps:
-                muon_step(
-                    weight, gradient, self.means[name], self.rates.muon * rate_scale, MUON_DECAY
-                )
-            weight.grad = None
+    def step(self, gradients: Mapping[str, Tensor], rate_scale: Tensor) -> None:
+        """Update the weights that have a gradient. Frozen ones do not coast."""
+        tables = (self.parameters, gradients, self.means, self.squares, self.steps)
+        if names := [name for name in gradients if name in self.steps]:
+            weights, found, means, squares, steps = ([t[n] for n in names] for t in tables)
+            adam(
+                weights,
+                found,
+                means,
+                squares,
+                [],
+                steps,
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self.rates.adam * rate_scale,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=False,
+            )
+        if names := [name for name in gradients if name not in self.steps]:
+            weights, found, means = ([t[n] for n in names] for t in tables[:3])
+            muon_step(weights, found, means, self.rates.muon * rate_scale, MUON_DECAY)
 
     def reset(self) -> None:
         for table in self.state_dict().values():

@@ -25,6 +25,7 @@ class Parts:
 
     augment: Augment
     rates: Rates
+    cuda_graphs: bool = True
     #: None for no episodic memory.
     admission: Admission | None = None
     #: How many of a batch's rows are the newest arrivals. The rest are replayed.

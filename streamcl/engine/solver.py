@@ -8,6 +8,7 @@ from torch import Tensor
 from streamcl.backbones.trace import Trace
 from streamcl.budget.ledger import Ledger
 from streamcl.core.part import Part
+from streamcl.core.runtime import upload
 from streamcl.engine.base import Engine
 from streamcl.engine.network import GrowingHead, Network
 from streamcl.heads.closed_form import ClosedForm
@@ -39,6 +40,10 @@ class Solver(Engine):
             "statistics": head.observe_flops(),
         }
         self.sample_flops = sum(self.sample_price.values())
+
+    @property
+    def features_are_fixed(self) -> bool:
+        return True
 
     def logits(self, features: Tensor) -> Tensor:
         return self.network.head(self.head.lift(features))
@@ -72,7 +77,7 @@ class Solver(Engine):
 
     def add_class(self, rng: Generator) -> None:
         head = self.network.head
-        head.bias.detach()[head.classes] = _UNSOLVED_BIAS
+        head.bias.detach()[head.classes].fill_(_UNSOLVED_BIAS)
         head.classes += 1
 
     def _embed(self, waiting: np.ndarray, ledger: Ledger) -> None:
@@ -81,7 +86,7 @@ class Solver(Engine):
         slot = waiting[self.head.counts[recent.labels[waiting]].argmin()]
         ledger.pay_step(self.sample_price, len(self.trace.blocks))
         features = self.network.features(recent.read(np.array([slot])), training=False)
-        self.head.observe(self.head.lift(features)[0].cpu().double(), recent.labels[slot])
+        self.head.observe(self.head.lift(features)[0].double(), int(recent.labels[slot]))
         recent.column("learned")[slot] = True
         self.progress.unsolved_samples += 1
 
@@ -90,7 +95,7 @@ class Solver(Engine):
         classes = np.flatnonzero(self.head.counts)
         head = self.network.head
         for parameter, rows in zip((head.weight, head.bias), self.head.solve(classes), strict=True):
-            parameter[classes] = rows.to(parameter)
+            parameter[upload(classes, parameter.device)] = rows.to(parameter)
         self.progress.unsolved_samples[...] = 0
 
     def _solve_flops(self) -> int:

@@ -44,15 +44,16 @@ class LearnerState:
         self.rng = rng
         self.labels = LabelMap()
         self.tables = {**self.memory.tables(), **engine.tables()}
+        for table in self.tables.values():
+            table.move_to(self.network.device)
         #: A store must hold a batch.
         self.least_slots = engine.trace.rows if self.memory.admission else 0
 
     def learn(self, pixels: np.ndarray, label: Label, task: Label | None) -> None:
         """Store a sample that `check_room` has passed, then take the updates it pays for."""
         engine, ledger = self.engine, self.ledger
-        demand = self.demand([Shape(*pixels.shape)], [label])
-        if demand != self.demand() or self._outgrown():
-            self._make_room(demand)
+        if self.is_new(pixels, label) or self._outgrown():
+            self._make_room(self.demand([Shape(*pixels.shape)], [label]))
         if label not in self.labels.indices:
             self.labels.add(label)
             engine.add_class(self.rng)
@@ -60,6 +61,12 @@ class LearnerState:
         self.memory.offer(pixels, self.labels.indices[label], self.rng)
         ledger.count_sample(engine.full_flops())
         engine.spend(ledger, self.rng)
+
+    def is_new(self, pixels: np.ndarray, label: Label) -> bool:
+        """Whether a sample raises the demand. Few do, so the usual answer comes first."""
+        if label in self.labels.indices and pixels.shape == self.store.shape:
+            return False
+        return self.demand([Shape(*pixels.shape)], [label]) != self.demand()
 
     def demand(self, shapes: Sequence[Shape] = (), labels: Sequence[Label] = ()) -> Demand:
         """The demand now, or once images of these shapes and these labels have arrived."""

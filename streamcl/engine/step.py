@@ -1,7 +1,12 @@
-"""The one training step. Every method that learns by gradients runs it."""
+"""The one training step. Every method that learns by gradients runs it.
 
+An update draws a batch, runs forward, reads the device once, and runs backward. `_forward` and
+`_backward` keep fixed shapes and never wait for the device, so that CUDA graphs can hold them.
+"""
+
+from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,14 +16,17 @@ from torch import Tensor
 from streamcl.backbones.trace import Trace
 from streamcl.budget.ledger import Ledger
 from streamcl.core.part import Part, State
-from streamcl.core.runtime import seeded
+from streamcl.core.runtime import download, seeded, upload
 from streamcl.engine.base import Engine
+from streamcl.engine.graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
 from streamcl.engine.network import Network
 from streamcl.engine.optimizer import Optimizer
 from streamcl.engine.parts import Parts
 from streamcl.engine.prices import price_updates
 from streamcl.engine.shadow import Shadow, WeightAverage
 from streamcl.memory.episodic import Batch
+
+_HEAD = ["head.weight", "head.bias"]
 
 
 class Trainer(Engine):
@@ -28,48 +36,39 @@ class Trainer(Engine):
         super().__init__(network, trace, parts.memory(network.device))
         self.parts = parts
         self.forced_depth = forced_depth
-        names = [[f"backbone.{name}" for name in block.parameters] for block in trace.blocks]
-        self.blocks = [[network.get_parameter(name) for name in block] for block in names]
-        trained = [name for block in names for name in block] + ["head.weight", "head.bias"]
+        self.blocks = [[f"backbone.{name}" for name in block.parameters] for block in trace.blocks]
+        trained = self._live_weights(0)
         self.optimizer = Optimizer({n: network.get_parameter(n) for n in trained}, parts.rates)
         decay = parts.weight_average
         self.average = WeightAverage(network, trained, decay, parts.average_span) if decay else None
         self.shadows: dict[str, Shadow] = {"average": self.average} if self.average else {}
+        graphed = parts.cuda_graphs and network.device.type == "cuda"
+        self.graphs = Graphs(partial(CudaRecorder, network.device) if graphed else None)
         self._reprice()
 
     @property
     def predictor(self) -> Network:
         return self.average.network if self.average else self.network
 
+    @property
+    def features_are_fixed(self) -> bool:
+        return not (self.blocks or self.network.keeps_running_statistics)
+
     def logits(self, features: Tensor) -> Tensor:
         return self.parts.readout.logits(self.predictor.head, features)
 
     def spend(self, ledger: Ledger, rng: Generator) -> None:
-        while ledger.credit >= self.flops_to_change():
+        while ledger.covers(self.flops_to_change()):
             self.step(ledger, rng)
 
     def step(self, ledger: Ledger, rng: Generator) -> None:
-        network, parts = self.network, self.parts
-        batch = self._draw(rng)
-        recording = parts.probe.recording(network.device) if parts.probe else nullcontext()
-        with seeded(int(rng.integers(2**63)), network.device), recording as gradients:
-            batch = replace(batch, images=parts.augment(batch.images, rng))
-            features = network.features(batch.images, training=True)
-            loss = self._loss(network.head(features), batch)
-
-            depth = self._choose_depth(loss, features)
+        with seeded(int(rng.integers(2**63)), self.network.device):
+            batch, drawn = self._draw(rng)
+            feed = self._feed(batch, rng)
+            forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
+            depth = self._read_back(forward.depth, drawn)
             ledger.pay_step(self.prices[depth] | self._varying_price(), depth)
-            # Autograd prunes the graph below these inputs. Clearing `requires_grad` after the
-            # forward pass would skip nothing.
-            live = [parameter for block in self.blocks[depth:] for parameter in block]
-            loss.backward(inputs=[*live, *network.head.parameters()])
-
-        if parts.probe and gradients is not None:
-            parts.retriever.observe(batch.labels, parts.probe.sketch(gradients, depth))
-        if parts.freezer and live:
-            parts.freezer.observe(depth, self._squared_gradient_norms(depth))
-        parts.readout.observe(features.detach(), batch.labels)
-        self.optimizer.step(self._rate_scale())
+            self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
         if self.average:
             self.average.update()
 
@@ -122,47 +121,104 @@ class Trainer(Engine):
         self.shadows[name] = Shadow(self.network, self.optimizer.parameters)
         return self.shadows[name]
 
-    def _draw(self, rng: Generator) -> Batch:
-        memory, trial = self.memory, self.parts.trial
+    def _draw(self, rng: Generator) -> tuple[Batch, Tensor | None]:
+        """The batch, and the retriever's slots if it wants them back."""
+        memory, trial, retriever = self.memory, self.parts.trial, self.parts.retriever
         count = self.trace.rows - memory.window
         if not count:
-            return memory.newest()
+            return memory.newest(), None
         wanted = trial.candidates if trial else count
-        drawn = self.parts.retriever.draw(memory.store, min(wanted, memory.store.size), rng)
-        # A memory smaller than a batch is repeated, so that every update has one shape and price.
-        replay = memory.replay(np.resize(drawn, wanted))
-        if not memory.window:
-            return replay
-        newest = memory.newest()
-        if trial:
-            with seeded(int(rng.integers(2**63)), self.network.device):
+        slots, labels = retriever.draw(memory.store, min(wanted, memory.store.size), rng)
+        batch = memory.replay(slots, labels, wanted)
+        if memory.window:
+            newest = memory.newest()
+            if trial:
                 weights = self.optimizer.parameters
-                slots = trial.most_interfered(self.network, weights, newest, replay, count)
-            replay = memory.replay(slots)
-        return newest.followed_by(replay)
+                batch = trial.most_interfered(self.network, weights, newest, batch, count)
+            batch = newest.followed_by(batch)
+        return batch, slots if retriever.counts_uses else None
 
-    def _loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return self.parts.objective.loss(logits, batch, self.memory.store)
+    def _feed(self, batch: Batch, rng: Generator) -> dict[str, Tensor]:
+        head, device = self.network.head, self.network.device
+        feed = {
+            "images": self.parts.augment(batch.images, rng),
+            "targets": batch.targets,
+            "slots": batch.slots,
+            "active": upload(np.arange(len(head.weight)) < head.classes, device),
+            "rate_scale": torch.full((), self._rate_scale(), device=device),
+        }
+        if self.parts.freezer:
+            feed["flops_by_depth"] = upload(np.array(self.flops_by_depth, np.float64), device)
+        return feed
+
+    def _forward(self, feed: Feed) -> Forward:
+        probe, freezer = self.parts.probe, self.parts.freezer
+        with probe.recording() if probe else nullcontext() as probed:
+            features = self.network.features(feed["images"], training=True)
+        loss = self._loss(self.network.head.padded(features, feed["active"]), feed)
+        depth = None
+        if freezer:
+            (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
+            depth = freezer.depth(gradient.square().sum(), feed["flops_by_depth"])
+        return Forward(feed, loss, features, depth, probed)
+
+    def _read_back(self, depth: Tensor | None, drawn: Tensor | None) -> int:
+        """The update's one read from the device. Returns the freeze depth."""
+        wanted = [tensor.view(-1) for tensor in (drawn, depth) if tensor is not None]
+        values = download(torch.cat(wanted)) if wanted else np.zeros(0, np.int64)
+        if drawn is not None:
+            self.parts.retriever.count_uses(self.memory.store, values[: len(drawn)])
+        if self.forced_depth is not None:
+            return self.forced_depth
+        return 0 if depth is None else int(values[-1])
+
+    def _backward(self, forward: Forward, depth: int, keep_graph: bool) -> None:
+        parts, targets = self.parts, forward.feed["targets"]
+        # Autograd prunes the graph below these weights. Clearing `requires_grad` after the
+        # forward pass would skip nothing.
+        gradients = self.optimizer.gradients(forward.loss, self._live_weights(depth), keep_graph)
+        if parts.probe and forward.probed is not None:
+            parts.retriever.observe(targets, parts.probe.sketch(forward.probed, depth))
+        if parts.freezer and depth < len(self.blocks):
+            parts.freezer.observe(depth, self._squared_norms(gradients, depth))
+        parts.readout.observe(forward.features.detach(), targets)
+        self.optimizer.step(gradients, forward.feed["rate_scale"])
+
+    def _live_weights(self, depth: int) -> list[str]:
+        return [name for block in self.blocks[depth:] for name in block] + _HEAD
+
+    def _squared_norms(self, gradients: Mapping[str, Tensor], depth: int) -> Tensor:
+        blocks = self.blocks[depth:]
+        # A weight that this batch did not reach has no gradient.
+        zero = gradients["head.bias"].new_zeros(1)
+        norms = torch._foreach_norm([gradients.get(n, zero) for block in blocks for n in block])
+        by_block = torch.stack(norms).split([len(block) for block in blocks])
+        return torch.stack(torch._foreach_norm(by_block)).square()
+
+    def _layout(self) -> Hashable:
+        """Changes whenever a tensor that the graphs use is replaced."""
+        return len(self.network.head.weight), self.memory.store.capacity, self.memory.store.shape
+
+    def _changing(self) -> TensorGroups:
+        """Every tensor that `_forward` or `_backward` changes."""
+        tables = [table.state_dict() for table in self.tables().values()]
+        statistics = [v for t in (*tables, self.memory.store.columns) for v in t.values()]
+        return [
+            list(self.optimizer.parameters.values()),
+            list(self.network.buffers()),
+            *(list(table.values()) for table in self.optimizer.state_dict().values()),
+            [tensor for tensor in statistics if isinstance(tensor, Tensor)],
+        ]
+
+    def _loss(self, logits: Tensor, feed: Feed) -> Tensor:
+        batch = Batch(feed["images"], feed["targets"], feed["slots"], self.memory.window)
+        return self.parts.objective.loss(logits, feed["active"], batch, self.memory.store)
 
     def _rate_scale(self) -> float:
         return 1.0
 
     def _varying_price(self) -> dict[str, int]:
         return {"retrieval": self.parts.retriever.flops(self.memory.store, self.trace.rows)}
-
-    def _choose_depth(self, loss: Tensor, features: Tensor) -> int:
-        depth = 0
-        if self.parts.freezer:
-            (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
-            depth = self.parts.freezer.depth(float(gradient.square().sum()), self.flops_by_depth)
-        return depth if self.forced_depth is None else self.forced_depth
-
-    def _squared_gradient_norms(self, depth: int) -> np.ndarray:
-        blocks = self.blocks[depth:]
-        # A weight that this batch did not reach has no gradient.
-        gradients = [p.new_zeros(()) if p.grad is None else p.grad for b in blocks for p in b]
-        squares = torch.stack(torch._foreach_norm(gradients)).square().cpu().numpy()
-        return np.add.reduceat(squares, np.cumsum([0, *map(len, blocks[:-1])]))
 
     def _reprice(self) -> None:
         self.prices = price_updates(self.trace, self.parts, self.optimizer, self.average)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call
@@ -22,18 +21,20 @@ class TrialStep:
 
     def most_interfered(
         self, network: Network, trained: Mapping[str, Tensor], new: Batch, old: Batch, count: int
-    ) -> np.ndarray:
-        """The slots of the `count` rows of `old` whose loss rises most."""
+    ) -> Batch:
+        """The `count` rows of `old` whose loss rises most."""
         buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+        # Stand-ins, so that this pass shares no autograd node with a CUDA graph's stream.
+        weights = {name: weight.detach().requires_grad_() for name, weight in trained.items()}
 
         def losses(weights: Mapping[str, Tensor], batch: Batch) -> Tensor:
             logits = functional_call(network, {**weights, **buffers}, batch.images)
             return cross_entropy(logits, batch.targets, reduction="none")
 
         gradients = torch.autograd.grad(
-            losses(trained, new).mean(), list(trained.values()), materialize_grads=True
+            losses(weights, new).mean(), list(weights.values()), materialize_grads=True
         )
         with torch.no_grad():
-            stepped = torch._foreach_add(list(trained.values()), gradients, alpha=-self.rate)
-            rise = losses(dict(zip(trained, stepped, strict=True)), old) - losses(trained, old)
-        return old.slots[np.argsort(-rise.cpu().numpy(), kind="stable")[:count]]
+            stepped = torch._foreach_add(list(weights.values()), gradients, alpha=-self.rate)
+            rise = losses(dict(zip(weights, stepped, strict=True)), old) - losses(weights, old)
+        return old.take(rise.argsort(descending=True, stable=True)[:count])

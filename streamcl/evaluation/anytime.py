@@ -11,12 +11,11 @@ from streamcl.core.part import State
 from streamcl.data.dataset import Dataset
 from streamcl.data.streams import Stream
 from streamcl.evaluation import metrics
+from streamcl.evaluation.examiner import Examiner
 from streamcl.learner import Learner
 
 #: KLR and KGR compare this many evenly spaced moments, as the authors do on CIFAR.
 KNOWLEDGE_POINTS = 5
-#: Test images are kept decoded up to this many bytes; the rest are decoded each time.
-DECODED_NBYTES = 128 * 2**20
 _OTHER = -1
 
 
@@ -41,8 +40,7 @@ class AnytimeEvaluator:
     ) -> None:
         length = len(stream.samples)
         self.test = test
-        self._decoded: dict[int, np.ndarray] = {}
-        self._decoded_nbytes = 0
+        self.examiner = Examiner(test)
         self.tasks = stream.tasks
         self.class_indices: dict[object, int] = {name: i for i, name in enumerate(test.names)}
         self.class_sizes = np.bincount(test.classes, minlength=len(test.names))
@@ -66,8 +64,8 @@ class AnytimeEvaluator:
         # KGR asks how much was already known about classes that had yet to arrive.
         asked = np.arange(len(seen)) if position in self.knowledge_points else np.flatnonzero(seen)
         predicted = np.full(len(seen), _OTHER)
-        answers = learner.predict_many(map(self._image, asked.tolist()))
-        predicted[asked] = [self.class_indices.get(answer, _OTHER) for answer in answers]
+        as_tested = np.array([self.class_indices.get(label, _OTHER) for label in learner.classes])
+        predicted[asked] = as_tested[self.examiner.answers(learner, asked)]
         right = predicted == self.test.classes
 
         record.position = position
@@ -111,15 +109,6 @@ class AnytimeEvaluator:
 
     def state_dict(self) -> State:
         return asdict(self.record)
-
-    def _image(self, index: int) -> np.ndarray:
-        if index in self._decoded:
-            return self._decoded[index]
-        pixels = self.test.image(index)
-        if self._decoded_nbytes + pixels.nbytes <= DECODED_NBYTES:
-            self._decoded[index] = pixels
-            self._decoded_nbytes += pixels.nbytes
-        return pixels
 
     def _first_seen(self, samples: Dataset) -> np.ndarray:
         """For each test class, the number of samples after which it counts as seen."""

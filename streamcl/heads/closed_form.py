@@ -1,7 +1,6 @@
 """Linear heads solved from running sums. The result does not depend on the samples' order.
 
-The sums are float64 arrays on the host, and torch works on them in place: numpy's BLAS threads
-would fight torch's for the cores.
+The sums are float64 tensors on the device. The counts stay on the host, which schedules by them.
 """
 
 from abc import ABC, abstractmethod
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from streamcl.core.part import Part
+from streamcl.core.runtime import upload
 
 #: Turns cosines and least-squares scores, which lie near [0, 1], into usable logits.
 LOGIT_SCALE = 20
@@ -26,7 +26,7 @@ class ClosedForm(Part, ABC):
         #: Of the vectors that `lift` gives.
         self.width = width
         self.counts = np.zeros(0, np.int64)
-        self.sums = np.zeros((0, width))
+        self.sums = torch.zeros(0, width, dtype=torch.float64)
 
     def lift(self, features: Tensor) -> Tensor:
         """What the head sees of the backbone's features."""
@@ -37,7 +37,7 @@ class ClosedForm(Part, ABC):
 
     def observe(self, lifted: Tensor, label: int) -> None:
         self.counts[label] += 1
-        self.sums[label] += lifted.numpy()
+        self.sums[label] += lifted
 
     def observe_flops(self) -> int:
         return self.width
@@ -48,6 +48,9 @@ class ClosedForm(Part, ABC):
 
     @abstractmethod
     def solve_flops(self, classes: int) -> int: ...
+
+    def _sums_of(self, classes: np.ndarray) -> Tensor:
+        return self.sums[upload(classes, self.sums.device)]
 
 
 class NearestMean(ClosedForm):
@@ -60,7 +63,7 @@ class NearestMean(ClosedForm):
         return 3 * self.width
 
     def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
-        weights = LOGIT_SCALE * normalize(torch.from_numpy(self.sums[classes]))
+        weights = LOGIT_SCALE * normalize(self._sums_of(classes))
         return weights, weights.new_zeros(len(classes))
 
     def solve_flops(self, classes: int) -> int:
@@ -75,7 +78,7 @@ class _SecondMoments(ClosedForm):
     def __init__(self, width: int, shrinkage: float) -> None:
         super().__init__(width)
         self.shrinkage = shrinkage
-        self.products = np.zeros((width, width))
+        self.products = torch.zeros(width, width, dtype=torch.float64)
 
     def observe_flops(self) -> int:
         return 2 * self.width**2 + 4 * self.width
@@ -86,9 +89,9 @@ class _SecondMoments(ClosedForm):
 
     def _divide(self, rows: Tensor) -> Tensor:
         """rows @ inverse(products + prior)."""
-        matrix = torch.from_numpy(self.products).clone()
-        prior = self.shrinkage * float(matrix.trace()) / self.counts.sum()
-        matrix.diagonal().add_(prior or 1.0)
+        matrix = self.products.clone()
+        prior = self.shrinkage * matrix.trace() / int(self.counts.sum())
+        matrix.diagonal().add_(prior.where(prior > 0, 1))
         return torch.cholesky_solve(rows.T, torch.linalg.cholesky_ex(matrix).L).T
 
 
@@ -97,12 +100,12 @@ class LinearDiscriminant(_SecondMoments):
 
     def observe(self, lifted: Tensor, label: int) -> None:
         if count := int(self.counts[label]):  # Welford's update of the scatter within classes
-            offset = lifted - torch.from_numpy(self.sums[label]) / count
-            torch.from_numpy(self.products).addr_(offset, offset, alpha=count / (count + 1))
+            offset = lifted - self.sums[label] / count
+            self.products.addr_(offset, offset, alpha=count / (count + 1))
         super().observe(lifted, label)
 
     def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
-        means = torch.from_numpy(self.sums[classes] / self.counts[classes, None])
+        means = self._sums_of(classes) / upload(self.counts[classes, None], self.sums.device)
         weights = self._divide(means) * (self.counts.sum() + self.shrinkage * self.width)
         return weights, -(weights * means).sum(1) / 2
 
@@ -114,20 +117,20 @@ class Ridge(_SecondMoments):
 
     def __init__(self, width: int, shrinkage: float, random_features: int, rng: Generator) -> None:
         super().__init__(random_features or width, shrinkage)
-        self.projection = rng.standard_normal((width, random_features), np.float32)
+        self.projection = torch.tensor(rng.standard_normal((width, random_features), np.float32))
 
     def lift(self, features: Tensor) -> Tensor:
-        if not self.projection.size:
+        if not self.projection.numel():
             return features
-        return (features @ torch.from_numpy(self.projection).to(features)).relu_()
+        return (features @ self.projection.to(features)).relu_()
 
     def lift_flops(self) -> int:
-        return 2 * self.projection.size
+        return 2 * self.projection.numel()
 
     def observe(self, lifted: Tensor, label: int) -> None:
-        torch.from_numpy(self.products).addr_(lifted, lifted)
+        self.products.addr_(lifted, lifted)
         super().observe(lifted, label)
 
     def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
-        weights = LOGIT_SCALE * self._divide(torch.from_numpy(self.sums[classes]))
+        weights = LOGIT_SCALE * self._divide(self._sums_of(classes))
         return weights, weights.new_zeros(len(classes))

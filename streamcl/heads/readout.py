@@ -1,6 +1,5 @@
 """How a trained network's features become its answer, where the linear head alone is not it."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
@@ -18,7 +17,7 @@ class Readout(Part):
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
         return head(features)
 
-    def observe(self, features: Tensor, labels: np.ndarray) -> None:
+    def observe(self, features: Tensor, labels: Tensor) -> None:
         """Learn from a training batch."""
 
     def flops(self, rows: int) -> int:
@@ -32,17 +31,17 @@ class MovingMeans(Readout):
     class_arrays = ("means",)
 
     def __init__(self, width: int) -> None:
-        self.means = np.zeros((0, width), np.float32)
+        self.means = torch.zeros(0, width)
 
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
-        means = torch.from_numpy(self.means[: head.classes]).to(features)
-        return LOGIT_SCALE * normalize(features) @ normalize(means).T
+        return LOGIT_SCALE * normalize(features) @ normalize(self.means[: head.classes]).T
 
-    def observe(self, features: Tensor, labels: np.ndarray) -> None:
-        classes, counts = np.unique(labels, return_counts=True)
-        self.means[classes] *= ((1 - MEAN_RATE) ** counts)[:, None]
+    def observe(self, features: Tensor, labels: Tensor) -> None:
+        counts = (labels[:, None] == labels).sum(1, keepdim=True)
+        # Rows of one class write the same values.
+        self.means[labels] = self.means[labels] * (1 - MEAN_RATE) ** counts
         # Only a mean's direction is used, so its start-up bias needs no correction.
-        np.add.at(self.means, labels, normalize(features).cpu().numpy())
+        self.means.index_add_(0, labels, normalize(features))
 
     def flops(self, rows: int) -> int:
         return 5 * rows * self.means.shape[1]

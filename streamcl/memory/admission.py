@@ -1,14 +1,15 @@
 """Which samples a full memory keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import DTypeLike
 
-from streamcl.memory.store import Store, StorePart
+from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart
+
+#: How many of a class's samples an eviction from a large store hopes to compare.
+COMPARED_SAMPLES = 32
 
 
 class Admission(StorePart, ABC):
@@ -45,40 +46,46 @@ class Balanced(Admission):
 
     def victim(self, store: Store, label: int, rng: Generator) -> int | None:
         sizes = store.class_sizes
-        if sizes[label] < sizes.max():
-            label = _any_of(sizes == sizes.max(), rng)
+        largest = sizes[sizes.argmax()]  # max() takes five times as long
+        if sizes[label] < largest:
+            label = _any_of((sizes == largest).nonzero()[0], rng)
         return self._victim_within(store, label, rng)
 
     def survivors(self, store: Store, count: int, rng: Generator) -> np.ndarray:
         # Number each class's samples, and keep the lowest numbers.
-        by_class = np.lexsort((self._dispensability(store, rng), store.labels))
+        by_class = np.lexsort(
+            (self._dispensability(store, np.arange(store.size), rng), store.labels)
+        )
         starts = np.cumsum(store.class_sizes) - store.class_sizes
         ranks = np.arange(store.size) - starts[store.labels[by_class]]
         return by_class[np.argsort(ranks + rng.random(store.size))[:count]]
 
     def _victim_within(self, store: Store, label: int, rng: Generator) -> int:
-        return _any_of(store.labels == label, rng)
+        return _any_of(_members(store, label, 2, rng), rng)
 
-    def _dispensability(self, store: Store, rng: Generator) -> np.ndarray:
-        return rng.random(store.size)
+    def _dispensability(self, store: Store, slots: np.ndarray, rng: Generator) -> np.ndarray:
+        return rng.random(len(slots))
 
 
 class Prioritised(Balanced, ABC):
     """Within a class, the most dispensable sample goes first."""
 
     def _victim_within(self, store: Store, label: int, rng: Generator) -> int:
-        dispensability = self._dispensability(store, rng)
-        return int(np.where(store.labels == label, dispensability, -np.inf).argmax())
+        slots = self._compared(store, label, rng)
+        return int(slots[self._dispensability(store, slots, rng).argmax()])
+
+    def _compared(self, store: Store, label: int, rng: Generator) -> np.ndarray:
+        return _members(store, label, COMPARED_SAMPLES, rng)
 
 
 class BalancedFresh(Prioritised):
     """Evicts a class's most used sample, so that few leave before they were trained on."""
 
     #: Counted by the retriever. If it counts none, this is `Balanced`.
-    columns: ClassVar[Mapping[str, DTypeLike]] = {"uses": np.float32}
+    columns: ClassVar[Columns] = {"uses": np.float32}
 
-    def _dispensability(self, store: Store, rng: Generator) -> np.ndarray:
-        return rng.random(store.size) + store.column("uses")
+    def _dispensability(self, store: Store, slots: np.ndarray, rng: Generator) -> np.ndarray:
+        return rng.random(len(slots)) + store.column("uses")[slots]
 
 
 class Greedy(Balanced):
@@ -104,7 +111,7 @@ class BalancedReservoir(Balanced):
         if not _has_share(store, label):
             return super().victim(store, label, rng)
         stays_out = rng.integers(self.class_arrivals[label]) >= store.class_sizes[label]
-        return None if stays_out else _any_of(store.labels == label, rng)
+        return None if stays_out else self._victim_within(store, label, rng)
 
 
 def _has_share(store: Store, label: int) -> bool:
@@ -112,8 +119,22 @@ def _has_share(store: Store, label: int) -> bool:
     return bool(store.class_sizes[label] >= max(1, store.class_sizes.max() - 1))
 
 
-def _any_of(mask: np.ndarray, rng: Generator) -> int:
-    candidates = np.flatnonzero(mask)
+def _members(store: Store, label: int, wanted: int, rng: Generator) -> np.ndarray:
+    """A class's slots. In a large store, about `wanted` uniform draws of them, and at least one.
+
+    Victims come from the largest classes, so a try hits once in about as many as there are classes.
+    """
+    labels = store.labels
+    if store.size <= POOL_SLOTS:
+        return (labels == label).nonzero()[0]
+    tries = min(POOL_SLOTS, wanted * store.size // int(store.class_sizes[label]))
+    while True:
+        slots = rng.integers(store.size, size=tries)
+        if len(found := slots[labels[slots] == label]):
+            return found
+
+
+def _any_of(candidates: np.ndarray, rng: Generator) -> int:
     return int(candidates[rng.integers(len(candidates))])
 
 

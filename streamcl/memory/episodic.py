@@ -1,19 +1,19 @@
 """All the samples that a learner holds, and batches of them."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from numpy.typing import DTypeLike
 from torch import Tensor
 
 from streamcl.core.images import Shape
+from streamcl.core.runtime import upload
 from streamcl.memory.admission import Admission
-from streamcl.memory.store import Store
+from streamcl.memory.store import Columns, Store
 
 NOT_STORED = -1
 
@@ -23,22 +23,21 @@ class Batch:
     """The first `stream_rows` rows are the newest arrivals, and the rest are replayed."""
 
     images: Tensor
-    labels: np.ndarray
+    targets: Tensor
     #: Each row's slot in the store, or `NOT_STORED`.
-    slots: np.ndarray
+    slots: Tensor
     stream_rows: int = 0
-
-    @property
-    def targets(self) -> Tensor:
-        return torch.as_tensor(self.labels, dtype=torch.int64, device=self.images.device)
 
     def followed_by(self, replay: Self) -> "Batch":
         return Batch(
             torch.cat([self.images, replay.images]),
-            np.concatenate([self.labels, replay.labels]),
-            np.concatenate([self.slots, replay.slots]),
+            torch.cat([self.targets, replay.targets]),
+            torch.cat([self.slots, replay.slots]),
             self.stream_rows,
         )
+
+    def take(self, rows: Tensor) -> "Batch":
+        return Batch(self.images[rows], self.targets[rows], self.slots[rows])
 
 
 class Memory:
@@ -52,7 +51,7 @@ class Memory:
         admission: Admission | None,
         window: int,
         device: torch.device,
-        columns: Mapping[str, DTypeLike],
+        columns: Columns,
         class_columns: Collection[str] = (),
     ) -> None:
         self.admission = admission
@@ -77,11 +76,16 @@ class Memory:
         """The window, repeated if it is not yet full."""
         recent = self.recent
         rows = np.arange(self.window) % recent.size
-        slots = recent.column("stored_at")[rows]
-        return Batch(recent.read(rows), recent.labels[rows], slots, self.window)
+        numbers = np.array([recent.labels[rows], recent.column("stored_at")[rows]], np.int64)
+        targets, slots = upload(numbers, recent.device)
+        return Batch(recent.read(rows), targets, slots, self.window)
 
-    def replay(self, slots: np.ndarray) -> Batch:
-        return Batch(self.store.read(slots), self.store.labels[slots], slots)
+    def replay(self, slots: Tensor, labels: Tensor, rows: int) -> Batch:
+        """Too few slots are repeated, so that every update has one shape and price."""
+        batch = Batch(self.store.images.index_select(0, slots), labels, slots)
+        if len(slots) == rows:
+            return batch
+        return batch.take(torch.arange(rows, device=slots.device) % len(slots))
 
     def resize(self, slots: int, shape: Shape, rng: Generator) -> None:
         store, recent = self.store, self.recent

@@ -1,17 +1,15 @@
 """iCaRL's exemplars (Rebuffi et al., 2017): those whose mean best tracks their class's."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from streamcl.memory.admission import Prioritised
-from streamcl.memory.store import Store
+from streamcl.memory.store import Columns, Store
 
 
 def herding_order(features: Tensor) -> np.ndarray:
@@ -35,7 +33,7 @@ class Herded(Prioritised):
     """Evicts a class's unranked samples first, and then from the end of its herding order."""
 
     #: 0 until a slot is ranked; the first of the order has the highest.
-    columns: ClassVar[Mapping[str, DTypeLike]] = {"merit": np.int32}
+    columns: ClassVar[Columns] = {"merit": np.int32}
 
     def rank(self, store: Store, slots: np.ndarray, features: Tensor) -> None:
         store.column("merit")[slots[herding_order(features)]] = np.arange(len(slots), 0, -1)
@@ -43,5 +41,9 @@ class Herded(Prioritised):
     def unranked_classes(self, store: Store) -> np.ndarray:
         return np.unique(store.labels[store.column("merit") == 0])
 
-    def _dispensability(self, store: Store, rng: Generator) -> np.ndarray:
-        return rng.random(store.size) - store.column("merit")
+    def _compared(self, store: Store, label: int, rng: Generator) -> np.ndarray:
+        """All of them, however many, so that the herding order is kept exactly."""
+        return np.flatnonzero(store.labels == label)
+
+    def _dispensability(self, store: Store, slots: np.ndarray, rng: Generator) -> np.ndarray:
+        return rng.random(len(slots)) - store.column("merit")[slots]

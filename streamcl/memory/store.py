@@ -1,7 +1,7 @@
-"""Preallocated slots: uint8 images on the learner's device, and their metadata on the host."""
+"""Preallocated slots of uint8 images on the learner's device, with numbers for each slot."""
 
 from collections.abc import Collection, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,46 +11,46 @@ from torch import Tensor
 from streamcl.core.errors import BudgetError
 from streamcl.core.images import Shape, conform
 from streamcl.core.part import Part, State, with_rows
+from streamcl.core.runtime import upload
+
+#: The most slots that one draw or eviction looks at, so that its cost is bounded.
+POOL_SLOTS = 4096
+#: A numpy type puts a column on the host, where admission can see it; a torch type, on the device.
+Columns = Mapping[str, DTypeLike | torch.dtype]
 
 
 class StorePart(Part):
     """A part for which the store keeps numbers with each slot."""
 
-    columns: ClassVar[Mapping[str, DTypeLike]] = {}
+    columns: ClassVar[Columns] = {}
     class_columns: ClassVar[tuple[str, ...]] = ()
 
 
 class Store(Part):
     """Slots 0 to `size` - 1 are filled.
 
-    `columns` hold one number a slot, and `class_columns` one for each slot and class. Writing a
-    slot zeroes both.
+    `columns` hold one number a slot, and `class_columns`, on the device, one for each slot and
+    class. Writing a slot zeroes both.
     """
 
     arrays = ("arrivals",)
     class_arrays = ("class_sizes",)
 
     def __init__(
-        self,
-        columns: Mapping[str, DTypeLike],
-        device: torch.device,
-        class_columns: Collection[str] = (),
+        self, columns: Columns, device: torch.device, class_columns: Collection[str] = ()
     ) -> None:
+        self.device = device
         self.size = 0
         self.arrivals = np.zeros((), np.int64)
         self.class_sizes = np.zeros(0, np.int32)
-        self.images = torch.empty((0, 1, 1, 1), dtype=torch.uint8, device=device)
-        dtypes = {"label": np.int32, **columns}
-        self.columns = {name: np.zeros(0, dtype) for name, dtype in dtypes.items()}
-        self.columns |= {name: np.zeros((0, 0), np.float32) for name in class_columns}
-
-    @property
-    def capacity(self) -> int:
-        return len(self.images)
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(*self.images.shape[1:])
+        self._hold(torch.empty((0, 1, 1, 1), dtype=torch.uint8, device=device))
+        self.columns: dict[str, Any] = {"label": np.zeros(0, np.int32)}
+        for name, dtype in columns.items():
+            if isinstance(dtype, torch.dtype):
+                self.columns[name] = torch.zeros(0, dtype=dtype, device=device)
+            else:
+                self.columns[name] = np.zeros(0, dtype)
+        self.columns |= {name: torch.zeros(0, 0, device=device) for name in class_columns}
 
     @property
     def labels(self) -> np.ndarray:
@@ -68,37 +68,44 @@ class Store(Part):
         super().grow(class_rows)
         for name, column in self.columns.items():
             if column.ndim == 2:
-                self.columns[name] = with_rows(column.T, class_rows).T.copy()
+                self.columns[name] = with_rows(column.T, class_rows).T.contiguous()
 
-    def column(self, name: str) -> np.ndarray:
+    def column(self, name: str) -> Any:
         return self.columns[name][: self.size]
 
     def write(self, slot: int, pixels: np.ndarray, label: int) -> None:
         """Fill the next free slot, or overwrite a filled one."""
-        self.images[slot] = torch.from_numpy(conform(pixels, self.shape).copy())
+        pixels, labels = conform(pixels, self.shape), self.columns["label"]
+        if self.images.is_cpu:  # numpy's indexing takes a tenth of the time
+            self.images.numpy()[slot] = pixels
+        else:
+            self.images[slot] = upload(pixels.copy(), self.device)
         if slot == self.size:
             self.size += 1
         else:
-            self.class_sizes[self.labels[slot]] -= 1
+            self.class_sizes[labels[slot]] -= 1
         for column in self.columns.values():
-            column[slot] = 0
-        self.labels[slot] = label
+            if isinstance(column, Tensor):
+                column[slot].zero_()  # Assigning a number would copy it from the host, and wait.
+            else:
+                column[slot] = 0
+        labels[slot] = label
         self.class_sizes[label] += 1
 
     def read(self, slots: np.ndarray) -> Tensor:
-        return self.images.index_select(0, torch.from_numpy(slots).to(self.images.device))
+        return self.images.index_select(0, upload(slots, self.device))
 
     def reallocate(self, capacity: int, shape: Shape, keep: np.ndarray) -> None:
         """Move the slots in `keep` to new storage. Slicing would leave the old bytes held."""
         images = self._allocate(capacity, shape)
         if shape == self.shape:
-            index = torch.from_numpy(keep).to(images.device)
-            torch.index_select(self.images, 0, index, out=images[: len(keep)])
+            torch.index_select(self.images, 0, upload(keep, self.device), out=images[: len(keep)])
         else:
             for slot, old in enumerate(keep):
                 pixels = conform(self.images[old].cpu().numpy(), shape)
                 images[slot] = torch.from_numpy(pixels.copy())
-        self.images, self.size = images, len(keep)
+        self._hold(images)
+        self.size = len(keep)
         self.columns = {name: with_rows(c[keep], capacity) for name, c in self.columns.items()}
         self.class_sizes[:] = np.bincount(self.labels, minlength=len(self.class_sizes))
 
@@ -107,9 +114,11 @@ class Store(Part):
             return self.images.new_empty((capacity, *shape))
         except RuntimeError as error:
             raise BudgetError(
-                f"{self.images.device} cannot hold {capacity:,} {shape} images; "
-                "lower the memory budget"
+                f"{self.device} cannot hold {capacity:,} {shape} images; lower the memory budget"
             ) from error
+
+    def _hold(self, images: Tensor) -> None:
+        self.images, self.capacity, self.shape = images, len(images), Shape(*images.shape[1:])
 
     def state_dict(self) -> State:
         return super().state_dict() | {
@@ -121,8 +130,9 @@ class Store(Part):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         images, capacity = state["images"], state["capacity"]
-        self.images, self.size = self._allocate(capacity, Shape(*images.shape[1:])), len(images)
+        self._hold(self._allocate(capacity, Shape(*images.shape[1:])))
+        self.size = len(images)
         self.images[: self.size] = images
-        self.columns = {
-            name: with_rows(np.asarray(state["columns"][name]), capacity) for name in self.columns
-        }
+        for name, column in self.columns.items():
+            self.columns[name] = with_rows(column[:0], capacity)
+            torch.as_tensor(self.column(name)).copy_(state["columns"][name])

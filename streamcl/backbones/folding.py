@@ -1,0 +1,86 @@
+"""Folding each batch norm into the convolution before it, for prediction.
+
+The folded weights last for one call, so they take nothing from the byte budget.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class _Readers(TorchDispatchMode):
+    """Counts the operators that take each tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[Tensor] = Counter()
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        self.counts.update(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        return operator(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def foldable_pairs(module: nn.Module, images: Tensor) -> list[tuple[str, str]]:
+    """Convolutions and norms that run once, where nothing else sees what passes between them.
+
+    It leaves `module` in eval mode and with hooks, so pass a copy.
+    """
+    passing: dict[str, list[Tensor]] = defaultdict(list)
+    for name, layer in module.named_modules():
+        layer.training = False  # A transformers model's `eval` refuses the meta device.
+        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+            continue
+        if type(layer) is nn.Conv2d:
+            layer.register_forward_hook(lambda _, __, out, name=name: passing[name].append(out))
+        elif type(layer) is nn.BatchNorm2d and layer.affine and layer.track_running_stats:
+            layer.register_forward_pre_hook(lambda _, args, name=name: passing[name].extend(args))
+    with _Readers() as readers:
+        readers.counts[module(images)] += 1
+    names_by_tensor: dict[Tensor, list[str]] = defaultdict(list)
+    for name, tensors in passing.items():
+        if len(tensors) == 1 and readers.counts[tensors[0]] == 1:
+            names_by_tensor[tensors[0]].append(name)
+    return [(names[0], names[1]) for names in names_by_tensor.values() if len(names) == 2]
+
+
+class Folded:
+    """The folded weights of `pairs`, as they are now."""
+
+    def __init__(self, pairs: Sequence[tuple[Any, Any]], dtype: torch.dtype) -> None:
+        self.forwards: dict[nn.Module, Any] = {norm: _unchanged for _, norm in pairs}
+        if not pairs:
+            return
+        norms = [norm for _, norm in pairs]
+        scales = torch._foreach_add([n.running_var for n in norms], [n.eps for n in norms])
+        torch._foreach_rsqrt_(scales)
+        torch._foreach_mul_(scales, [norm.weight for norm in norms])
+        for (conv, norm), scale in zip(pairs, scales, strict=True):
+            mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
+            weight = (conv.weight * scale.view(-1, 1, 1, 1)).to(dtype)
+            bias = norm.bias.addcmul(mean, scale, value=-1).to(dtype)
+            self.forwards[conv] = partial(conv._conv_forward, weight=weight, bias=bias)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Changes the layers themselves, which reaches them however their parent holds them."""
+        for layer, forward in self.forwards.items():
+            vars(layer)["forward"] = forward
+        try:
+            yield
+        finally:
+            for layer in self.forwards:
+                del vars(layer)["forward"]
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x

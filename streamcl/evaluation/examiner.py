@@ -1,0 +1,55 @@
+"""Asking one learner about the same test images again and again, at the least cost."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamcl.data.dataset import Dataset
+from streamcl.engine.predict import Prediction
+from streamcl.learner import Learner, prediction
+
+#: Test images are kept decoded up to this many bytes; the rest are decoded each time.
+DECODED_NBYTES = 256 * 2**20
+
+
+class Examiner:
+    """Keeps each image decoded or, where learning cannot change them, its features."""
+
+    def __init__(self, test: Dataset) -> None:
+        self.test = test
+        self._decoded: dict[int, np.ndarray] = {}
+        self._decoded_nbytes = 0
+        self._features: Tensor | None = None
+        self._embedded = np.zeros(len(test), np.bool_)
+
+    def answers(self, learner: Learner, asked: np.ndarray) -> np.ndarray:
+        """For each test image asked about, its likeliest class's place in `learner.classes`."""
+        current = prediction(learner)
+        if current is None:
+            raise ValueError("the learner has learned nothing yet")
+        if current.engine.features_are_fixed:
+            batches = iter(self._fixed_features(current, asked).split(4096))
+        else:
+            batches = current.features(map(self._image, asked.tolist()))
+        found = (current.probabilities(features).argmax(1) for features in batches)
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def _image(self, index: int) -> np.ndarray:
+        if index in self._decoded:
+            return self._decoded[index]
+        pixels = self.test.image(index)
+        if self._decoded_nbytes + pixels.nbytes <= DECODED_NBYTES:
+            self._decoded[index] = pixels
+            self._decoded_nbytes += pixels.nbytes
+        return pixels
+
+    def _fixed_features(self, current: Prediction, asked: np.ndarray) -> Tensor:
+        if self._features is None:
+            shape = len(self.test), current.engine.trace.feature_width
+            self._features = torch.empty(shape, device=current.network.device)
+        missing = asked[~self._embedded[asked]]
+        for features in current.features(map(self.test.image, missing.tolist())):
+            done, missing = np.split(missing, [len(features)])
+            self._features[done] = features
+            self._embedded[done] = True
+        return self._features[asked]
