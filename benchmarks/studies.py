@@ -71,6 +71,16 @@ def ablation() -> dict[str, Case]:
     return {method: Case(f"{base} --method {method}", TEST_SEEDS) for method in names}
 
 
+def paper() -> dict[str, Case]:
+    """al-sar at its paper's budget: about 50,000 updates a run."""
+    base = "--method al-sar --backbone resnet32 --budget cifar10-paper --eval-every 1000"
+    theirs = (
+        "--set learning_rate=3e-4 --set weight_average=0 --set augment=randaugment "
+        "--set frequency=divided --set temperature=0.125"
+    )
+    return {"the paper's settings": Case(f"{base} {theirs}"), "our defaults": Case(base)}
+
+
 def _against_replay(options: str) -> dict[str, Case]:
     return {
         "balanced-er": Case(f"{options} {METHODS['balanced-er']}", TEST_SEEDS),
@@ -161,7 +171,7 @@ def tune_sar() -> dict[str, Case]:
 STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (
-        *(headline, methods, scaling, ablation, other_data, long_tail, pretrained),
+        *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
         *(tune_default, tune_baselines, tune_sar),
     )
 }

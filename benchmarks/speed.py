@@ -1,0 +1,131 @@
+"""streamcl's speed beside plain PyTorch and, if it is installed, Avalanche. Run it alone."""
+
+import tempfile
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import rivals
+import workloads
+from common import parser, print_hardware, print_table
+from turns import Contender, Timing, take_turns
+from workloads import Bench
+
+#: What `default` settles on at `cifar10-tiny`.
+TINY_ROWS, TINY_SLOTS, TINY_UPDATES_PER_SAMPLE = 32, 2396, 4533 / 50_000
+SAMPLES_PER_UNIT = 100
+
+
+def update(bench: Bench) -> None:
+    """One update of ResNet-32, batch 16."""
+    plain, unfrozen, frozen = "Plain step", "`al-sar`, nothing frozen", "`al-sar`, 11 of 16 frozen"
+    starts = {
+        plain: partial(rivals.step, bench, "resnet32", 16),
+        "`al-sar`": partial(workloads.updates, bench, None),
+        unfrozen: partial(workloads.updates, bench, 0),
+        frozen: partial(workloads.updates, bench, 11),
+    }
+    contenders = {name: Contender(start, 10, 50) for name, start in starts.items()}
+    pairs = [("`al-sar`", plain), (unfrozen, plain), (frozen, unfrozen)]
+    if find_spec("avalanche"):  # 250 updates fill its memory.
+        contenders["Avalanche"] = Contender(partial(rivals.avalanche, bench, 16), 10, 260)
+        pairs += [("`al-sar`", "Avalanche"), ("Avalanche", plain)]
+    else:
+        print("Avalanche is left out. To add it: pip install avalanche-lib\n")
+    for method in ("al-sar", "default"):
+        name = f"`{method}`, storing alone"
+        contenders[name] = Contender(partial(workloads.storing, bench, method), 1000, 10_000)
+        pairs.append((name, plain))
+    report(take_turns(contenders, 40), pairs)
+
+
+def stream(bench: Bench) -> None:
+    """`default` on the whole stream at `cifar10-tiny`, by the 100 samples."""
+    rate = (TINY_UPDATES_PER_SAMPLE, SAMPLES_PER_UNIT)
+    starts = {
+        "`default`": partial(workloads.stream, bench, SAMPLES_PER_UNIT),
+        "Plain loop": partial(rivals.replay, bench, TINY_ROWS, TINY_SLOTS, *rate),
+        "Plain steps alone": partial(rivals.bare_stream, bench, TINY_ROWS, *rate),
+    }
+    turns = len(bench.train()[1]) // (5 * SAMPLES_PER_UNIT)
+    timings = take_turns({name: Contender(start, 5, 0) for name, start in starts.items()}, turns)
+    report(timings, [("`default`", "Plain loop"), ("`default`", "Plain steps alone")])
+
+
+def evaluation(bench: Bench) -> None:
+    """Evaluating 1,024 test images."""
+    contenders, pairs = {}, []
+    for backbone, units in (("resnet32", 1), ("compact:16", 8)):
+        ours, plain = f"`{backbone}`", f"Plain loop, `{backbone}`"
+        for name, side in ((plain, rivals), (ours, workloads)):
+            contenders[name] = Contender(partial(side.evaluation, bench, backbone, 1024), units, 2)
+        pairs.append((ours, plain))
+    report(take_turns(contenders, 20), pairs)
+
+
+def scale(bench: Bench) -> None:
+    """One update, by stored samples and classes."""
+    contenders, pairs = {}, []
+    for method, backbone in (("al-sar", "resnet32"), ("default", "compact:16")):
+        sizes = {f"`{method}`, {s:,} and {c:,}": (s, c) for s, c in ((200_000, 1000), (2000, 10))}
+        for name, size in sizes.items():
+            start = partial(workloads.at_scale, bench, method, backbone, *size)
+            contenders[name] = Contender(start, 10, 50)
+        pairs.append(tuple(sizes))
+    report(take_turns(contenders, 40), pairs)
+
+
+def endurance(bench: Bench) -> None:
+    """`default` on 500,000 samples, by the 100. A twin replays the second tenth beside the last."""
+    start, tenth = partial(workloads.stream, bench, SAMPLES_PER_UNIT), 50_000 // SAMPLES_PER_UNIT
+    contenders = {
+        "Second tenth": Contender(start, 5, tenth),
+        "Last tenth": Contender(start, 5, 9 * tenth),
+    }
+    timings = take_turns(contenders, tenth // 5)
+    report(timings, [("Last tenth", "Second tenth")])
+    early, late = (timing.resident_mebibytes for timing in timings.values())
+    print(f"Resident at their ends: {early:.0f} and {late:.0f} MiB, {late / early:.3f}×\n")
+
+
+def report(timings: dict[str, Timing], pairs: list[tuple[str, str]]) -> None:
+    rows = []
+    for name, timing in timings.items():
+        seconds, on_device = timing.seconds, timing.peak_device_mebibytes
+        rows.append(
+            [
+                name,
+                *(f"{1000 * value:.3g}" for value in np.quantile(seconds, [0.5, 0.99])),
+                f"{seconds.sum():.1f}",
+                f"{timing.flops / seconds.sum() / 1e9:.0f}",
+                f"{timing.peak_mebibytes:.0f}" + (f" + {on_device:.0f} (GPU)" if on_device else ""),
+            ]
+        )
+    print_table(["Contender", "p50 ms", "p99 ms", "Seconds", "GFLOP/s", "Peak MiB"], rows)
+    rows = []
+    for name, other in pairs:
+        ratios = np.quantile(timings[name].over(timings[other]), [0.25, 0.5, 0.75])
+        low, median, high = (f"{x:.2f}" if x > 0.1 else f"1/{1 / x:.0f}" for x in ratios)
+        rows.append([name, other, median, f"{low} to {high}"])
+    print_table(["Time of", "Over", "Median", "Quartiles"], rows)
+
+
+COMPARISONS = {run.__name__: run for run in (update, stream, evaluation, scale, endurance)}
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    options.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    arguments = options.parse_args()
+    print_hardware(arguments.device)
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench.prepare(arguments.data, Path(folder), arguments.device)
+        for name in arguments.only:
+            print(f"## {name}\n\n{COMPARISONS[name].__doc__}\n", flush=True)
+            COMPARISONS[name](bench)
+
+
+if __name__ == "__main__":
+    main()

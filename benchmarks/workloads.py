@@ -1,0 +1,123 @@
+"""streamcl's side of each speed comparison, and the decoded stream that both sides share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, cycle, islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from turns import Work
+
+import streamcl
+from streamcl.data.splits import open_splits
+from streamcl.data.streams import make_stream
+from streamcl.evaluation.examiner import Examiner
+
+IMAGE_NBYTES = 32 * 32 * 3
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    decoded: Path
+    device: str
+
+    @classmethod
+    def prepare(cls, data: Path, folder: Path, device: str) -> Self:
+        samples = make_stream(open_splits(data).train, "gaussian", 1).samples
+        np.save(folder / "images.npy", [samples.image(index) for index in range(len(samples))])
+        np.save(folder / "labels.npy", samples.classes)
+        return cls(data, folder, device)
+
+    def train(self) -> tuple[np.ndarray, np.ndarray]:
+        images = np.load(self.decoded / "images.npy", mmap_mode="r")
+        return np.asarray(images), np.load(self.decoded / "labels.npy")
+
+    def arrivals(self) -> Iterator[tuple[np.ndarray, int]]:
+        """The Gaussian stream, again and again."""
+        images, labels = self.train()
+        return cycle(zip(images, labels.tolist(), strict=True))
+
+    def learner(self, method: str, **options: Any) -> streamcl.Learner:
+        return streamcl.create(method, device=self.device, image_size=32, **options)
+
+
+def updates(bench: Bench, depth: int | None) -> Work:
+    """Whole al-sar updates on a full memory, each with the 16 `learn_one` calls that pay for it."""
+    learner = bench.learner(
+        "al-sar", backbone="resnet32", budget="cifar10-small", freeze_depth=depth
+    )
+    arrivals = bench.arrivals()
+    _learn_without_updates(learner, arrivals, 20_000)
+    return _by_update(learner, arrivals)
+
+
+def storing(bench: Bench, method: str) -> Work:
+    """`learn_one` on a full memory, with no credit for an update."""
+    budget = streamcl.Budget(1, "7.64MiB", exempt=["optimizer"])
+    learner = bench.learner(method, backbone="resnet32", budget=budget)
+    for image, label in bench.arrivals():
+        learner.learn_one(image, label)
+        yield 0
+
+
+def stream(bench: Bench, per_unit: int) -> Work:
+    """The default at `cifar10-tiny`."""
+    learner, arrivals = bench.learner("default", budget="cifar10-tiny"), bench.arrivals()
+    spent = learner._state.ledger.flops_by_item  # `usage` would be slow enough to show.
+    while True:
+        before = sum(spent.values())
+        for image, label in islice(arrivals, per_unit):
+            learner.learn_one(image, label)
+        yield sum(spent.values()) - before
+
+
+def evaluation(bench: Bench, backbone: str, images_per_unit: int) -> Work:
+    """As `streamcl run` evaluates. The first unit decodes the images."""
+    learner = bench.learner("default", backbone=backbone, budget="cifar10-small")
+    for image, label in islice(bench.arrivals(), 200):
+        learner.learn_one(image, label)
+    examiner = Examiner(open_splits(bench.data).test)
+    flops = learner.usage.flops_per_prediction * images_per_unit
+    while True:
+        examiner.answers(learner, np.arange(images_per_unit))
+        yield flops
+
+
+def at_scale(bench: Bench, method: str, backbone: str, slots: int, classes: int) -> Work:
+    """Updates on a full memory, 10 samples apart. Labels go round, whatever the images show."""
+    arrivals = ((image, n % classes) for n, (image, _) in zip(count(), bench.arrivals()))
+    exempt = ("optimizer", "slot_metadata")
+
+    def filled(memory: int | str, samples: int) -> streamcl.Learner:
+        budget = streamcl.Budget(updates_per_sample="1/10", memory=memory, exempt=exempt)
+        learner = bench.learner(method, backbone=backbone, budget=budget)
+        _learn_without_updates(learner, arrivals, samples)
+        return learner
+
+    usage = filled("auto", classes).usage
+    learner = filled(usage.nbytes + (slots - usage.memory_slots) * IMAGE_NBYTES, slots)
+    assert (learner.usage.stored_samples, len(learner.classes)) == (slots, classes)
+    return _by_update(learner, arrivals)
+
+
+def _learn_without_updates(
+    learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]], samples: int
+) -> None:
+    ledger = learner._state.ledger
+    ledger.budget = replace(learner.budget, flops_per_sample=1, updates_per_sample=None)
+    for image, label in islice(arrivals, samples):
+        learner.learn_one(image, label)
+    ledger.budget = learner.budget
+
+
+def _by_update(learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]]) -> Work:
+    ledger = learner._state.ledger
+    while True:
+        steps, flops = ledger.steps_by_depth.total(), sum(ledger.flops_by_item.values())
+        for image, label in islice(arrivals, learner.samples_until_update):
+            learner.learn_one(image, label)
+        assert ledger.steps_by_depth.total() <= steps + 1
+        if ledger.steps_by_depth.total() > steps:  # A new class can raise the price meanwhile.
+            yield sum(ledger.flops_by_item.values()) - flops
