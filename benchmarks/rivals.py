@@ -104,10 +104,12 @@ def avalanche(bench: Bench, rows: int) -> Work:
     dataset = _make_taskaware_tensor_classification_dataset(images, labels, transform=_scaled)
     stream = with_task_labels(benchmark_from_datasets(train=[dataset])).train_stream
     model = _stock_model("resnet32", bench.device)
+    criterion, sizes = nn.CrossEntropyLoss(), []
+    criterion.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     strategy = Naive(
         model=model,
         optimizer=torch.optim.Adam(model.parameters(), 3e-4),
-        criterion=nn.CrossEntropyLoss(),
+        criterion=criterion,
         train_mb_size=rows // 2,
         device=bench.device,
         plugins=[ReplayPlugin(2000, storage_policy=ClassBalancedBuffer(2000))],
@@ -116,7 +118,8 @@ def avalanche(bench: Bench, rows: int) -> Work:
     flops = _flops(model, rows, training=True)
     for experience in split_online_stream(stream, rows // 2, shuffle=False):
         strategy.train(experience)
-        assert len(strategy.mb_y) == rows or strategy.clock.train_iterations == 1
+        assert sizes == [rows] or strategy.clock.train_iterations == 1, sizes
+        sizes.clear()
         yield flops
 
 

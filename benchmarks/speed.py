@@ -37,7 +37,7 @@ def update(bench: Bench) -> None:
         name = f"`{method}`, storing alone"
         contenders[name] = Contender(partial(workloads.storing, bench, method), 1000, 10_000)
         pairs.append((name, plain))
-    report(take_turns(contenders, 40), pairs)
+    report(take_turns(contenders, 20), pairs)
 
 
 def stream(bench: Bench) -> None:
@@ -61,7 +61,7 @@ def evaluation(bench: Bench) -> None:
         for name, side in ((plain, rivals), (ours, workloads)):
             contenders[name] = Contender(partial(side.evaluation, bench, backbone, 1024), units, 2)
         pairs.append((ours, plain))
-    report(take_turns(contenders, 20), pairs)
+    report(take_turns(contenders, 12), pairs)
 
 
 def scale(bench: Bench) -> None:
@@ -73,7 +73,7 @@ def scale(bench: Bench) -> None:
             start = partial(workloads.at_scale, bench, method, backbone, *size)
             contenders[name] = Contender(start, 10, 50)
         pairs.append(tuple(sizes))
-    report(take_turns(contenders, 40), pairs)
+    report(take_turns(contenders, 20), pairs)
 
 
 def endurance(bench: Bench) -> None:

@@ -23,7 +23,7 @@ SHORT_STREAM_SETTINGS = {
     "gdumb": {"learning_rate": 0.01},
     "finetune": {"learning_rate": 0.003},
     "der++": {"learning_rate": 0.003},
-    "mir": {"candidates": 12},
+    "mir": {"candidates": 12, "learning_rate": 0.003},
     "ridge": {"random_features": 24},
 }
 

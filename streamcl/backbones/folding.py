@@ -37,7 +37,7 @@ def foldable_pairs(module: nn.Module, images: Tensor) -> list[tuple[str, str]]:
     """
     passing: dict[str, list[Tensor]] = defaultdict(list)
     for name, layer in module.named_modules():
-        layer.training = False  # A transformers model's `eval` refuses the meta device.
+        layer.training = False  # In some transformers releases, `eval` refuses meta tensors.
         if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
             continue
         if type(layer) is nn.Conv2d:
