@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu install
 
 demo: install
 	$(BIN)/streamcl run --out runs/demo --overwrite
@@ -14,6 +14,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# It takes your own Python, since torch must be the build for your CUDA driver.
+gpu:
+	$(if $(DATA),,$(error give CIFAR-10's folder, as in: make gpu DATA=PATH))
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	$(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) benchmarks/speed.py --device cuda --data "$(DATA)" --only update stream evaluation scale
 
 install: .venv/installed
 

@@ -1,6 +1,7 @@
 """What streamcl is timed against: plain eager fp32 PyTorch, and Avalanche's online replay."""
 
 import random
+import warnings
 from itertools import count
 
 import numpy as np
@@ -100,6 +101,7 @@ def avalanche(bench: Bench, rows: int) -> Work:
     from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
     from avalanche.training.storage_policy import ClassBalancedBuffer
 
+    warnings.simplefilter("ignore", DeprecationWarning)  # It raises one on every update.
     images, labels = (torch.tensor(array[:20_000]) for array in bench.train())
     dataset = _make_taskaware_tensor_classification_dataset(images, labels, transform=_scaled)
     stream = with_task_labels(benchmark_from_datasets(train=[dataset])).train_stream

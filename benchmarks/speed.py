@@ -96,7 +96,7 @@ def report(timings: dict[str, Timing], pairs: list[tuple[str, str]]) -> None:
         rows.append(
             [
                 name,
-                *(f"{1000 * value:.3g}" for value in np.quantile(seconds, [0.5, 0.99])),
+                *(f"{1000 * value:.4g}" for value in np.quantile(seconds, [0.5, 0.99])),
                 f"{seconds.sum():.1f}",
                 f"{timing.flops / seconds.sum() / 1e9:.0f}",
                 f"{timing.peak_mebibytes:.0f}" + (f" + {on_device:.0f} (GPU)" if on_device else ""),

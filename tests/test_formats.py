@@ -45,6 +45,11 @@ def test_a_stored_learner_opens_whole_and_goes_on(name, tmp_path):
     assert feed(learner, samples(20)).usage.steps > expected["usage"]["steps"]
 
 
+def test_a_version_1_learner_keeps_a_mean_gradient_for_every_class():
+    learner = streamcl.load(FIXTURES / "learner-v1.safetensors", backbone=tiny_network())
+    assert learner.settings["similarity_groups"] == 0
+
+
 def test_a_version_1_run_resumes(tmp_path):
     path = tmp_path / "checkpoint.safetensors"
     path.write_bytes((FIXTURES / "run-v1.safetensors").read_bytes())

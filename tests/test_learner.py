@@ -168,6 +168,8 @@ def test_auto_takes_cuda_when_there_is_one(monkeypatch):
         ({"settings": {"learningrate": 1}}, "Did you mean 'learning_rate'"),
         ({"settings": {"learning_rate": float("nan")}}, "positive and finite"),
         ({"settings": {"augment": "mixup"}}, "unknown augment"),
+        ({"settings": {"cuda_graphs": "maybe"}}, "cuda_graphs"),
+        ({"settings": {"similarity_groups": -1}}, "similarity_groups"),
     ],
 )
 def test_bad_options_are_refused_by_name(options, cause):
