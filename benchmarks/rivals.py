@@ -101,7 +101,6 @@ def avalanche(bench: Bench, rows: int) -> Work:
     from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
     from avalanche.training.storage_policy import ClassBalancedBuffer
 
-    warnings.simplefilter("ignore", DeprecationWarning)  # It raises one on every update.
     images, labels = (torch.tensor(array[:20_000]) for array in bench.train())
     dataset = _make_taskaware_tensor_classification_dataset(images, labels, transform=_scaled)
     stream = with_task_labels(benchmark_from_datasets(train=[dataset])).train_stream
@@ -119,7 +118,8 @@ def avalanche(bench: Bench, rows: int) -> Work:
     )
     flops = _flops(model, rows, training=True)
     for experience in split_online_stream(stream, rows // 2, shuffle=False):
-        strategy.train(experience)
+        with warnings.catch_warnings(record=True):  # It forces one out on every update.
+            strategy.train(experience)
         assert sizes == [rows] or strategy.clock.train_iterations == 1, sizes
         sizes.clear()
         yield flops
