@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from streamcl.adapters.layers import adapted
 from streamcl.backbones.builtin import Size
 from streamcl.backbones.catalog import Backbone, make_backbone
 from streamcl.backbones.trace import Trace, trace_backbone
@@ -15,6 +16,7 @@ from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import Budget, as_arguments
 from streamcl.core.errors import check_integer
 from streamcl.core.runtime import keep_freed_memory, uses_bf16
+from streamcl.engine.adapt import AdapterTrainer
 from streamcl.engine.base import Engine
 from streamcl.engine.distill import Distiller
 from streamcl.engine.network import Network
@@ -23,9 +25,9 @@ from streamcl.engine.solver import Solver
 from streamcl.engine.state import Demand, LearnerState
 from streamcl.engine.step import Trainer
 from streamcl.heads.closed_form import ClosedForm
-from streamcl.planning import AUTO, choose_batch_size, choose_network
+from streamcl.planning import AUTO, choose_batch_size, choose_kept_segments, choose_network
 from streamcl.recipes import RECIPES, Model
-from streamcl.settings import Settings, StepSettings
+from streamcl.settings import AdapterSettings, KeepingSettings, Settings, StepSettings
 
 MAX_INPUT_SIDE = 1024
 #: Stands for `auto` until the input's size is known.
@@ -59,14 +61,25 @@ class Blueprint:
         if self.backbone == AUTO:
             name = choose_network(self.budget, size)
             fitted, backbone = replace(self, backbone=name), make_backbone(name, size, self.seed)
-        if isinstance(self.settings, StepSettings) and self.settings.batch_size == AUTO:
-            trace = fitted._trace(backbone, size)
+        settings, trained = self.settings, self.trainable(backbone)
+        if isinstance(settings, StepSettings) and settings.batch_size == AUTO:
+            trace = fitted._trace(trained, size)
             names = (name for block in trace.blocks for name in block.parameters)
-            rows = choose_batch_size(self.budget, trace, map(backbone.module.get_parameter, names))
-            fitted = replace(fitted, settings=replace(self.settings, batch_size=rows))
-        return fitted, backbone
+            rows = choose_batch_size(self.budget, trace, map(trained.module.get_parameter, names))
+            settings = replace(settings, batch_size=rows)
+        if isinstance(settings, KeepingSettings) and settings.kept_segments == AUTO:
+            kept = choose_kept_segments(self.budget, trained.module)
+            settings = replace(settings, kept_segments=kept)
+        return replace(fitted, settings=settings), backbone
+
+    def trainable(self, backbone: Backbone) -> Backbone:
+        """With its adapters, if the recipe has any."""
+        if not isinstance(self.settings, AdapterSettings):
+            return backbone
+        return replace(backbone, module=adapted(backbone.module, self.settings.form))
 
     def build(self, backbone: Backbone, size: Size, device: torch.device) -> LearnerState:
+        backbone = self.trainable(backbone)
         trace = self._trace(backbone, size)
         if self.freeze_depth is not None:
             check_integer("freeze_depth", self.freeze_depth, 0, len(trace.blocks))
@@ -87,12 +100,22 @@ class Blueprint:
         parts = RECIPES[self.recipe].parts(model, self.settings)
         if isinstance(parts, ClosedForm):
             return Solver(network, model.trace, parts)
+        if parts.adapter:
+            return AdapterTrainer(network, model.trace, parts, self.freeze_depth)
         kind = Refitter if parts.refit_epochs else Distiller if parts.segments else Trainer
         return kind(network, model.trace, parts, self.freeze_depth)
 
     def _trace(self, backbone: Backbone, size: Size) -> Trace:
         rows = getattr(self.settings, "batch_size", AUTO)
         rows = rows if isinstance(rows, int) else _TRACE_ROWS
+        if isinstance(self.settings, AdapterSettings):
+            trace = trace_backbone(backbone.module, size, rows)
+            if not trace.blocks:
+                raise ValueError(
+                    f"the backbone never calls the layers that layers={self.settings.layers!r} "
+                    "matches, though it may read their weights; choose others"
+                )
+            return trace
         # An `hf:` name may be a folder, whose contents can change.
         if self.backbone is None or backbone.description:
             return trace_backbone(backbone.module, size, rows)

@@ -73,6 +73,7 @@ def create(
         if size:
             return Learner(fitted, sized, target, state)
     else:
+        blueprint.trainable(made)  # It refuses a backbone with no layer to adapt.
         Ledger(blueprint.budget).require(made.nbytes_by_item(), "the backbone's weights alone")
     return Learner(blueprint, made, target, None)
 

@@ -1,11 +1,11 @@
-"""What `auto` means: a network and a batch size, from the budget and the input's size alone."""
+"""What `auto` means: a network and its settings, from the budget and the input's size alone."""
 
 import math
 from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from streamcl.backbones.builtin import Size, compact
 from streamcl.backbones.trace import Trace
@@ -23,6 +23,12 @@ BATCH_SIZES = (16, 32, 64, 128)
 MUON_SHARE = 0.1
 #: The most of the byte cap that one batch's images may be.
 BATCH_SHARE = 0.125
+#: The most of the bytes beside the backbone that stored segments may take.
+SEGMENT_SHARE = 0.2
+#: Stored segments where the cap is not a number, and the most where it is.
+USUAL_SEGMENTS, MOST_SEGMENTS = 16, 64
+#: Adapters take over from a closed-form head once each sample pays for this many training rows.
+ADAPTER_ROWS_PER_SAMPLE = 1.5
 
 
 def choose_network(budget: Budget, size: Size) -> str:
@@ -42,13 +48,33 @@ def choose_network(budget: Budget, size: Size) -> str:
 def choose_batch_size(budget: Budget, trace: Trace, trained: Iterable[Tensor]) -> int:
     """The smallest, which gives the most updates, that keeps the optimizer's share low."""
     step_flops = sum(muon_flops(weight) for weight in trained if takes_muon(weight))
-    row_flops = (trace.forward_flops + trace.backward_by_depth[0]) / trace.rows
+    row_flops = _row_flops(trace)
     cap = budget.memory if isinstance(budget.memory, int) else math.inf
     most_rows = BATCH_SHARE * cap / math.prod(trace.input_shape)
     for rows, larger in pairwise(BATCH_SIZES):
         if step_flops <= MUON_SHARE * rows * row_flops or larger > most_rows:
             return rows
     return BATCH_SIZES[-1]
+
+
+def choose_kept_segments(budget: Budget, adapted: nn.Module) -> int:
+    """A stored segment is at most its weights and their mean gradient."""
+    if not isinstance(budget.memory, int):
+        return USUAL_SEGMENTS
+    weights = list(adapted.parameters())
+    spare_nbytes = budget.memory - sum(weight.nbytes for weight in weights)
+    segment_nbytes = 2 * sum(weight.nbytes for weight in weights if weight.requires_grad)
+    return min(max(2, int(SEGMENT_SHARE * spare_nbytes / segment_nbytes)), MOST_SEGMENTS)
+
+
+def pays_for_adapters(budget: Budget, trace: Trace) -> bool:
+    if budget.updates_per_sample:
+        return budget.updates_per_sample * trace.rows >= ADAPTER_ROWS_PER_SAMPLE
+    return (budget.flops_per_sample or 0) >= ADAPTER_ROWS_PER_SAMPLE * _row_flops(trace)
+
+
+def _row_flops(trace: Trace) -> float:
+    return (trace.forward_flops + trace.backward_by_depth[0]) / trace.rows
 
 
 def _nbytes(width: int, size: Size) -> int:

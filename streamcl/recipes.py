@@ -7,6 +7,11 @@ from typing import Any
 from numpy.random import Generator
 from torch import nn
 
+from streamcl.adapters.base import Adapter, Incremental, Site
+from streamcl.adapters.layers import AdaptedLinear
+from streamcl.adapters.lbcl import LearnMoreBotherLess
+from streamcl.adapters.olora import Orthogonal
+from streamcl.adapters.treelora import TreeGuided
 from streamcl.backbones.trace import Trace
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import check_integer
@@ -16,7 +21,7 @@ from streamcl.engine.objectives import Asymmetric, DarkExperience, PriorAdjusted
 from streamcl.engine.optimizer import Rates
 from streamcl.engine.parts import Parts
 from streamcl.engine.probe import GradientProbe
-from streamcl.engine.segments import Segments
+from streamcl.engine.segments import SEGMENTS, Segments
 from streamcl.engine.trial import TrialStep
 from streamcl.heads.closed_form import ClosedForm, LinearDiscriminant, NearestMean, Ridge
 from streamcl.heads.readout import MovingMeans
@@ -26,9 +31,11 @@ from streamcl.memory.retrieval import FreshFirst
 from streamcl.memory.sar import SimilarityAware
 from streamcl.planning import AUTO
 from streamcl.settings import (
+    AdapterSettings,
     AverageSettings,
     DarkSettings,
     DefaultSettings,
+    KeepingSettings,
     RefitSettings,
     ReplaySettings,
     RidgeSettings,
@@ -37,7 +44,9 @@ from streamcl.settings import (
     Settings,
     ShrinkageSettings,
     StepSettings,
+    TreeSettings,
     TrialSettings,
+    TripletSettings,
 )
 
 
@@ -123,6 +132,44 @@ def icarl(model: Model, settings: SegmentSettings) -> Parts:
     )
 
 
+def seq_lora(model: Model, settings: AdapterSettings) -> Parts:
+    return _adapting(model, settings, Adapter(_sites(model), model.rng))
+
+
+def inc_lora(model: Model, settings: AdapterSettings) -> Parts:
+    return _adapting(model, settings, Incremental(_sites(model), model.rng))
+
+
+def o_lora(model: Model, settings: KeepingSettings) -> Parts:
+    adapter = Orthogonal(_sites(model), model.rng, int(settings.kept_segments), settings.penalty)
+    return _adapting(model, settings, adapter)
+
+
+def lb_cl(model: Model, settings: TripletSettings) -> Parts:
+    adapter = LearnMoreBotherLess(
+        _sites(model),
+        model.rng,
+        int(settings.kept_segments),
+        settings.penalty,
+        settings.injection,
+        settings.projection,
+        settings.seed_samples,
+    )
+    parts = _adapting(model, settings, adapter)
+    if not adapter.seed_samples:
+        return parts
+    # The seeds come from the window of newest samples, which a replayed batch then needs too.
+    rows = parts.stream_rows or _one_part_in(2, model)
+    check_integer(f"with {rows} new samples a batch, seed_samples", adapter.seed_samples, 1, rows)
+    return replace(parts, stream_rows=rows)
+
+
+def tree_lora(model: Model, settings: TreeSettings) -> Parts:
+    kept, depth = int(settings.kept_segments), settings.tree_depth
+    adapter = TreeGuided(_sites(model), model.rng, kept, settings.penalty, depth, settings.arm)
+    return _adapting(model, settings, adapter)
+
+
 def ncm(model: Model, settings: Settings) -> ClosedForm:
     return NearestMean(model.trace.feature_width)
 
@@ -148,6 +195,30 @@ def _averaged(settings: AverageSettings) -> Parts:
     )
 
 
+def _adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Parts:
+    """Any adapter, with any replay and freezing."""
+    parts = {"none": finetune, "sar": sar}.get(settings.replay, balanced_er)(model, settings)
+    if settings.replay == "fresh":
+        parts = replace(parts, retriever=FreshFirst(settings.freshness))
+    return replace(
+        parts,
+        adapter=adapter,
+        rates=replace(parts.rates, head=settings.head_rate),
+        segments=SEGMENTS[settings.segments](settings.segment_samples),
+        freezer=_adaptive_freezer(model) if settings.freezing else None,
+    )
+
+
+def _sites(model: Model) -> list[Site]:
+    trained = (name for block in model.trace.blocks for name in block.parameters)
+    layers = dict(model.backbone.named_modules())
+    return [
+        Site(name, layer, model.trace.probeable.get(f"{name}.adapter.down"))
+        for name in dict.fromkeys(weight.rpartition(".adapter.")[0] for weight in trained)
+        if isinstance(layer := layers[name], AdaptedLinear)
+    ]
+
+
 def _one_part_in(parts: int, model: Model) -> int:
     return check_integer("this method's batch_size", model.trace.rows, 2 * parts) // parts
 
@@ -167,6 +238,8 @@ class Recipe:
 
 
 _FROZEN = ("timm:resnet18.a1_in1k", Budget(updates_per_sample=1))
+_ADAPTED = "hf:facebook/dinov2-small"
+_ONE_PASS = (_ADAPTED, Budget(updates_per_sample="1/16"))
 RECIPES = {
     "default": Recipe(default, DefaultSettings()),
     "al-sar": Recipe(al_sar, SarSettings()),
@@ -183,6 +256,14 @@ RECIPES = {
     "ncm": Recipe(ncm, Settings(), *_FROZEN),
     "slda": Recipe(slda, ShrinkageSettings(shrinkage=3.0), *_FROZEN),
     "ridge": Recipe(ridge, RidgeSettings(), *_FROZEN),
+    "seq-lora": Recipe(seq_lora, AdapterSettings(), *_ONE_PASS),
+    "inc-lora": Recipe(inc_lora, AdapterSettings(), *_ONE_PASS),
+    "o-lora": Recipe(o_lora, KeepingSettings(), *_ONE_PASS),
+    "lb-cl": Recipe(lb_cl, TripletSettings(), *_ONE_PASS),
+    "tree-lora": Recipe(tree_lora, TreeSettings(), *_ONE_PASS),
+    "tree-sar": Recipe(
+        tree_lora, TreeSettings(replay="sar", freezing=True, weight_average=0.98), _ADAPTED
+    ),
 }
 #: What `default` stands for on a pretrained backbone.
 PRETRAINED_DEFAULT = "slda"

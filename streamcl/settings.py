@@ -1,5 +1,6 @@
 """A method's adjustable settings. docs/methods.md says what each one does."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -7,18 +8,30 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from streamcl.adapters.layers import Form
+from streamcl.adapters.lbcl import INJECTIONS
+from streamcl.adapters.treelora import ARMS
 from streamcl.core.errors import check_choice, check_integer, check_number, check_positive
 from streamcl.core.runtime import PRECISIONS
 from streamcl.engine.augment import AUGMENTS
+from streamcl.engine.segments import SEGMENTS
 from streamcl.memory.admission import ADMISSIONS
 from streamcl.memory.sar import FREQUENCIES
 
 MAX_RANDOM_FEATURES = 20_000
+MAX_RANK = 256
+MAX_KEPT_SEGMENTS = 256
+MAX_TREE_DEPTH = 8
 
 
-def _check_batch_size(name: str, value: object) -> None:
+def _check_count_or_auto(name: str, value: object, most: float = math.inf) -> None:
     if value != "auto":
-        check_integer(name, value, 2)
+        check_integer(name, value, 2, most)
+
+
+def _check_layers(name: str, value: object) -> None:
+    if not (isinstance(value, str) and value.strip(", ")):
+        raise TypeError(f"{name} must be attention, all, or names with commas: {value!r:.80}")
 
 
 def _check_share(name: str, value: Any) -> None:
@@ -36,7 +49,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "precision": partial(check_choice, choices=PRECISIONS),
     "shrinkage": partial(check_number, least=1e-6),
     "random_features": partial(check_integer, least=0, most=MAX_RANDOM_FEATURES),
-    "batch_size": _check_batch_size,
+    "batch_size": _check_count_or_auto,
     "learning_rate": check_positive,
     "muon_rate": partial(check_number, least=0),
     "augment": partial(check_choice, choices=AUGMENTS),
@@ -55,6 +68,20 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "trial_rate": check_positive,
     "freshness": partial(check_number, least=0),
     "smoothing": _check_share,
+    "layers": _check_layers,
+    "rank": partial(check_integer, least=1, most=MAX_RANK),
+    "alpha": check_positive,
+    "head_rate": check_positive,
+    "segments": partial(check_choice, choices=SEGMENTS),
+    "replay": partial(check_choice, choices=("none", "uniform", "fresh", "sar")),
+    "freezing": _check_switch,
+    "kept_segments": partial(_check_count_or_auto, most=MAX_KEPT_SEGMENTS),
+    "penalty": partial(check_number, least=0),
+    "injection": partial(check_choice, choices=INJECTIONS),
+    "projection": _check_switch,
+    "seed_samples": partial(check_integer, least=1),
+    "tree_depth": partial(check_integer, least=0, most=MAX_TREE_DEPTH),
+    "arm": partial(check_choice, choices=ARMS),
 }
 
 
@@ -145,3 +172,48 @@ class DefaultSettings(ReplaySettings):
     admission: str = "balanced-fresh"
     freshness: float = 0.5
     smoothing: float = 0.1
+
+
+@dataclass(frozen=True)
+class AdapterSettings(SarSettings):
+    learning_rate: float = 5e-4
+    weight_average: float = 0.0
+    layers: str = "attention"
+    rank: int = 8
+    alpha: float = 16.0
+    head_rate: float = 3e-3
+    segments: str = "length"
+    segment_samples: int = 500
+    replay: str = "none"
+    freshness: float = 0.5
+    freezing: bool = False
+
+    @property
+    def form(self) -> Form:
+        return Form(self.layers, self.rank, self.alpha / self.rank)
+
+
+@dataclass(frozen=True)
+class KeepingSettings(AdapterSettings):
+    kept_segments: int | Literal["auto"] = 8
+    penalty: float = 0.5
+
+
+@dataclass(frozen=True)
+class TripletSettings(KeepingSettings):
+    penalty: float = 0.1
+    injection: str = "vectors"
+    projection: bool = True
+    seed_samples: int = 8
+
+    @property
+    def form(self) -> Form:
+        return replace(super().form, singular_values=True)
+
+
+@dataclass(frozen=True)
+class TreeSettings(KeepingSettings):
+    kept_segments: int | Literal["auto"] = "auto"
+    penalty: float = 1.0
+    tree_depth: int = 5
+    arm: str = "search"

@@ -17,6 +17,8 @@ from streamcl.core.images import Shape
 from streamcl.memory.store import Store
 
 CLOSED_FORM = ("ncm", "slda", "ridge")
+ADAPTERS = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
+_ADAPTING = {"layers": "all", "rank": 2, "segment_samples": 30, "learning_rate": 0.003}
 #: So that a few hundred samples cross boundaries, and use every kind of state.
 SHORT_STREAM_SETTINGS = {
     "icarl": {"segment_samples": 30},
@@ -25,6 +27,8 @@ SHORT_STREAM_SETTINGS = {
     "der++": {"learning_rate": 0.003},
     "mir": {"candidates": 12, "learning_rate": 0.003},
     "ridge": {"random_features": 24},
+    **dict.fromkeys(ADAPTERS[:2], _ADAPTING),
+    **dict.fromkeys(ADAPTERS[2:], _ADAPTING | {"kept_segments": 3}),
 }
 
 
@@ -43,6 +47,11 @@ def tiny_network():
             nn.Dropout(0.1),
             nn.Linear(32, 12),
         )
+
+
+def backbone_for(method, name):
+    """The named network or, for an adapter, one that has a linear layer to adapt."""
+    return tiny_network() if method in ADAPTERS else name
 
 
 def make(method="al-sar", **options):

@@ -2,7 +2,7 @@ import re
 from fractions import Fraction
 
 import pytest
-from helpers import feed, make, samples, state_of
+from helpers import ADAPTERS, feed, make, samples, state_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -91,8 +91,10 @@ def test_updates_per_sample_is_exact(rate):
 
 @pytest.mark.parametrize("method", streamcl.methods())
 def test_a_refusal_names_the_least_that_would_do(method):
+    sized = {"image_size": 32} if method in ADAPTERS else {"backbone": "small"}
+
     def learner(memory):
-        return make(method, backbone="small", budget=Budget(memory=memory))
+        return make(method, budget=Budget(memory=memory), **sized)
 
     with pytest.raises(BudgetError, match="at least") as refusal:
         learner("1KiB")

@@ -6,7 +6,19 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import CLOSED_FORM, encoded, feed, image_of, make, samples, state_of, tiny_network
+from helpers import (
+    ADAPTERS,
+    CLOSED_FORM,
+    SHORT_STREAM_SETTINGS,
+    backbone_for,
+    encoded,
+    feed,
+    image_of,
+    make,
+    samples,
+    state_of,
+    tiny_network,
+)
 from PIL import Image
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -32,7 +44,8 @@ def test_the_seed_alone_decides_the_result(method):
     first = state_of(feed(make(method), STREAM))
     torch.manual_seed(99)
     assert state_of(feed(make(method), STREAM)) == first
-    one, two = (make(method, backbone="compact:4", budget=None, seed=seed) for seed in (1, 2))
+    backbone = backbone_for(method, "compact:4")
+    one, two = (make(method, backbone=backbone, budget=None, seed=seed) for seed in (1, 2))
     answers = [feed(learner, STREAM[:40]).predict_proba_one(GOOD) for learner in (one, two)]
     assert answers[0] != answers[1]
 
@@ -43,7 +56,9 @@ def test_global_generators_are_left_alone(method):
 
     before = states()
     settings = None if method in CLOSED_FORM else {"augment": "randaugment"}
-    learner = make(method, backbone="auto", budget=None, settings=settings)
+    if method in ADAPTERS:
+        settings |= SHORT_STREAM_SETTINGS[method]
+    learner = make(method, backbone=backbone_for(method, "auto"), budget=None, settings=settings)
     feed(learner, STREAM[:40]).predict_one(GOOD)
     assert learner.usage.steps > 0
     assert states() == before
@@ -143,7 +158,7 @@ def test_budgets_hold_at_every_sample(method):
 
 
 def test_a_full_memory_gives_way_to_400_classes(method):
-    if method in (*CLOSED_FORM, "finetune"):
+    if method in (*CLOSED_FORM, "finetune", *ADAPTERS[:-1]):
         pytest.skip("it has no episodic memory")
     cap = 200 * 1024
     learner = make(method, budget=streamcl.Budget(updates_per_sample=0.02, memory=cap))

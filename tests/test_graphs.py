@@ -138,13 +138,16 @@ def test_the_counter_sees_each_kind_of_read(read):
 
 @pytest.mark.parametrize("method", streamcl.methods())
 def test_an_update_reads_the_device_at_most_once(method):
-    # Herding, which is no part of an update, reads features.
-    learner = make(method, **({"settings": None} if method == "icarl" else {}))
+    # A boundary, which is no part of an update, may read the device.
+    settings = make(method).settings
+    if "segment_samples" in settings:
+        settings["segment_samples"] = 1000
+    learner = make(method, settings=settings)
     before = feed(learner, samples(100)).usage.steps
     reads = HostReads().of(lambda: feed(learner, samples(60)))
     steps = learner.usage.steps - before
     assert steps > 10
-    assert reads == (steps if method in ("default", "al-sar", "al", "sar") else 0)
+    assert reads == (steps if method in ("default", "al-sar", "al", "sar", "tree-sar") else 0)
 
 
 @pytest.mark.gpu

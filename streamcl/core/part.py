@@ -14,6 +14,8 @@ Table = TypeVar("Table", np.ndarray, Tensor)
 class Part:
     """Its numpy arrays stay on the host. Its tensors live on the learner's device."""
 
+    #: The byte ledger's line for it.
+    item: ClassVar[str] = "statistics"
     #: Attributes that last between samples.
     arrays: ClassVar[tuple[str, ...]] = ()
     #: The same, for those with a row for each class. They start empty and gain rows of zeros.

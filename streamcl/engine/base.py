@@ -73,5 +73,7 @@ class Engine(ABC):
         self.network.load_state_dict(state["network"])
 
     def _more_head_nbytes(self, class_rows: int) -> int:
-        weight = self.network.head.weight
-        return (class_rows - len(weight)) * (weight.shape[1] + 1) * weight.element_size()
+        return sum(
+            (class_rows - len(table)) * table.shape[1:].numel() * table.element_size()
+            for table in self.network.head.parameters()
+        )

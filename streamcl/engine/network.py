@@ -4,11 +4,13 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from streamcl.backbones.catalog import Backbone
 from streamcl.backbones.folding import Folded
 from streamcl.backbones.trace import Trace, pool_features
 from streamcl.core.runtime import upload
+from streamcl.heads.closed_form import LOGIT_SCALE
 
 #: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
 _SPARE_LOGIT = -1e9
@@ -40,6 +42,32 @@ class GrowingHead(nn.Module):
         row = rng.uniform(-1, 1, width) / np.sqrt(width)
         self.weight.detach()[self.classes] = upload(row, self.weight.device)
         self.classes += 1
+
+
+class CosineHead(GrowingHead):
+    """Scores by angle, with no bias. A class's row is zero until a batch first holds the class."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        del self.bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._scores(features)[:, : self.classes]
+
+    def padded(self, features: Tensor, active: Tensor) -> Tensor:
+        return self._scores(features).where(active & self.weight.any(1), _SPARE_LOGIT)
+
+    def add_class(self, rng: Generator) -> None:
+        self.classes += 1
+
+    @torch.no_grad()
+    def start_rows(self, features: Tensor, labels: Tensor) -> None:
+        """Set each zero row to the mean unit feature of its class in this batch."""
+        shares = ~self.weight[labels].any(1) / (labels[:, None] == labels).sum(1)
+        self.weight.index_add_(0, labels, shares[:, None] * normalize(features))
+
+    def _scores(self, features: Tensor) -> Tensor:
+        return LOGIT_SCALE * normalize(features) @ normalize(self.weight).T
 
 
 class Network(nn.Module):

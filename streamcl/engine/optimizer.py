@@ -20,6 +20,8 @@ class Rates:
     adam: float
     #: For the backbone's matrices; with 0, Adam takes them too.
     muon: float = 0.0
+    #: Adam's for the head; with 0, it is `adam`.
+    head: float = 0.0
 
 
 class Optimizer:
@@ -62,7 +64,11 @@ class Optimizer:
     def step(self, gradients: Mapping[str, Tensor], rate_scale: Tensor) -> None:
         """Update the weights that have a gradient. Frozen ones do not coast."""
         tables = (self.parameters, gradients, self.means, self.squares, self.steps)
-        if names := [name for name in gradients if name in self.steps]:
+        by_rate: dict[float, list[str]] = {}
+        for name in filter(self.steps.__contains__, gradients):
+            rate = self.rates.head if name.startswith("head.") else 0
+            by_rate.setdefault(rate or self.rates.adam, []).append(name)
+        for rate, names in by_rate.items():
             weights, found, means, squares, steps = ([t[n] for n in names] for t in tables)
             adam(
                 weights,
@@ -75,7 +81,7 @@ class Optimizer:
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,
-                lr=self.rates.adam * rate_scale,
+                lr=rate * rate_scale,
                 weight_decay=0.0,
                 eps=1e-8,
                 maximize=False,

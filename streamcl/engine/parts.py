@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from streamcl.adapters.base import Adapter
 from streamcl.core.part import Part
 from streamcl.engine.augment import Augment
 from streamcl.engine.freezing import Freezer
@@ -39,7 +40,8 @@ class Parts:
     freezer: Freezer | None = None
     objective: Objective = field(default_factory=Objective)
     readout: Readout = field(default_factory=Readout)
-    #: With segments, each boundary leaves a teacher, and the loss is iCaRL's.
+    adapter: Adapter | None = None
+    #: With no adapter, each boundary leaves a teacher, and the loss is iCaRL's.
     segments: Segments | None = None
     #: Start again from the initial weights after this many passes over the memory; 0 for never.
     refit_epochs: float = 0.0

@@ -23,6 +23,7 @@ def price_updates(
             + 2 * trace.forward_flops_of(old)
             + (3 * new + 2 * old) * head_row_flops
         )
+    head = [name for name in weights if name.startswith("head.")]
     prices = []
     for depth, backward_flops in enumerate(trace.backward_by_depth):
         live = [f"backbone.{name}" for block in trace.blocks[depth:] for name in block.parameters]
@@ -36,11 +37,12 @@ def price_updates(
             {
                 "forward": trace.forward_flops + head_flops,
                 "backward": backward_flops + head_flops * (2 if live else 1),
-                "optimizer": sum(map(optimizer.flops, [*live, "head.weight", "head.bias"])),
+                "optimizer": sum(map(optimizer.flops, live + head)),
                 "weight_average": average.flops if average else 0,
                 "probes": probes,
                 "trials": trial_flops,
                 "statistics": parts.readout.flops(trace.rows),
+                "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,
             }
         )
     return prices

@@ -1,18 +1,26 @@
 """Boundaries for the methods that need them, on streams that may have none."""
 
 import hashlib
+from typing import ClassVar
 
 import numpy as np
 
 from streamcl.core.labels import Label
-from streamcl.core.part import Part
+from streamcl.core.part import Part, State
+
+#: Two new classes within this many samples are a burst.
+BURST_SAMPLES = 50
+#: The drift detector looks back over half this many updates, or more.
+LOSS_LOG = 256
 
 
 class Segments(Part):
     """A segment ends when the task id changes or, while none is given, after `length` samples."""
 
-    arrays = ("samples", "task_hash", "closed")
+    arrays: ClassVar[tuple[str, ...]] = ("samples", "task_hash", "closed")
     class_arrays = ("arriving",)
+    #: Whether `observe` wants each update's loss.
+    watches_loss: ClassVar[bool] = False
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -25,7 +33,8 @@ class Segments(Part):
     def opens_with(self, label: int, task: Label | None) -> bool:
         """Count a sample, and say whether a boundary comes before it."""
         task_hash = _hash(task)
-        ended = task_hash != self.task_hash or (task is None and self.samples >= self.length)
+        due = self._sign_of_change(label) and self.samples >= self.length
+        ended = task_hash != self.task_hash or (task is None and due)
         boundary = bool(self.samples and ended)
         if boundary:
             self.closed += 1
@@ -35,6 +44,77 @@ class Segments(Part):
         self.task_hash[...] = task_hash
         self.arriving[label] = True
         return boundary
+
+    def observe(self, loss: float) -> None:
+        """Take a batch's loss, from before the update on it."""
+
+    def _sign_of_change(self, label: int) -> bool:
+        return True
+
+
+class BurstSegments(Segments):
+    """After `length` samples, a segment ends with the next burst of new classes."""
+
+    arrays = (*Segments.arrays, "classes", "since_new_class")
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        self.classes = np.zeros((), np.int64)
+        self.since_new_class = np.zeros((), np.int64)
+
+    def _sign_of_change(self, label: int) -> bool:
+        self.since_new_class += 1
+        if label < self.classes:
+            return False
+        burst = bool(self.since_new_class <= BURST_SAMPLES)
+        self.classes += 1
+        self.since_new_class[...] = 0
+        return burst
+
+
+class DriftSegments(Segments):
+    """After `length` samples, a segment ends when river's Page-Hinkley test sees the loss rise.
+
+    The detector's state is private to river, so its input is what is saved, and is replayed.
+    """
+
+    arrays = (*Segments.arrays, "losses", "logged", "drifted")
+    watches_loss = True
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        self.losses = np.zeros(LOSS_LOG, np.float32)
+        self.logged = np.zeros((), np.int64)
+        self.drifted = np.zeros((), np.bool_)
+        self._replay()
+
+    def observe(self, loss: float) -> None:
+        if self.logged == LOSS_LOG:
+            self.losses[...] = np.roll(self.losses, LOSS_LOG // 2)
+            self.logged[...] = LOSS_LOG // 2
+            self._replay()
+        self.losses[self.logged] = loss
+        self.detector.update(float(self.losses[self.logged]))
+        self.logged += 1
+        self.drifted |= self.detector.drift_detected
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._replay()
+
+    def _sign_of_change(self, label: int) -> bool:
+        drifted, self.drifted[...] = bool(self.drifted), False
+        return drifted
+
+    def _replay(self) -> None:
+        from river.drift import PageHinkley
+
+        self.detector = PageHinkley(min_instances=10, delta=0.1, threshold=4, mode="up")
+        for loss in self.losses[: self.logged].tolist():
+            self.detector.update(loss)
+
+
+SEGMENTS = {"length": Segments, "new-classes": BurstSegments, "drift": DriftSegments}
 
 
 def _hash(task: Label | None) -> int:

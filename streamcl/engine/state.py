@@ -92,13 +92,15 @@ class LearnerState:
 
     def nbytes_by_item(self, demand: Demand, slots: int) -> dict[str, int]:
         rows = demand.class_rows
-        statistics_nbytes = sum(table.nbytes(rows) for table in self.tables.values())
-        return {
+        held = {
             **self.memory.nbytes_by_item(slots, demand.slot_shape, rows),
             **self.engine.nbytes_by_item(rows),
-            "statistics": statistics_nbytes + COUNTER_NBYTES,
+            "statistics": COUNTER_NBYTES,
             "labels": max(rows * LABEL_NBYTES_PER_ROW, demand.label_nbytes),
         }
+        for table in self.tables.values():
+            held[table.item] += table.nbytes(rows)
+        return held
 
     def _make_room(self, demand: Demand) -> None:
         """The memory gives up its bytes first; only then do the other tables grow."""

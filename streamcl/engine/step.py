@@ -26,8 +26,6 @@ from streamcl.engine.prices import price_updates
 from streamcl.engine.shadow import Shadow, WeightAverage
 from streamcl.memory.episodic import Batch
 
-_HEAD = ["head.weight", "head.bias"]
-
 
 class Trainer(Engine):
     def __init__(
@@ -37,6 +35,7 @@ class Trainer(Engine):
         self.parts = parts
         self.forced_depth = forced_depth
         self.blocks = [[f"backbone.{name}" for name in block.parameters] for block in trace.blocks]
+        self.head_names = [name for name, _ in network.head.named_parameters("head")]
         trained = self._live_weights(0)
         self.optimizer = Optimizer({n: network.get_parameter(n) for n in trained}, parts.rates)
         decay = parts.weight_average
@@ -66,7 +65,7 @@ class Trainer(Engine):
             batch, drawn = self._draw(rng)
             feed = self._feed(batch, rng)
             forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
-            depth = self._read_back(forward.depth, drawn)
+            depth = self._read_back(forward, drawn)
             ledger.pay_step(self.prices[depth] | self._varying_price(), depth)
             self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
         if self.average:
@@ -139,35 +138,46 @@ class Trainer(Engine):
         return batch, slots if retriever.counts_uses else None
 
     def _feed(self, batch: Batch, rng: Generator) -> dict[str, Tensor]:
-        head, device = self.network.head, self.network.device
+        device = self.network.device
         feed = {
             "images": self.parts.augment(batch.images, rng),
             "targets": batch.targets,
             "slots": batch.slots,
-            "active": upload(np.arange(len(head.weight)) < head.classes, device),
+            "active": self._active(batch.targets),
             "rate_scale": torch.full((), self._rate_scale(), device=device),
         }
         if self.parts.freezer:
             feed["flops_by_depth"] = upload(np.array(self.flops_by_depth, np.float64), device)
         return feed
 
+    def _active(self, targets: Tensor) -> Tensor:
+        """The classes that compete in the loss."""
+        head = self.network.head
+        return upload(np.arange(len(head.weight)) < head.classes, self.network.device)
+
     def _forward(self, feed: Feed) -> Forward:
         probe, freezer = self.parts.probe, self.parts.freezer
         with probe.recording() if probe else nullcontext() as probed:
             features = self.network.features(feed["images"], training=True)
-        loss = self._loss(self.network.head.padded(features, feed["active"]), feed)
+        loss = self._loss(self._logits(features, feed), feed)
         depth = None
         if freezer:
             (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
             depth = freezer.depth(gradient.square().sum(), feed["flops_by_depth"])
         return Forward(feed, loss, features, depth, probed)
 
-    def _read_back(self, depth: Tensor | None, drawn: Tensor | None) -> int:
+    def _read_back(self, forward: Forward, drawn: Tensor | None) -> int:
         """The update's one read from the device. Returns the freeze depth."""
-        wanted = [tensor.view(-1) for tensor in (drawn, depth) if tensor is not None]
-        values = download(torch.cat(wanted)) if wanted else np.zeros(0, np.int64)
+        segments, depth = self.parts.segments, forward.depth
+        loss = forward.loss.detach() if segments and segments.watches_loss else None
+        # float64 holds all three exactly.
+        wanted = [tensor.view(-1).double() for tensor in (drawn, loss, depth) if tensor is not None]
+        values = download(torch.cat(wanted)) if wanted else np.zeros(0)
+        slots, values = np.split(values, [0 if drawn is None else len(drawn)])
         if drawn is not None:
-            self.parts.retriever.count_uses(self.memory.store, values[: len(drawn)])
+            self.parts.retriever.count_uses(self.memory.store, slots.astype(np.int64))
+        if segments and loss is not None:
+            segments.observe(float(values[0]))
         if self.forced_depth is not None:
             return self.forced_depth
         return 0 if depth is None else int(values[-1])
@@ -182,15 +192,18 @@ class Trainer(Engine):
         if parts.freezer and depth < len(self.blocks):
             parts.freezer.observe(depth, self._squared_norms(gradients, depth))
         parts.readout.observe(forward.features.detach(), targets)
-        self.optimizer.step(gradients, forward.feed["rate_scale"])
+        self._apply(gradients, forward.feed)
+
+    def _apply(self, gradients: dict[str, Tensor], feed: Feed) -> None:
+        self.optimizer.step(gradients, feed["rate_scale"])
 
     def _live_weights(self, depth: int) -> list[str]:
-        return [name for block in self.blocks[depth:] for name in block] + _HEAD
+        return [name for block in self.blocks[depth:] for name in block] + self.head_names
 
     def _squared_norms(self, gradients: Mapping[str, Tensor], depth: int) -> Tensor:
         blocks = self.blocks[depth:]
         # A weight that this batch did not reach has no gradient.
-        zero = gradients["head.bias"].new_zeros(1)
+        zero = gradients["head.weight"].new_zeros(1)
         norms = torch._foreach_norm([gradients.get(n, zero) for block in blocks for n in block])
         by_block = torch.stack(norms).split([len(block) for block in blocks])
         return torch.stack(torch._foreach_norm(by_block)).square()
@@ -209,6 +222,9 @@ class Trainer(Engine):
             *(list(table.values()) for table in self.optimizer.state_dict().values()),
             [tensor for tensor in statistics if isinstance(tensor, Tensor)],
         ]
+
+    def _logits(self, features: Tensor, feed: Feed) -> Tensor:
+        return self.network.head.padded(features, feed["active"])
 
     def _loss(self, logits: Tensor, feed: Feed) -> Tensor:
         batch = Batch(feed["images"], feed["targets"], feed["slots"], self.memory.window)

@@ -74,11 +74,17 @@ class Memory:
 
     def newest(self) -> Batch:
         """The window, repeated if it is not yet full."""
+        return self._from_window(np.arange(self.window) % self.recent.size)
+
+    def latest(self, count: int) -> Batch:
+        """The last `count` arrivals, which the window must hold."""
+        return self._from_window((self.recent.arrivals + np.arange(-count, 0)) % self.window)
+
+    def _from_window(self, rows: np.ndarray) -> Batch:
         recent = self.recent
-        rows = np.arange(self.window) % recent.size
         numbers = np.array([recent.labels[rows], recent.column("stored_at")[rows]], np.int64)
         targets, slots = upload(numbers, recent.device)
-        return Batch(recent.read(rows), targets, slots, self.window)
+        return Batch(recent.read(rows), targets, slots, len(rows))
 
     def replay(self, slots: Tensor, labels: Tensor, rows: int) -> Batch:
         """Too few slots are repeated, so that every update has one shape and price."""

@@ -1,0 +1,1 @@
+"""Low-rank weights on a frozen backbone, and the ways of training them."""
