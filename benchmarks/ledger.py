@@ -21,7 +21,7 @@ def audit(samples: Dataset, count: int, backbone: str, depth: int | None) -> lis
     # torch's counter cannot see inside the fused attention kernel on a CPU.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         for index in range(count):
-            learner.learn_one(samples.image(index), samples.label(index))
+            learner.learn_one(samples.sample(index), samples.label(index))
     usage, counted = learner.usage, counter.get_total_flops()
     depths = {str(depth): steps for depth, steps in usage.steps_by_freeze_depth.items()}
     return [

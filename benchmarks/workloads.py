@@ -26,7 +26,7 @@ class Bench:
     @classmethod
     def prepare(cls, data: Path, folder: Path, device: str) -> Self:
         samples = make_stream(open_splits(data).train, "gaussian", 1).samples
-        np.save(folder / "images.npy", [samples.image(index) for index in range(len(samples))])
+        np.save(folder / "images.npy", [samples.sample(index) for index in range(len(samples))])
         np.save(folder / "labels.npy", samples.classes)
         return cls(data, folder, device)
 

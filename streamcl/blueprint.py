@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from streamcl.adapters.layers import adapted
+from streamcl.adapters.layers import NothingToAdaptError, adapted
 from streamcl.backbones.builtin import Size
 from streamcl.backbones.catalog import Backbone, make_backbone
-from streamcl.backbones.trace import Trace, trace_backbone
+from streamcl.backbones.trace import Trace, trace_backbone, trace_text_backbone
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import Budget, as_arguments
 from streamcl.core.errors import check_integer
@@ -19,14 +19,20 @@ from streamcl.core.runtime import keep_freed_memory, uses_bf16
 from streamcl.engine.adapt import AdapterTrainer
 from streamcl.engine.base import Engine
 from streamcl.engine.distill import Distiller
-from streamcl.engine.network import Network
+from streamcl.engine.network import Network, TextNetwork
 from streamcl.engine.refit import Refitter
 from streamcl.engine.solver import Solver
 from streamcl.engine.state import Demand, LearnerState
 from streamcl.engine.step import Trainer
 from streamcl.heads.closed_form import ClosedForm
-from streamcl.planning import AUTO, choose_batch_size, choose_kept_segments, choose_network
-from streamcl.recipes import RECIPES, Model
+from streamcl.planning import (
+    AUTO,
+    choose_batch_size,
+    choose_kept_segments,
+    choose_network,
+    pays_for_adapters,
+)
+from streamcl.recipes import ADAPTER_DEFAULT, RECIPES, Model
 from streamcl.settings import AdapterSettings, KeepingSettings, Settings, StepSettings
 
 MAX_INPUT_SIDE = 1024
@@ -49,19 +55,28 @@ class Blueprint:
     freeze_depth: int | None
     seed: int
     settings: Settings
+    max_tokens: int | None = None
+    #: Whether `fitted` may still exchange the closed-form recipe for one with adapters.
+    may_adapt: bool = False
 
     def fitted(self, backbone: Backbone, size: Size) -> tuple[Self, Backbone]:
         """Settle all that depends on the input's size."""
-        if max(size) > MAX_INPUT_SIDE:
+        if max(size) > MAX_INPUT_SIDE and not backbone.reader:
             raise ValueError(
                 f"the first image is {size[0]}×{size[1]}, and a network's input is at most "
                 f"{MAX_INPUT_SIDE} pixels a side; set image_size to have images reduced"
             )
         fitted, backbone = self, backbone.for_size(size)
+        if self.may_adapt:
+            return self._best_for_pretrained(backbone, size).fitted(backbone, size)
         if self.backbone == AUTO:
             name = choose_network(self.budget, size)
             fitted, backbone = replace(self, backbone=name), make_backbone(name, size, self.seed)
         settings, trained = self.settings, self.trainable(backbone)
+        if backbone.reader:
+            fitted = replace(fitted, max_tokens=size[0])
+            if isinstance(settings, StepSettings):
+                settings = replace(settings, augment="none")
         if isinstance(settings, StepSettings) and settings.batch_size == AUTO:
             trace = fitted._trace(trained, size)
             names = (name for block in trace.blocks for name in block.parameters)
@@ -90,11 +105,23 @@ class Blueprint:
             )
         keep_freed_memory()
         rng = np.random.default_rng(self.seed)
-        network = Network(backbone, trace, device, uses_bf16(self.settings.precision, device))
+        kind = TextNetwork if backbone.reader else Network
+        network = kind(backbone, trace, device, uses_bf16(self.settings.precision, device))
         engine = self._engine(network, Model(backbone.module, trace, rng))
         state = LearnerState(engine, Ledger(self.budget), rng)
         state.ledger.size_auto_cap(state.least_nbytes(Demand(1, 0, trace.input_shape)))
         return state
+
+    def _best_for_pretrained(self, backbone: Backbone, size: Size) -> Self:
+        closed_form = replace(self, may_adapt=False)
+        settings = replace(RECIPES[ADAPTER_DEFAULT].settings, precision=self.settings.precision)
+        adapting = replace(closed_form, recipe=ADAPTER_DEFAULT, settings=settings)
+        try:
+            trained = adapting.trainable(backbone)
+            trace = adapting._trace(trained, size)
+        except NothingToAdaptError:
+            return closed_form
+        return adapting if pays_for_adapters(self.budget, trace, trained.module) else closed_form
 
     def _engine(self, network: Network, model: Model) -> Engine:
         parts = RECIPES[self.recipe].parts(model, self.settings)
@@ -108,21 +135,23 @@ class Blueprint:
     def _trace(self, backbone: Backbone, size: Size) -> Trace:
         rows = getattr(self.settings, "batch_size", AUTO)
         rows = rows if isinstance(rows, int) else _TRACE_ROWS
-        if isinstance(self.settings, AdapterSettings):
-            trace = trace_backbone(backbone.module, size, rows)
-            if not trace.blocks:
-                raise ValueError(
-                    f"the backbone never calls the layers that layers={self.settings.layers!r} "
-                    "matches, though it may read their weights; choose others"
-                )
-            return trace
+        adapts = isinstance(self.settings, AdapterSettings)
+        if backbone.reader:
+            trace = trace_text_backbone(backbone.module, size[0], rows)
         # An `hf:` name may be a folder, whose contents can change.
-        if self.backbone is None or backbone.description:
-            return trace_backbone(backbone.module, size, rows)
-        key = (self.backbone, size, rows)
-        if key not in _traces_by_name:
-            _traces_by_name[key] = trace_backbone(backbone.module, size, rows)
-        return _traces_by_name[key]
+        elif self.backbone is None or backbone.description or adapts:
+            trace = trace_backbone(backbone.module, size, rows)
+        else:
+            key = (self.backbone, size, rows)
+            if key not in _traces_by_name:
+                _traces_by_name[key] = trace_backbone(backbone.module, size, rows)
+            trace = _traces_by_name[key]
+        if adapts and not trace.blocks:
+            raise NothingToAdaptError(
+                "the backbone never calls the layers that the setting layers matches, though it "
+                "may read their weights; choose others"
+            )
+        return trace
 
     def as_data(self) -> dict[str, Any]:
         return vars(self) | {"budget": as_arguments(self.budget), "settings": asdict(self.settings)}

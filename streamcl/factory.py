@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ def create(
     seed: int = 0,
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
+    max_tokens: int | None = None,
 ) -> Learner:
     """Make a learner.
 
@@ -46,6 +48,7 @@ def create(
         seed: fixes every random choice. Global generators are neither read nor changed.
         device: "auto" (CUDA where there is one), "cpu", "cuda" or "cuda:N".
         settings: changes to the method's settings, such as `{"augment": "none"}`.
+        max_tokens: for a text backbone, where longer texts are cut. The default is 128.
     """
     recipe = recipe_name(method, backbone)
     source = RECIPES[recipe].backbone if backbone is None else backbone
@@ -62,9 +65,20 @@ def create(
         seed=check_integer("seed", seed, 0, 2**63 - 1),
         settings=RECIPES[recipe].settings.updated({} if settings is None else settings),
     )
+    # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
+    if recipe != method and blueprint.budget.flops_per_sample:
+        blueprint = replace(blueprint, may_adapt=set(settings or ()) <= {"precision"})
     target = pick_device(device)
     size = (image_size, image_size) if image_size else None
-    made = UNCHOSEN if source == AUTO else make_backbone(source, size, blueprint.seed)
+    made = UNCHOSEN
+    if source != AUTO:
+        made = make_backbone(source, size, blueprint.seed, max_tokens=max_tokens)
+    if made.reader:
+        if size:
+            raise ValueError(f"{source} takes text, so give max_tokens and not image_size")
+        size = made.native_size
+    elif max_tokens is not None:
+        raise ValueError("max_tokens is for text backbones, and this one takes images")
 
     if likely_size := size or made.native_size:
         fitted, sized = blueprint.fitted(made, likely_size)
@@ -105,7 +119,8 @@ def restore(saved: State, device: str | torch.device, module: nn.Module | None =
     size = tuple(saved["input_size"]) if "state" in saved else None
     made = UNCHOSEN
     if source != AUTO:
-        made = make_backbone(source, size, blueprint.seed, False, saved.get("description"))
+        description, tokens = saved.get("description"), blueprint.max_tokens
+        made = make_backbone(source, size, blueprint.seed, False, description, tokens)
     state = blueprint.build(made, size, target) if size else None
     try:
         if state:
@@ -119,5 +134,7 @@ def restore(saved: State, device: str | torch.device, module: nn.Module | None =
 
 def _refuse_if_no_image_fits(state: LearnerState) -> None:
     """Images smaller than the input take fewer bytes, so the first one gets the last word."""
-    if not state.ledger.fits(state.least_nbytes(Demand(1, 0, Shape(1, 1, 1)))):
-        state.check_room(Demand(1, 0, state.network.input_shape))
+    shape = state.network.input_shape
+    smallest = Shape(1, 1, 1) if state.network.fixed_shapes else shape
+    if not state.ledger.fits(state.least_nbytes(Demand(1, 0, smallest))):
+        state.check_room(Demand(1, 0, shape))

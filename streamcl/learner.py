@@ -4,12 +4,15 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from streamcl.adapters.tree import NO_LEAVES
+from streamcl.adapters.treelora import TreeGuided
 from streamcl.backbones.catalog import Backbone
 from streamcl.blueprint import Blueprint
 from streamcl.budget.ledger import Ledger, Usage
@@ -20,6 +23,8 @@ from streamcl.core.labels import Label, as_label
 from streamcl.core.part import State
 from streamcl.engine.predict import Prediction
 from streamcl.engine.state import LearnerState
+from streamcl.export import export
+from streamcl.settings import AdapterSettings, TreeSettings
 
 
 class Learner:
@@ -85,7 +90,7 @@ class Learner:
 
     def learn_one(self, x: object, y: object, *, task: Label | None = None) -> None:
         """Store a sample, then take as many updates as the budget has saved up for."""
-        self._learn([as_pixels(x)], [as_label(y)], _as_task(task))
+        self._learn([self._read(x)], [as_label(y)], _as_task(task))
 
     def learn_many(
         self, xs: Iterable[Any], ys: Iterable[Any], *, task: Label | None = None
@@ -93,12 +98,12 @@ class Learner:
         """A loop over `learn_one`, except that one bad sample refuses them all."""
         task = _as_task(task)
         if isinstance(ys, str):
-            raise TypeError("ys must hold a label for each image, not be one string")
-        images, labels = list(_checked(xs)), [as_label(y) for y in ys]
-        if len(images) != len(labels):
-            raise ValueError(f"got {len(images)} images but {len(labels)} labels")
-        if images:
-            self._learn(images, labels, task)
+            raise TypeError("ys must hold a label for each sample, not be one string")
+        samples, labels = list(self._read_many(xs)), [as_label(y) for y in ys]
+        if len(samples) != len(labels):
+            raise ValueError(f"got {len(samples)} {self._kind}s but {len(labels)} labels")
+        if samples:
+            self._learn(samples, labels, task)
 
     def predict_one(self, x: object, *, task: Label | None = None) -> Label | None:
         """The likeliest label, or None before any learning."""
@@ -121,8 +126,48 @@ class Learner:
         """Write one checkpoint file, replacing any old one atomically."""
         write_checkpoint(path, {"learner": snapshot(self)})
 
+    def export(self, folder: str | os.PathLike[str], *, format: str = "peft") -> None:
+        """Write the adapters, head and labels to a new folder, as "peft" or "merged"."""
+        state = self._state
+        if not isinstance(self._blueprint.settings, AdapterSettings):
+            raise ValueError(f"only adapter methods export, and this is {self._blueprint.recipe}")
+        if not (state and state.labels):
+            raise ValueError("the learner has learned nothing yet")
+        export(state, self._backbone, self._blueprint.backbone, Path(folder), format)
+
+    def draw_tree(self) -> str:
+        """The tree of stored segments as text, for `tree-lora` and `tree-sar`."""
+        if not isinstance(self._blueprint.settings, TreeSettings):
+            raise ValueError(f"{self._blueprint.recipe} has no tree")
+        tree = self._state.tables["adapter"] if self._state else None
+        return tree.draw() if isinstance(tree, TreeGuided) else NO_LEAVES
+
+    @property
+    def _kind(self) -> str:
+        return "text" if self._backbone.reader else "image"
+
+    def _read(self, x: object) -> tuple[np.ndarray, bool]:
+        """Pixels or token ids, and whether a text was cut."""
+        if self._backbone.reader:
+            return self._backbone.reader.read(x)
+        return as_pixels(x), False
+
+    def _read_many(self, xs: Iterable[Any]) -> Iterator[tuple[np.ndarray, bool]]:
+        # The rows of one colour image would otherwise pass for narrow grey images.
+        one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
+        if one_array or isinstance(xs, Image.Image | str) or not isinstance(xs, Iterable):
+            kind = self._kind
+            raise TypeError(
+                f"xs must hold several {kind}s; use the _one methods for a single {kind}"
+            )
+        # A generator may reuse one buffer.
+        return ((values.copy(), cut) for values, cut in map(self._read, xs))
+
     @torch.inference_mode(False)  # also turns gradients on, whatever the caller's mode
-    def _learn(self, images: list[np.ndarray], labels: list[Label], task: Label | None) -> None:
+    def _learn(
+        self, samples: list[tuple[np.ndarray, bool]], labels: list[Label], task: Label | None
+    ) -> None:
+        images = [values for values, _ in samples]
         state, blueprint, backbone = self._state, self._blueprint, self._backbone
         if state is None:
             size = (images[0].shape[0], images[0].shape[1])
@@ -131,19 +176,28 @@ class Learner:
         if any(map(state.is_new, images, labels)):
             state.check_room(state.demand([Shape(*pixels.shape) for pixels in images], labels))
         self._state, self._blueprint, self._backbone = state, blueprint, backbone
-        for pixels, label in zip(images, labels, strict=True):
+        for (pixels, cut), label in zip(samples, labels, strict=True):
+            state.ledger.cut_texts += cut
             state.learn(pixels, label, task)
 
     def _probabilities(self, xs: Iterable[Any]) -> Iterator[np.ndarray]:
-        """Images × classes, a batch at a time."""
-        images = _checked(xs)
+        """Samples × classes, a batch at a time."""
+        images = (values for values, _ in self._read_many(xs))
         if not (current := prediction(self)):
             return (np.empty((1, 0)) for _ in images)
         return map(current.probabilities, current.features(images))
 
 
+def checked(learner: Learner, x: object) -> np.ndarray:
+    return learner._read(x)[0]
+
+
+def takes_text(learner: Learner) -> bool:
+    return learner._kind == "text"
+
+
 def prediction(learner: Learner) -> Prediction | None:
-    """For callers whose images are already checked. None before any learning."""
+    """For callers whose samples are already `checked`. None before any learning."""
     state = learner._state
     return Prediction(state.engine) if state and state.labels else None
 
@@ -160,11 +214,3 @@ def snapshot(learner: Learner) -> State:
 
 def _as_task(task: object) -> Label | None:
     return None if task is None else as_label(task, "task")
-
-
-def _checked(xs: Iterable[Any]) -> Iterator[np.ndarray]:
-    # The rows of one colour image would otherwise pass for narrow grey images.
-    one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
-    if one_array or isinstance(xs, Image.Image | str) or not isinstance(xs, Iterable):
-        raise TypeError("xs must hold several images; use the _one methods for a single image")
-    return (as_pixels(x).copy() for x in xs)  # a generator may reuse one buffer

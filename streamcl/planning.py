@@ -29,6 +29,8 @@ SEGMENT_SHARE = 0.2
 USUAL_SEGMENTS, MOST_SEGMENTS = 16, 64
 #: Adapters take over from a closed-form head once each sample pays for this many training rows.
 ADAPTER_ROWS_PER_SAMPLE = 1.5
+#: They also need room for this many copies of their weights, and for this many samples.
+ADAPTER_COPIES, ADAPTER_SLOTS = 16, 256
 
 
 def choose_network(budget: Budget, size: Size) -> str:
@@ -61,16 +63,23 @@ def choose_kept_segments(budget: Budget, adapted: nn.Module) -> int:
     """A stored segment is at most its weights and their mean gradient."""
     if not isinstance(budget.memory, int):
         return USUAL_SEGMENTS
-    weights = list(adapted.parameters())
-    spare_nbytes = budget.memory - sum(weight.nbytes for weight in weights)
-    segment_nbytes = 2 * sum(weight.nbytes for weight in weights if weight.requires_grad)
-    return min(max(2, int(SEGMENT_SHARE * spare_nbytes / segment_nbytes)), MOST_SEGMENTS)
+    fixed, trained = _weight_nbytes(adapted)
+    return min(max(2, int(SEGMENT_SHARE * (budget.memory - fixed) / (2 * trained))), MOST_SEGMENTS)
 
 
-def pays_for_adapters(budget: Budget, trace: Trace) -> bool:
-    if budget.updates_per_sample:
-        return budget.updates_per_sample * trace.rows >= ADAPTER_ROWS_PER_SAMPLE
+def pays_for_adapters(budget: Budget, trace: Trace, adapted: nn.Module) -> bool:
+    if isinstance(budget.memory, int):
+        fixed, trained = _weight_nbytes(adapted)
+        least = fixed + ADAPTER_COPIES * trained + ADAPTER_SLOTS * math.prod(trace.input_shape)
+        if budget.memory < least:
+            return False
     return (budget.flops_per_sample or 0) >= ADAPTER_ROWS_PER_SAMPLE * _row_flops(trace)
+
+
+def _weight_nbytes(module: nn.Module) -> tuple[int, int]:
+    """Of the fixed weights, and of the trained ones."""
+    trained = sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
+    return sum(weight.nbytes for weight in module.parameters()) - trained, trained
 
 
 def _row_flops(trace: Trace) -> float:

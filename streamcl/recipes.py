@@ -265,8 +265,8 @@ RECIPES = {
         tree_lora, TreeSettings(replay="sar", freezing=True, weight_average=0.98), _ADAPTED
     ),
 }
-#: What `default` stands for on a pretrained backbone.
-PRETRAINED_DEFAULT = "slda"
+#: What `default` stands for on a pretrained backbone: on a short budget, and on one for updates.
+PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"
 
 
 def methods() -> list[str]:

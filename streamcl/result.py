@@ -44,6 +44,7 @@ def result_of(run: Run) -> dict[str, Any]:
         },
         "test_data": {"origin": run.splits.test_origin, "samples": len(run.splits.test)},
         "oracle_task_ids": run.stream.gives_task_ids,
+        "segments": _segments(run, saved["state"]["tables"]),
         "stream_hash": run.stream.digest(),
         "versions": {
             "streamcl": streamcl.__version__,
@@ -52,6 +53,14 @@ def result_of(run: Run) -> dict[str, Any]:
         },
         "hardware": hardware(run.device),
     }
+
+
+def _segments(run: Run, tables: dict[str, Any]) -> dict[str, Any] | None:
+    if "segments" not in tables:
+        return None
+    chosen = run.learner.settings.get("segments", "length")
+    source = "task-ids" if run.stream.gives_task_ids else chosen
+    return {"source": source, "count": int(tables["segments"]["closed"]) + 1}
 
 
 def hardware(device: torch.device) -> dict[str, Any]:

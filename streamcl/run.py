@@ -14,18 +14,20 @@ from streamcl.checkpoint import write_checkpoint
 from streamcl.core.errors import BudgetError, DataError
 from streamcl.core.part import State
 from streamcl.core.runtime import pick_device
+from streamcl.data.dataset import sample_nbytes
 from streamcl.data.readahead import ReadAhead
 from streamcl.data.splits import BUNDLED, open_splits
 from streamcl.data.streams import make_stream
 from streamcl.evaluation.anytime import AnytimeEvaluator
 from streamcl.evaluation.prequential import Prequential
 from streamcl.factory import create, recipe_name, restore
-from streamcl.learner import Learner, snapshot
+from streamcl.learner import Learner, snapshot, takes_text
 from streamcl.planning import AUTO
 from streamcl.recipes import RECIPES
 from streamcl.run_config import RunConfig
 
 DEFAULT_EVALUATIONS = 20
+TEXT_BACKBONE = "hf:distilbert/distilbert-base-uncased"
 _CHUNK_SAMPLES = 64
 _CHUNK_NBYTES = 64 * 2**20
 
@@ -35,7 +37,6 @@ class Run:
         """`saved` is the content of a checkpoint that `save` wrote."""
         self.config = config
         self.device = pick_device(device)
-        self.learner = restore(saved["learner"], self.device) if saved else self._new_learner()
         path = Path(config.data) if config.data else BUNDLED
         self.splits = open_splits(path, config.holdout, config.label_column, config.seed)
         self.stream = make_stream(
@@ -47,7 +48,12 @@ class Run:
             tasks=config.tasks,
             blur=config.blur,
             imbalance=config.imbalance,
+            task_order=config.task_order,
         )
+        self.kind = self.splits.train.source.kind
+        self.learner = restore(saved["learner"], self.device) if saved else self._new_learner()
+        if takes_text(self.learner) != (self.kind == "texts"):
+            raise DataError(f"{path} holds {self.kind}, which {self.learner.plan} does not take")
         self.images = ReadAhead(self.stream.samples)
         self.length = len(self.stream.samples)
         self.position = self.learner.usage.samples
@@ -94,10 +100,11 @@ class Run:
     def _new_learner(self) -> Learner:
         config = self.config
         overrides = config.flops_per_sample, config.updates_per_sample, config.memory
-        usual = RECIPES[recipe_name(config.method, config.backbone)].budget
+        backbone = config.backbone or (TEXT_BACKBONE if self.kind == "texts" else None)
+        usual = RECIPES[recipe_name(config.method, backbone)].budget
         return create(
             config.method,
-            backbone=config.backbone,
+            backbone=backbone,
             budget=overridden(
                 as_budget(usual if config.budget is None else config.budget), *overrides
             ),
@@ -106,6 +113,7 @@ class Run:
             seed=config.seed,
             device=self.device,
             settings=config.method_settings,
+            max_tokens=config.max_tokens,
         )
 
     def _learn_chunk(self, limit: int) -> None:
@@ -119,9 +127,9 @@ class Run:
         for index in range(
             start, min(limit, start + min(learner.samples_until_update, _CHUNK_SAMPLES))
         ):
-            images.append(self.images.image(index))
+            images.append(self.images.sample(index))
             labels.append(samples.label(index))
-            nbytes += images[-1].nbytes
+            nbytes += sample_nbytes(images[-1])
             if labels[-1] not in known or nbytes > _CHUNK_NBYTES:
                 break
         with self._timed("evaluation"):

@@ -31,6 +31,9 @@ class RunConfig:
     #: None for 20 evaluations.
     eval_every: int | None = None
     prequential: bool = True
+    max_tokens: int | None = None
+    #: The names in the data's task column, with commas between them.
+    task_order: str | None = None
 
     def folder_name(self) -> str:
         """Equal settings give the same name, so `--resume` finds its run again."""

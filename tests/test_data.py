@@ -14,7 +14,7 @@ NAMES = ["c0", "c1"]
 
 
 def contents(data):
-    return [(data.image(i).tobytes(), data.label(i)) for i in range(len(data))]
+    return [(data.sample(i).tobytes(), data.label(i)) for i in range(len(data))]
 
 
 def expected(stream):
@@ -97,9 +97,9 @@ def test_images_are_not_decoded_until_asked_for(tmp_path):
     write_folders(tmp_path / "test", STREAM)
     (tmp_path / "train/c0/0000.png").write_text("broken")
     train = open_splits(tmp_path).train
-    assert train.image(1).shape == (8, 8, 3)
+    assert train.sample(1).shape == (8, 8, 3)
     with pytest.raises(DataError, match=r"0000\.png: not an image"):
-        train.image(0)
+        train.sample(0)
 
 
 def test_unusable_folders_are_explained(tmp_path):
@@ -126,4 +126,4 @@ def test_the_bundled_data():
     splits = open_splits(BUNDLED)
     assert np.bincount(splits.train.classes).tolist() == [500] * 10
     assert np.bincount(splits.test.classes).tolist() == [100] * 10
-    assert (splits.train.label(0), splits.train.image(0).shape) == ("Ankle boot", (28, 28, 1))
+    assert (splits.train.label(0), splits.train.sample(0).shape) == ("Ankle boot", (28, 28, 1))

@@ -90,12 +90,12 @@ def test_a_run_equals_the_slow_obvious_loop(data, stream):
 
     def accuracy(labels):
         rows = [i for i in range(len(test)) if test.label(i) in labels]
-        return np.mean([learner.predict_one(test.image(i)) == test.label(i) for i in rows])
+        return np.mean([learner.predict_one(test.sample(i)) == test.label(i) for i in rows])
 
     correct, curve, matrix = 0, [], []
     for index in range(150):
-        correct += learner.predict_one(train.image(index)) == train.label(index)
-        learner.learn_one(train.image(index), train.label(index))
+        correct += learner.predict_one(train.sample(index)) == train.label(index)
+        learner.learn_one(train.sample(index), train.label(index))
         if index + 1 in (40, 80, 120, 150):
             curve.append(accuracy(learner.classes))
         if index + 1 in [task.end for task in run.stream.tasks]:

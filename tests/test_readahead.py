@@ -30,7 +30,7 @@ class Numbered:
 def test_a_stream_is_decoded_once_in_order_and_off_the_learners_thread():
     samples = Numbered(200)
     reader = ReadAhead(samples)
-    assert [reader.image(index)[0] for index in range(200)] == list(range(200))
+    assert [reader.sample(index)[0] for index in range(200)] == list(range(200))
     assert len(samples.readers) == 200
     assert samples.readers.count(threading.current_thread()) == 1
 
@@ -40,18 +40,18 @@ def test_a_stream_is_decoded_once_in_order_and_off_the_learners_thread():
 def test_any_order_gives_the_right_images(stretches):
     reader = ReadAhead(Numbered(150))
     order = [i for start, length in stretches for i in range(start, min(start + length, 150))]
-    assert [reader.image(index)[0] for index in order] == order
+    assert [reader.sample(index)[0] for index in order] == order
 
 
 @pytest.mark.parametrize("bad", [0, 1, 30, 65])
 def test_an_unreadable_image_raises_at_its_turn_and_can_be_mended(bad):
     samples = Numbered(100, unreadable=[bad])
     reader = ReadAhead(samples)
-    assert [reader.image(index)[0] for index in range(bad)] == list(range(bad))
+    assert [reader.sample(index)[0] for index in range(bad)] == list(range(bad))
     with pytest.raises(DataError, match=f"row {bad}"):
-        reader.image(bad)
+        reader.sample(bad)
     samples.unreadable.clear()
-    assert [reader.image(index)[0] for index in range(bad, 100)] == list(range(bad, 100))
+    assert [reader.sample(index)[0] for index in range(bad, 100)] == list(range(bad, 100))
 
 
 def test_large_images_shorten_the_blocks(monkeypatch):
@@ -59,5 +59,5 @@ def test_large_images_shorten_the_blocks(monkeypatch):
     samples = Numbered(100, nbytes=80)
     reader = ReadAhead(samples)
     for index in range(20):
-        reader.image(index)
+        reader.sample(index)
         assert len(samples.readers) <= index + 2 * 3

@@ -16,6 +16,10 @@ ATTENTION_NAMES = frozenset(
 )
 
 
+class NothingToAdaptError(ValueError):
+    """The backbone has none of the layers that were asked for."""
+
+
 @dataclass(frozen=True)
 class Form:
     #: "attention", "all", or the ends of layers' names with commas between them.
@@ -94,7 +98,9 @@ def matching_layers(backbone: nn.Module, wanted: str) -> list[str]:
         if not (matches := [name for name in names if _matches(name, part)]):
             kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
             hint = f"Set layers to all, or to some of: {kinds}" if names else "It has none"
-            raise ValueError(f"layers={part!r} matches no linear layer of the backbone. {hint}")
+            raise NothingToAdaptError(
+                f"layers={part!r} matches no linear layer of the backbone. {hint}"
+            )
         found.update(matches)
     return [name for name in names if name in found]
 

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+NO_LEAVES = "No segment has ended yet."
+
 
 def split(signatures: Tensor) -> tuple[float, np.ndarray]:
     """The median L1 distance from the mean, and which rows are within it."""
@@ -90,4 +92,4 @@ def drawing(names: Sequence[str], cells: np.ndarray, deltas: np.ndarray) -> str:
             for number, line in enumerate(lines(child, level + 1)):
                 yield (rest if number else first) + line
 
-    return "\n".join(lines(np.arange(len(names)), 0)) if names else "No segment has ended yet."
+    return "\n".join(lines(np.arange(len(names)), 0)) if names else NO_LEAVES

@@ -41,6 +41,8 @@ def _shared_module(module: nn.Module, names: list[str]) -> str:
 
 def _owners(module: nn.Module) -> dict[str, object]:
     """Map each parameter's name to a key that it shares with the rest of its block."""
+    if callable(block_of := getattr(module, "block_of", None)):
+        return {name: block_of(name) for name, _ in module.named_parameters()}
     if callable(matcher := getattr(module, "group_matcher", None)):
         from timm.models import group_parameters
 

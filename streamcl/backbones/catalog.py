@@ -11,10 +11,12 @@ from torch import nn
 
 from streamcl.backbones import huggingface
 from streamcl.backbones.builtin import BUILT_IN, Size, compact
-from streamcl.core.errors import check_choice
+from streamcl.core.errors import check_choice, check_integer
 from streamcl.core.runtime import seeded
+from streamcl.core.texts import TextReader
 
 MAX_COMPACT_WIDTH = 256
+DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 128, 8, 8192
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Backbone:
     rebuild: Callable[[Size], "Backbone"] | None = None
     #: What a checkpoint must hold, beside the weights, to build it again with no download.
     description: dict[str, Any] | None = None
+    #: Set where it takes text. Its size is then the most tokens × 1.
+    reader: TextReader | None = None
 
     def for_size(self, size: Size) -> "Backbone":
         return self.rebuild(size) if self.rebuild and size != self.native_size else self
@@ -59,6 +63,7 @@ def make_backbone(
     seed: int,
     download: bool = True,
     description: dict[str, Any] | None = None,
+    max_tokens: int | None = None,
 ) -> Backbone:
     """`download=False` skips pretrained weights that a checkpoint is about to replace."""
     if isinstance(source, nn.Module):
@@ -74,7 +79,13 @@ def make_backbone(
         description = description or huggingface.describe(name)
         with seeded(seed):
             module = huggingface.build(name, description, download)
-        return Backbone(module, None, channels_last=False, description=description)
+        if "tokenizer" not in description:
+            return Backbone(module, None, channels_last=False, description=description)
+        most = min(description["most_tokens"], MOST_TOKENS)
+        tokens = min(DEFAULT_TOKENS, most) if max_tokens is None else max_tokens
+        tokens = check_integer("max_tokens", tokens, LEAST_TOKENS, most)
+        reader = TextReader(description["tokenizer"], tokens)
+        return Backbone(module, (tokens, 1), False, description=description, reader=reader)
     if source.startswith("compact:"):
         width = source.removeprefix("compact:")
         if not (width.isdecimal() and 1 <= int(width) <= MAX_COMPACT_WIDTH):

@@ -1,4 +1,4 @@
-"""Image models from the Hugging Face hub, or from a folder in its layout."""
+"""Image and text models from the Hugging Face hub, or from a folder in its layout."""
 
 import inspect
 import json
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from streamcl.backbones.text import TextEncoder
 
 
 class ImageEncoder(nn.Module):
@@ -42,7 +44,7 @@ def describe(name: str) -> dict[str, Any]:
     with _transformers(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if not hasattr(config, "num_channels"):
-            raise ValueError(f"a {config.model_type} model is not an image encoder")
+            return _describe_text_model(transformers, name, config)
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     normalises = getattr(processor, "do_normalize", False)
     return {
@@ -52,7 +54,22 @@ def describe(name: str) -> dict[str, Any]:
     }
 
 
-def build(name: str, description: dict[str, Any], download: bool) -> ImageEncoder:
+def _describe_text_model(transformers: Any, name: str, config: Any) -> dict[str, Any]:
+    if not hasattr(config, "vocab_size"):
+        raise ValueError(f"a {config.model_type} model takes neither images alone nor text alone")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Where its files are missing, transformers makes up a tokenizer of the special tokens.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ValueError(f"this {config.model_type} model has no tokenizer.json")
+    positions = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
+    return {
+        "config": config.to_json_string(use_diff=False),
+        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "most_tokens": min(positions, tokenizer.model_max_length),
+    }
+
+
+def build(name: str, description: dict[str, Any], download: bool) -> nn.Module:
     with _transformers(name) as transformers:
         config = transformers.AutoConfig.for_model(**json.loads(description["config"]))
         options = {"dtype": torch.float32, "trust_remote_code": False}
@@ -63,6 +80,8 @@ def build(name: str, description: dict[str, Any], download: bool) -> ImageEncode
     # A ViT's pooler is a layer that classification checkpoints leave untrained.
     if isinstance(getattr(getattr(model, "pooler", None), "dense", None), nn.Linear):
         model.pooler = None
+    if "tokenizer" in description:
+        return TextEncoder(model)
     return ImageEncoder(model, {"mean": description["mean"], "std": description["std"]})
 
 

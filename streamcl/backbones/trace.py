@@ -8,7 +8,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ from streamcl.backbones.folding import foldable_pairs
 from streamcl.budget.operators import OperatorCounter
 from streamcl.core.images import Shape
 from streamcl.core.runtime import seeded
+from streamcl.core.texts import PADDING
+
+#: A transformer's costs are quadratic in the length, so three evenly spaced lengths fix them.
+_TEXT_LENGTHS = (2, 4, 6)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,28 @@ class Trace:
     #: Each convolution whose batch norm can be folded into it, and that norm.
     foldable: list[tuple[str, str]]
     unpriced: list[str]
+    #: For text, the traces at `_TEXT_LENGTHS`. This one is then for the longest that is allowed.
+    short: tuple["Trace", ...] = ()
+
+    def at(self, length: int) -> "Trace":
+        """For a batch of texts padded to `length` tokens. An image's trace is its own."""
+        if not self.short:
+            return self
+        steps = Fraction(length - _TEXT_LENGTHS[0], _TEXT_LENGTHS[1] - _TEXT_LENGTHS[0])
+
+        def fit(a: int, b: int, c: int) -> int:
+            return math.ceil(a + steps * (b - a) + steps * (steps - 1) / 2 * (c - 2 * b + a))
+
+        traces = self.short
+        return replace(
+            self,
+            input_shape=Shape(length, 1, 1),
+            forward_flops=fit(*(trace.forward_flops for trace in traces)),
+            fixed_forward_flops=fit(*(trace.fixed_forward_flops for trace in traces)),
+            forward_by_block=list(map(fit, *(trace.forward_by_block for trace in traces))),
+            backward_by_depth=list(map(fit, *(trace.backward_by_depth for trace in traces))),
+            probeable={n: fit(*(trace.probeable[n] for trace in traces)) for n in self.probeable},
+        )
 
     def forward_flops_of(self, rows: int) -> int:
         fixed = self.fixed_forward_flops
@@ -64,18 +91,29 @@ def pool_features(output: object, rows: int) -> Tensor:
 def trace_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
     """Trace on colour images or, if the module takes none, on grey ones."""
     shapes = [Shape(*size, channels) for channels in (3, 1)]
+    return _first_that_runs(module, shapes, rows, text=False)
+
+
+def trace_text_backbone(module: nn.Module, max_tokens: int, rows: int) -> Trace:
+    shapes = (Shape(length, 1, 1) for length in _TEXT_LENGTHS)
+    short = tuple(_first_that_runs(module, [shape], rows, text=True) for shape in shapes)
+    return replace(short[-1], short=short).at(max_tokens)
+
+
+def _first_that_runs(module: nn.Module, shapes: list[Shape], rows: int, text: bool) -> Trace:
     # The module is foreign code, and may fail in any way.
     for shape in shapes:
         # A counter that the user runs around us must not take shape inference for work.
         with suppress(Exception), _disable_current_modes():
-            return _trace(module, shape, rows, "meta")
+            return _trace(module, shape, rows, "meta", text)
     failures = []
     for shape in shapes:  # A module that branches on its values needs real ones.
         try:
-            return _trace(module, shape, rows, "cpu")
+            return _trace(module, shape, rows, "cpu", text)
         except Exception as error:
             failures.append(f"{shape}: {error}")
-    raise ValueError(f"the backbone cannot take these images. {' '.join(failures)}")
+    inputs = "token ids" if text else "these images"
+    raise ValueError(f"the backbone cannot take {inputs}. {' '.join(failures)}")
 
 
 class _ForwardCounter(OperatorCounter):
@@ -97,10 +135,13 @@ class _ForwardCounter(OperatorCounter):
             self.flops_by_parameter[self.latest] += flops
 
 
-def _trace(original: nn.Module, shape: Shape, rows: int, device: str) -> Trace:
+def _trace(original: nn.Module, shape: Shape, rows: int, device: str, text: bool) -> Trace:
     with seeded(0), torch.inference_mode(False):
         module = copy.deepcopy(original).to(device)
         images = torch.rand(rows, shape.channels, shape.height, shape.width, device=device)
+        if text:
+            images = torch.ones(rows, shape.height, dtype=torch.int64, device=device)
+            images[0, -1] = PADDING
         with _ForwardCounter(module) as forward:
             features = pool_features(module(images), rows)
         used = list(forward.flops_by_parameter) if features.requires_grad else []
@@ -151,7 +192,7 @@ def _probeable_layers(module: nn.Module, images: Tensor, trainable: set[str]) ->
                     )
                 )
         module(images[:2])
-        module(images[:1].expand(3, -1, -1, -1).contiguous())
+        module(torch.cat([images[:1]] * 3))
     return {
         name: calls[0].numel() // (2 * len(module.get_parameter(f"{name}.weight")))
         for name, calls in shapes.items()

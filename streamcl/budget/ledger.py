@@ -42,6 +42,8 @@ class Usage:
     steps_by_freeze_depth: dict[int, int]
     #: The price of one prediction. Predicting changes no state, so it is never billed.
     flops_per_prediction: int
+    #: How many of the samples were texts longer than `max_tokens`.
+    cut_texts: int = 0
 
 
 class Ledger:
@@ -49,6 +51,7 @@ class Ledger:
         self.budget = budget
         self.byte_cap = None if budget.memory == "auto" else budget.memory
         self.samples = 0
+        self.cut_texts = 0
         self.allowance = Fraction(0)
         self.flops_by_item = dict.fromkeys(FLOP_ITEMS, 0)
         self.steps_by_depth: Counter[int] = Counter()
@@ -130,12 +133,14 @@ class Ledger:
             memory_slots=slots,
             steps_by_freeze_depth=dict(sorted(self.steps_by_depth.items())),
             flops_per_prediction=flops_per_prediction,
+            cut_texts=self.cut_texts,
         )
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "byte_cap": self.byte_cap,
             "samples": self.samples,
+            "cut_texts": self.cut_texts,
             "allowance": str(self.allowance),
             "flops_by_item": dict(self.flops_by_item),
             "steps_by_depth": sorted(self.steps_by_depth.items()),
@@ -145,6 +150,7 @@ class Ledger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.byte_cap = state["byte_cap"]
         self.samples = state["samples"]
+        self.cut_texts = state.get("cut_texts", 0)
         self.allowance = Fraction(state["allowance"])
         self.flops_by_item.update(state["flops_by_item"])
         self.steps_by_depth = Counter(dict(state["steps_by_depth"]))

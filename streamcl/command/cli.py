@@ -52,9 +52,9 @@ def main() -> None:
 @click.option(
     "--data",
     type=click.Path(resolve_path=True),
-    help="Parquet files or class folders.  [default: a bundled Fashion-MNIST subset]",
+    help="Parquet files, class folders or JSON Lines.  [default: a bundled Fashion-MNIST subset]",
 )
-@click.option("--label-column", metavar="NAME", help="The Parquet label column, if ambiguous.")
+@click.option("--label-column", metavar="NAME", help="The label column, if ambiguous.")
 @click.option(
     "--holdout",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
@@ -78,6 +78,11 @@ def main() -> None:
     help="disjoint, blurry, tasks: the number of tasks.",
 )
 @click.option(
+    "--task-order",
+    metavar="A,B,C",
+    help="The order of the tasks in the data's task column.  [default: as they first appear]",
+)
+@click.option(
     "--blur",
     type=click.FloatRange(0, 1),
     default=_DEFAULTS.blur,
@@ -96,7 +101,8 @@ def main() -> None:
     default=_DEFAULTS.method,
     metavar="NAME",
     help="default, al-sar, al, sar, balanced-er, er, er-ace, der++, mir, gdumb, icarl, finetune; "
-    "on a frozen backbone: ncm, slda, ridge.",
+    "on a frozen backbone: ncm, slda, ridge; with adapters: tree-sar, tree-lora, lb-cl, o-lora, "
+    "inc-lora, seq-lora.",
 )
 @click.option(
     "--backbone", metavar="NAME", help=f"auto, {_BACKBONES}.  [default: the method's own]"
@@ -107,6 +113,7 @@ def main() -> None:
     metavar="N",
     help="The network's input side.  [default: the first image's size]",
 )
+@click.option("--max-tokens", type=_COUNT, metavar="N", help="Where texts are cut.  [default: 128]")
 @click.option(
     "--freeze-depth",
     type=click.IntRange(min=0),
@@ -186,3 +193,13 @@ def flops(backbone: str, image_size: int | None, batch_size: int) -> None:
     from streamcl.command.flops import print_flops
 
     print_flops(backbone, image_size, batch_size)
+
+
+@main.command()
+@click.argument("checkpoint", type=click.Path(exists=True, dir_okay=False))
+@click.argument("folder", type=click.Path(file_okay=False))
+@click.option("--format", "kind", type=click.Choice(["peft", "merged"], False), default="peft")
+def export(checkpoint: str, folder: str, kind: str) -> None:
+    """Write an adapter method's model, head and labels to a new folder."""
+    streamcl.load(checkpoint, device="cpu").export(folder, format=kind)
+    click.echo(f"Wrote {folder}")

@@ -21,6 +21,8 @@ _FVCORE_PRODUCTS = ("conv", "linear", "addmm", "matmul", "bmm", "einsum")
 def print_flops(name: str, image_size: int | None, batch_size: int) -> None:
     size = (image_size, image_size) if image_size else None
     backbone = make_backbone(name, size, seed=0, download=False)
+    if backbone.reader:
+        raise ValueError(f"{name} takes text, and this command prices image backbones only")
     trace = trace_backbone(backbone.module, size or backbone.native_size or (224, 224), batch_size)
     by_block, total, missed = _count_with_fvcore(backbone.module, trace)
 

@@ -45,7 +45,7 @@ def run_command(
     del saved  # a second copy of the learner
     console.print(
         f"{run.learner}\n{run.length:,} samples in {config.stream} order, evaluated every "
-        f"{run.eval_every:,} on {run.splits.test_origin} ({len(run.splits.test):,} images)."
+        f"{run.eval_every:,} on {run.splits.test_origin} ({len(run.splits.test):,} {run.kind})."
     )
     out.mkdir(parents=True, exist_ok=True)
 
@@ -62,6 +62,8 @@ def run_command(
     with replacing(out / PLOT) as scratch:
         plot_accuracy(result, scratch)
     console.print(summary_table(result), soft_wrap=False)
+    if "tree_depth" in run.learner.settings:
+        console.print(run.learner.draw_tree())
     console.print(f"Wrote {RESULT}, {PLOT} and {CHECKPOINT} to {out}")
     return 0
 

@@ -37,6 +37,10 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
         baseline = _percent(prequential["last_label_accuracy"])
         yield "Prequential", f"{_percent(prequential['accuracy'])} (last label: {baseline})"
     if section := result["tasks"]:
+        if all(section["names"]):
+            final = zip(section["names"], section["accuracy_matrix"][-1], strict=True)
+            yield "Tasks", ", ".join(f"{name} {_percent(accuracy)}" for name, accuracy in final)
+        yield "Task average", _percent(section["average_accuracy"])
         keys = ("forgetting", "backward_transfer", "forward_transfer")
         names = {key: key.replace("_", " ") for key in keys}
     else:
@@ -51,6 +55,10 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
     else:
         freezing = describe_freezing(result["steps_by_freeze_depth"])
         yield "Updates", f"{result['steps']:,}; {freezing}"
+    if segments := result["segments"]:
+        yield "Segments", f"{segments['count']:,}, by {segments['source']}"
+    if cut := result["cut_texts"]:
+        yield "Cut", f"{cut:,} texts were longer than {result['learner']['input_size'][0]} tokens"
     yield "Compute", f"{format_flops(result['flops'])} of {format_flops(result['flop_budget'])}"
     yield "", _items(result["flops_by_item"], format_flops)
     yield "", f"not billed: predictions {format_flops(result['prediction_flops'])}"

@@ -39,6 +39,7 @@ def as_pixels(image: object) -> np.ndarray:
         raise TypeError(
             "an image must be a PIL image, a uint8 array (H×W×C or H×W) or a C×H×W tensor, "
             f"not {type(image).__name__}"
+            + (". Text needs a text backbone, such as an hf: one" if isinstance(image, str) else "")
         )
     return pixels[:, :, None] if pixels.ndim == 2 else pixels[:, :, :3]
 

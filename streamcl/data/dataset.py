@@ -1,5 +1,6 @@
-"""A labelled data set whose images are decoded only when they are asked for."""
+"""A labelled data set of texts, or of images that are decoded only when they are asked for."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,24 +13,48 @@ from streamcl.core.errors import DataError
 from streamcl.core.images import DECODE_ERRORS, as_pixels
 from streamcl.core.labels import Label
 
+Sample = np.ndarray | str
 
-class ImageSource(Protocol):
+
+class Source(Protocol):
+    @property
+    def kind(self) -> str:
+        """Either "images" or "texts"."""
+
+    def read(self, row: int) -> Sample: ...
+
+
+class ImageSource(ABC):
+    kind = "images"
+
+    @abstractmethod
     def open(self, row: int) -> Path | IO[bytes]: ...
 
+    @abstractmethod
     def describe(self, row: int) -> str:
         """Where a user would find this image."""
+
+    def read(self, row: int) -> np.ndarray:
+        try:
+            with Image.open(self.open(row)) as image:
+                return as_pixels(image)
+        except DECODE_ERRORS as error:
+            cause = "not an image file" if isinstance(error, UnidentifiedImageError) else error
+            raise DataError(f"cannot read {self.describe(row)}: {cause}") from error
 
 
 @dataclass(frozen=True)
 class Dataset:
-    source: ImageSource
+    source: Source
     #: For each sample, its row in the source and its index in `names`.
     rows: np.ndarray
     classes: np.ndarray
     names: list[Label]
+    #: For each sample, its task's name, where the file gives one.
+    tasks: np.ndarray | None = None
 
     @classmethod
-    def of(cls, source: ImageSource, labels: Sequence[Label]) -> Self:
+    def of(cls, source: Source, labels: Sequence[Label]) -> Self:
         names = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
         indices = {name: index for index, name in enumerate(names)}
         classes = np.array([indices[label] for label in labels], np.int64)
@@ -39,16 +64,15 @@ class Dataset:
         return len(self.rows)
 
     def take(self, indices: np.ndarray) -> Self:
-        return replace(self, rows=self.rows[indices], classes=self.classes[indices])
+        tasks = None if self.tasks is None else self.tasks[indices]
+        return replace(self, rows=self.rows[indices], classes=self.classes[indices], tasks=tasks)
 
     def label(self, index: int) -> Label:
         return self.names[self.classes[index]]
 
-    def image(self, index: int) -> np.ndarray:
-        row = int(self.rows[index])
-        try:
-            with Image.open(self.source.open(row)) as image:
-                return as_pixels(image)
-        except DECODE_ERRORS as error:
-            cause = "not an image file" if isinstance(error, UnidentifiedImageError) else error
-            raise DataError(f"cannot read {self.source.describe(row)}: {cause}") from error
+    def sample(self, index: int) -> Sample:
+        return self.source.read(int(self.rows[index]))
+
+
+def sample_nbytes(sample: Sample) -> int:
+    return len(sample) if isinstance(sample, str) else sample.nbytes

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streamcl.core.errors import DataError
-from streamcl.data.dataset import Dataset
+from streamcl.data.dataset import Dataset, ImageSource
 
 IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp".split()
@@ -12,7 +12,7 @@ IMAGE_SUFFIXES = frozenset(
 
 
 @dataclass(frozen=True)
-class _Files:
+class _Files(ImageSource):
     root: Path
     names: list[str]
 
@@ -41,7 +41,7 @@ def read_class_folders(root: Path) -> Dataset:
     ]
     if not files:
         raise DataError(
-            f"{root} has neither Parquet files nor class folders of images, such as "
+            f"{root} has no Parquet or JSON Lines files, nor class folders of images, such as "
             f"{root / 'cat' / '1.png'}"
         )
     labels = [name.parts[0] for name in files]

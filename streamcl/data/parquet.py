@@ -19,7 +19,8 @@ import pyarrow.parquet as pq
 
 from streamcl.core.errors import DataError
 from streamcl.core.labels import Label
-from streamcl.data.dataset import Dataset
+from streamcl.data.columns import cell_label, find_label_column
+from streamcl.data.dataset import Dataset, ImageSource
 
 _BATCH_ROWS = 256
 _BUFFER_NBYTES = 2**20
@@ -32,7 +33,7 @@ class _Shard:
     labels: list[Label]
 
 
-class _Spool:
+class _Spool(ImageSource):
     """The encoded images, copied to a temporary file on first use.
 
     A stream visits rows in any order, and Parquet can only be read a row group at a time.
@@ -102,7 +103,7 @@ def _read_shard(path: Path, label_column: str | None) -> _Shard:
                 f"{', '.join(schema.names)}"
             )
         class_names = _class_names(schema)
-        column = _find_label_column(path, schema.names, label_column, list(class_names))
+        column = find_label_column(path, schema.names, label_column, list(class_names))
         values = file.read([column]).column(0).to_pylist()
     names = class_names.get(column)
     labels = [_label(value, names, path, row) for row, value in enumerate(values)]
@@ -121,22 +122,8 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     return {column: feature["names"] for column, feature in features.items() if "names" in feature}
 
 
-def _find_label_column(path: Path, columns: list[str], asked: str | None, typed: list[str]) -> str:
-    wanted = [asked.lower()] if asked else ["label", "labels", "class"]
-    found = [column for column in columns if column.strip().lower() in wanted]
-    if not asked and not found:
-        found = [column for column in typed if column in columns]
-    if len(found) != 1:
-        problem = f"has no column {asked!r}" if asked else "has no single label column"
-        raise DataError(f"{path} {problem}; give --label-column one of: {', '.join(columns)}")
-    return found[0]
-
-
-def _label(value: object, names: list[str] | None, path: Path, row: int) -> Label:
-    if isinstance(value, float) and value.is_integer():  # as pandas often saves integers
-        value = int(value)
-    if not isinstance(value, str | int):
-        raise DataError(f"row {row} of {path} has label {value!r:.40}, not a string or an integer")
+def _label(cell: object, names: list[str] | None, path: Path, row: int) -> Label:
+    value = cell_label(cell, f"row {row} of {path}")
     if names is None or isinstance(value, str):
         return value
     if not 0 <= value < len(names):

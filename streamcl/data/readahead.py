@@ -4,10 +4,8 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
-import numpy as np
-
 from streamcl.core.errors import DataError
-from streamcl.data.dataset import Dataset
+from streamcl.data.dataset import Dataset, Sample, sample_nbytes
 
 BLOCK_SAMPLES = 64
 BLOCK_NBYTES = 32 * 2**20
@@ -19,11 +17,11 @@ class ReadAhead:
     def __init__(self, samples: Dataset) -> None:
         self.samples = samples
         self._thread = ThreadPoolExecutor(1, "streamcl-decoder")
-        self._ready: deque[np.ndarray] = deque()
-        self._coming: Future[list[np.ndarray]] | None = None
+        self._ready: deque[Sample] = deque()
+        self._coming: Future[list[Sample]] | None = None
         self._next_index = 0
 
-    def image(self, index: int) -> np.ndarray:
+    def sample(self, index: int) -> Sample:
         if index != self._next_index:
             self._ready.clear()
             self._coming, self._next_index = None, index
@@ -31,16 +29,16 @@ class ReadAhead:
             coming, self._coming = self._coming, None
             self._ready.extend(coming.result() if coming else [])
             if not self._ready:  # So an unreadable image raises when its turn comes, not before.
-                self._ready.append(self.samples.image(index))
+                self._ready.append(self.samples.sample(index))
             self._coming = self._thread.submit(self._block, index + len(self._ready))
         self._next_index += 1
         return self._ready.popleft()
 
-    def _block(self, start: int) -> list[np.ndarray]:
+    def _block(self, start: int) -> list[Sample]:
         images, nbytes = [], 0
         with suppress(DataError):
             for index in range(start, min(start + BLOCK_SAMPLES, len(self.samples))):
-                images.append(self.samples.image(index))
-                if (nbytes := nbytes + images[-1].nbytes) >= BLOCK_NBYTES:
+                images.append(self.samples.sample(index))
+                if (nbytes := nbytes + sample_nbytes(images[-1])) >= BLOCK_NBYTES:
                     break
         return images

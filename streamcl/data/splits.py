@@ -1,7 +1,7 @@
 """Finding a data set's training and test samples."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,8 @@ import numpy as np
 
 from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset
-from streamcl.data.folders import is_hidden, read_class_folders, subfolders
+from streamcl.data.folders import IMAGE_SUFFIXES, is_hidden, read_class_folders, subfolders
+from streamcl.data.jsonl import JSONL_SUFFIXES, read_jsonl
 from streamcl.data.parquet import read_parquet
 
 BUNDLED = Path(__file__).with_name("fashion-mnist")
@@ -54,21 +55,28 @@ def _find_splits(path: Path, label_column: str | None) -> Readers:
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if path.is_file():
-        return {"train": partial(read_parquet, [path], label_column)}
-    shards = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() == ".parquet" and not is_hidden(file.relative_to(path))
-    )
+        read = read_jsonl if path.suffix.lower() in JSONL_SUFFIXES else read_parquet
+        return {"train": partial(read, [path], label_column)}
+    files = sorted(file for file in path.rglob("*") if not is_hidden(file.relative_to(path)))
+    read, shards = read_parquet, _with_suffix(files, [".parquet"])
+    # Folders of images often have a metadata.jsonl beside them.
+    if not shards and not _with_suffix(files, IMAGE_SUFFIXES, outside=path):
+        read, shards = read_jsonl, _with_suffix(files, JSONL_SUFFIXES)
     if shards:
         groups = _group_shards(path, shards)
-        return {split: partial(read_parquet, groups[split], label_column) for split in groups}
+        return {split: partial(read, groups[split], label_column) for split in groups}
     # A class may be called "train", so a split is a folder that holds folders.
     folders = {_split_named([f.name]): f for f in subfolders(path) if subfolders(f)}
     if "train" not in folders:
         _refuse_folders_that_are_no_classes(path)
         return {"train": partial(read_class_folders, path)}
     return {split: partial(read_class_folders, folders[split]) for split in folders if split}
+
+
+def _with_suffix(
+    files: list[Path], suffixes: Collection[str], outside: Path | None = None
+) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in suffixes and file.parent != outside]
 
 
 def _refuse_folders_that_are_no_classes(path: Path) -> None:
@@ -88,7 +96,7 @@ def _group_shards(root: Path, shards: list[Path]) -> dict[str, list[Path]]:
     if "train" not in groups and "unnamed" in groups:
         groups["train"] = groups.pop("unnamed")
     if "train" not in groups:
-        raise DataError(f"{root} has no training file, such as train.parquet")
+        raise DataError(f"{root} has no training file, such as train{shards[0].suffix}")
     if "unnamed" in groups:
         raise DataError(
             f"cannot tell which split {groups['unnamed'][0]} is in; put train, test or "

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from bisect import bisect_right
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 from numpy.random import Generator
@@ -18,6 +19,8 @@ class Task:
     #: The stream position just past its last sample.
     end: int
     labels: list[Label]
+    #: Where the data's own task column set it.
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,12 @@ def make_stream(
     tasks: int = 5,
     blur: float = 0.1,
     imbalance: float = 1.0,
+    task_order: str | None = None,
 ) -> Stream:
     check_choice("stream", kind, ("gaussian", "disjoint", "blurry", "tasks", "as-is"))
     check_number("sigma", sigma, 0)
     check_number("imbalance", imbalance, 1)
+    names = _task_names(data, kind, task_order)
     # Apart from the learner's generator, which the same seed starts.
     rng = np.random.default_rng([seed, 1])
     if imbalance > 1:
@@ -65,9 +70,36 @@ def make_stream(
     class_order = rng.permutation(np.unique(data.classes))
     if kind == "gaussian":
         return _gaussian(data, class_order, sigma, rng)
-    groups = np.array_split(class_order, min(tasks, len(class_order)))
-    stream = _in_tasks(data, groups, blur if kind == "blurry" else 0, rng)
-    return replace(stream, gives_task_ids=kind == "tasks")
+    if data.tasks is None:
+        groups = np.array_split(class_order, min(tasks, len(class_order)))
+        members = [np.isin(data.classes, group) for group in groups]
+    else:
+        names = [name for name in names if name in data.tasks]
+        members = [data.tasks == name for name in names]
+        groups = [np.unique(data.classes[member]) for member in members]
+    order, ends = _in_tasks(members, blur if kind == "blurry" else 0, rng)
+    made = [
+        Task(int(end), [data.names[index] for index in group], name)
+        for end, group, name in zip_longest(ends, groups, names)
+    ]
+    return Stream(data.take(order), made, gives_task_ids=kind == "tasks")
+
+
+def _task_names(data: Dataset, kind: str, order: str | None) -> list[str]:
+    """The tasks of the data's own column: as `order` lists them, or as they first appear."""
+    names = [] if data.tasks is None else list(dict.fromkeys(data.tasks))
+    if order is None:
+        return names
+    if not names or kind in ("gaussian", "as-is"):
+        raise ValueError(
+            "--task-order needs data with a task column, and --stream tasks, disjoint or blurry"
+        )
+    spellings = {name.strip().casefold(): name for name in names} | {name: name for name in names}
+    parts = filter(None, map(str.strip, order.split(",")))
+    chosen = [spellings.get(part) or spellings.get(part.casefold(), part) for part in parts]
+    if sorted(chosen) != sorted(names):
+        raise ValueError(f"--task-order must name each of these once: {', '.join(names)}")
+    return chosen
 
 
 def _long_tailed(data: Dataset, imbalance: float, rng: Generator) -> Dataset:
@@ -87,20 +119,12 @@ def _gaussian(data: Dataset, class_order: np.ndarray, sigma: float, rng: Generat
     return Stream(data.take(np.argsort(rng.normal(peaks[data.classes], sigma), kind="stable")))
 
 
-def _in_tasks(data: Dataset, groups: list[np.ndarray], blur: float, rng: Generator) -> Stream:
-    """Each group of classes is a task; a share `blur` of the samples moves to other tasks."""
-    home = np.zeros(len(data.names), np.int64)
-    for index, group in enumerate(groups):
-        home[group] = index
-    task = home[data.classes]
-    if len(groups) > 1:
-        moved = rng.choice(len(data), round(blur * len(data)), replace=False)
-        task[moved] = (task[moved] + rng.integers(1, len(groups), len(moved))) % len(groups)
-    ends = np.cumsum(np.bincount(task, minlength=len(groups)))
-    return Stream(
-        data.take(np.lexsort((rng.random(len(data)), task))),
-        [
-            Task(int(end), [data.names[index] for index in group])
-            for end, group in zip(ends, groups, strict=True)
-        ],
-    )
+def _in_tasks(
+    members: list[np.ndarray], blur: float, rng: Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The samples' order and the tasks' ends. A share `blur` of them moves to other tasks."""
+    task, count = np.argmax(members, 0), len(members)
+    if count > 1:
+        moved = rng.choice(len(task), round(blur * len(task)), replace=False)
+        task[moved] = (task[moved] + rng.integers(1, count, len(moved))) % count
+    return np.lexsort((rng.random(len(task)), task)), np.cumsum(np.bincount(task, minlength=count))

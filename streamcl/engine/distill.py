@@ -98,6 +98,10 @@ class Distiller(Trainer):
                 )
         return sigmoid_distillation(logits, feed["targets"], taught, feed["old"])
 
+    def _price(self, depth: int, length: int) -> dict[str, int]:
+        price = super()._price(depth, length)
+        return price | {"teacher": min(price["teacher"], price["forward"])}
+
     def _varying_price(self) -> dict[str, int]:
         teacher_flops = self.prices[0]["forward"] if self.segments.closed else 0
         return super()._varying_price() | {"teacher": teacher_flops}

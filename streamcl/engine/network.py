@@ -1,4 +1,6 @@
-"""A backbone and a growing linear head, from uint8 images to logits."""
+"""A backbone and a growing linear head, from uint8 images or token ids to logits."""
+
+import math
 
 import numpy as np
 import torch
@@ -9,11 +11,18 @@ from torch.nn.functional import normalize
 from streamcl.backbones.catalog import Backbone
 from streamcl.backbones.folding import Folded
 from streamcl.backbones.trace import Trace, pool_features
+from streamcl.core.images import Shape, conform
 from streamcl.core.runtime import upload
+from streamcl.core.texts import trimmed
 from streamcl.heads.closed_form import LOGIT_SCALE
 
 #: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
 _SPARE_LOGIT = -1e9
+#: Pixels or tokens in one batch of predictions. On a CPU, larger ones fall out of the cache.
+BATCH_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}
+BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
+#: Texts are predicted in groups of one length, rounded up to this.
+LENGTH_STEP = 8
 
 
 class GrowingHead(nn.Module):
@@ -71,6 +80,10 @@ class CosineHead(GrowingHead):
 
 
 class Network(nn.Module):
+    sample_dtype = torch.uint8
+    #: Whether every batch has one shape, as CUDA graphs need.
+    fixed_shapes = True
+
     def __init__(self, backbone: Backbone, trace: Trace, device: torch.device, bf16: bool) -> None:
         super().__init__()
         self.device = device
@@ -114,6 +127,22 @@ class Network(nn.Module):
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             return pool_features(self.backbone(inputs), len(images)).float()
 
+    def trimmed(self, batch: Tensor) -> Tensor:
+        """The batch without the padding that none of its rows needs."""
+        return batch
+
+    def reduced(self, pixels: np.ndarray) -> np.ndarray:
+        """For prediction. As in the memory, Pillow reduces an image and the device enlarges it."""
+        if pixels.shape == self.input_shape:
+            return pixels
+        return conform(pixels, Shape(*pixels.shape).within(self.input_shape))
+
+    def prediction_rows(self) -> int:
+        return max(1, BATCH_PIXELS[self.device.type] // math.prod(self.input_shape[:2]))
+
+    def describe(self, shape: Shape) -> str:
+        return f"{shape} images"
+
     def folded(self) -> Folded:
         return Folded(self._foldable, torch.bfloat16 if self.bf16 else torch.float32)
 
@@ -127,3 +156,23 @@ class Network(nn.Module):
             x = x.expand(-1, self.input_shape.channels, -1, -1).clone(memory_format=self.layout)
         mean, std = self.normalisation
         return x.contiguous(memory_format=self.layout).sub_(mean).div_(std)
+
+
+class TextNetwork(Network):
+    sample_dtype = torch.int32
+    fixed_shapes = False
+
+    def trimmed(self, batch: Tensor) -> Tensor:
+        return trimmed(batch)
+
+    def reduced(self, pixels: np.ndarray) -> np.ndarray:
+        return trimmed(pixels[None], LENGTH_STEP)[0]
+
+    def prediction_rows(self) -> int:
+        return max(1, BATCH_TOKENS[self.device.type] // self.input_shape.height)
+
+    def describe(self, shape: Shape) -> str:
+        return f"texts of {self.input_shape.height} tokens"
+
+    def _prepare(self, images: Tensor) -> Tensor:
+        return images.flatten(1).long()

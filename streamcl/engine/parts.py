@@ -50,8 +50,8 @@ class Parts:
         parts = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
         return {name: part for name, part in parts.items() if part.arrays or part.class_arrays}
 
-    def memory(self, device: torch.device) -> Memory:
+    def memory(self, device: torch.device, dtype: torch.dtype) -> Memory:
         keepers = [part for part in vars(self).values() if isinstance(part, StorePart)]
         columns = {name: dtype for part in keepers for name, dtype in part.columns.items()}
         class_columns = [name for part in keepers for name in part.class_columns]
-        return Memory(self.admission, self.stream_rows, device, columns, class_columns)
+        return Memory(self.admission, self.stream_rows, device, columns, class_columns, dtype)

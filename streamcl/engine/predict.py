@@ -1,6 +1,5 @@
 """Predicting: images in batches, through a backbone with its batch norms folded."""
 
-import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -8,12 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.core.images import Shape, conform
 from streamcl.core.runtime import download, upload
 from streamcl.engine.base import Engine
-
-#: Pixels in one batch. On a CPU, larger batches fall out of the cache.
-BATCH_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}
 
 
 class Prediction:
@@ -26,11 +21,11 @@ class Prediction:
         # A network that also trains might cache an inference tensor, which autograd refuses.
         self.mode = torch.no_grad if network is engine.network else torch.inference_mode
         self.folded = network.folded()
-        self.rows = max(1, BATCH_PIXELS[network.device.type] // math.prod(network.input_shape[:2]))
+        self.rows = network.prediction_rows()
 
     def features(self, images: Iterable[np.ndarray]) -> Iterator[Tensor]:
         """A batch at a time, so that `images` may be longer than would fit in memory."""
-        remaining = map(self._reduced, images)
+        remaining = map(self.network.reduced, images)
         while batch := list(islice(remaining, self.rows)):
             yield self._features(batch)
 
@@ -38,13 +33,6 @@ class Prediction:
     def probabilities(self, features: Tensor) -> np.ndarray:
         """In float64, so that each row sums to 1 within 1e-9."""
         return download(self.engine.logits(features).double().softmax(1))
-
-    def _reduced(self, pixels: np.ndarray) -> np.ndarray:
-        """Images go the way that stored ones do: reduced by Pillow, enlarged on the device."""
-        limit = self.network.input_shape
-        if pixels.shape == limit:
-            return pixels
-        return conform(pixels, Shape(*pixels.shape).within(limit))
 
     def _features(self, images: list[np.ndarray]) -> Tensor:
         network = self.network

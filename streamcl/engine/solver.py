@@ -32,14 +32,11 @@ class _Progress(Part):
 class Solver(Engine):
     def __init__(self, network: Network, trace: Trace, head: ClosedForm) -> None:
         network.head = GrowingHead(head.width).to(network.device)
-        super().__init__(network, trace, Memory(None, WAITING_SLOTS, network.device, {}))
+        memory = Memory(None, WAITING_SLOTS, network.device, {}, dtype=network.sample_dtype)
+        super().__init__(network, trace, memory)
         self.head = head
         self.progress = _Progress()
-        self.sample_price = {
-            "forward": trace.forward_flops_of(1) + head.lift_flops(),
-            "statistics": head.observe_flops(),
-        }
-        self.sample_flops = sum(self.sample_price.values())
+        self.sample_flops = sum(self._sample_price(trace).values())
 
     @property
     def features_are_fixed(self) -> bool:
@@ -84,11 +81,18 @@ class Solver(Engine):
         """Rare classes go first, so a short budget cannot fall into step with the labels."""
         recent = self.memory.recent
         slot = waiting[self.head.counts[recent.labels[waiting]].argmin()]
-        ledger.pay_step(self.sample_price, len(self.trace.blocks))
-        features = self.network.features(recent.read(np.array([slot])), training=False)
+        sample = self.network.trimmed(recent.read(np.array([slot])))
+        ledger.pay_step(self._sample_price(self.trace.at(sample.shape[1])), len(self.trace.blocks))
+        features = self.network.features(sample, training=False)
         self.head.observe(self.head.lift(features)[0].double(), int(recent.labels[slot]))
         recent.column("learned")[slot] = True
         self.progress.unsolved_samples += 1
+
+    def _sample_price(self, trace: Trace) -> dict[str, int]:
+        return {
+            "forward": trace.forward_flops_of(1) + self.head.lift_flops(),
+            "statistics": self.head.observe_flops(),
+        }
 
     def _solve(self, ledger: Ledger) -> None:
         ledger.pay({"solves": self._solve_flops()})

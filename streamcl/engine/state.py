@@ -81,7 +81,7 @@ class LearnerState:
         """Refuse a demand that would leave the memory less than a batch of slots."""
         slots = self.least_slots or self.memory.window
         classes = f"{demand.classes} classes" if demand.classes > 1 else "the model"
-        purpose = f"{classes} and a batch of {slots} {demand.slot_shape} images"
+        purpose = f"{classes} and a batch of {slots} {self.network.describe(demand.slot_shape)}"
         self.ledger.require(self.least_nbytes(demand), purpose)
 
     def least_nbytes(self, demand: Demand) -> dict[str, int]:

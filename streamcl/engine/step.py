@@ -31,7 +31,7 @@ class Trainer(Engine):
     def __init__(
         self, network: Network, trace: Trace, parts: Parts, forced_depth: int | None
     ) -> None:
-        super().__init__(network, trace, parts.memory(network.device))
+        super().__init__(network, trace, parts.memory(network.device, network.sample_dtype))
         self.parts = parts
         self.forced_depth = forced_depth
         self.blocks = [[f"backbone.{name}" for name in block.parameters] for block in trace.blocks]
@@ -41,7 +41,7 @@ class Trainer(Engine):
         decay = parts.weight_average
         self.average = WeightAverage(network, trained, decay, parts.average_span) if decay else None
         self.shadows: dict[str, Shadow] = {"average": self.average} if self.average else {}
-        graphed = parts.cuda_graphs and network.device.type == "cuda"
+        graphed = parts.cuda_graphs and network.fixed_shapes and network.device.type == "cuda"
         self.graphs = Graphs(partial(CudaRecorder, network.device) if graphed else None)
         self._reprice()
 
@@ -66,7 +66,7 @@ class Trainer(Engine):
             feed = self._feed(batch, rng)
             forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
             depth = self._read_back(forward, drawn)
-            ledger.pay_step(self.prices[depth] | self._varying_price(), depth)
+            ledger.pay_step(self._price(depth, feed["images"].shape[1]), depth)
             self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
         if self.average:
             self.average.update()
@@ -140,7 +140,7 @@ class Trainer(Engine):
     def _feed(self, batch: Batch, rng: Generator) -> dict[str, Tensor]:
         device = self.network.device
         feed = {
-            "images": self.parts.augment(batch.images, rng),
+            "images": self.parts.augment(self.network.trimmed(batch.images), rng),
             "targets": batch.targets,
             "slots": batch.slots,
             "active": self._active(batch.targets),
@@ -232,6 +232,14 @@ class Trainer(Engine):
 
     def _rate_scale(self) -> float:
         return 1.0
+
+    def _price(self, depth: int, length: int) -> dict[str, int]:
+        """`prices` are for the longest texts, and a batch pays for its own `length`."""
+        price = self.prices[depth] | self._varying_price()
+        longest, real = self.trace, self.trace.at(length)
+        price["forward"] -= longest.forward_flops - real.forward_flops
+        price["backward"] -= longest.backward_by_depth[depth] - real.backward_by_depth[depth]
+        return price
 
     def _varying_price(self) -> dict[str, int]:
         return {"retrieval": self.parts.retriever.flops(self.memory.store, self.trace.rows)}

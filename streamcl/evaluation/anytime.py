@@ -26,7 +26,7 @@ class _Record:
     position: int = 0
     predictions: int = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
-    #: At each task's end, the number of right answers for each test class.
+    #: At each task's end, the number of right answers for each group of test samples.
     task_rows: list[list[int]] = field(default_factory=list)
     knowledge: list[dict[str, Any]] = field(default_factory=list)
     #: Predictions at the last knowledge point, and right answers at the last evaluation.
@@ -44,6 +44,7 @@ class AnytimeEvaluator:
         self.tasks = stream.tasks
         self.class_indices: dict[object, int] = {name: i for i, name in enumerate(test.names)}
         self.class_sizes = np.bincount(test.classes, minlength=len(test.names))
+        self.groups, self.members = self._grouped()
         self.class_first_seen = self._first_seen(stream.samples)
         self.curve_points = [*range(every, length, every), length]
         self.knowledge_points = set() if self.tasks else _spread(self.curve_points)
@@ -73,7 +74,8 @@ class AnytimeEvaluator:
         record.last_correct = np.bincount(
             self.test.classes[right], minlength=len(self.class_sizes)
         ).tolist()
-        record.task_rows += [record.last_correct for task in self.tasks if task.end == position]
+        by_group = np.bincount(self.groups[right], minlength=self.members.shape[1]).tolist()
+        record.task_rows += [by_group for task in self.tasks if task.end == position]
         if position in self.curve_points and seen.any():
             record.curve.append(
                 {
@@ -110,6 +112,17 @@ class AnytimeEvaluator:
     def state_dict(self) -> State:
         return asdict(self.record)
 
+    def _grouped(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each test sample's group, and tasks × groups. Tasks of a file may share classes."""
+        test = self.test
+        if test.tasks is not None and any(task.name is not None for task in self.tasks):
+            names, groups = np.unique(test.tasks, return_inverse=True)
+            if not {task.name for task in self.tasks} & set(names):
+                raise DataError(f"no test task is in the stream: {', '.join(names):.200}")
+            return groups, np.array([names == task.name for task in self.tasks])
+        members = [[name in task.labels for name in test.names] for task in self.tasks]
+        return test.classes, np.array(members, bool).reshape(len(self.tasks), len(test.names))
+
     def _first_seen(self, samples: Dataset) -> np.ndarray:
         """For each test class, the number of samples after which it counts as seen."""
         first_seen = np.full(len(self.test.names), np.inf)
@@ -142,17 +155,17 @@ class AnytimeEvaluator:
         return summary
 
     def _task_summary(self) -> dict[str, Any]:
-        members = np.array(
-            [[name in task.labels for name in self.test.names] for task in self.tasks]
-        )
-        sizes = members @ self.class_sizes
+        members = self.members
+        sizes = members @ np.bincount(self.groups, minlength=members.shape[1])
         tested = np.flatnonzero(sizes)  # a task with no test sample has no row or column
         matrix = np.array(self.record.task_rows)[tested] @ members[tested].T / sizes[tested]
         formulas = (metrics.forgetting, metrics.backward_transfer, metrics.forward_transfer)
         return {
             "ends": [self.tasks[index].end for index in tested],
             "labels": [self.tasks[index].labels for index in tested],
+            "names": [self.tasks[index].name for index in tested],
             "accuracy_matrix": matrix.tolist(),
+            "average_accuracy": float(matrix[-1].mean()),
             **{f.__name__: f(matrix) if len(matrix) > 1 else None for f in formulas},
             "undefined": None if len(matrix) > 1 else "there is only one task",
         }

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from streamcl.data.dataset import Dataset
 from streamcl.engine.predict import Prediction
-from streamcl.learner import Learner, prediction
+from streamcl.learner import Learner, checked, prediction
 
 #: Test images are kept decoded up to this many bytes; the rest are decoded each time.
 DECODED_NBYTES = 256 * 2**20
@@ -28,27 +28,28 @@ class Examiner:
         if current is None:
             raise ValueError("the learner has learned nothing yet")
         if current.engine.features_are_fixed:
-            batches = iter(self._fixed_features(current, asked).split(4096))
+            batches = iter(self._fixed_features(learner, current, asked).split(4096))
         else:
-            batches = current.features(map(self._image, asked.tolist()))
+            batches = current.features(self._decode(learner, index) for index in asked.tolist())
         found = (current.probabilities(features).argmax(1) for features in batches)
         return np.concatenate([np.zeros(0, np.int64), *found])
 
-    def _image(self, index: int) -> np.ndarray:
+    def _decode(self, learner: Learner, index: int) -> np.ndarray:
         if index in self._decoded:
             return self._decoded[index]
-        pixels = self.test.image(index)
+        pixels = checked(learner, self.test.sample(index))
         if self._decoded_nbytes + pixels.nbytes <= DECODED_NBYTES:
             self._decoded[index] = pixels
             self._decoded_nbytes += pixels.nbytes
         return pixels
 
-    def _fixed_features(self, current: Prediction, asked: np.ndarray) -> Tensor:
+    def _fixed_features(self, learner: Learner, current: Prediction, asked: np.ndarray) -> Tensor:
         if self._features is None:
             shape = len(self.test), current.engine.trace.feature_width
             self._features = torch.empty(shape, device=current.network.device)
         missing = asked[~self._embedded[asked]]
-        for features in current.features(map(self.test.image, missing.tolist())):
+        samples = (checked(learner, self.test.sample(index)) for index in missing.tolist())
+        for features in current.features(samples):
             done, missing = np.split(missing, [len(features)])
             self._features[done] = features
             self._embedded[done] = True

@@ -53,11 +53,12 @@ class Memory:
         device: torch.device,
         columns: Columns,
         class_columns: Collection[str] = (),
+        dtype: torch.dtype = torch.uint8,
     ) -> None:
         self.admission = admission
         self.window = window
-        self.store = Store(columns, device, class_columns)
-        self.recent = Store({"stored_at": np.int32, "learned": np.bool_}, device)
+        self.store = Store(columns, device, class_columns, dtype)
+        self.recent = Store({"stored_at": np.int32, "learned": np.bool_}, device, (), dtype)
 
     def tables(self) -> dict[str, Store]:
         return {"store": self.store} | ({"recent": self.recent} if self.window else {})
@@ -105,9 +106,10 @@ class Memory:
             recent.reallocate(self.window, shape, np.arange(recent.size))
 
     def nbytes_by_item(self, slots: int, shape: Shape, class_rows: int) -> dict[str, int]:
+        sample_nbytes = math.prod(shape) * self.store.images.itemsize
         return {
-            "samples": slots * math.prod(shape),
-            "recent_samples": self.window * math.prod(shape),
+            "samples": slots * sample_nbytes,
+            "recent_samples": self.window * sample_nbytes,
             "slot_metadata": slots * self.store.metadata_nbytes_per_slot
             + self.window * self.recent.metadata_nbytes_per_slot,
             "logits": slots * class_rows * self.store.nbytes_per_slot_and_class,

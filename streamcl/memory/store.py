@@ -1,4 +1,4 @@
-"""Preallocated slots of uint8 images on the learner's device, with numbers for each slot."""
+"""Preallocated slots of pixels or token ids on the learner's device, with numbers for each slot."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
@@ -37,13 +37,17 @@ class Store(Part):
     class_arrays = ("class_sizes",)
 
     def __init__(
-        self, columns: Columns, device: torch.device, class_columns: Collection[str] = ()
+        self,
+        columns: Columns,
+        device: torch.device,
+        class_columns: Collection[str] = (),
+        sample_dtype: torch.dtype = torch.uint8,
     ) -> None:
         self.device = device
         self.size = 0
         self.arrivals = np.zeros((), np.int64)
         self.class_sizes = np.zeros(0, np.int32)
-        self._hold(torch.empty((0, 1, 1, 1), dtype=torch.uint8, device=device))
+        self._hold(torch.empty((0, 1, 1, 1), dtype=sample_dtype, device=device))
         self.columns: dict[str, Any] = {"label": np.zeros(0, np.int32)}
         for name, dtype in columns.items():
             if isinstance(dtype, torch.dtype):
