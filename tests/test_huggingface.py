@@ -74,7 +74,7 @@ def test_what_cannot_be_loaded_is_explained(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="cannot load hf:"):
         streamcl.create(backbone=f"hf:{tmp_path}")
     transformers.BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="bert model is not an image encoder"):
+    with pytest.raises(ValueError, match="bert model has no tokenizer"):
         streamcl.create(backbone=f"hf:{tmp_path}")
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ValueError, match=r"pip install 'streamcl\[hf\]'"):

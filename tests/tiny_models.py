@@ -1,0 +1,62 @@
+"""Tiny, randomly initialised transformers, with attention layers to adapt."""
+
+import timm
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import streamcl
+
+WORDS = "[PAD] [UNK] red green blue one two three cat dog fox and the of".split()
+TOPICS = {"colour": WORDS[2:5], "number": WORDS[5:8], "animal": WORDS[8:11]}
+TEXT_CONFIGS = {
+    "distilbert": {"dim": 16, "hidden_dim": 32, "n_layers": 2, "n_heads": 2},
+    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2},
+    "llama": {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+    },
+}
+
+
+def tiny_vit():
+    """Three blocks, each with a fused `qkv`."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return timm.models.VisionTransformer(
+            8, 4, num_classes=0, embed_dim=24, depth=3, num_heads=2
+        )
+
+
+def adapting(method, rate=0.25, device="cpu", freeze_depth=None, **settings):
+    return streamcl.create(
+        method,
+        backbone=tiny_vit(),
+        budget=streamcl.Budget(updates_per_sample=rate, memory="2MiB"),
+        image_size=8,
+        freeze_depth=freeze_depth,
+        seed=1,
+        device=device,
+        settings={"rank": 2, "learning_rate": 0.01, "segment_samples": 20, "precision": "fp32"}
+        | settings,
+    )
+
+
+def save_text_model(kind, folder):
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(WORDS), **TEXT_CONFIGS[kind])
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def texts(count, rng, longest=6):
+    """Each text's words are of its topic."""
+    labels = rng.choice(list(TOPICS), count).tolist()
+    return [(" ".join(rng.choice(TOPICS[y], rng.integers(2, longest + 1))), y) for y in labels]
