@@ -13,6 +13,7 @@ from studies import STUDIES
 
 FORMAT_VERSION = 1
 KEPT = ("a_auc", "a_last", "steps", "flops", "peak_nbytes", "memory_slots", "train_seconds")
+KEPT_OF_TASKS = ("average_accuracy", "backward_transfer", "accuracy_matrix")
 
 
 def run(options: str, seed: int, data: Path | None, out: Path) -> dict:
@@ -36,6 +37,7 @@ def run(options: str, seed: int, data: Path | None, out: Path) -> dict:
         "seed": seed,
         **{name: result[name] for name in KEPT},
         "frozen_steps": result["steps"] - result["steps_by_freeze_depth"].get("0", 0),
+        **{name: (result.get("tasks") or {}).get(name) for name in KEPT_OF_TASKS},
         "stream_hash": result["stream_hash"][:16],
         "torch": result["versions"]["torch"],
         "cpu": "{cpu}, {cpu_instructions}".format(**result["hardware"]),
@@ -76,6 +78,20 @@ def print_study(records: list[dict]) -> None:
     print_table([*header, "TFLOPs", "MiB", "Slots", "Seconds"], rows)
 
 
+def print_tasks(records: list[dict]) -> None:
+    rows = [
+        [
+            *(record["case"], record["seed"]),
+            percent([record["average_accuracy"]]),
+            percent([record["backward_transfer"]], "+"),
+        ]
+        for record in records
+        if record["backward_transfer"] is not None
+    ]
+    if rows:
+        print_table(["Case", "Seed", "Average accuracy", "Backward transfer"], rows)
+
+
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("study", choices=STUDIES)
@@ -95,6 +111,7 @@ def main() -> None:
     lines = (json.dumps({"format_version": FORMAT_VERSION} | record) + "\n" for record in records)
     (RESULTS / f"{arguments.study}.{data_name(arguments.data)}.jsonl").write_text("".join(lines))
     print_study(records)
+    print_tasks(records)
 
 
 if __name__ == "__main__":

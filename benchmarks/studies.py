@@ -109,6 +109,20 @@ def pretrained() -> dict[str, Case]:
     }
 
 
+def adapters() -> dict[str, Case]:
+    """The whole design on cifar100-small, beside one LoRA with its replay, and frozen features."""
+    base = (
+        "--backbone hf:facebook/dinov2-small --image-size 112 --stream gaussian "
+        "--flops-per-sample 20G --memory 256MiB --eval-every 2500"
+    )
+    one = "--method seq-lora --set replay=sar --set weight_average=0.98"
+    return {
+        "tree-sar": Case(f"{base} --method tree-sar"),
+        "one LoRA": Case(f"{base} {one}"),
+        "slda": Case(f"{base} --method slda"),
+    }
+
+
 def _validated(base: str, changes: dict[str, str]) -> dict[str, Case]:
     return {
         name: Case(f"{base} {change} {VALIDATION}", VALIDATION_SEEDS)
@@ -172,6 +186,6 @@ STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
-        *(tune_default, tune_baselines, tune_sar),
+        *(adapters, tune_default, tune_baselines, tune_sar),
     )
 }

@@ -56,16 +56,15 @@ def test_o_loras_penalty_is_nothing_at_first_and_then_the_absolute_overlap():
 
 
 def test_o_lora_without_its_penalty_is_inc_lora():
-    plain, off, on = (
-        feed(adapting(method, 1, **settings), STREAM[:12] * 2)._state.network.head.weight
-        for method, settings in (
-            ("inc-lora", {"segment_samples": 99}),
-            ("o-lora", {"segment_samples": 99}),
-            ("o-lora", {"segment_samples": 12}),
-        )
-    )
-    assert torch.equal(plain, off)
-    assert not torch.equal(plain, on)
+    def head(method, **settings):
+        learner = adapting(method, 1, **settings)
+        learner._state.ledger.allowance += 10**5  # for the boundaries, so that no update waits
+        state = feed(learner, STREAM[:50])._state
+        assert state.engine.adapter.closed == 2
+        return state.network.head.weight
+
+    assert torch.equal(head("o-lora", penalty=0), head("inc-lora"))
+    assert not torch.equal(head("o-lora"), head("inc-lora"))
 
 
 def test_lb_cls_penalty_has_autograds_gradient():
