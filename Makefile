@@ -20,7 +20,7 @@ gpu:
 	$(if $(DATA),,$(error give CIFAR-10's folder, as in: make gpu DATA=PATH))
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	$(PYTHON) -m pytest -q -m gpu
-	$(PYTHON) benchmarks/speed.py --device cuda --data "$(DATA)" --only update stream evaluation scale
+	$(PYTHON) benchmarks/speed.py --device cuda --data "$(DATA)" --only update stream evaluation scale tree
 
 install: .venv/installed
 

@@ -76,6 +76,17 @@ def scale(bench: Bench) -> None:
     report(take_turns(contenders, 20), pairs)
 
 
+def tree(bench: Bench) -> None:
+    """One update of ViT-Tiny's adapters at 112 pixels, batch 16, by stored segments."""
+    starts = {"`seq-lora`": partial(workloads.adapter_updates, bench, "seq-lora", 0)}
+    for count in (10, 50):
+        start = partial(workloads.adapter_updates, bench, "tree-lora", count)
+        starts[f"`tree-lora`, {count} segments"] = start
+    timings = take_turns({name: Contender(start, 3, 3) for name, start in starts.items()}, 20)
+    plain, *trees = starts
+    report(timings, [(name, plain) for name in trees])
+
+
 def endurance(bench: Bench) -> None:
     """`default` on 500,000 samples, by the 100. A twin replays the second tenth beside the last."""
     start, tenth = partial(workloads.stream, bench, SAMPLES_PER_UNIT), 50_000 // SAMPLES_PER_UNIT
@@ -111,7 +122,7 @@ def report(timings: dict[str, Timing], pairs: list[tuple[str, str]]) -> None:
     print_table(["Time of", "Over", "Median", "Quartiles"], rows)
 
 
-COMPARISONS = {run.__name__: run for run in (update, stream, evaluation, scale, endurance)}
+COMPARISONS = {run.__name__: run for run in (update, stream, evaluation, scale, tree, endurance)}
 
 
 def main() -> None:

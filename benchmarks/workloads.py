@@ -102,6 +102,22 @@ def at_scale(bench: Bench, method: str, backbone: str, slots: int, classes: int)
     return _by_update(learner, arrivals)
 
 
+def adapter_updates(bench: Bench, method: str, segments: int) -> Work:
+    """Updates inside one segment, after `segments` have been stored. The weights are random."""
+    learner = streamcl.create(
+        method,
+        backbone="timm:vit_tiny_patch16_224",
+        image_size=112,
+        device=bench.device,
+        settings={"segment_samples": 10**9} | ({"kept_segments": segments} if segments else {}),
+    )
+    arrivals, adapter = bench.arrivals(), learner._state.engine.adapter
+    while segments and not adapter.stored.all():
+        for image, label in islice(arrivals, learner.samples_until_update):
+            learner.learn_one(image, label, task=learner.usage.steps)
+    return _by_update(learner, arrivals)
+
+
 def _learn_without_updates(
     learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]], samples: int
 ) -> None:

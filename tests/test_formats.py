@@ -5,10 +5,12 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
 from helpers import feed, samples, tiny_network
+from tiny_models import texts
 
 import streamcl
 from streamcl.backbones.builtin import BUILT_IN
@@ -16,6 +18,7 @@ from streamcl.checkpoint import read_checkpoint
 from streamcl.command.cli import main
 
 FIXTURES = Path(__file__).with_name("fixtures")
+IMAGE = samples(1)[0][0]
 
 
 def assert_holds(whole, saved, path=""):
@@ -40,9 +43,10 @@ def test_a_stored_learner_opens_whole_and_goes_on(name, tmp_path):
     learner.save(tmp_path / "again")
     assert_holds(read_checkpoint(tmp_path / "again"), saved)
     assert_holds(json.loads(json.dumps(asdict(learner.usage))), expected["usage"])
-    probabilities = learner.predict_proba_one(samples(1)[0][0])
+    stream = texts(20, np.random.default_rng(0)) if name.startswith("text") else samples(20)
+    probabilities = learner.predict_proba_one(stream[0][0] if name.startswith("text") else IMAGE)
     assert probabilities == pytest.approx(expected["probabilities"], abs=1e-5)
-    assert feed(learner, samples(20)).usage.steps > expected["usage"]["steps"]
+    assert feed(learner, stream).usage.steps > expected["usage"]["steps"]
 
 
 def test_a_version_1_learner_keeps_a_mean_gradient_for_every_class():

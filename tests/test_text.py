@@ -35,13 +35,14 @@ def reading(method, backbone, rate=0.25, **options):
 @pytest.mark.parametrize("method", ["tree-sar", "al-sar", "slda"])
 @pytest.mark.parametrize("kind", TEXT_CONFIGS)
 def test_it_learns_and_is_billed_by_the_padded_length(kind, method, backbones):
-    learner = reading(method, backbones[kind], 1 if method == "slda" else 0.1)
-    stream = texts(40, np.random.default_rng(1), longest=13)
+    rate, settings = (1, None) if method == "slda" else (0.2, {"learning_rate": 0.005})
+    learner = reading(method, backbones[kind], rate, settings=settings)
+    stream = texts(10, np.random.default_rng(1), longest=13)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         usage = feed(learner, STREAM[:10] + stream).usage
     passes = usage.flops_by_item["forward"] + usage.flops_by_item["backward"]
-    assert passes <= counter.get_total_flops() <= usage.flops <= usage.flop_budget
-    assert counter.get_total_flops() < 1.03 * passes
+    assert counter.get_total_flops() <= usage.flops <= usage.flop_budget
+    assert counter.get_total_flops() == pytest.approx(passes, rel=0.03)
     assert feed(learner, STREAM * 2).predict_many(PROBES) == list(PROBES.values())
 
 

@@ -59,8 +59,9 @@ def _find_splits(path: Path, label_column: str | None) -> Readers:
         return {"train": partial(read, [path], label_column)}
     files = sorted(file for file in path.rglob("*") if not is_hidden(file.relative_to(path)))
     read, shards = read_parquet, _with_suffix(files, [".parquet"])
-    # Folders of images often have a metadata.jsonl beside them.
-    if not shards and not _with_suffix(files, IMAGE_SUFFIXES, outside=path):
+    # Folders of images often have a metadata.jsonl beside them, and texts an earlier run's plot.
+    no_classes = {path, *(file.parent for file in _with_suffix(files, [".safetensors"]))}
+    if not shards and all(f.parent in no_classes for f in _with_suffix(files, IMAGE_SUFFIXES)):
         read, shards = read_jsonl, _with_suffix(files, JSONL_SUFFIXES)
     if shards:
         groups = _group_shards(path, shards)
@@ -73,10 +74,8 @@ def _find_splits(path: Path, label_column: str | None) -> Readers:
     return {split: partial(read_class_folders, folders[split]) for split in folders if split}
 
 
-def _with_suffix(
-    files: list[Path], suffixes: Collection[str], outside: Path | None = None
-) -> list[Path]:
-    return [file for file in files if file.suffix.lower() in suffixes and file.parent != outside]
+def _with_suffix(files: list[Path], suffixes: Collection[str]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in suffixes]
 
 
 def _refuse_folders_that_are_no_classes(path: Path) -> None:
