@@ -11,6 +11,11 @@ TINY = "--budget cifar10-tiny --eval-every 2500"
 #: The default's optimizer and batch, which serve the baselines better than their own.
 TUNED = "--set batch_size=auto --set muon_rate=0.03 --set learning_rate=0.003"
 AVERAGED = f"{TUNED} --set weight_average=0.995 --set average_span=0.2"
+#: One pass over 40% of the texts, each cut short, so that a run takes minutes on a CPU.
+TEXT = (
+    "--backbone hf:google-t5/t5-small --stream tasks --limit 2400 --max-tokens 32 "
+    "--eval-every 2400 --updates-per-sample 1/8 --set batch_size=8 --set learning_rate=0.001"
+)
 BASELINES = (
     "al-sar",
     "sar",
@@ -123,6 +128,19 @@ def adapters() -> dict[str, Case]:
     }
 
 
+def text() -> dict[str, Case]:
+    """text4's tasks one after another, with no replay."""
+    first, second = "dbpedia,amazon,yelp,agnews", "yelp,agnews,amazon,dbpedia"
+    names = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora")
+    return {
+        **{m: Case(f"{TEXT} --method {m} --task-order {first}") for m in names},
+        **{
+            f"{m}, second order": Case(f"{TEXT} --method {m} --task-order {second}")
+            for m in ("o-lora", "lb-cl")
+        },
+    }
+
+
 def _validated(base: str, changes: dict[str, str]) -> dict[str, Case]:
     return {
         name: Case(f"{base} {change} {VALIDATION}", VALIDATION_SEEDS)
@@ -186,6 +204,6 @@ STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
-        *(adapters, tune_default, tune_baselines, tune_sar),
+        *(adapters, text, tune_default, tune_baselines, tune_sar),
     )
 }

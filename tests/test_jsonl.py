@@ -29,6 +29,7 @@ def read(tmp_path, content, label_column=None):
         CLEAN.replace("\n", "\r\n"),
         "\n" + CLEAN.replace("\n", "\n \n"),
         CLEAN.replace('"text"', '" Text"').replace("label", "LABEL").replace("task", "Task"),
+        CLEAN.replace('"x"', '"X "'),
         CLEAN.replace("2}", '2.0, "id": [7]}').replace("é", "\\u00e9"),
     ],
 )

@@ -39,7 +39,7 @@ def read_jsonl(paths: Sequence[Path], label_column: str | None) -> Dataset:
                 cell_label(row[find_label_column(place, list(row), label_column, [])], place)
             )
             if task is not None:
-                tasks.append(str(cell_label(task, place, "task")))
+                tasks.append(str(cell_label(task, place, "task")).strip().casefold())
             if len(tasks) not in (0, len(texts)):
                 raise DataError(f"{place}: either every line has a task, or none has")
     if not texts:

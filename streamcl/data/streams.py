@@ -94,9 +94,7 @@ def _task_names(data: Dataset, kind: str, order: str | None) -> list[str]:
         raise ValueError(
             "--task-order needs data with a task column, and --stream tasks, disjoint or blurry"
         )
-    spellings = {name.strip().casefold(): name for name in names} | {name: name for name in names}
-    parts = filter(None, map(str.strip, order.split(",")))
-    chosen = [spellings.get(part) or spellings.get(part.casefold(), part) for part in parts]
+    chosen = list(filter(None, map(str.strip, order.casefold().split(","))))
     if sorted(chosen) != sorted(names):
         raise ValueError(f"--task-order must name each of these once: {', '.join(names)}")
     return chosen
