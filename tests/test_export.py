@@ -59,12 +59,12 @@ def test_a_text_model_by_the_command(model_type, kind, tmp_path):
     feed(learner, texts(100, np.random.default_rng(0))).save(saved)
     outcome = CliRunner().invoke(main, ["export", str(saved), str(out), "--format", kind])
     assert outcome.exit_code == 0, outcome.output
-    model = transformers.AutoModel.from_pretrained(source if kind == "peft" else out)
+    loader = transformers.T5EncoderModel if model_type == "t5" else transformers.AutoModel
+    model = loader.from_pretrained(source if kind == "peft" else out)
     if kind == "peft":
         model = peft.PeftModel.from_pretrained(model, out)
     ids = torch.tensor([Tokenizer.from_file(str(out / "tokenizer.json")).encode("red cat").ids])
-    start = {"decoder_input_ids": torch.tensor([[0]])} if model_type == "t5" else {}
-    features = model(input_ids=ids, **start).last_hidden_state.mean(1)
+    features = model(input_ids=ids).last_hidden_state.mean(1)
     assert_same_answers(learner, "red cat", features, out)
 
 

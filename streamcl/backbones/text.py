@@ -13,6 +13,8 @@ class TextEncoder(nn.Module):
         super().__init__()
         self.model = model.train()
         model.config.use_cache = False
+        if model.config.is_encoder_decoder:
+            model.decoder = None  # With no prompt, its state is almost the same for every text.
 
     def block_of(self, weight: str) -> str:
         """A numbered layer, or else the model's own part, such as its embeddings."""
@@ -22,14 +24,9 @@ class TextEncoder(nn.Module):
         return ".".join(weight.split(".")[: 3 if self.model.config.is_encoder_decoder else 2])
 
     def forward(self, ids: Tensor) -> Tensor:
-        """The decoder's first state or, where there is none, the mean over the real tokens."""
+        """The mean over the real tokens."""
         config, real = self.model.config, ids != PADDING
         ids = ids.where(real, getattr(config, "pad_token_id", None) or 0)
-        options = {}
-        if config.is_encoder_decoder:
-            start = getattr(config, "decoder_start_token_id", None) or 0
-            options["decoder_input_ids"] = ids.new_full((len(ids), 1), start)
-        hidden = self.model(input_ids=ids, attention_mask=real.long(), **options).last_hidden_state
-        if config.is_encoder_decoder:
-            return hidden[:, 0]
+        encoder = self.model.encoder if config.is_encoder_decoder else self.model
+        hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return (hidden.float() * real[..., None]).sum(1) / real.sum(1, keepdim=True)
