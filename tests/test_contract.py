@@ -2,6 +2,7 @@
 
 import io
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -33,6 +34,11 @@ IMAGES = [image for image, _ in STREAM]
 GOOD = IMAGES[0]
 
 
+@cache
+def unbroken(method):
+    return state_of(feed(make(method), STREAM))
+
+
 def test_it_learns(method):
     learner = make(method, budget=streamcl.Budget(updates_per_sample=1))
     feed(learner, samples(100) * 3)
@@ -41,7 +47,7 @@ def test_it_learns(method):
 
 
 def test_the_seed_alone_decides_the_result(method):
-    first = state_of(feed(make(method), STREAM))
+    first = unbroken(method)
     torch.manual_seed(99)
     assert state_of(feed(make(method), STREAM)) == first
     backbone = backbone_for(method, "compact:4")
@@ -68,7 +74,7 @@ def test_global_generators_are_left_alone(method):
 def test_resuming_equals_an_unbroken_run(method, stop, tmp_path):
     feed(make(method), STREAM[:stop]).save(tmp_path / "saved")
     resumed = streamcl.load(tmp_path / "saved", backbone=tiny_network(), device="cpu")
-    assert state_of(feed(resumed, STREAM[stop:])) == state_of(feed(make(method), STREAM))
+    assert state_of(feed(resumed, STREAM[stop:])) == unbroken(method)
 
 
 def test_prediction_changes_nothing(method):
@@ -79,7 +85,7 @@ def test_prediction_changes_nothing(method):
         asked.predict_many(IMAGES[:3])
         assert asked.usage == usage
         asked.learn_one(image, label)
-    assert state_of(asked) == state_of(feed(make(method), STREAM))
+    assert state_of(asked) == unbroken(method)
 
 
 def test_predictions_hold_until_the_announced_update(method):
@@ -112,7 +118,7 @@ def test_learn_many_equals_a_loop(method):
     learner = make(method)
     for part in (STREAM[:70], STREAM[70:]):
         learner.learn_many(np.stack([x for x, _ in part]), np.array([y for _, y in part]))
-    assert state_of(learner) == state_of(feed(make(method), STREAM))
+    assert state_of(learner) == unbroken(method)
 
 
 def tensor_nbytes(root):

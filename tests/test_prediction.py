@@ -15,7 +15,7 @@ from streamcl.backbones.folding import Folded
 from streamcl.backbones.layers import Gelu, HalvingMaxPool, MeanPool
 from streamcl.backbones.trace import trace_backbone
 from streamcl.data.dataset import Dataset
-from streamcl.engine import predict
+from streamcl.engine import network
 from streamcl.evaluation.examiner import Examiner
 
 
@@ -86,7 +86,7 @@ def test_the_faster_layers_equal_the_stock_ones(ours, stock, size):
 
 @pytest.mark.usefixtures("fp32")
 def test_batches_of_mixed_shapes_keep_their_order(monkeypatch):
-    monkeypatch.setitem(predict.BATCH_PIXELS, "cpu", 5 * 8 * 8)
+    monkeypatch.setitem(network.BATCH_PIXELS, "cpu", 5 * 8 * 8)
     learner = feed(make(budget=Budget(updates_per_sample=1)), samples(100) * 2)
     rng = np.random.default_rng(0)
     images = [image_of(index % 4, rng, side) for index, side in enumerate((8, 4, 20) * 12)]
@@ -114,7 +114,7 @@ def test_a_tensor_cached_while_predicting_can_be_trained_with():
 
 
 class CountedImages(Dataset):
-    def image(self, index):
+    def sample(self, index):
         self.source.append(index)
         return samples(len(self))[index][0]
 

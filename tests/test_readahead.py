@@ -20,7 +20,7 @@ class Numbered:
     def __len__(self):
         return self.count
 
-    def image(self, index):
+    def sample(self, index):
         self.readers.append(threading.current_thread())
         if index in self.unreadable:
             raise DataError(f"row {index}")
