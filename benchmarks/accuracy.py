@@ -16,11 +16,14 @@ KEPT = ("a_auc", "a_last", "steps", "flops", "peak_nbytes", "memory_slots", "tra
 KEPT_OF_TASKS = ("average_accuracy", "backward_transfer", "accuracy_matrix")
 
 
-def run(options: str, seed: int, data: Path | None, out: Path) -> dict:
+def whole(options: str, seed: int) -> str:
+    return " ".join(f"{options} --seed {seed} --no-prequential".split())
+
+
+def finished(options: str, seed: int, data: list[Path], prefix: Path) -> dict:
     """Run or resume on one thread. Studies that share a run share its folder."""
-    options = " ".join(f"{options} --seed {seed} --no-prequential".split())
-    key = hashlib.sha256(options.encode()).hexdigest()[:10]
-    folder = out / f"{data_name(data)}-{key}"
+    options = whole(options, seed)
+    folder = Path(f"{prefix}-{hashlib.sha256(options.encode()).hexdigest()[:10]}")
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "result.json").exists():
         with (folder / "log.txt").open("a") as log:
@@ -28,9 +31,13 @@ def run(options: str, seed: int, data: Path | None, out: Path) -> dict:
             subprocess.run(
                 program, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=log, check=True
             )
-    result = json.loads((folder / "result.json").read_text())
+    return json.loads((folder / "result.json").read_text())
+
+
+def run(options: str, seed: int, data: Path | None, out: Path) -> dict:
+    result = finished(options, seed, [data] if data else [], out / data_name(data))
     return {
-        "options": options,
+        "options": whole(options, seed),
         "method": result["learner"]["recipe"],
         "backbone": result["learner"]["backbone"],
         "stream": result["settings"]["stream"],

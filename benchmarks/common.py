@@ -16,8 +16,8 @@ def parser(description: str) -> argparse.ArgumentParser:
     return arguments
 
 
-def command(data: Path | None, options: str, out: Path) -> list[str]:
-    source = [f"--data={data}"] if data else []
+def command(data: list[Path], options: str, out: Path) -> list[str]:
+    source = [f"--data={path}" for path in data]
     return [sys.executable, "-m", "streamcl", "run", *source, f"--out={out}", *options.split()]
 
 

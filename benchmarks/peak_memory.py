@@ -24,7 +24,9 @@ def main() -> None:
     options.add_argument("--out", type=Path, default=Path("runs/peak-memory"))
     arguments = options.parse_args()
     bare = peak_mebibytes([sys.executable, "-c", IMPORTS])
-    whole = peak_mebibytes(command(arguments.data, f"{AL_SAR} --seed 1 --overwrite", arguments.out))
+    whole = peak_mebibytes(
+        command([arguments.data], f"{AL_SAR} --seed 1 --overwrite", arguments.out)
+    )
     rows = [
         [f"`{IMPORTS}`", round(bare)],
         ["The run", round(whole)],

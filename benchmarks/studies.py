@@ -11,10 +11,10 @@ TINY = "--budget cifar10-tiny --eval-every 2500"
 #: The default's optimizer and batch, which serve the baselines better than their own.
 TUNED = "--set batch_size=auto --set muon_rate=0.03 --set learning_rate=0.003"
 AVERAGED = f"{TUNED} --set weight_average=0.995 --set average_span=0.2"
-#: One pass over 40% of the texts, each cut short, so that a run takes minutes on a CPU.
+#: One pass. Texts are cut short, so that a run takes minutes on a CPU.
 TEXT = (
-    "--backbone hf:google-t5/t5-small --stream tasks --limit 2400 --max-tokens 32 "
-    "--eval-every 2400 --updates-per-sample 1/8 --set batch_size=8 --set learning_rate=0.001"
+    "--backbone hf:google-t5/t5-small --stream tasks --max-tokens 32 --eval-every 6000 "
+    "--updates-per-sample 1/8 --set batch_size=8 --set learning_rate=0.001"
 )
 BASELINES = (
     "al-sar",
@@ -200,10 +200,20 @@ def tune_sar() -> dict[str, Case]:
     return _validated(base, changes)
 
 
+def tune_tree() -> dict[str, Case]:
+    """The tree's penalty, on 2,400 of text4's training texts."""
+    base = f"{TEXT} --limit 2400 --holdout 0.1"
+    changes = {
+        "seq-lora": "--method seq-lora",
+        **{f"penalty {x}": f"--method tree-lora --set penalty={x}" for x in (1, 10, 100)},
+    }
+    return {name: Case(f"{base} {change}", VALIDATION_SEEDS) for name, change in changes.items()}
+
+
 STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
-        *(adapters, text, tune_default, tune_baselines, tune_sar),
+        *(adapters, text, tune_default, tune_baselines, tune_sar, tune_tree),
     )
 }

@@ -19,11 +19,14 @@ from streamcl.core.runtime import keep_freed_memory, uses_bf16
 from streamcl.engine.adapt import AdapterTrainer
 from streamcl.engine.base import Engine
 from streamcl.engine.distill import Distiller
+from streamcl.engine.grow import Grower
+from streamcl.engine.grow_state import GrowingState
 from streamcl.engine.network import Network, TextNetwork
 from streamcl.engine.refit import Refitter
 from streamcl.engine.solver import Solver
 from streamcl.engine.state import Demand, LearnerState
 from streamcl.engine.step import Trainer
+from streamcl.growth.placement import with_experts
 from streamcl.heads.closed_form import ClosedForm
 from streamcl.planning import (
     AUTO,
@@ -33,7 +36,13 @@ from streamcl.planning import (
     pays_for_adapters,
 )
 from streamcl.recipes import ADAPTER_DEFAULT, RECIPES, Model
-from streamcl.settings import AdapterSettings, KeepingSettings, Settings, StepSettings
+from streamcl.settings import (
+    AdapterSettings,
+    GrowthSettings,
+    KeepingSettings,
+    Settings,
+    StepSettings,
+)
 
 MAX_INPUT_SIDE = 1024
 #: Stands for `auto` until the input's size is known.
@@ -89,6 +98,10 @@ class Blueprint:
 
     def trainable(self, backbone: Backbone) -> Backbone:
         """With its adapters, if the recipe has any."""
+        if isinstance(self.settings, GrowthSettings):
+            if backbone.reader:
+                raise ValueError(f"artihippo takes images, and {self.backbone} takes text")
+            return replace(backbone, module=with_experts(backbone.module, self.settings.placement))
         if not isinstance(self.settings, AdapterSettings):
             return backbone
         return replace(backbone, module=adapted(backbone.module, self.settings.form))
@@ -108,7 +121,8 @@ class Blueprint:
         kind = TextNetwork if backbone.reader else Network
         network = kind(backbone, trace, device, uses_bf16(self.settings.precision, device))
         engine = self._engine(network, Model(backbone.module, trace, rng))
-        state = LearnerState(engine, Ledger(self.budget), rng)
+        state_kind = GrowingState if isinstance(engine, Grower) else LearnerState
+        state = state_kind(engine, Ledger(self.budget), rng)
         state.ledger.size_auto_cap(state.least_nbytes(Demand(1, 0, trace.input_shape)))
         return state
 
@@ -127,6 +141,8 @@ class Blueprint:
         parts = RECIPES[self.recipe].parts(model, self.settings)
         if isinstance(parts, ClosedForm):
             return Solver(network, model.trace, parts)
+        if parts.bank:
+            return Grower(network, model.trace, parts)
         if parts.adapter:
             return AdapterTrainer(network, model.trace, parts, self.freeze_depth)
         kind = Refitter if parts.refit_epochs else Distiller if parts.segments else Trainer
@@ -136,10 +152,11 @@ class Blueprint:
         rows = getattr(self.settings, "batch_size", AUTO)
         rows = rows if isinstance(rows, int) else _TRACE_ROWS
         adapts = isinstance(self.settings, AdapterSettings)
+        altered = adapts or isinstance(self.settings, GrowthSettings)
         if backbone.reader:
             trace = trace_text_backbone(backbone.module, size[0], rows)
         # An `hf:` name may be a folder, whose contents can change.
-        elif self.backbone is None or backbone.description or adapts:
+        elif self.backbone is None or backbone.description or altered:
             trace = trace_backbone(backbone.module, size, rows)
         else:
             key = (self.backbone, size, rows)

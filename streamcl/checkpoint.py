@@ -20,7 +20,7 @@ from streamcl.core.errors import CheckpointError
 from streamcl.core.files import replacing
 from streamcl.core.part import State
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER_KEY = "streamcl"
 _TENSOR_MARK = "$tensor"
 

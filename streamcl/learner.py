@@ -18,13 +18,15 @@ from streamcl.blueprint import Blueprint
 from streamcl.budget.ledger import Ledger, Usage
 from streamcl.budget.spec import Budget
 from streamcl.checkpoint import write_checkpoint
-from streamcl.core.images import Shape, as_pixels
+from streamcl.core.images import as_pixels
 from streamcl.core.labels import Label, as_label
 from streamcl.core.part import State
+from streamcl.engine.grow_state import GrowingState
 from streamcl.engine.predict import Prediction
 from streamcl.engine.state import LearnerState
 from streamcl.export import export
-from streamcl.settings import AdapterSettings, TreeSettings
+from streamcl.growth.tasks import describe
+from streamcl.settings import AdapterSettings, GrowthSettings, TreeSettings
 
 
 class Learner:
@@ -111,13 +113,11 @@ class Learner:
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """A probability for each label seen so far."""
-        _as_task(task)
-        (batch,) = self._probabilities([x])
+        (batch,) = self._probabilities([x], _as_task(task))
         return dict(zip(self.classes, batch[0].tolist(), strict=True))
 
     def predict_many(self, xs: Iterable[Any], *, task: Label | None = None) -> list[Label | None]:
-        _as_task(task)
-        classes, batches = self.classes, self._probabilities(xs)
+        classes, batches = self.classes, self._probabilities(xs, _as_task(task))
         if not classes:
             return [None for _ in batches]
         return [classes[index] for batch in batches for index in batch.argmax(1).tolist()]
@@ -141,6 +141,22 @@ class Learner:
             raise ValueError(f"{self._blueprint.recipe} has no tree")
         tree = self._state.tables["adapter"] if self._state else None
         return tree.draw() if isinstance(tree, TreeGuided) else NO_LEAVES
+
+    def grown_tasks(self) -> list[dict[str, Any]]:
+        """For `artihippo`, each task's path and what it added. The last task is still open."""
+        if not isinstance(self._blueprint.settings, GrowthSettings):
+            raise ValueError(f"{self._blueprint.recipe} grows no network")
+        if not (isinstance(state := self._state, GrowingState) and state.labels):
+            return []
+        return describe(state.engine.tasks(), state.engine.bank)
+
+    def draw_growth(self, path: str | os.PathLike[str]) -> None:
+        """Save a picture of `grown_tasks`, in the format that the path's suffix names."""
+        from streamcl.growth.picture import draw_growth  # matplotlib is slow to import
+
+        if not (tasks := self.grown_tasks()):
+            raise ValueError("the learner has learned nothing yet")
+        draw_growth(tasks, Path(path))
 
     @property
     def _kind(self) -> str:
@@ -173,19 +189,18 @@ class Learner:
             size = (images[0].shape[0], images[0].shape[1])
             blueprint, backbone = blueprint.fitted(backbone, size)
             state = blueprint.build(backbone, size, self._device)
-        if any(map(state.is_new, images, labels)):
-            state.check_room(state.demand([Shape(*pixels.shape) for pixels in images], labels))
+        state.admit(images, labels, task)
         self._state, self._blueprint, self._backbone = state, blueprint, backbone
         for (pixels, cut), label in zip(samples, labels, strict=True):
             state.ledger.cut_texts += cut
             state.learn(pixels, label, task)
 
-    def _probabilities(self, xs: Iterable[Any]) -> Iterator[np.ndarray]:
+    def _probabilities(self, xs: Iterable[Any], task: Label | None) -> Iterator[np.ndarray]:
         """Samples × classes, a batch at a time."""
         images = (values for values, _ in self._read_many(xs))
-        if not (current := prediction(self)):
+        if not (current := prediction(self, task)):
             return (np.empty((1, 0)) for _ in images)
-        return map(current.probabilities, current.features(images))
+        return map(current.answer, current.batches(images))
 
 
 def checked(learner: Learner, x: object) -> np.ndarray:
@@ -196,10 +211,10 @@ def takes_text(learner: Learner) -> bool:
     return learner._kind == "text"
 
 
-def prediction(learner: Learner) -> Prediction | None:
+def prediction(learner: Learner, task: Label | None = None) -> Prediction | None:
     """For callers whose samples are already `checked`. None before any learning."""
     state = learner._state
-    return Prediction(state.engine) if state and state.labels else None
+    return state.prediction(task) if state and state.labels else None
 
 
 def snapshot(learner: Learner) -> State:

@@ -23,9 +23,10 @@ from streamcl.engine.parts import Parts
 from streamcl.engine.probe import GradientProbe
 from streamcl.engine.segments import SEGMENTS, Segments
 from streamcl.engine.trial import TrialStep
+from streamcl.growth.bank import Bank
 from streamcl.heads.closed_form import ClosedForm, LinearDiscriminant, NearestMean, Ridge
 from streamcl.heads.readout import MovingMeans
-from streamcl.memory.admission import ADMISSIONS, Greedy
+from streamcl.memory.admission import ADMISSIONS, BalancedFresh, Greedy
 from streamcl.memory.herding import Herded
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.memory.sar import SimilarityAware
@@ -35,6 +36,7 @@ from streamcl.settings import (
     AverageSettings,
     DarkSettings,
     DefaultSettings,
+    GrowthSettings,
     KeepingSettings,
     RefitSettings,
     ReplaySettings,
@@ -170,6 +172,20 @@ def tree_lora(model: Model, settings: TreeSettings) -> Parts:
     return _adapting(model, settings, adapter)
 
 
+def artihippo(model: Model, settings: GrowthSettings) -> Parts:
+    """Savadikar et al., 2023: search each task's path through a growing bank of experts."""
+    return Parts(
+        AUGMENTS[settings.augment],
+        Rates(settings.learning_rate, head=settings.head_rate),
+        cuda_graphs=False,
+        admission=BalancedFresh(),
+        retriever=FreshFirst(settings.freshness),
+        segments=SEGMENTS[settings.segments](settings.segment_samples),
+        bank=Bank(model.backbone, model.trace, settings.form),
+        growth=settings.rules,
+    )
+
+
 def ncm(model: Model, settings: Settings) -> ClosedForm:
     return NearestMean(model.trace.feature_width)
 
@@ -264,6 +280,7 @@ RECIPES = {
     "tree-sar": Recipe(
         tree_lora, TreeSettings(replay="sar", freezing=True, weight_average=0.98), _ADAPTED
     ),
+    "artihippo": Recipe(artihippo, GrowthSettings(), _ADAPTED),
 }
 #: What `default` stands for on a pretrained backbone: on a short budget, and on one for updates.
 PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"

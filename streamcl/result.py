@@ -45,6 +45,7 @@ def result_of(run: Run) -> dict[str, Any]:
         "test_data": {"origin": run.splits.test_origin, "samples": len(run.splits.test)},
         "oracle_task_ids": run.stream.gives_task_ids,
         "segments": _segments(run, saved["state"]["tables"]),
+        "growth": _growth(run) if "growth" in saved["state"] else None,
         "stream_hash": run.stream.digest(),
         "versions": {
             "streamcl": streamcl.__version__,
@@ -61,6 +62,15 @@ def _segments(run: Run, tables: dict[str, Any]) -> dict[str, Any] | None:
     chosen = run.learner.settings.get("segments", "length")
     source = "task-ids" if run.stream.gives_task_ids else chosen
     return {"source": source, "count": int(tables["segments"]["closed"]) + 1}
+
+
+def _growth(run: Run) -> list[dict[str, Any]]:
+    """The learner knows a task by its number in the stream, and the data may have a name for it."""
+    tasks = run.learner.grown_tasks()
+    for task in tasks:
+        if task["task"] is not None:
+            task["task"] = run.stream.tasks[task["task"]].name or f"task {task['task'] + 1}"
+    return tasks
 
 
 def hardware(device: torch.device) -> dict[str, Any]:

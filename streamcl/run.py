@@ -16,6 +16,7 @@ from streamcl.core.part import State
 from streamcl.core.runtime import pick_device
 from streamcl.data.dataset import sample_nbytes
 from streamcl.data.readahead import ReadAhead
+from streamcl.data.several import as_tasks
 from streamcl.data.splits import BUNDLED, open_splits
 from streamcl.data.streams import make_stream
 from streamcl.evaluation.anytime import AnytimeEvaluator
@@ -37,8 +38,10 @@ class Run:
         """`saved` is the content of a checkpoint that `save` wrote."""
         self.config = config
         self.device = pick_device(device)
-        path = Path(config.data) if config.data else BUNDLED
-        self.splits = open_splits(path, config.holdout, config.label_column, config.seed)
+        paths = config.paths or [BUNDLED]
+        path = ", ".join(map(str, paths))
+        opened = [open_splits(p, config.holdout, config.label_column, config.seed) for p in paths]
+        self.splits = as_tasks(paths, opened) if len(paths) > 1 else opened[0]
         self.stream = make_stream(
             self.splits.train,
             config.stream,

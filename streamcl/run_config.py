@@ -3,13 +3,14 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    #: None for the bundled data.
-    data: str | None = None
+    #: None for the bundled data. Each of several is a task.
+    data: str | list[str] | None = None
     label_column: str | None = None
     holdout: float | None = None
     limit: int | None = None
@@ -34,6 +35,10 @@ class RunConfig:
     max_tokens: int | None = None
     #: The names in the data's task column, with commas between them.
     task_order: str | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(p) for p in ([self.data] if isinstance(self.data, str) else self.data or [])]
 
     def folder_name(self) -> str:
         """Equal settings give the same name, so `--resume` finds its run again."""

@@ -15,6 +15,9 @@ from streamcl.core.errors import check_choice, check_integer, check_number, chec
 from streamcl.core.runtime import PRECISIONS
 from streamcl.engine.augment import AUGMENTS
 from streamcl.engine.segments import SEGMENTS
+from streamcl.growth.placement import PLACEMENTS
+from streamcl.growth.plan import PATH_RULES, GrowthRules
+from streamcl.growth.search import SAMPLINGS
 from streamcl.memory.admission import ADMISSIONS
 from streamcl.memory.sar import FREQUENCIES
 
@@ -22,6 +25,7 @@ MAX_RANDOM_FEATURES = 20_000
 MAX_RANK = 256
 MAX_KEPT_SEGMENTS = 256
 MAX_TREE_DEPTH = 8
+MAX_VALIDATION_SAMPLES = 1024
 
 
 def _check_count_or_auto(name: str, value: object, most: float = math.inf) -> None:
@@ -82,6 +86,14 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "seed_samples": partial(check_integer, least=1),
     "tree_depth": partial(check_integer, least=0, most=MAX_TREE_DEPTH),
     "arm": partial(check_choice, choices=ARMS),
+    "placement": partial(check_choice, choices=PLACEMENTS),
+    "path": partial(check_choice, choices=PATH_RULES),
+    "sampling": partial(check_choice, choices=SAMPLINGS),
+    "prompts": _check_switch,
+    "buffer": partial(check_integer, least=2),
+    "validation_samples": partial(check_integer, least=1, most=MAX_VALIDATION_SAMPLES),
+    "search_samples": partial(check_integer, least=1),
+    "tolerance": _check_share,
 }
 
 
@@ -217,3 +229,37 @@ class TreeSettings(KeepingSettings):
     penalty: float = 1.0
     tree_depth: int = 5
     arm: str = "search"
+
+
+@dataclass(frozen=True)
+class GrowthSettings(Settings):
+    batch_size: int = 16
+    learning_rate: float = 1e-3
+    head_rate: float = 3e-3
+    augment: str = "shift"
+    freshness: float = 0.5
+    rank: int = 8
+    alpha: float = 16.0
+    segments: str = "length"
+    segment_samples: int = 1000
+    placement: str = "projection"
+    path: str = "search"
+    sampling: str = "prior"
+    prompts: bool = False
+    buffer: int = 512
+    validation_samples: int = 32
+    search_samples: int = 200
+    tolerance: float = 0.02
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("batch_size", self.batch_size, 2)
+        check_integer(f"with a batch of {self.batch_size}, buffer", self.buffer, self.batch_size)
+
+    @property
+    def form(self) -> Form:
+        return Form(self.placement, self.rank, self.alpha / self.rank)
+
+    @property
+    def rules(self) -> GrowthRules:
+        return GrowthRules(**{rule.name: getattr(self, rule.name) for rule in fields(GrowthRules)})

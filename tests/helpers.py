@@ -27,6 +27,10 @@ SHORT_STREAM_SETTINGS = {
     "der++": {"learning_rate": 0.003},
     "mir": {"candidates": 12, "learning_rate": 0.003},
     "ridge": {"random_features": 24},
+    "artihippo": {
+        **{"rank": 2, "learning_rate": 0.003, "segment_samples": 70, "batch_size": 8},
+        **{"buffer": 24, "validation_samples": 6, "search_samples": 30},
+    },
     **dict.fromkeys(ADAPTERS[:2], _ADAPTING),
     **dict.fromkeys(ADAPTERS[2:], _ADAPTING | {"kept_segments": 3}),
 }
@@ -49,14 +53,31 @@ def tiny_network():
         )
 
 
+def tiny_vit(width=24, depth=3, **options):
+    """Each block has a fused `qkv`."""
+    from timm.models import VisionTransformer
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return VisionTransformer(
+            8, 4, num_classes=0, embed_dim=width, depth=depth, num_heads=2, **options
+        )
+
+
+def network_for(method):
+    if method != "artihippo":
+        return tiny_network()
+    return tiny_vit(8, 2, mlp_ratio=2, weight_init="jax", dynamic_img_size=True)
+
+
 def backbone_for(method, name):
-    """The named network or, for an adapter, one that has a linear layer to adapt."""
-    return tiny_network() if method in ADAPTERS else name
+    """The named network or, for a method that adapts one, one with layers to adapt."""
+    return network_for(method) if method in (*ADAPTERS, "artihippo") else name
 
 
 def make(method="al-sar", **options):
     defaults = {
-        "backbone": tiny_network(),
+        "backbone": network_for(method),
         "budget": streamcl.Budget(updates_per_sample=0.3, memory="48KiB"),
         "seed": 1,
         "device": "cpu",

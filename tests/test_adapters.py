@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import ADAPTERS, feed, image_of, samples, state_of, tiny_network
+from helpers import ADAPTERS, feed, image_of, samples, state_of, tiny_network, tiny_vit
 from replay import taped
-from tiny_models import adapting, tiny_vit
+from tiny_models import adapting
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -91,7 +91,7 @@ def test_updates_per_sample_is_exact(rate):
 
 @pytest.mark.parametrize("method", streamcl.methods())
 def test_a_refusal_names_the_least_that_would_do(method):
-    sized = {"image_size": 32} if method in ADAPTERS else {"backbone": "small"}
+    sized = {"image_size": 32} if method in (*ADAPTERS, "artihippo") else {"backbone": "small"}
 
     def learner(memory):
         return make(method, budget=Budget(memory=memory), **sized)

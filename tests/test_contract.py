@@ -16,9 +16,9 @@ from helpers import (
     feed,
     image_of,
     make,
+    network_for,
     samples,
     state_of,
-    tiny_network,
 )
 from PIL import Image
 from torch import nn
@@ -32,6 +32,11 @@ pytestmark = pytest.mark.parametrize("method", streamcl.methods())
 STREAM = samples(200, classes=20)
 IMAGES = [image for image, _ in STREAM]
 GOOD = IMAGES[0]
+
+
+def short_rate(method):
+    """FLOPs a sample that pay for less than an update."""
+    return 30_000 if method in CLOSED_FORM else 60_000 if method == "artihippo" else 800_000
 
 
 @cache
@@ -62,7 +67,7 @@ def test_global_generators_are_left_alone(method):
 
     before = states()
     settings = None if method in CLOSED_FORM else {"augment": "randaugment"}
-    if method in ADAPTERS:
+    if method in (*ADAPTERS, "artihippo"):
         settings |= SHORT_STREAM_SETTINGS[method]
     learner = make(method, backbone=backbone_for(method, "auto"), budget=None, settings=settings)
     feed(learner, STREAM[:40]).predict_one(GOOD)
@@ -73,7 +78,7 @@ def test_global_generators_are_left_alone(method):
 @pytest.mark.parametrize("stop", [0, 1, 137, 190])
 def test_resuming_equals_an_unbroken_run(method, stop, tmp_path):
     feed(make(method), STREAM[:stop]).save(tmp_path / "saved")
-    resumed = streamcl.load(tmp_path / "saved", backbone=tiny_network(), device="cpu")
+    resumed = streamcl.load(tmp_path / "saved", backbone=network_for(method), device="cpu")
     assert state_of(feed(resumed, STREAM[stop:])) == unbroken(method)
 
 
@@ -90,9 +95,8 @@ def test_prediction_changes_nothing(method):
 
 def test_predictions_hold_until_the_announced_update(method):
     """Prequential evaluation relies on this to predict in batches."""
-    learner = make(
-        method, budget=streamcl.Budget(flops_per_sample="20K" if method in CLOSED_FORM else "400K")
-    )
+    rate = 20_000 if method in CLOSED_FORM else short_rate(method) // 2
+    learner = make(method, budget=streamcl.Budget(flops_per_sample=rate))
     answer, quiet, checked = {}, 0, 0
     for image, label in STREAM:
         known = label in learner.classes
@@ -147,7 +151,7 @@ def tensor_nbytes(root):
 
 def test_budgets_hold_at_every_sample(method):
     """Checked from outside: by torch's operator counter, and by the tensors really held."""
-    rate = 30_000 if method in CLOSED_FORM else 800_000
+    rate = short_rate(method)
     learner = make(method, budget=streamcl.Budget(flops_per_sample=rate, memory="48KiB"))
     with FlopCounterMode(display=False) as counter:
         for count, (image, label) in enumerate(STREAM, start=1):
@@ -166,6 +170,8 @@ def test_budgets_hold_at_every_sample(method):
 def test_a_full_memory_gives_way_to_400_classes(method):
     if method in (*CLOSED_FORM, "finetune", *ADAPTERS[:-1]):
         pytest.skip("it has no episodic memory")
+    if method == "artihippo":
+        pytest.skip("its buffer holds one task, and does not fill the cap")
     cap = 200 * 1024
     learner = make(method, budget=streamcl.Budget(updates_per_sample=0.02, memory=cap))
     rng = np.random.default_rng(0)
@@ -237,14 +243,14 @@ def test_a_corrupt_checkpoint_is_refused(method, tmp_path):
     ):
         (tmp_path / "damaged").write_bytes(damaged)
         with pytest.raises(streamcl.CheckpointError, match="corrupt"):
-            streamcl.load(tmp_path / "damaged", backbone=tiny_network())
+            streamcl.load(tmp_path / "damaged", backbone=network_for(method))
 
 
 @pytest.mark.gpu
 def test_it_learns_on_cuda_and_moves_to_the_cpu(method, tmp_path):
     learner = make(method, budget=streamcl.Budget(updates_per_sample=1), device="cuda")
     feed(learner, samples(100) * 3).save(tmp_path / "saved")
-    moved = streamcl.load(tmp_path / "saved", backbone=tiny_network(), device="cpu")
+    moved = streamcl.load(tmp_path / "saved", backbone=network_for(method), device="cpu")
     images = [image_of(i, np.random.default_rng(5)) for i in range(4)]
     assert learner.predict_many(images) == moved.predict_many(images) == ["c0", "c1", "c2", "c3"]
     assert moved.usage == learner.usage

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
-from helpers import feed, make, samples, state_of
+from helpers import feed, make, samples, state_of, tiny_vit
 from safetensors.torch import load_file
-from tiny_models import adapting, save_text_model, texts, tiny_vit
+from tiny_models import adapting, save_text_model, texts
 from tokenizers import Tokenizer
 from torch.nn.functional import normalize
 

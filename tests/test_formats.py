@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from helpers import feed, samples, tiny_network
+from helpers import feed, network_for, samples, tiny_network
 from tiny_models import texts
 
 import streamcl
@@ -38,7 +38,7 @@ def test_a_stored_learner_opens_whole_and_goes_on(name, tmp_path):
     path = FIXTURES / f"{name}.safetensors"
     expected = json.loads((FIXTURES / f"{name}.json").read_text())
     saved = read_checkpoint(path)
-    module = None if saved["learner"]["blueprint"]["backbone"] else tiny_network()
+    module = None if saved["learner"]["blueprint"]["backbone"] else network_for(name[:-3])
     learner = streamcl.load(path, backbone=module, device="cpu")
     learner.save(tmp_path / "again")
     assert_holds(read_checkpoint(tmp_path / "again"), saved)

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import CLOSED_FORM, feed, make, samples, state_of, tiny_network
+from helpers import CLOSED_FORM, feed, make, network_for, samples, state_of, tiny_network
 from replay import TapeRecorder, taped
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -14,7 +14,8 @@ import streamcl
 from streamcl import Budget
 from streamcl.engine.graphs import waits_for_device
 
-GRADIENT_METHODS = [method for method in streamcl.methods() if method not in CLOSED_FORM]
+EAGER = (*CLOSED_FORM, "artihippo")
+GRAPHED_METHODS = [method for method in streamcl.methods() if method not in EAGER]
 STREAM = samples(150, classes=20)
 
 
@@ -22,7 +23,7 @@ STREAM = samples(150, classes=20)
 @pytest.mark.parametrize(
     ("method", "settings"),
     [
-        *((method, None) for method in GRADIENT_METHODS),
+        *((method, None) for method in GRAPHED_METHODS),
         ("al-sar", {"similarity_groups": 4, "muon_rate": 0.03, "augment": "randaugment"}),
         ("default", {"precision": "bf16"}),
     ],
@@ -147,11 +148,12 @@ def test_an_update_reads_the_device_at_most_once(method):
     reads = HostReads().of(lambda: feed(learner, samples(60)))
     steps = learner.usage.steps - before
     assert steps > 10
-    assert reads == (steps if method in ("default", "al-sar", "al", "sar", "tree-sar") else 0)
+    drawing_by_use = ("default", "al-sar", "al", "sar", "tree-sar", "artihippo")
+    assert reads == (steps if method in drawing_by_use else 0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", GRADIENT_METHODS)
+@pytest.mark.parametrize("method", GRAPHED_METHODS)
 def test_cuda_graphs_capture_and_agree_with_eager(method):
     def answers(graphs):
         settings = make(method).settings | {"cuda_graphs": graphs, "precision": "fp32"}
@@ -197,6 +199,6 @@ def test_on_cuda_a_module_that_cannot_be_captured_goes_on_eagerly():
 def test_a_checkpoint_goes_from_the_cpu_to_cuda_and_back_unchanged(method, tmp_path):
     original = feed(make(method), STREAM[:100])
     original.save(tmp_path / "saved")
-    moved = streamcl.load(tmp_path / "saved", backbone=tiny_network(), device="cuda")
+    moved = streamcl.load(tmp_path / "saved", backbone=network_for(method), device="cuda")
     assert state_of(moved) == state_of(original)
     assert feed(moved, STREAM[100:]).usage.steps > original.usage.steps

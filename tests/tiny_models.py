@@ -1,8 +1,8 @@
 """Tiny, randomly initialised transformers, with attention layers to adapt."""
 
-import timm
 import torch
 import transformers
+from helpers import tiny_vit
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import streamcl
@@ -20,15 +20,6 @@ TEXT_CONFIGS = {
         "num_key_value_heads": 1,
     },
 }
-
-
-def tiny_vit():
-    """Three blocks, each with a fused `qkv`."""
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        return timm.models.VisionTransformer(
-            8, 4, num_classes=0, embed_dim=24, depth=3, num_heads=2
-        )
 
 
 def adapting(method, rate=0.25, device="cpu", freeze_depth=None, **settings):

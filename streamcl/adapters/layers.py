@@ -83,16 +83,20 @@ class AdaptedLinear(nn.Linear):
 def adapted(backbone: nn.Module, form: Form) -> nn.Module:
     """A copy that shares the backbone's tensors, in which only the adapters train."""
     names = matching_layers(backbone, form.layers)
-    shared = {id(tensor): tensor for tensor in (*backbone.parameters(), *backbone.buffers())}
-    module = copy.deepcopy(backbone, shared).requires_grad_(False)
+    module = frozen_copy(backbone)
     with seeded(0):  # The recipe draws the real start.
         for name in names:
-            module.set_submodule(name, AdaptedLinear(_linear_layers(module)[name], form))
+            module.set_submodule(name, AdaptedLinear(linear_layers(module)[name], form))
     return module.eval()
 
 
+def frozen_copy(backbone: nn.Module) -> nn.Module:
+    shared = {id(tensor): tensor for tensor in (*backbone.parameters(), *backbone.buffers())}
+    return copy.deepcopy(backbone, shared).requires_grad_(False)
+
+
 def matching_layers(backbone: nn.Module, wanted: str) -> list[str]:
-    names = list(_linear_layers(backbone))
+    names = list(linear_layers(backbone))
     found: set[str] = set()
     for part in filter(None, map(str.strip, wanted.split(","))):
         if not (matches := [name for name in names if _matches(name, part)]):
@@ -111,7 +115,7 @@ def _matches(name: str, part: str) -> bool:
     return part == "all" or f".{name}".endswith(f".{part}")
 
 
-def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
     """Subclasses with a `forward` of their own would lose it."""
     return {
         name: layer

@@ -6,11 +6,12 @@ The trace runs on meta tensors, which have shapes but no values, so it does no a
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ from streamcl.core.texts import PADDING
 
 #: A transformer's costs are quadratic in the length, so three evenly spaced lengths fix them.
 _TEXT_LENGTHS = (2, 4, 6)
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -91,28 +93,31 @@ def pool_features(output: object, rows: int) -> Tensor:
 def trace_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
     """Trace on colour images or, if the module takes none, on grey ones."""
     shapes = [Shape(*size, channels) for channels in (3, 1)]
-    return _first_that_runs(module, shapes, rows, text=False)
+    return first_that_runs(partial(_trace, module, rows, False), shapes)
 
 
 def trace_text_backbone(module: nn.Module, max_tokens: int, rows: int) -> Trace:
     shapes = (Shape(length, 1, 1) for length in _TEXT_LENGTHS)
-    short = tuple(_first_that_runs(module, [shape], rows, text=True) for shape in shapes)
+    work = partial(_trace, module, rows, True)
+    short = tuple(first_that_runs(work, [shape], "token ids") for shape in shapes)
     return replace(short[-1], short=short).at(max_tokens)
 
 
-def _first_that_runs(module: nn.Module, shapes: list[Shape], rows: int, text: bool) -> Trace:
+def first_that_runs(
+    work: Callable[[Shape, str], Found], shapes: list[Shape], inputs: str = "these images"
+) -> Found:
+    """`work` traces a module on an input's shape and a device's name."""
     # The module is foreign code, and may fail in any way.
     for shape in shapes:
         # A counter that the user runs around us must not take shape inference for work.
         with suppress(Exception), _disable_current_modes():
-            return _trace(module, shape, rows, "meta", text)
+            return work(shape, "meta")
     failures = []
     for shape in shapes:  # A module that branches on its values needs real ones.
         try:
-            return _trace(module, shape, rows, "cpu", text)
+            return work(shape, "cpu")
         except Exception as error:
             failures.append(f"{shape}: {error}")
-    inputs = "token ids" if text else "these images"
     raise ValueError(f"the backbone cannot take {inputs}. {' '.join(failures)}")
 
 
@@ -135,7 +140,7 @@ class _ForwardCounter(OperatorCounter):
             self.flops_by_parameter[self.latest] += flops
 
 
-def _trace(original: nn.Module, shape: Shape, rows: int, device: str, text: bool) -> Trace:
+def _trace(original: nn.Module, rows: int, text: bool, shape: Shape, device: str) -> Trace:
     with seeded(0), torch.inference_mode(False):
         module = copy.deepcopy(original).to(device)
         images = torch.rand(rows, shape.channels, shape.height, shape.width, device=device)

@@ -13,7 +13,7 @@ from streamcl.core.errors import BudgetError
 
 FLOP_ITEMS = (
     *("forward", "backward", "optimizer", "weight_average", "probes", "retrieval"),
-    *("trials", "teacher", "herding", "statistics", "solves", "adapters"),
+    *("trials", "teacher", "herding", "statistics", "solves", "adapters", "search"),
 )
 Items = Mapping[str, int]
 

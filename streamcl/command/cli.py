@@ -52,7 +52,9 @@ def main() -> None:
 @click.option(
     "--data",
     type=click.Path(resolve_path=True),
-    help="Parquet files, class folders or JSON Lines.  [default: a bundled Fashion-MNIST subset]",
+    multiple=True,
+    help="Parquet or IDX files, class folders or JSON Lines. Repeat it to make each a task.  "
+    "[default: a bundled Fashion-MNIST subset]",
 )
 @click.option("--label-column", metavar="NAME", help="The label column, if ambiguous.")
 @click.option(
@@ -62,7 +64,11 @@ def main() -> None:
     help="Evaluate on this share of the training data, for tuning.",
 )
 @click.option("--limit", type=_COUNT, metavar="N", help="Use a seeded subset of N samples.")
-@click.option("--stream", type=_STREAMS, default=_DEFAULTS.stream, help="The order of arrival.")
+@click.option(
+    "--stream",
+    type=_STREAMS,
+    help=f"The order of arrival.  [default: {_DEFAULTS.stream}; tasks for several data sets]",
+)
 @click.option(
     "--sigma",
     type=float,
@@ -102,7 +108,7 @@ def main() -> None:
     metavar="NAME",
     help="default, al-sar, al, sar, balanced-er, er, er-ace, der++, mir, gdumb, icarl, finetune; "
     "on a frozen backbone: ncm, slda, ridge; with adapters: tree-sar, tree-lora, lb-cl, o-lora, "
-    "inc-lora, seq-lora.",
+    "inc-lora, seq-lora; growing a ViT: artihippo.",
 )
 @click.option(
     "--backbone", metavar="NAME", help=f"auto, {_BACKBONES}.  [default: the method's own]"
@@ -171,6 +177,8 @@ def run(device: str, out: Path | None, resume: bool, overwrite: bool, **options:
 
     source_of = click.get_current_context().get_parameter_source
     given = {n: value for n, value in options.items() if source_of(n) != ParameterSource.DEFAULT}
+    if paths := given.get("data"):
+        given["data"] = paths[0] if len(paths) == 1 else list(paths)
     try:
         status = run_command(given, device, out, resume, overwrite)
     except TypeError as error:

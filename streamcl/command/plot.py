@@ -23,7 +23,8 @@ def plot_accuracy(result: Mapping[str, Any], path: Path) -> None:
     top.set(ylim=(0, 1.02), ylabel="Accuracy on the classes seen so far")
     top.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    data = Path(settings["data"]).name if settings["data"] else "Fashion-MNIST subset"
+    data = settings["data"] or "Fashion-MNIST subset"
+    data = Path(data).name if isinstance(data, str) else f"{len(data)} data sets"
     top.set_title(
         f"{result['learner']['recipe']} on {result['learner']['backbone']}: {data}, "
         f"{settings['stream']} stream, seed {settings['seed']}",

@@ -20,11 +20,13 @@ from streamcl.command.summary import summary_table
 from streamcl.core.errors import CheckpointError, DataError
 from streamcl.core.files import replacing
 from streamcl.core.part import State
+from streamcl.growth.picture import draw_growth
 from streamcl.result import result_of
 from streamcl.run import Run
 from streamcl.run_config import RunConfig
 
-CHECKPOINT, RESULT, PLOT = "checkpoint.safetensors", "result.json", "accuracy.png"
+CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
+PLOT, GROWTH = "accuracy.png", "growth.png"
 SAVE_EVERY_SECONDS = 60
 INTERRUPTED_STATUS = 130
 
@@ -34,7 +36,8 @@ def run_command(
 ) -> int:
     """`given` holds the `RunConfig` fields that the user typed. Returns the exit status."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    config = RunConfig(**given)
+    usual = {"stream": "tasks"} if isinstance(given.get("data"), list) else {}
+    config = RunConfig(**usual | given)
     out = out or Path("runs") / config.folder_name()
     saved = None if overwrite else _saved_run(out, config, resume)
     if saved:
@@ -64,7 +67,11 @@ def run_command(
     console.print(summary_table(result), soft_wrap=False)
     if "tree_depth" in run.learner.settings:
         console.print(run.learner.draw_tree())
-    console.print(f"Wrote {RESULT}, {PLOT} and {CHECKPOINT} to {out}")
+    pictures = PLOT
+    if result["growth"]:
+        draw_growth(result["growth"], out / GROWTH)
+        pictures += f", {GROWTH}"
+    console.print(f"Wrote {RESULT}, {pictures} and {CHECKPOINT} to {out}")
     return 0
 
 
@@ -102,7 +109,7 @@ def _resumed_config(saved: State, given: dict[str, Any], out: Path) -> RunConfig
 
 def _drive(run: Run, out: Path, console: Console) -> None:
     """Advance until the end or a signal, then save."""
-    stale = [] if run.position else [out / RESULT, out / PLOT]
+    stale = [] if run.position else [out / RESULT, out / PLOT, out / GROWTH]
 
     def save() -> None:
         run.save(out / CHECKPOINT)

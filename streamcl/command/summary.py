@@ -1,5 +1,6 @@
 """The table printed at the end of a run."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -41,6 +42,9 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
             final = zip(section["names"], section["accuracy_matrix"][-1], strict=True)
             yield "Tasks", ", ".join(f"{name} {_percent(accuracy)}" for name, accuracy in final)
         yield "Task average", _percent(section["average_accuracy"])
+        if given := section["accuracy_given_id"]:
+            yield "Given the id", _mean_and_each(given)
+            yield "Routed right", _mean_and_each(section["routing_accuracy"])
         keys = ("forgetting", "backward_transfer", "forward_transfer")
         names = {key: key.replace("_", " ") for key in keys}
     else:
@@ -57,6 +61,10 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "Updates", f"{result['steps']:,}; {freezing}"
     if segments := result["segments"]:
         yield "Segments", f"{segments['count']:,}, by {segments['source']}"
+    if tasks := result["growth"]:
+        counts = Counter(operation for task in tasks for operation in task["operations"])
+        added = sum(task["added_weights"] for task in tasks)
+        yield "Growth", f"{_items(counts, str)}; {added:,} weights added, beside the heads"
     if cut := result["cut_texts"]:
         yield "Cut", f"{cut:,} texts were longer than {result['learner']['input_size'][0]} tokens"
     yield "Compute", f"{format_flops(result['flops'])} of {format_flops(result['flop_budget'])}"
@@ -75,6 +83,10 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
 
 def _items(amounts: Mapping[str, int], formatted: Callable[[int], str]) -> str:
     return ", ".join(f"{item} {formatted(amount)}" for item, amount in amounts.items() if amount)
+
+
+def _mean_and_each(fractions: list[float]) -> str:
+    return f"{_percent(sum(fractions) / len(fractions))} ({', '.join(map(_percent, fractions))})"
 
 
 def _percent(fraction: float | None) -> str:

@@ -41,7 +41,7 @@ def read_class_folders(root: Path) -> Dataset:
     ]
     if not files:
         raise DataError(
-            f"{root} has no Parquet or JSON Lines files, nor class folders of images, such as "
+            f"{root} has no Parquet, IDX or JSON Lines files, nor class folders of images, such as "
             f"{root / 'cat' / '1.png'}"
         )
     labels = [name.parts[0] for name in files]

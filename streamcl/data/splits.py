@@ -1,7 +1,7 @@
 """Finding a data set's training and test samples."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset
 from streamcl.data.folders import IMAGE_SUFFIXES, is_hidden, read_class_folders, subfolders
+from streamcl.data.idx import image_files, is_idx, read_idx
 from streamcl.data.jsonl import JSONL_SUFFIXES, read_jsonl
 from streamcl.data.parquet import read_parquet
 
@@ -18,7 +19,7 @@ BUNDLED = Path(__file__).with_name("fashion-mnist")
 DEFAULT_HOLDOUT = 0.1
 _SPLIT_WORDS = {
     "train": ("train", "training"),
-    "test": ("test", "testing"),
+    "test": ("test", "testing", "t10k"),
     "validation": ("val", "valid", "validation"),
 }
 Readers = dict[str, Callable[[], Dataset]]
@@ -54,15 +55,24 @@ def open_splits(
 def _find_splits(path: Path, label_column: str | None) -> Readers:
     if not path.exists():
         raise DataError(f"{path} does not exist")
+    read: Callable[[Sequence[Path], str | None], Dataset]
     if path.is_file():
         read = read_jsonl if path.suffix.lower() in JSONL_SUFFIXES else read_parquet
-        return {"train": partial(read, [path], label_column)}
-    files = sorted(file for file in path.rglob("*") if not is_hidden(file.relative_to(path)))
-    read, shards = read_parquet, _with_suffix(files, [".parquet"])
+        return {"train": partial(read_idx if is_idx(path) else read, [path], label_column)}
+    files = list(path.rglob("*"))
+
+    def with_suffix(suffixes: Collection[str]) -> Iterator[Path]:
+        found = (file for file in files if file.suffix.lower() in suffixes)
+        return (file for file in found if not is_hidden(file.relative_to(path)))
+
+    read, shards = read_parquet, sorted(with_suffix([".parquet"]))
     # Folders of images often have a metadata.jsonl beside them, and texts an earlier run's plot.
-    no_classes = {path, *(file.parent for file in _with_suffix(files, [".safetensors"]))}
-    if not shards and all(f.parent in no_classes for f in _with_suffix(files, IMAGE_SUFFIXES)):
-        read, shards = read_jsonl, _with_suffix(files, JSONL_SUFFIXES)
+    no_classes = {path, *(file.parent for file in with_suffix([".safetensors"]))}
+    if not shards and all(file.parent in no_classes for file in with_suffix(IMAGE_SUFFIXES)):
+        read, shards = read_jsonl, sorted(with_suffix(JSONL_SUFFIXES))
+        if not shards:
+            visible = (file for file in files if not is_hidden(file.relative_to(path)))
+            read, shards = read_idx, image_files(visible)
     if shards:
         groups = _group_shards(path, shards)
         return {split: partial(read, groups[split], label_column) for split in groups}
@@ -72,10 +82,6 @@ def _find_splits(path: Path, label_column: str | None) -> Readers:
         _refuse_folders_that_are_no_classes(path)
         return {"train": partial(read_class_folders, path)}
     return {split: partial(read_class_folders, folders[split]) for split in folders if split}
-
-
-def _with_suffix(files: list[Path], suffixes: Collection[str]) -> list[Path]:
-    return [file for file in files if file.suffix.lower() in suffixes]
 
 
 def _refuse_folders_that_are_no_classes(path: Path) -> None:
@@ -90,7 +96,7 @@ def _refuse_folders_that_are_no_classes(path: Path) -> None:
 def _group_shards(root: Path, shards: list[Path]) -> dict[str, list[Path]]:
     groups: dict[str, list[Path]] = {}
     for shard in shards:
-        words = re.findall("[a-zA-Z]+", str(shard.relative_to(root)))
+        words = re.findall("[tT]10[kK]|[a-zA-Z]+", str(shard.relative_to(root)))
         groups.setdefault(_split_named(words) or "unnamed", []).append(shard)
     if "train" not in groups and "unnamed" in groups:
         groups["train"] = groups.pop("unnamed")

@@ -72,12 +72,16 @@ def make_stream(
         return _gaussian(data, class_order, sigma, rng)
     if data.tasks is None:
         groups = np.array_split(class_order, min(tasks, len(class_order)))
-        members = [np.isin(data.classes, group) for group in groups]
+        task_of_class = np.zeros(len(data.names), np.int64)
+        for number, group in enumerate(groups):
+            task_of_class[group] = number
+        task = task_of_class[data.classes]
     else:
         names = [name for name in names if name in data.tasks]
-        members = [data.tasks == name for name in names]
-        groups = [np.unique(data.classes[member]) for member in members]
-    order, ends = _in_tasks(members, blur if kind == "blurry" else 0, rng)
+        numbers = {name: number for number, name in enumerate(names)}
+        task = np.array([numbers[name] for name in data.tasks])
+        groups = [np.unique(data.classes[task == number]) for number in range(len(names))]
+    order, ends = _in_tasks(task, len(groups), blur if kind == "blurry" else 0, rng)
     made = [
         Task(int(end), [data.names[index] for index in group], name)
         for end, group, name in zip_longest(ends, groups, names)
@@ -118,10 +122,9 @@ def _gaussian(data: Dataset, class_order: np.ndarray, sigma: float, rng: Generat
 
 
 def _in_tasks(
-    members: list[np.ndarray], blur: float, rng: Generator
+    task: np.ndarray, count: int, blur: float, rng: Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The samples' order and the tasks' ends. A share `blur` of them moves to other tasks."""
-    task, count = np.argmax(members, 0), len(members)
     if count > 1:
         moved = rng.choice(len(task), round(blur * len(task)), replace=False)
         task[moved] = (task[moved] + rng.integers(1, count, len(moved))) % count

@@ -14,7 +14,7 @@ from streamcl.backbones.trace import Trace, pool_features
 from streamcl.core.images import Shape, conform
 from streamcl.core.runtime import upload
 from streamcl.core.texts import trimmed
-from streamcl.heads.closed_form import LOGIT_SCALE
+from streamcl.heads.readout import cosine_logits
 
 #: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
 _SPARE_LOGIT = -1e9
@@ -61,10 +61,11 @@ class CosineHead(GrowingHead):
         del self.bias
 
     def forward(self, features: Tensor) -> Tensor:
-        return self._scores(features)[:, : self.classes]
+        return cosine_logits(features, self.weight)[:, : self.classes]
 
     def padded(self, features: Tensor, active: Tensor) -> Tensor:
-        return self._scores(features).where(active & self.weight.any(1), _SPARE_LOGIT)
+        logits = cosine_logits(features, self.weight)
+        return logits.where(active & self.weight.any(1), _SPARE_LOGIT)
 
     def add_class(self, rng: Generator) -> None:
         self.classes += 1
@@ -74,9 +75,6 @@ class CosineHead(GrowingHead):
         """Set each zero row to the mean unit feature of its class in this batch."""
         shares = ~self.weight[labels].any(1) / (labels[:, None] == labels).sum(1)
         self.weight.index_add_(0, labels, shares[:, None] * normalize(features))
-
-    def _scores(self, features: Tensor) -> Tensor:
-        return LOGIT_SCALE * normalize(features) @ normalize(self.weight).T
 
 
 class Network(nn.Module):

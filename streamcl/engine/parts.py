@@ -13,11 +13,14 @@ from streamcl.engine.optimizer import Rates
 from streamcl.engine.probe import GradientProbe
 from streamcl.engine.segments import Segments
 from streamcl.engine.trial import TrialStep
+from streamcl.growth.bank import Bank
+from streamcl.growth.plan import GrowthRules
 from streamcl.heads.readout import Readout
 from streamcl.memory.admission import Admission
 from streamcl.memory.episodic import Memory
 from streamcl.memory.retrieval import Retriever, Uniform
 from streamcl.memory.store import StorePart
+from streamcl.memory.task_buffer import TaskBuffer
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Parts:
     segments: Segments | None = None
     #: Start again from the initial weights after this many passes over the memory; 0 for never.
     refit_epochs: float = 0.0
+    #: With these, each segment is a task that gets its own path through the experts.
+    bank: Bank | None = None
+    growth: GrowthRules | None = None
 
     def stateful(self) -> dict[str, Part]:
         parts = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
@@ -54,4 +60,6 @@ class Parts:
         keepers = [part for part in vars(self).values() if isinstance(part, StorePart)]
         columns = {name: dtype for part in keepers for name, dtype in part.columns.items()}
         class_columns = [name for part in keepers for name in part.class_columns]
+        if self.growth and self.admission:
+            return TaskBuffer(self.admission, self.growth.held_slots, device, columns)
         return Memory(self.admission, self.stream_rows, device, columns, class_columns, dtype)

@@ -24,10 +24,17 @@ class Prediction:
         self.rows = network.prediction_rows()
 
     def features(self, images: Iterable[np.ndarray]) -> Iterator[Tensor]:
-        """A batch at a time, so that `images` may be longer than would fit in memory."""
+        return map(self._features, self.batches(images))
+
+    def batches(self, images: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """One at a time, so that `images` may be longer than would fit in memory."""
         remaining = map(self.network.reduced, images)
         while batch := list(islice(remaining, self.rows)):
-            yield self._features(batch)
+            yield batch
+
+    def answer(self, images: list[np.ndarray]) -> np.ndarray:
+        """The probabilities for one of `batches`."""
+        return self.probabilities(self._features(images))
 
     @torch.inference_mode()
     def probabilities(self, features: Tensor) -> np.ndarray:

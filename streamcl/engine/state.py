@@ -12,6 +12,7 @@ from streamcl.core.images import Shape
 from streamcl.core.labels import Label, LabelMap, label_nbytes
 from streamcl.core.part import State
 from streamcl.engine.base import Engine
+from streamcl.engine.predict import Prediction
 
 #: Per-class tables grow by this many rows. Doubling would take slots from the memory in lumps.
 CLASS_ROW_STEP = 16
@@ -49,15 +50,25 @@ class LearnerState:
         #: A store must hold a batch.
         self.least_slots = engine.trace.rows if self.memory.admission else 0
 
+    def admit(
+        self, images: Sequence[np.ndarray], labels: Sequence[Label], task: Label | None
+    ) -> None:
+        """Refuse samples that could not all be learned."""
+        if any(map(self.is_new, images, labels)):
+            self.check_room(self.demand([Shape(*pixels.shape) for pixels in images], labels))
+
+    def prediction(self, task: Label | None) -> Prediction:
+        return Prediction(self.engine)
+
     def learn(self, pixels: np.ndarray, label: Label, task: Label | None) -> None:
-        """Store a sample that `check_room` has passed, then take the updates it pays for."""
+        """Store a sample that `admit` has passed, then take the updates it pays for."""
         engine, ledger = self.engine, self.ledger
         if self.is_new(pixels, label) or self._outgrown():
             self._make_room(self.demand([Shape(*pixels.shape)], [label]))
         if label not in self.labels.indices:
             self.labels.add(label)
             engine.add_class(self.rng)
-        engine.announce(self.labels.indices[label], task)
+        self._announce(self.labels.indices[label], task)
         self.memory.offer(pixels, self.labels.indices[label], self.rng)
         ledger.count_sample(engine.full_flops())
         engine.spend(ledger, self.rng)
@@ -101,6 +112,9 @@ class LearnerState:
         for table in self.tables.values():
             held[table.item] += table.nbytes(rows)
         return held
+
+    def _announce(self, label: int, task: Label | None) -> None:
+        self.engine.announce(label, task)
 
     def _make_room(self, demand: Demand) -> None:
         """The memory gives up its bytes first; only then do the other tables grow."""

@@ -32,6 +32,8 @@ class _Record:
     #: Predictions at the last knowledge point, and right answers at the last evaluation.
     last_predicted: list[int] = field(default_factory=list)
     last_correct: list[int] = field(default_factory=list)
+    #: At the end, for a learner that routes: each task's accuracy given its id, and of its routing.
+    routed: list[list[float]] = field(default_factory=list)
 
 
 class AnytimeEvaluator:
@@ -42,6 +44,7 @@ class AnytimeEvaluator:
         self.test = test
         self.examiner = Examiner(test)
         self.tasks = stream.tasks
+        self.gives_task_ids = stream.gives_task_ids
         self.class_indices: dict[object, int] = {name: i for i, name in enumerate(test.names)}
         self.class_sizes = np.bincount(test.classes, minlength=len(test.names))
         self.groups, self.members = self._grouped()
@@ -68,6 +71,8 @@ class AnytimeEvaluator:
         as_tested = np.array([self.class_indices.get(label, _OTHER) for label in learner.classes])
         predicted[asked] = as_tested[self.examiner.answers(learner, asked)]
         right = predicted == self.test.classes
+        if self.gives_task_ids and position == self.points[-1]:
+            record.routed = self._routed(learner, as_tested)
 
         record.position = position
         record.predictions += len(asked)
@@ -111,6 +116,18 @@ class AnytimeEvaluator:
 
     def state_dict(self) -> State:
         return asdict(self.record)
+
+    def _routed(self, learner: Learner, as_tested: np.ndarray) -> list[list[float]]:
+        figures = []
+        for task, members in enumerate(self.members):
+            if not len(asked := np.flatnonzero(members[self.groups])):
+                continue
+            if (routes := self.examiner.routes(learner, asked)) is None:
+                break
+            predicted = as_tested[self.examiner.answers(learner, asked, task)]
+            accuracy = float(np.mean(predicted == self.test.classes[asked]))
+            figures.append([accuracy, routes.count(task) / len(routes)])
+        return figures
 
     def _grouped(self) -> tuple[np.ndarray, np.ndarray]:
         """Each test sample's group, and tasks × groups. Tasks of a file may share classes."""
@@ -166,6 +183,8 @@ class AnytimeEvaluator:
             "names": [self.tasks[index].name for index in tested],
             "accuracy_matrix": matrix.tolist(),
             "average_accuracy": float(matrix[-1].mean()),
+            "accuracy_given_id": [figures[0] for figures in self.record.routed] or None,
+            "routing_accuracy": [figures[1] for figures in self.record.routed] or None,
             **{f.__name__: f(matrix) if len(matrix) > 1 else None for f in formulas},
             "undefined": None if len(matrix) > 1 else "there is only one task",
         }

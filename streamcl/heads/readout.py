@@ -11,6 +11,10 @@ from streamcl.heads.closed_form import LOGIT_SCALE
 MEAN_RATE = 0.02
 
 
+def cosine_logits(features: Tensor, rows: Tensor) -> Tensor:
+    return LOGIT_SCALE * normalize(features) @ normalize(rows).T
+
+
 class Readout(Part):
     """The linear head's own logits."""
 
@@ -34,7 +38,7 @@ class MovingMeans(Readout):
         self.means = torch.zeros(0, width)
 
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
-        return LOGIT_SCALE * normalize(features) @ normalize(self.means[: head.classes]).T
+        return cosine_logits(features, self.means[: head.classes])
 
     def observe(self, features: Tensor, labels: Tensor) -> None:
         counts = (labels[:, None] == labels).sum(1, keepdim=True)

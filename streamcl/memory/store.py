@@ -96,6 +96,11 @@ class Store(Part):
         labels[slot] = label
         self.class_sizes[label] += 1
 
+    def clear(self) -> None:
+        self.size = 0
+        self.arrivals[...] = 0
+        self.class_sizes[:] = 0
+
     def read(self, slots: np.ndarray) -> Tensor:
         return self.images.index_select(0, upload(slots, self.device))
 
