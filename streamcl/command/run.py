@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,9 @@ def run_command(
 ) -> int:
     """`given` holds the `RunConfig` fields that the user typed. Returns the exit status."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    usual = {"stream": "tasks"} if isinstance(given.get("data"), list) else {}
-    config = RunConfig(**usual | given)
+    config = RunConfig(**given)
+    if len(config.paths) > 1 and "stream" not in given:
+        config = replace(config, stream="tasks")
     out = out or Path("runs") / config.folder_name()
     saved = None if overwrite else _saved_run(out, config, resume)
     if saved:

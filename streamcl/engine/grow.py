@@ -1,7 +1,6 @@
 """The training step along a task's path, with the search for that path before it."""
 
 from dataclasses import asdict, replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -19,10 +18,10 @@ from streamcl.engine.network import CosineHead, Network
 from streamcl.engine.optimizer import ADAM_FLOPS_PER_WEIGHT, Optimizer
 from streamcl.engine.parts import Parts
 from streamcl.engine.step import Trainer
-from streamcl.growth.costs import Use
 from streamcl.growth.layers import PRETRAINED, Path
 from streamcl.growth.plan import Room, add_if_it_fits, plan_search
-from streamcl.growth.search import Price, Search
+from streamcl.growth.prices import Prices
+from streamcl.growth.search import Search
 from streamcl.growth.tasks import OpenTask, Task
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.memory.task_buffer import TaskBuffer
@@ -50,8 +49,6 @@ class Grower(Trainer):
         self.task_id: Label | None = None
         self.search: Search | None = None
         self.path: Path | None = None
-        #: The path of the update in hand.
-        self._stepping = self.bank.pretrained_path
         network.head = self.head = CosineHead(trace.feature_width).to(network.device)
         super().__init__(network, trace, parts, None)
 
@@ -100,7 +97,7 @@ class Grower(Trainer):
             compares = rules.sampling == "prior" and bool(self.finished)
             prices = (
                 self.full_flops(),
-                self._pass_flops(bank.pretrained_path, self.memory.held.size),
+                self.path_prices.of_pass(bank.pretrained_path, self.memory.held.size),
             )
             flops = rules.search_samples * rate
             self.search = plan_search(bank, self._nearest(), compares, flops, prices, room, rng)
@@ -136,11 +133,11 @@ class Grower(Trainer):
 
     def full_flops(self) -> int:
         """An update that adapts every pretrained layer."""
-        return self._full_flops
+        return self.path_prices.full
 
     def flops_to_change(self) -> int:
         """No piece of work costs more, and it never falls."""
-        return self._most_flops
+        return self.path_prices.most + FreshFirst.flops_per_slot * self.rules.buffer
 
     def prediction_flops(self) -> int:
         """Without a task id, at the dearest task's price."""
@@ -172,10 +169,7 @@ class Grower(Trainer):
     def load_state_dict(self, state: State) -> None:
         growth, device = state["growth"], self.network.device
         self.bank.rebuild(growth["bank"])
-        self.finished = [
-            Task(**{k: v.to(device, copy=True) if torch.is_tensor(v) else v for k, v in t.items()})
-            for t in growth["finished"].values()
-        ]
+        self.finished = [Task.from_data(task, device) for task in growth["finished"].values()]
         self.task_id, self.path = growth["task_id"], growth["path"]
         self.search = growth["search"] and Search.from_data(growth["search"])
         self._follow_candidates()
@@ -207,7 +201,7 @@ class Grower(Trainer):
         )
         rows = self.head.weight.detach()
         if search and search.paths:
-            path = search.ranked(self._path_price(), self.rules.tolerance)[0]
+            path = search.ranked(self.path_prices.of_path, self.rules.tolerance)[0]
         elif self.path and rows.any():
             path = self.path
         else:
@@ -230,31 +224,24 @@ class Grower(Trainer):
         with self.bank.recording() as tokens:
             return self.network.features(images, training=False), tokens
 
-    def _pass_flops(self, path: Path, rows: int) -> int:
-        return self.bank.costs.forward(self.bank.uses(path), rows) + self._reading_flops(rows)
-
-    def _reading_flops(self, rows: int) -> int:
-        """What follows a pass: the head or the centroids, and the tokens' mean or cosine."""
-        return 2 * rows * self.head.weight.numel() + 6 * self.open.tokens.numel()
-
     def _embed(self, slots: np.ndarray, ledger: Ledger) -> None:
         store, path = self.memory.store, self.bank.pretrained_path
-        ledger.pay({"statistics": self._pass_flops(path, len(slots))})
+        ledger.pay({"statistics": self.path_prices.of_pass(path, len(slots))})
         features, tokens = self._pass(store.read(slots), path)
         self.open.observe_pretrained(features, store.labels[slots], tokens)
         store.column("embedded")[slots] = True
 
     def _compare(self, search: Search, ledger: Ledger) -> None:
         task, held = self.finished[search.to_compare.pop(0)], self.memory.held
-        ledger.pay({"search": self._pass_flops(task.path, held.size)})
+        ledger.pay({"search": self.path_prices.of_pass(task.path, held.size)})
         _, tokens = self._pass(held.images[: held.size], task.path, task.prompt)
         search.compared(task.path, _cosines(task.tokens, tokens))
 
     @torch.no_grad()
     def _evolve(self, search: Search, ledger: Ledger, rng: Generator) -> None:
-        price, tolerance, held = self._path_price(), self.rules.tolerance, self.memory.held
+        price, tolerance, held = self.path_prices.of_path, self.rules.tolerance, self.memory.held
         if path := search.to_score(price, tolerance, rng):
-            ledger.pay({"search": self._pass_flops(path, held.size)})
+            ledger.pay({"search": self.path_prices.of_pass(path, held.size)})
             features, _ = self._pass(held.images[: held.size], path)
             labels = upload(held.labels.astype(np.int64), features.device)
             probabilities = self.head.padded(features, self._active(labels)).softmax(1)
@@ -268,69 +255,30 @@ class Grower(Trainer):
         self.optimizer.load_state_dict(moments)
         self.memory.release(rng)
 
-    def _path_price(self) -> Price:
-        @cache
-        def price(*path: int) -> tuple[int, int]:
-            added = sum(weight.numel() for weight in self.bank.candidate_weights([*path]))
-            return self.bank.costs.forward(self.bank.uses([*path]), 1), added
-
-        return lambda path: price(*path)
-
     def _follow_candidates(self) -> None:
-        trained = {n: w for n, w in self.network.named_parameters() if w.requires_grad}
+        trained = {name: self.network.get_parameter(name) for name in self._live_weights(0)}
         self.optimizer = Optimizer(trained, self.parts.rates)
 
     def _step_along(self, path: Path, ledger: Ledger, rng: Generator) -> None:
-        self._stepping = path
         self.bank.select(path, None if self.search else self._prompt)
         self.step(ledger, rng)
 
-    def _trained_weights(self) -> list[Tensor]:
-        prompts = self.bank.prompts
-        prompt = [] if prompts.choice is None else [prompts.offsets[str(prompts.choice)]]
-        return [*self.bank.candidate_weights(self._stepping), *prompt, self.head.weight]
-
     def _live_weights(self, depth: int) -> list[str]:
-        live = set(map(id, self._trained_weights()))
-        return [name for name, weight in self.network.named_parameters() if id(weight) in live]
+        """Those that the path does not run get no gradient, and so no step."""
+        return [name for name, weight in self.network.named_parameters() if weight.requires_grad]
 
     def _logits(self, features: Tensor, feed: Feed) -> Tensor:
         self.head.start_rows(features, feed["targets"])
         return super()._logits(features, feed)
 
     def _price(self, depth: int, length: int) -> dict[str, int]:
-        weights = sum(weight.numel() for weight in self._trained_weights())
-        prompted = self.bank.prompts.choice is not None
-        price = self._step_price(self.bank.uses(self._stepping), prompted, weights)
+        price = self.path_prices.of_step(self.bank.selected, self.bank.prompts.choice is not None)
         price |= self._varying_price()
         return {"search": sum(price.values())} if self.search else price
 
-    def _step_price(self, uses: list[Use | None], prompted: bool, weights: int) -> dict[str, int]:
-        costs, rows = self.bank.costs, self.trace.rows
-        head_flops = 2 * rows * self.head.weight.numel()
-        backward_flops = costs.backward(uses, prompted, rows)
-        return {
-            "forward": costs.forward(uses, rows) + head_flops,
-            "backward": backward_flops + head_flops * (2 if backward_flops else 1),
-            "optimizer": ADAM_FLOPS_PER_WEIGHT * weights,
-            "statistics": 3 * self.open.tokens.numel(),
-        }
-
     def _reprice(self) -> None:
-        bank, rules, rows = self.bank, self.rules, self.trace.rows
-        blocks = range(len(bank.layers))
-        pairs, layers = (sum(bank.size(b, parent) for b in blocks) for parent in (PRETRAINED, None))
-        weights = pairs + self.head.weight.numel() + bank.costs.width * rules.prompts
-        adapting: list[Use | None] = [Use(1, True) for _ in blocks]
-        self._full_flops = sum(self._step_price(adapting, rules.prompts, weights).values())
-
-        longest: list[Use | None] = [Use(updates, True) for updates in bank.most_updates()]
-        step_flops = sum(self._step_price(longest, rules.prompts, weights + layers).values())
-        step_flops += rows * sum(block.layer for block in bank.costs.blocks)
-        step_flops += FreshFirst.flops_per_slot * rules.buffer
-        held = self.memory.held_slots
-        pass_flops = bank.costs.forward(longest, held) + self._reading_flops(held)
-        self._most_flops = max(step_flops, pass_flops)
+        head_weights = self.head.weight.numel()
+        self.path_prices = Prices(self.bank, self.rules, head_weights, ADAM_FLOPS_PER_WEIGHT)
 
 
 def _cosines(first: Tensor, second: Tensor) -> list[float]:

@@ -43,6 +43,10 @@ class Bank:
         holders = (self.prompts, *(layer.experts for layer in self.layers))
         return sum(weight.nbytes for holder in holders for weight in holder.parameters())
 
+    @property
+    def selected(self) -> Path:
+        return [layer.choice for layer in self.layers]
+
     def select(self, path: Path, prompt: int | None = None) -> None:
         self.prompts.choice = prompt
         for layer, gate, choice in zip(self.layers, self.gates, path, strict=True):

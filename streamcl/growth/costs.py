@@ -98,7 +98,7 @@ def _measure(original: nn.Module, trace: Trace, rank: int, shape: Shape, device:
     size = _ROWS, shape.channels, shape.height, shape.width
     with counter:
         features = pool_features(module(torch.ones(size, device=device, requires_grad=True)), _ROWS)
-    shapes = {passing[layer][1].shape if layer in passing else () for layer in layers}
+    shapes: set[Any] = {passing[layer][1].shape if layer in passing else () for layer in layers}
     if len(shapes) > 1 or len(tokens := shapes.pop()) != 3 or tokens[0] != _ROWS:
         raise ValueError("artihippo needs blocks that all run, on one sequence of tokens an image")
 

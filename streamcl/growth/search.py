@@ -1,7 +1,7 @@
 """Which path to train or score next. It is plain data, so a checkpoint can fall anywhere in it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -67,7 +67,7 @@ class Search:
 
     @classmethod
     def from_data(cls, data: State) -> Self:
-        return cls(**data | {"offers": [Offer(**offer) for offer in data["offers"]]})
+        return replace(cls(**data), offers=[Offer(**offer) for offer in data["offers"]])
 
     @property
     def nbytes(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from streamcl.core.labels import Label, label_nbytes
-from streamcl.core.part import Part
+from streamcl.core.part import Part, State
 from streamcl.core.runtime import upload
 from streamcl.growth.bank import Bank
 from streamcl.growth.layers import PRETRAINED, SKIP, Path
@@ -35,6 +35,13 @@ class Task:
     centroids: Tensor
     #: The mean class token at each plastic layer of its path.
     tokens: Tensor
+
+    @classmethod
+    def from_data(cls, data: State, device: torch.device) -> Self:
+        moved: State = {
+            k: v.to(device, copy=True) for k, v in data.items() if isinstance(v, Tensor)
+        }
+        return cls(**data | moved)
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +69,8 @@ class OpenTask(Part):
 
     def wanted(self, labels: np.ndarray, embedded: np.ndarray, rows: int) -> np.ndarray:
         """Slots to embed: a whole batch, or fewer if a class has no centroid yet."""
-        counts, chosen = self.counts.copy(), []
+        counts = self.counts.copy()
+        chosen: list[int] = []
         waiting = np.flatnonzero(~embedded & (counts[labels] < CENTROID_SAMPLES))
         for slot in waiting[np.argsort(counts[labels[waiting]], kind="stable")]:
             if counts[labels[slot]] < CENTROID_SAMPLES and len(chosen) < rows:
