@@ -248,8 +248,8 @@ class GrowthSettings(Settings):
     prompts: bool = False
     buffer: int = 512
     validation_samples: int = 32
-    search_samples: int = 200
-    tolerance: float = 0.02
+    search_samples: int = 130
+    tolerance: float = 0.01
 
     def __post_init__(self) -> None:
         super().__post_init__()
