@@ -118,7 +118,7 @@ def test_a_supernet_step_moves_only_its_paths_candidates_and_the_head():
 
 
 def test_a_task_keeps_only_its_winners_weights(monkeypatch):
-    def winner(search, price, tolerance):
+    def winner(search, tolerance):
         first, second = search.offers
         return [[first.new, second.adapting[0]] if len(second.old) == 1 else [first.old[0], -1]]
 

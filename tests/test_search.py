@@ -77,19 +77,19 @@ def test_the_most_similar_task_becomes_the_anchor_and_a_maker_sets_its_experts_c
 
 def test_near_equal_paths_are_ranked_by_flops_and_then_by_weights():
     search = search_of(2)
-    search.paths = [[2, 2], [0, 2], [SKIP, 2], [SKIP, SKIP], [0, 0]]
-    search.fitness = [0.9, 0.89, 0.885, 0.5, 0.87]
-    assert search.ranked(price, 0.02) == [[SKIP, 2], [0, 2], [2, 2], [0, 0], [SKIP, SKIP]]
-    assert search.ranked(price, 0)[0] == [2, 2]
+    paths = [[2, 2], [0, 2], [SKIP, 2], [SKIP, SKIP], [0, 0]]
+    for path, fitness in zip(paths, [0.9, 0.89, 0.885, 0.5, 0.87], strict=True):
+        search.scored(path, fitness, price(path))
+    assert search.ranked(0.02) == [[SKIP, 2], [0, 2], [2, 2], [0, 0], [SKIP, SKIP]]
+    assert search.ranked(0)[0] == [2, 2]
 
 
 def evolved(seed):
     wanted, search, rng = [3, SKIP, 1, NEW], search_of(4, allowed=150), np.random.default_rng(seed)
     history = []
-    while path := search.to_score(price, 0, rng):
-        search.paths.append(path)
-        search.fitness.append(np.mean(np.equal(path, wanted)))
-        history.append(search.fitness[search.paths.index(search.ranked(price, 0)[0])])
+    while path := search.to_score(0, rng):
+        search.scored(path, np.mean(np.equal(path, wanted)), price(path))
+        history.append(search.fitness[search.paths.index(search.ranked(0)[0])])
     return search, history
 
 

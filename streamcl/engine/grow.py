@@ -201,7 +201,7 @@ class Grower(Trainer):
         )
         rows = self.head.weight.detach()
         if search and search.paths:
-            path = search.ranked(self.path_prices.of_path, self.rules.tolerance)[0]
+            path = search.ranked(self.rules.tolerance)[0]
         elif self.path and rows.any():
             path = self.path
         else:
@@ -239,16 +239,16 @@ class Grower(Trainer):
 
     @torch.no_grad()
     def _evolve(self, search: Search, ledger: Ledger, rng: Generator) -> None:
-        price, tolerance, held = self.path_prices.of_path, self.rules.tolerance, self.memory.held
-        if path := search.to_score(price, tolerance, rng):
+        tolerance, held = self.rules.tolerance, self.memory.held
+        if path := search.to_score(tolerance, rng):
             ledger.pay({"search": self.path_prices.of_pass(path, held.size)})
             features, _ = self._pass(held.images[: held.size], path)
             labels = upload(held.labels.astype(np.int64), features.device)
             probabilities = self.head.padded(features, self._active(labels)).softmax(1)
-            search.paths.append(path)
-            search.fitness.append(float(probabilities.gather(1, labels[:, None]).mean()))
+            fitness = float(probabilities.gather(1, labels[:, None]).mean())
+            search.scored(path, fitness, self.path_prices.of_path(path))
             return
-        self.search, self.path = None, search.ranked(price, tolerance)[0]
+        self.search, self.path = None, search.ranked(tolerance)[0]
         self.bank.drop_candidates(but=self.path)
         moments = self.optimizer.state_dict()
         self._follow_candidates()

@@ -1,6 +1,5 @@
 """Which path to train or score next. It is plain data, so a checkpoint can fall anywhere in it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -19,8 +18,6 @@ MOST_POPULATION, MOST_PARENTS, MOST_SCORED = 50, 10, 1050
 #: A drawn path may have one New or Skip, and one more for each this many steps of the supernet.
 STEPS_PER_UPHEAVAL = 100
 _TRIES = 20
-#: A path's FLOPs, then the weights that it adds.
-Price = Callable[[Path], tuple[int, int]]
 
 
 @dataclass
@@ -64,6 +61,8 @@ class Search:
     steps_done: int = 0
     paths: list[Path] = field(default_factory=list)
     fitness: list[float] = field(default_factory=list)
+    #: For each of `paths`: its FLOPs, then the weights that it adds.
+    prices: list[list[int]] = field(default_factory=list)
 
     @classmethod
     def from_data(cls, data: State) -> Self:
@@ -85,13 +84,18 @@ class Search:
         if anchors and mean > self.anchor_cosine:
             self.anchor, self.anchor_cosine = path, mean
 
+    def scored(self, path: Path, fitness: float, price: tuple[int, int]) -> None:
+        self.paths.append(path)
+        self.fitness.append(fitness)
+        self.prices.append(list(price))
+
     def to_train(self, rng: Generator) -> Path:
         """Every other step adapts the anchor, so that a short search has one well-trained path."""
         if self.steps_done % 2:
             return self.draw(TRAINING_EXPLORATION, rng)
         return self._adapted_anchor()
 
-    def to_score(self, price: Price, tolerance: float, rng: Generator) -> Path | None:
+    def to_score(self, tolerance: float, rng: Generator) -> Path | None:
         """A path that has no score yet; None when the evolution is over."""
         if len(self.paths) == self.allowed:
             return None
@@ -99,7 +103,7 @@ class Search:
             if seed not in self.paths:
                 return seed
         population = min(MOST_POPULATION, max(4, self.allowed // 3))
-        parents = self.ranked(price, tolerance)[: min(MOST_PARENTS, max(2, population // 3))]
+        parents = self.ranked(tolerance)[: min(MOST_PARENTS, max(2, population // 3))]
         for _ in range(_TRIES):
             path = self.draw(EVOLUTION_EXPLORATION, rng)
             if len(self.paths) >= population:
@@ -110,15 +114,16 @@ class Search:
                 return path
         return None
 
-    def ranked(self, price: Price, tolerance: float) -> list[Path]:
+    def ranked(self, tolerance: float) -> list[Path]:
         """Those within `tolerance` of the best that remains form a group, cheapest first."""
-        remaining = sorted(zip(self.fitness, self.paths, strict=True), key=lambda pair: -pair[0])
-        order: list[Path] = []
+        remaining = sorted(range(len(self.paths)), key=lambda index: -self.fitness[index])
+        order: list[int] = []
         while remaining:
-            group = [path for score, path in remaining if score >= remaining[0][0] - tolerance]
-            order += sorted(group, key=price)
+            least = self.fitness[remaining[0]] - tolerance
+            group = [index for index in remaining if self.fitness[index] >= least]
+            order += sorted(group, key=self.prices.__getitem__)
             del remaining[: len(group)]
-        return order
+        return [self.paths[index] for index in order]
 
     def draw(self, exploration: float, rng: Generator) -> Path:
         weights = self._weights(explores=rng.random() < exploration)
@@ -141,4 +146,4 @@ class Search:
 
 
 def scored_nbytes(blocks: int) -> int:
-    return 8 * (blocks + 1)
+    return 8 * (blocks + 3)
