@@ -13,22 +13,42 @@ from streamcl.core.errors import BudgetError, CheckpointError
 if TYPE_CHECKING:
     from streamcl.factory import create, load
     from streamcl.learner import Learner
+    from streamcl.live.kafka import KafkaSource
+    from streamcl.live.metrics import serve_metrics
+    from streamcl.live.redis import RedisSource
+    from streamcl.live.runner import Runner
     from streamcl.recipes import methods
+    from streamcl.river_classifier import RiverClassifier
 
 __version__ = "0.1.0"
 __all__ = [
     "Budget",
     "BudgetError",
     "CheckpointError",
+    "KafkaSource",
     "Learner",
+    "RedisSource",
+    "RiverClassifier",
+    "Runner",
     "Usage",
     "create",
     "load",
     "methods",
+    "serve_metrics",
 ]
 
 # These need torch, which takes seconds to import.
-_LAZY = {"Learner": "learner", "create": "factory", "load": "factory", "methods": "recipes"}
+_LAZY = {
+    "KafkaSource": "live.kafka",
+    "Learner": "learner",
+    "RedisSource": "live.redis",
+    "RiverClassifier": "river_classifier",
+    "Runner": "live.runner",
+    "create": "factory",
+    "load": "factory",
+    "methods": "recipes",
+    "serve_metrics": "live.metrics",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,18 +10,26 @@ from torch import nn
 
 from streamcl.adapters.layers import NothingToAdaptError, adapted
 from streamcl.backbones.builtin import Size
-from streamcl.backbones.catalog import Backbone, make_backbone
-from streamcl.backbones.trace import Trace, trace_backbone, trace_text_backbone
+from streamcl.backbones.catalog import LINEAR, Backbone, make_backbone
+from streamcl.backbones.trace import (
+    Trace,
+    trace_backbone,
+    trace_feature_backbone,
+    trace_text_backbone,
+)
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import Budget, as_arguments
 from streamcl.core.errors import check_integer
+from streamcl.core.features import ENTRY
 from streamcl.core.runtime import keep_freed_memory, uses_bf16
 from streamcl.engine.adapt import AdapterTrainer
 from streamcl.engine.base import Engine
+from streamcl.engine.columns import Columns, KeyedColumns, columns_for
 from streamcl.engine.distill import Distiller
+from streamcl.engine.feature_state import FeatureState
 from streamcl.engine.grow import Grower
 from streamcl.engine.grow_state import GrowingState
-from streamcl.engine.network import Network, TextNetwork
+from streamcl.engine.network import FeatureNetwork, Network, TextNetwork
 from streamcl.engine.refit import Refitter
 from streamcl.engine.solver import Solver
 from streamcl.engine.state import Demand, LearnerState
@@ -30,8 +38,10 @@ from streamcl.growth.placement import with_experts
 from streamcl.heads.closed_form import ClosedForm
 from streamcl.planning import (
     AUTO,
+    FEATURE_BATCH_SIZE,
     choose_batch_size,
     choose_kept_segments,
+    choose_mlp,
     choose_network,
     pays_for_adapters,
 )
@@ -67,10 +77,24 @@ class Blueprint:
     max_tokens: int | None = None
     #: Whether `fitted` may still exchange the closed-form recipe for one with adapters.
     may_adapt: bool = False
+    max_features: int | None = None
+    #: "vectors" or "dicts", where the first sample was one.
+    features: str | None = None
+
+    def may_take_features(self, backbone: Backbone) -> bool:
+        return backbone.takes_features or self.backbone in (AUTO, None)
+
+    def for_first(self, sample: np.ndarray) -> tuple[Self, Size]:
+        """With what a first sample tells, and the input's size."""
+        if sample.ndim > 1:
+            return self, (sample.shape[0], sample.shape[1])
+        if sample.dtype == ENTRY:
+            return replace(self, features="dicts"), (self.max_features or columns_for(sample), 1)
+        return replace(self, features="vectors"), (len(sample), 1)
 
     def fitted(self, backbone: Backbone, size: Size) -> tuple[Self, Backbone]:
         """Settle all that depends on the input's size."""
-        if max(size) > MAX_INPUT_SIDE and not backbone.reader:
+        if max(size) > MAX_INPUT_SIDE and not (backbone.reader or self.features):
             raise ValueError(
                 f"the first image is {size[0]}×{size[1]}, and a network's input is at most "
                 f"{MAX_INPUT_SIDE} pixels a side; set image_size to have images reduced"
@@ -79,13 +103,15 @@ class Blueprint:
         if self.may_adapt:
             return self._best_for_pretrained(backbone, size).fitted(backbone, size)
         if self.backbone == AUTO:
-            name = choose_network(self.budget, size)
+            name = self._choose_network(size)
             fitted, backbone = replace(self, backbone=name), make_backbone(name, size, self.seed)
         settings, trained = self.settings, self.trainable(backbone)
         if backbone.reader:
             fitted = replace(fitted, max_tokens=size[0])
-            if isinstance(settings, StepSettings):
-                settings = replace(settings, augment="none")
+        if isinstance(settings, StepSettings) and (backbone.reader or self.features):
+            settings = replace(settings, augment="none")
+            if self.features and settings.batch_size == AUTO:
+                settings = replace(settings, batch_size=FEATURE_BATCH_SIZE)
         if isinstance(settings, StepSettings) and settings.batch_size == AUTO:
             trace = fitted._trace(trained, size)
             names = (name for block in trace.blocks for name in block.parameters)
@@ -101,6 +127,8 @@ class Blueprint:
         if isinstance(self.settings, GrowthSettings):
             if backbone.reader:
                 raise ValueError(f"artihippo takes images, and {self.backbone} takes text")
+            if self.features:
+                raise TypeError(f"artihippo takes images, not {self.features}")
             return replace(backbone, module=with_experts(backbone.module, self.settings.placement))
         if not isinstance(self.settings, AdapterSettings):
             return backbone
@@ -118,13 +146,26 @@ class Blueprint:
             )
         keep_freed_memory()
         rng = np.random.default_rng(self.seed)
-        kind = TextNetwork if backbone.reader else Network
+        kind = TextNetwork if backbone.reader else FeatureNetwork if self.features else Network
         network = kind(backbone, trace, device, uses_bf16(self.settings.precision, device))
         engine = self._engine(network, Model(backbone.module, trace, rng))
-        state_kind = GrowingState if isinstance(engine, Grower) else LearnerState
-        state = state_kind(engine, Ledger(self.budget), rng)
+        state = self._state(engine, rng)
         state.ledger.size_auto_cap(state.least_nbytes(Demand(1, 0, trace.input_shape)))
         return state
+
+    def _choose_network(self, size: Size) -> str:
+        if not self.features:
+            return choose_network(self.budget, size)
+        steps = isinstance(self.settings, StepSettings)
+        return choose_mlp(self.budget, size[0]) if steps else LINEAR
+
+    def _state(self, engine: Engine, rng: np.random.Generator) -> LearnerState:
+        ledger, network = Ledger(self.budget), engine.network
+        if isinstance(network, FeatureNetwork):
+            network.standardises = not isinstance(engine, Solver)
+            kind = KeyedColumns if self.features == "dicts" else Columns
+            return FeatureState(engine, ledger, rng, kind(network.input_shape.height))
+        return (GrowingState if isinstance(engine, Grower) else LearnerState)(engine, ledger, rng)
 
     def _best_for_pretrained(self, backbone: Backbone, size: Size) -> Self:
         closed_form = replace(self, may_adapt=False)
@@ -153,15 +194,16 @@ class Blueprint:
         rows = rows if isinstance(rows, int) else _TRACE_ROWS
         adapts = isinstance(self.settings, AdapterSettings)
         altered = adapts or isinstance(self.settings, GrowthSettings)
+        tracer = trace_feature_backbone if self.features else trace_backbone
         if backbone.reader:
             trace = trace_text_backbone(backbone.module, size[0], rows)
         # An `hf:` name may be a folder, whose contents can change.
         elif self.backbone is None or backbone.description or altered:
-            trace = trace_backbone(backbone.module, size, rows)
+            trace = tracer(backbone.module, size, rows)
         else:
             key = (self.backbone, size, rows)
             if key not in _traces_by_name:
-                _traces_by_name[key] = trace_backbone(backbone.module, size, rows)
+                _traces_by_name[key] = tracer(backbone.module, size, rows)
             trace = _traces_by_name[key]
         if adapts and not trace.blocks:
             raise NothingToAdaptError(

@@ -14,11 +14,13 @@ from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import BudgetLike, as_budget
 from streamcl.checkpoint import read_checkpoint
 from streamcl.core.errors import CheckpointError, check_choice, check_integer
+from streamcl.core.features import MAX_FEATURES
 from streamcl.core.images import Shape
 from streamcl.core.part import State
 from streamcl.core.runtime import pick_device
+from streamcl.engine.columns import LEAST_COLUMNS
 from streamcl.engine.state import Demand, LearnerState
-from streamcl.learner import Learner
+from streamcl.learner import Learner, become
 from streamcl.planning import AUTO
 from streamcl.recipes import PRETRAINED_DEFAULT, RECIPES, methods
 
@@ -35,13 +37,15 @@ def create(
     device: str | torch.device = "auto",
     settings: Mapping[str, Any] | None = None,
     max_tokens: int | None = None,
+    max_features: int | None = None,
 ) -> Learner:
     """Make a learner.
 
     Args:
         method: one of `methods()`.
-        backbone: "auto", "compact:WIDTH", "small", "resnet32", "timm:NAME", "hf:NAME", or a
-            module that gives features, which is copied. The default is the method's own.
+        backbone: "auto", "compact:WIDTH", "small", "resnet32", "timm:NAME", "hf:NAME", for
+            vectors and dicts "mlp:WIDTH" or "linear", or a module that gives features, which is
+            copied. The default is the method's own.
         budget: a `Budget`, a preset's name or a TOML file's path. The default is the method's.
         image_size: the side of the network's input. Without it, the first image sets the size.
         freeze_depth: freeze this many blocks in every update, whatever the method would choose.
@@ -49,6 +53,8 @@ def create(
         device: "auto" (CUDA where there is one), "cpu", "cuda" or "cuda:N".
         settings: changes to the method's settings, such as `{"augment": "none"}`.
         max_tokens: for a text backbone, where longer texts are cut. The default is 128.
+        max_features: for feature dicts, the network's inputs. Keys beyond them share inputs.
+            Without it, the first dict sets the number.
     """
     recipe = recipe_name(method, backbone)
     source = RECIPES[recipe].backbone if backbone is None else backbone
@@ -56,6 +62,8 @@ def create(
         image_size = check_integer("image_size", image_size, 1, MAX_INPUT_SIDE)
     if freeze_depth is not None:
         freeze_depth = check_integer("freeze_depth", freeze_depth, 0)
+    if max_features is not None:
+        max_features = check_integer("max_features", max_features, LEAST_COLUMNS, MAX_FEATURES)
     blueprint = Blueprint(
         recipe=recipe,
         backbone=source if isinstance(source, str) else None,
@@ -64,6 +72,7 @@ def create(
         freeze_depth=freeze_depth,
         seed=check_integer("seed", seed, 0, 2**63 - 1),
         settings=RECIPES[recipe].settings.updated({} if settings is None else settings),
+        max_features=max_features,
     )
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
     if recipe != method and blueprint.budget.flops_per_sample:
@@ -78,9 +87,15 @@ def create(
             raise ValueError(f"{source} takes text, so give max_tokens and not image_size")
         size = made.native_size
     elif max_tokens is not None:
-        raise ValueError("max_tokens is for text backbones, and this one takes images")
+        raise ValueError("max_tokens is for text backbones, and this one takes none")
+    takes_features = made.takes_features or max_features is not None
+    if takes_features and (size or not blueprint.may_take_features(made)):
+        raise ValueError(
+            "a learner of vectors or dicts has no image_size, and its backbone is auto, mlp:WIDTH, "
+            "linear or your own module"
+        )
 
-    if likely_size := size or made.native_size:
+    if (likely_size := size or made.native_size) and not takes_features:
         fitted, sized = blueprint.fitted(made, likely_size)
         state = fitted.build(sized, likely_size, target)
         _refuse_if_no_image_fits(state)
@@ -130,6 +145,25 @@ def restore(saved: State, device: str | torch.device, module: nn.Module | None =
     except (KeyError, RuntimeError, ValueError) as error:
         raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
     return Learner(blueprint, made, target, state)
+
+
+def restore_into(learner: Learner, saved: State) -> list[str]:
+    """Make `learner` the saved one. Returns those of its arguments that the saved one lacks."""
+    given, module = learner._blueprint, learner._backbone.module
+    kept = Blueprint.from_data(saved["blueprint"])
+    own = module if given.backbone is None and kept.backbone is None else None
+    become(learner, restore(saved, learner._device, own))
+    same = {
+        "method": given.recipe == kept.recipe or given.may_adapt,
+        "backbone": given.backbone in (AUTO, kept.backbone),
+        "budget": given.budget == kept.budget,
+        "image_size": given.image_size == kept.image_size,
+        "seed": given.seed == kept.seed,
+    }
+    if given.recipe == kept.recipe:
+        usual, theirs = vars(RECIPES[given.recipe].settings), vars(kept.settings)
+        same |= {n: value in (usual[n], theirs[n]) for n, value in vars(given.settings).items()}
+    return [name for name in same if not same[name]]
 
 
 def _refuse_if_no_image_fits(state: LearnerState) -> None:

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from streamcl.blueprint import Blueprint
 from streamcl.budget.ledger import Ledger, Usage
 from streamcl.budget.spec import Budget
 from streamcl.checkpoint import write_checkpoint
+from streamcl.core.errors import WrongKindError
+from streamcl.core.features import is_features, read_features
 from streamcl.core.images import as_pixels
 from streamcl.core.labels import Label, as_label
 from streamcl.core.part import State
@@ -46,7 +49,7 @@ class Learner:
         self._blueprint = blueprint
         self._backbone = backbone
         self._device = device
-        self._state = state  # None until the image size is known
+        self._state = state  # None until the input's size is known
 
     def __repr__(self) -> str:
         return f"<Learner {self.plan} ({self._device}): {self.budget}>"
@@ -103,7 +106,7 @@ class Learner:
             raise TypeError("ys must hold a label for each sample, not be one string")
         samples, labels = list(self._read_many(xs)), [as_label(y) for y in ys]
         if len(samples) != len(labels):
-            raise ValueError(f"got {len(samples)} {self._kind}s but {len(labels)} labels")
+            raise ValueError(f"got {len(samples)} {self._noun}s but {len(labels)} labels")
         if samples:
             self._learn(samples, labels, task)
 
@@ -159,41 +162,71 @@ class Learner:
         draw_growth(tasks, Path(path))
 
     @property
-    def _kind(self) -> str:
-        return "text" if self._backbone.reader else "image"
+    def _kinds(self) -> tuple[str, ...]:
+        """What it takes. Where that is two kinds, the first sample decides."""
+        blueprint, backbone = self._blueprint, self._backbone
+        if backbone.reader:
+            return ("texts",)
+        if blueprint.features or blueprint.max_features or backbone.takes_features:
+            return ("features",)
+        undecided = not self._state and blueprint.may_take_features(backbone)
+        return ("images", "features") if undecided else ("images",)
+
+    @property
+    def _noun(self) -> str:
+        return {"texts": "text", "images": "image", "features": "sample"}[self._kinds[0]]
 
     def _read(self, x: object) -> tuple[np.ndarray, bool]:
-        """Pixels or token ids, and whether a text was cut."""
+        """Pixels, token ids or features, and whether a text was cut."""
         if self._backbone.reader:
             return self._backbone.reader.read(x)
+        kinds, features = self._kinds, is_features(x)
+        if "images" not in kinds or (features and "features" in kinds):
+            return read_features(x), False
+        if features:
+            raise WrongKindError(
+                f"{self.plan} takes images, not vectors or dicts. For those, make a learner with "
+                "the backbone auto, mlp:WIDTH or linear, and no image_size"
+            )
         return as_pixels(x), False
 
     def _read_many(self, xs: Iterable[Any]) -> Iterator[tuple[np.ndarray, bool]]:
         # The rows of one colour image would otherwise pass for narrow grey images.
         one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
-        if one_array or isinstance(xs, Image.Image | str) or not isinstance(xs, Iterable):
-            kind = self._kind
+        if one_array or isinstance(xs, Image.Image | str | Mapping) or not isinstance(xs, Iterable):
+            kind = self._noun
             raise TypeError(
                 f"xs must hold several {kind}s; use the _one methods for a single {kind}"
             )
         # A generator may reuse one buffer.
         return ((values.copy(), cut) for values, cut in map(self._read, xs))
 
-    @torch.inference_mode(False)  # also turns gradients on, whatever the caller's mode
     def _learn(
         self, samples: list[tuple[np.ndarray, bool]], labels: list[Label], task: Label | None
     ) -> None:
-        images = [values for values, _ in samples]
-        state, blueprint, backbone = self._state, self._blueprint, self._backbone
-        if state is None:
-            size = (images[0].shape[0], images[0].shape[1])
-            blueprint, backbone = blueprint.fitted(backbone, size)
+        state = self._admit([values for values, _ in samples], labels, task)
+        for sample, label in zip(samples, labels, strict=True):
+            _train(state, sample, label, task)
+
+    def _admit(
+        self, samples: list[np.ndarray], labels: list[Label], task: Label | None
+    ) -> LearnerState:
+        """The last place where bad input raises. The first samples settle the network."""
+        if self._state is None and len({values.ndim for values in samples}) > 1:
+            raise TypeError("a learner takes images or features, and these samples hold both")
+        learner, state = self._settled(samples[0])
+        state.admit(samples, labels, task)
+        become(self, learner)
+        return state
+
+    def _settled(self, first: np.ndarray) -> tuple["Learner", LearnerState]:
+        if self._state:
+            return self, self._state
+        with torch.inference_mode(False):
+            blueprint, size = self._blueprint.for_first(first)
+            blueprint, backbone = blueprint.fitted(self._backbone, size)
             state = blueprint.build(backbone, size, self._device)
-        state.admit(images, labels, task)
-        self._state, self._blueprint, self._backbone = state, blueprint, backbone
-        for (pixels, cut), label in zip(samples, labels, strict=True):
-            state.ledger.cut_texts += cut
-            state.learn(pixels, label, task)
+        return Learner(blueprint, backbone, self._device, state), state
 
     def _probabilities(self, xs: Iterable[Any], task: Label | None) -> Iterator[np.ndarray]:
         """Samples × classes, a batch at a time."""
@@ -207,8 +240,49 @@ def checked(learner: Learner, x: object) -> np.ndarray:
     return learner._read(x)[0]
 
 
-def takes_text(learner: Learner) -> bool:
-    return learner._kind == "text"
+def takes(learner: Learner, kind: str) -> bool:
+    """`kind` is "images", "texts" or "features"."""
+    return kind in learner._kinds
+
+
+def is_settled(learner: Learner) -> bool:
+    return learner._state is not None
+
+
+def settled(learner: Learner, first: object) -> tuple[Learner, LearnerState]:
+    """The learner, or a new one whose network is built for this first input."""
+    if learner._state:
+        return learner, learner._state
+    return learner._settled(checked(learner, first))
+
+
+def become(learner: Learner, other: Learner) -> None:
+    """In place, so that those who hold `learner` see the change."""
+    vars(learner).update(vars(other))
+
+
+def admitted(
+    learner: Learner, x: object, label: Label, task: Label | None
+) -> Callable[[bool], None]:
+    """`learn_one` in two steps: this one refuses, and the one returned learns."""
+    sample = learner._read(x)
+    return partial(_train, learner._admit([sample[0]], [label], task), sample, label, task)
+
+
+@torch.inference_mode(False)  # also turns gradients on, whatever the caller's mode
+def _train(
+    state: LearnerState,
+    sample: tuple[np.ndarray, bool],
+    label: Label,
+    task: Label | None,
+    earns: bool = True,
+) -> None:
+    state.ledger.cut_texts += sample[1]
+    state.learn(sample[0], label, task, earns)
+
+
+def probabilities(learner: Learner, xs: Iterable[Any], task: Label | None) -> Iterator[np.ndarray]:
+    return learner._probabilities(xs, task)
 
 
 def prediction(learner: Learner, task: Label | None = None) -> Prediction | None:

@@ -19,6 +19,10 @@ REFERENCE_WIDTH, REFERENCE_FLOPS = 16, 40e6
 #: The most of the byte cap that the weights and their copies may take from the samples.
 WEIGHT_SHARE = 0.25
 BATCH_SIZES = (16, 32, 64, 128)
+MLP_WIDTHS = (8, 16, 32, 64)
+#: A sample's FLOPs should pay for this many training rows of an `mlp`.
+MLP_ROWS_PER_SAMPLE = 4
+FEATURE_BATCH_SIZE = 32
 #: The most that Muon's products may add to the passes of an update.
 MUON_SHARE = 0.1
 #: The most of the byte cap that one batch's images may be.
@@ -45,6 +49,18 @@ def choose_network(budget: Budget, size: Size) -> str:
         while width > WIDTHS[0] and _nbytes(width, size) > most_nbytes:
             width = WIDTHS[WIDTHS.index(width) - 1]
     return f"compact:{width}"
+
+
+def choose_mlp(budget: Budget, inputs: int) -> str:
+    """The widest that the budget trains well and has room for."""
+
+    def fits(width: int) -> bool:
+        weights = width * (inputs + width)
+        flops = budget.flops_per_sample or math.inf
+        cap = budget.memory if isinstance(budget.memory, int) else math.inf
+        return 6 * weights * MLP_ROWS_PER_SAMPLE <= flops and 12 * weights <= WEIGHT_SHARE * cap
+
+    return f"mlp:{max(filter(fits, MLP_WIDTHS), default=MLP_WIDTHS[0])}"
 
 
 def choose_batch_size(budget: Budget, trace: Trace, trained: Iterable[Tensor]) -> int:

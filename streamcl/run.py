@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from streamcl.budget.spec import as_budget, overridden
 from streamcl.checkpoint import write_checkpoint
+from streamcl.configured import learner_for
 from streamcl.core.errors import BudgetError, DataError
 from streamcl.core.part import State
 from streamcl.core.runtime import pick_device
@@ -21,14 +21,12 @@ from streamcl.data.splits import BUNDLED, open_splits
 from streamcl.data.streams import make_stream
 from streamcl.evaluation.anytime import AnytimeEvaluator
 from streamcl.evaluation.prequential import Prequential
-from streamcl.factory import create, recipe_name, restore
-from streamcl.learner import Learner, snapshot, takes_text
+from streamcl.factory import restore
+from streamcl.learner import snapshot, takes
 from streamcl.planning import AUTO
-from streamcl.recipes import RECIPES
 from streamcl.run_config import RunConfig
 
 DEFAULT_EVALUATIONS = 20
-TEXT_BACKBONE = "hf:distilbert/distilbert-base-uncased"
 _CHUNK_SAMPLES = 64
 _CHUNK_NBYTES = 64 * 2**20
 
@@ -54,8 +52,11 @@ class Run:
             task_order=config.task_order,
         )
         self.kind = self.splits.train.source.kind
-        self.learner = restore(saved["learner"], self.device) if saved else self._new_learner()
-        if takes_text(self.learner) != (self.kind == "texts"):
+        if saved:
+            self.learner = restore(saved["learner"], self.device)
+        else:
+            self.learner = learner_for(config, self.kind, self.device)
+        if not takes(self.learner, self.kind):
             raise DataError(f"{path} holds {self.kind}, which {self.learner.plan} does not take")
         self.images = ReadAhead(self.stream.samples)
         self.length = len(self.stream.samples)
@@ -99,25 +100,6 @@ class Run:
             "seconds": self.seconds,
         }
         write_checkpoint(path, {"learner": snapshot(self.learner), "run": progress})
-
-    def _new_learner(self) -> Learner:
-        config = self.config
-        overrides = config.flops_per_sample, config.updates_per_sample, config.memory
-        backbone = config.backbone or (TEXT_BACKBONE if self.kind == "texts" else None)
-        usual = RECIPES[recipe_name(config.method, backbone)].budget
-        return create(
-            config.method,
-            backbone=backbone,
-            budget=overridden(
-                as_budget(usual if config.budget is None else config.budget), *overrides
-            ),
-            image_size=config.image_size,
-            freeze_depth=config.freeze_depth,
-            seed=config.seed,
-            device=self.device,
-            settings=config.method_settings,
-            max_tokens=config.max_tokens,
-        )
 
     def _learn_chunk(self, limit: int) -> None:
         """A chunk ends at the first sample that changes the model: an update, or a new class.

@@ -35,6 +35,7 @@ class RunConfig:
     max_tokens: int | None = None
     #: The names in the data's task column, with commas between them.
     task_order: str | None = None
+    max_features: int | None = None
 
     @property
     def paths(self) -> list[Path]:
@@ -46,3 +47,11 @@ class RunConfig:
         changed = {name: value for name, value in asdict(self).items() if value != defaults[name]}
         digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
         return f"{self.method}-{self.stream}-seed{self.seed}-{digest[:6]}"
+
+
+def check_unchanged(before: RunConfig, given: dict[str, Any], what: str) -> None:
+    """Data may move; a run checks that it is the same."""
+    for name, value in given.items():
+        if name != "data" and value != (old := getattr(before, name)):
+            flag = "set" if name == "method_settings" else name.replace("_", "-")
+            raise ValueError(f"{what} has --{flag} {old}, so it cannot resume with {value}")

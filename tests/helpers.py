@@ -2,12 +2,18 @@
 
 import io
 import json
+import shutil
+import socket
+import subprocess
 import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 from PIL import Image
 from torch import nn
@@ -152,3 +158,48 @@ def write_parquet(path, images, class_names=None, **columns):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path, row_group_size=3)
     return path
+
+
+def events(count, seed=0):
+    """Dicts whose label needs both a tiny number and a category, beside a huge useless one."""
+    rng = np.random.default_rng(seed)
+    rows = zip(rng.normal(size=count), rng.normal(size=count), rng.random(count), strict=True)
+    return [
+        (
+            {"tiny": 1e-4 * tiny, "huge": 1e6 + 1e4 * huge, "kind": "ab"[int(kind > 0.5)]},
+            "high" if tiny > 0 and kind > 0.5 else "low",
+        )
+        for tiny, huge, kind in ([float(value) for value in row] for row in rows)
+    ]
+
+
+def small_learner(**options):
+    budget = streamcl.Budget("100k", "256KiB")
+    return streamcl.create(**{"budget": budget, "seed": 1, "device": "cpu"} | options)
+
+
+def until(condition, seconds=120):
+    """Wait for another thread or process. The limit only ends a test that would hang."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
+
+
+@contextmanager
+def started(*command, **options):
+    with subprocess.Popen(list(map(str, command)), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from helpers import feed, network_for, samples, tiny_network
+from helpers import events, feed, network_for, samples, tiny_network
 from tiny_models import texts
 
 import streamcl
@@ -28,7 +28,7 @@ def assert_holds(whole, saved, path=""):
             if value != {}:
                 assert_holds(whole[key], value, f"{path}/{key}")
     elif isinstance(saved, torch.Tensor):
-        assert torch.equal(whole, saved), path
+        torch.testing.assert_close(whole, saved, rtol=0, atol=0, equal_nan=True, msg=path)
     else:
         assert whole == saved, path
 
@@ -44,7 +44,9 @@ def test_a_stored_learner_opens_whole_and_goes_on(name, tmp_path):
     assert_holds(read_checkpoint(tmp_path / "again"), saved)
     assert_holds(json.loads(json.dumps(asdict(learner.usage))), expected["usage"])
     stream = texts(20, np.random.default_rng(0)) if name.startswith("text") else samples(20)
-    probabilities = learner.predict_proba_one(stream[0][0] if name.startswith("text") else IMAGE)
+    stream = events(20) if name.startswith("features") else stream
+    asked = stream[0][0] if name.startswith(("text", "features")) else IMAGE
+    probabilities = learner.predict_proba_one(asked)
     assert probabilities == pytest.approx(expected["probabilities"], abs=1e-5)
     assert feed(learner, stream).usage.steps > expected["usage"]["steps"]
 

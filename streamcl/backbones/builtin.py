@@ -1,4 +1,4 @@
-"""The built-in networks. Each is a sequence of blocks that gives one feature vector an image.
+"""The built-in networks. Each is a sequence of blocks that gives one feature vector a sample.
 
 Checkpoints hold their weights by name, so a changed architecture needs a new name.
 """
@@ -95,6 +95,15 @@ def compact(width: int, size: Size) -> nn.Module:
         "widen": Layer(*layer(4, 8, kernel=1)),
     }
     return _pooled(blocks)
+
+
+def mlp(width: int, inputs: int) -> nn.Module:
+    """For vectors and feature dicts: a layer, and a residual one."""
+    blocks: dict[str, nn.Module] = {
+        "input": Layer(nn.Linear(inputs, width), nn.LayerNorm(width), nn.GELU()),
+        "residual": Residual(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()),
+    }
+    return nn.Sequential(OrderedDict(blocks))
 
 
 BUILT_IN = {"resnet32": resnet32, "small": small}

@@ -10,12 +10,14 @@ from typing import Any
 from torch import nn
 
 from streamcl.backbones import huggingface
-from streamcl.backbones.builtin import BUILT_IN, Size, compact
+from streamcl.backbones.builtin import BUILT_IN, Size, compact, mlp
 from streamcl.core.errors import check_choice, check_integer
 from streamcl.core.runtime import seeded
 from streamcl.core.texts import TextReader
 
-MAX_COMPACT_WIDTH = 256
+MAX_COMPACT_WIDTH, MAX_MLP_WIDTH = 256, 4096
+#: The backbone that leaves features as they are, so that the head alone learns.
+LINEAR = "linear"
 DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 128, 8, 8192
 
 
@@ -32,6 +34,8 @@ class Backbone:
     description: dict[str, Any] | None = None
     #: Set where it takes text. Its size is then the most tokens × 1.
     reader: TextReader | None = None
+    #: Set where it takes only vectors and dicts. Its size is then their width × 1.
+    takes_features: bool = False
 
     def for_size(self, size: Size) -> "Backbone":
         return self.rebuild(size) if self.rebuild and size != self.native_size else self
@@ -87,13 +91,28 @@ def make_backbone(
         reader = TextReader(description["tokenizer"], tokens)
         return Backbone(module, (tokens, 1), False, description=description, reader=reader)
     if source.startswith("compact:"):
-        width = source.removeprefix("compact:")
-        if not (width.isdecimal() and 1 <= int(width) <= MAX_COMPACT_WIDTH):
-            raise ValueError(f"{source!r} needs a width from 1 to {MAX_COMPACT_WIDTH}")
-        return _compact(int(width), seed, size or (32, 32))
-    check_choice("backbone", source, [*BUILT_IN, "compact:WIDTH", "timm:NAME", "hf:NAME"])
+        return _compact(_width(source, MAX_COMPACT_WIDTH), seed, size or (32, 32))
+    if source.startswith("mlp:"):
+        return _mlp(_width(source, MAX_MLP_WIDTH), seed, size or (1, 1))
+    if source == LINEAR:
+        return Backbone(nn.Identity(), None, channels_last=False, takes_features=True)
+    forms = ["compact:WIDTH", "mlp:WIDTH", LINEAR, "timm:NAME", "hf:NAME"]
+    check_choice("backbone", source, [*BUILT_IN, *forms])
     with seeded(seed):
         return Backbone(BUILT_IN[source](), (32, 32), channels_last=True)
+
+
+def _width(source: str, most: int) -> int:
+    width = source.partition(":")[2]
+    if not (width.isdecimal() and 1 <= int(width) <= most):
+        raise ValueError(f"{source!r} needs a width from 1 to {most}")
+    return int(width)
+
+
+def _mlp(width: int, seed: int, size: Size) -> Backbone:
+    with seeded(seed):
+        module = mlp(width, size[0])
+    return Backbone(module, None, False, partial(_mlp, width, seed), takes_features=True)
 
 
 def _compact(width: int, seed: int, size: Size) -> Backbone:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.backbones.text import TextEncoder
+from streamcl.core.extras import import_extra
 
 
 class ImageEncoder(nn.Module):
@@ -87,10 +88,7 @@ def build(name: str, description: dict[str, Any], download: bool) -> nn.Module:
 
 @contextmanager
 def _transformers(name: str) -> Iterator[Any]:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ValueError(f"hf:{name} needs transformers: pip install 'streamcl[hf]'") from error
+    transformers = import_extra("transformers", "hf")
     verbosity = transformers.logging.get_verbosity()
     # It would warn of every classifier weight that an encoder leaves out.
     transformers.logging.set_verbosity_error()

@@ -93,14 +93,19 @@ def pool_features(output: object, rows: int) -> Tensor:
 def trace_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
     """Trace on colour images or, if the module takes none, on grey ones."""
     shapes = [Shape(*size, channels) for channels in (3, 1)]
-    return first_that_runs(partial(_trace, module, rows, False), shapes)
+    return first_that_runs(partial(_trace, module, partial(_images, rows)), shapes)
 
 
 def trace_text_backbone(module: nn.Module, max_tokens: int, rows: int) -> Trace:
     shapes = (Shape(length, 1, 1) for length in _TEXT_LENGTHS)
-    work = partial(_trace, module, rows, True)
+    work = partial(_trace, module, partial(_token_ids, rows))
     short = tuple(first_that_runs(work, [shape], "token ids") for shape in shapes)
     return replace(short[-1], short=short).at(max_tokens)
+
+
+def trace_feature_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
+    work = partial(_trace, module, partial(_vectors, rows))
+    return first_that_runs(work, [Shape(*size, 1)], f"vectors of {size[0]} numbers")
 
 
 def first_that_runs(
@@ -140,13 +145,28 @@ class _ForwardCounter(OperatorCounter):
             self.flops_by_parameter[self.latest] += flops
 
 
-def _trace(original: nn.Module, rows: int, text: bool, shape: Shape, device: str) -> Trace:
+def _images(rows: int, shape: Shape) -> Tensor:
+    return torch.rand(rows, shape.channels, shape.height, shape.width)
+
+
+def _token_ids(rows: int, shape: Shape) -> Tensor:
+    ids = torch.ones(rows, shape.height, dtype=torch.int64)
+    ids[0, -1] = PADDING
+    return ids
+
+
+def _vectors(rows: int, shape: Shape) -> Tensor:
+    return torch.rand(rows, shape.height)
+
+
+def _trace(
+    original: nn.Module, example: Callable[[Shape], Tensor], shape: Shape, device: str
+) -> Trace:
     with seeded(0), torch.inference_mode(False):
         module = copy.deepcopy(original).to(device)
-        images = torch.rand(rows, shape.channels, shape.height, shape.width, device=device)
-        if text:
-            images = torch.ones(rows, shape.height, dtype=torch.int64, device=device)
-            images[0, -1] = PADDING
+        with torch.device(device):
+            images = example(shape)
+        rows = len(images)
         with _ForwardCounter(module) as forward:
             features = pool_features(module(images), rows)
         used = list(forward.flops_by_parameter) if features.requires_grad else []

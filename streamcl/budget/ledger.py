@@ -72,9 +72,10 @@ class Ledger:
             return self.budget.updates_per_sample * full_update_flops
         return Fraction(self.budget.flops_per_sample or 0)
 
-    def count_sample(self, full_update_flops: int) -> None:
+    def count_sample(self, full_update_flops: int, earns: bool = True) -> None:
         self.samples += 1
-        self.allowance += self.rate(full_update_flops)
+        if earns:
+            self.allowance += self.rate(full_update_flops)
 
     def pay(self, price: Items) -> None:
         if not self.covers(sum(price.values())):

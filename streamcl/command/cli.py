@@ -1,45 +1,24 @@
 """The `streamcl` command. torch is imported inside each command, so that `--help` is quick."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 import streamcl
-from streamcl.budget.spec import preset_names
-from streamcl.run_config import RunConfig
+from streamcl.command.options import BACKBONES, COUNT, DEFAULTS, learner_options, typed
+from streamcl.core.extras import import_extra
 
-_DEFAULTS = RunConfig()
-_COUNT = click.IntRange(min=1)
 _STREAMS = click.Choice(["gaussian", "disjoint", "blurry", "tasks", "as-is"], case_sensitive=False)
-_BACKBONES = "compact:WIDTH, small, resnet32, timm:NAME or hf:NAME"
 
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (ValueError, OSError) as error:
+        except (ValueError, TypeError, OSError) as error:
             raise click.ClickException(str(error)) from error
-
-
-def _parse_settings(
-    _: click.Context, __: click.Parameter, pairs: tuple[str, ...]
-) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise click.BadParameter(f"expected NAME=VALUE, not {pair!r}")
-        value: Any = {"true": True, "false": False}.get(text.strip().lower(), text.strip())
-        for number in (float, int):
-            with suppress(ValueError):
-                value = number(text)
-        settings[name.strip().lower().replace("-", "_")] = value
-    return settings
 
 
 @click.group(cls=_Group, context_settings={"show_default": True, "max_content_width": 100})
@@ -63,23 +42,23 @@ def main() -> None:
     metavar="SHARE",
     help="Evaluate on this share of the training data, for tuning.",
 )
-@click.option("--limit", type=_COUNT, metavar="N", help="Use a seeded subset of N samples.")
+@click.option("--limit", type=COUNT, metavar="N", help="Use a seeded subset of N samples.")
 @click.option(
     "--stream",
     type=_STREAMS,
-    help=f"The order of arrival.  [default: {_DEFAULTS.stream}; tasks for several data sets]",
+    help=f"The order of arrival.  [default: {DEFAULTS.stream}; tasks for several data sets]",
 )
 @click.option(
     "--sigma",
     type=float,
-    default=_DEFAULTS.sigma,
+    default=DEFAULTS.sigma,
     metavar="X",
     help="gaussian: each class's spread in time.",
 )
 @click.option(
     "--tasks",
-    type=_COUNT,
-    default=_DEFAULTS.tasks,
+    type=COUNT,
+    default=DEFAULTS.tasks,
     metavar="N",
     help="disjoint, blurry, tasks: the number of tasks.",
 )
@@ -91,73 +70,29 @@ def main() -> None:
 @click.option(
     "--blur",
     type=click.FloatRange(0, 1),
-    default=_DEFAULTS.blur,
+    default=DEFAULTS.blur,
     metavar="SHARE",
     help="blurry: the share of samples outside their task.",
 )
 @click.option(
     "--imbalance",
     type=float,
-    default=_DEFAULTS.imbalance,
+    default=DEFAULTS.imbalance,
     metavar="RATIO",
     help="Thin the classes to a long tail; the rarest keeps 1/RATIO of its samples.",
 )
-@click.option(
-    "--method",
-    default=_DEFAULTS.method,
-    metavar="NAME",
-    help="default, al-sar, al, sar, balanced-er, er, er-ace, der++, mir, gdumb, icarl, finetune; "
-    "on a frozen backbone: ncm, slda, ridge; with adapters: tree-sar, tree-lora, lb-cl, o-lora, "
-    "inc-lora, seq-lora; growing a ViT: artihippo.",
-)
-@click.option(
-    "--backbone", metavar="NAME", help=f"auto, {_BACKBONES}.  [default: the method's own]"
-)
-@click.option(
-    "--image-size",
-    type=_COUNT,
-    metavar="N",
-    help="The network's input side.  [default: the first image's size]",
-)
-@click.option("--max-tokens", type=_COUNT, metavar="N", help="Where texts are cut.  [default: 128]")
-@click.option(
-    "--freeze-depth",
-    type=click.IntRange(min=0),
-    metavar="N",
-    help="Freeze N blocks in every update.",
-)
-@click.option(
-    "--set",
-    "method_settings",
-    multiple=True,
-    callback=_parse_settings,
-    metavar="NAME=VALUE",
-    help="A method setting, such as augment=randaugment, "
-    "learning_rate=3e-4 or batch_size=32. Repeatable.",
-)
-@click.option("--budget", metavar="PRESET", help=f"A TOML file, or: {', '.join(preset_names())}.")
-@click.option("--flops-per-sample", metavar="414M", help="Overrides the budget's compute.")
-@click.option("--updates-per-sample", metavar="1/16", help="The same, in unfrozen updates.")
-@click.option("--memory", metavar="16MiB", help="Overrides the budget's bytes; or 'unlimited'.")
-@click.option(
-    "--seed",
-    type=click.IntRange(min=0),
-    default=_DEFAULTS.seed,
-    metavar="N",
-    help="Fixes the stream and the learner.",
-)
+@learner_options
 @click.option(
     "--eval-every",
-    type=_COUNT,
+    type=COUNT,
     metavar="N",
     help="Samples between evaluations.  [default: 1/20 of the stream]",
 )
 @click.option(
     "--prequential/--no-prequential",
-    default=_DEFAULTS.prequential,
+    default=DEFAULTS.prequential,
     help="Predict each sample before learning it.",
 )
-@click.option("--device", default="auto", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -175,20 +110,57 @@ def run(device: str, out: Path | None, resume: bool, overwrite: bool, **options:
         raise click.UsageError("give --resume or --overwrite, not both")
     from streamcl.command.run import run_command
 
-    source_of = click.get_current_context().get_parameter_source
-    given = {n: value for n, value in options.items() if source_of(n) != ParameterSource.DEFAULT}
+    given = typed(options)
     if paths := given.get("data"):
         given["data"] = paths[0] if len(paths) == 1 else list(paths)
-    try:
-        status = run_command(given, device, out, resume, overwrite)
-    except TypeError as error:
-        raise click.ClickException(str(error)) from error
-    sys.exit(status)
+    sys.exit(run_command(given, device, out, resume, overwrite))
 
 
-@main.command(epilog=f"BACKBONE is {_BACKBONES}.")
+@main.command()
+@click.option(
+    "--state",
+    type=click.Path(file_okay=False, path_type=Path),
+    required=True,
+    metavar="DIR",
+    help="The folder for the journal and the checkpoint. A restart goes on from it.",
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="N")
+@click.option("--host", default="127.0.0.1", help="Any address but loopback needs a token.")
+@click.option(
+    "--token", envvar="STREAMCL_TOKEN", show_envvar=True, help="The bearer token for requests."
+)
+@learner_options
+@click.option(
+    "--seconds-per-sample",
+    type=float,
+    metavar="S",
+    help="A wall-clock budget: take fewer updates, to learn in this time on average.",
+)
+@click.option("--checkpoint-seconds", type=float, default=30, metavar="S")
+@click.option("--queue-size", type=COUNT, default=1024, metavar="N", help="Beyond it, 429.")
+@click.option(
+    "--max-pending", type=COUNT, default=10_000, metavar="N", help="Samples awaiting a label."
+)
+@click.option("--max-classes", type=COUNT, default=1000, metavar="N", help="Beyond it, 413.")
+@click.option("--name", default="default", help="The learner label of the metrics.")
+def serve(state: Path, device: str, **options: Any) -> None:
+    """Learn and predict over HTTP. The first input decides the network.
+
+    What is acknowledged is learned exactly once, even after a crash. /docs lists the routes.
+    """
+    for module in ("fastapi", "uvicorn", "python_multipart"):
+        import_extra(module, "serve")
+    from streamcl.server.serve import Access, serve
+
+    access = Access(*map(options.pop, ("host", "port", "token", "max_classes")))
+    names = ("seconds_per_sample", "checkpoint_seconds", "queue_size", "max_pending", "name")
+    running = {name: options.pop(name) for name in names}
+    serve(state, access, typed(options), device, running)
+
+
+@main.command(epilog=f"BACKBONE is {BACKBONES}.")
 @click.argument("backbone")
-@click.option("--image-size", type=_COUNT, metavar="N", help="[default: the backbone's own]")
+@click.option("--image-size", type=COUNT, metavar="N", help="[default: the backbone's own]")
 @click.option(
     "--batch-size",
     type=click.IntRange(min=2),

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from streamcl.core.part import State
 from streamcl.growth.picture import draw_growth
 from streamcl.result import result_of
 from streamcl.run import Run
-from streamcl.run_config import RunConfig
+from streamcl.run_config import RunConfig, check_unchanged
 
 CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
 PLOT, GROWTH = "accuracy.png", "growth.png"
@@ -97,15 +97,9 @@ def _saved_run(out: Path, config: RunConfig, resume: bool) -> State | None:
 
 
 def _resumed_config(saved: State, given: dict[str, Any], out: Path) -> RunConfig:
-    before = asdict(RunConfig(**saved["run"]["config"]))
-    for name, value in given.items():
-        # Data may move; the run checks that it is the same.
-        if name != "data" and value != before[name]:
-            flag = "set" if name == "method_settings" else name.replace("_", "-")
-            raise ValueError(
-                f"the run in {out} has --{flag} {before[name]}, so it cannot resume with {value}"
-            )
-    return RunConfig(**before | given)
+    before = RunConfig(**saved["run"]["config"])
+    check_unchanged(before, given, f"the run in {out}")
+    return replace(before, **given)
 
 
 def _drive(run: Run, out: Path, console: Console) -> None:

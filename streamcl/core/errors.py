@@ -18,6 +18,10 @@ class DataError(ValueError):
     """A data set cannot be read."""
 
 
+class WrongKindError(TypeError, ValueError):
+    """A vector or a dict where an image is due: a wrong type or, for an array, a wrong shape."""
+
+
 def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
     if isinstance(name, str) and name in choices:
         return

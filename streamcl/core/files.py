@@ -17,5 +17,16 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+        _flush_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _flush_folder(folder: Path) -> None:
+    """A rename survives a power cut only after this. Windows cannot open a folder."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

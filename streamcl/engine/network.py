@@ -1,4 +1,4 @@
-"""A backbone and a growing linear head, from uint8 images or token ids to logits."""
+"""A backbone and a growing linear head, from uint8 images, token ids or features to logits."""
 
 import math
 
@@ -23,6 +23,8 @@ BATCH_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}
 BATCH_TOKENS = {"cpu": 8192, "cuda": 32768}
 #: Texts are predicted in groups of one length, rounded up to this.
 LENGTH_STEP = 8
+#: A standardised feature is clipped to this many standard deviations.
+MOST_SPREADS = 6
 
 
 class GrowingHead(nn.Module):
@@ -174,3 +176,28 @@ class TextNetwork(Network):
 
     def _prepare(self, images: Tensor) -> Tensor:
         return images.flatten(1).long()
+
+
+class FeatureNetwork(Network):
+    sample_dtype = torch.float32
+    standardisation: Tensor
+
+    def __init__(self, backbone: Backbone, trace: Trace, device: torch.device, bf16: bool) -> None:
+        super().__init__(backbone, trace, device, bf16)
+        #: Off for a closed-form head, whose sums could not follow moving statistics.
+        self.standardises = True
+        self.register_buffer("standardisation", torch.zeros(3, self.input_shape[0], device=device))
+
+    def prediction_rows(self) -> int:
+        return max(1, BATCH_PIXELS[self.device.type] // max(self.input_shape.height, 256))
+
+    def describe(self, shape: Shape) -> str:
+        return f"samples of {self.input_shape.height} features"
+
+    def _prepare(self, images: Tensor) -> Tensor:
+        values = images.flatten(1)
+        if not self.standardises:
+            return values.nan_to_num()
+        means, scales, offsets = self.standardisation
+        scores = ((values - means) * scales).clamp_(-MOST_SPREADS, MOST_SPREADS)
+        return scores.add_(offsets).nan_to_num_()

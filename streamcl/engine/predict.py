@@ -22,6 +22,7 @@ class Prediction:
         self.mode = torch.no_grad if network is engine.network else torch.inference_mode
         self.folded = network.folded()
         self.rows = network.prediction_rows()
+        self.features_are_fixed = engine.features_are_fixed
 
     def features(self, images: Iterable[np.ndarray]) -> Iterator[Tensor]:
         return map(self._features, self.batches(images))

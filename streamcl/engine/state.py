@@ -50,34 +50,43 @@ class LearnerState:
         #: A store must hold a batch.
         self.least_slots = engine.trace.rows if self.memory.admission else 0
 
+    def shape_of(self, sample: np.ndarray) -> Shape:
+        return Shape(*sample.shape)
+
     def admit(
         self, images: Sequence[np.ndarray], labels: Sequence[Label], task: Label | None
     ) -> None:
         """Refuse samples that could not all be learned."""
-        if any(map(self.is_new, images, labels)):
-            self.check_room(self.demand([Shape(*pixels.shape) for pixels in images], labels))
+        shapes = [*map(self.shape_of, images)]
+        if any(map(self.is_new, shapes, labels)):
+            self.check_room(self.demand(shapes, labels))
 
     def prediction(self, task: Label | None) -> Prediction:
         return Prediction(self.engine)
 
-    def learn(self, pixels: np.ndarray, label: Label, task: Label | None) -> None:
-        """Store a sample that `admit` has passed, then take the updates it pays for."""
-        engine, ledger = self.engine, self.ledger
-        if self.is_new(pixels, label) or self._outgrown():
-            self._make_room(self.demand([Shape(*pixels.shape)], [label]))
+    def learn(
+        self, pixels: np.ndarray, label: Label, task: Label | None, earns: bool = True
+    ) -> None:
+        """Store a sample that `admit` has passed, then take the updates it pays for.
+
+        Without `earns` it brings no FLOPs, which is how a wall-clock budget saves time.
+        """
+        engine, ledger, shape = self.engine, self.ledger, Shape(*pixels.shape)
+        if self.is_new(shape, label) or self._outgrown():
+            self._make_room(self.demand([shape], [label]))
         if label not in self.labels.indices:
             self.labels.add(label)
             engine.add_class(self.rng)
         self._announce(self.labels.indices[label], task)
         self.memory.offer(pixels, self.labels.indices[label], self.rng)
-        ledger.count_sample(engine.full_flops())
-        engine.spend(ledger, self.rng)
+        ledger.count_sample(engine.full_flops(), earns)
+        self._spend()
 
-    def is_new(self, pixels: np.ndarray, label: Label) -> bool:
+    def is_new(self, shape: Shape, label: Label) -> bool:
         """Whether a sample raises the demand. Few do, so the usual answer comes first."""
-        if label in self.labels.indices and pixels.shape == self.store.shape:
+        if label in self.labels.indices and shape == self.store.shape:
             return False
-        return self.demand([Shape(*pixels.shape)], [label]) != self.demand()
+        return self.demand([shape], [label]) != self.demand()
 
     def demand(self, shapes: Sequence[Shape] = (), labels: Sequence[Label] = ()) -> Demand:
         """The demand now, or once images of these shapes and these labels have arrived."""
@@ -112,6 +121,9 @@ class LearnerState:
         for table in self.tables.values():
             held[table.item] += table.nbytes(rows)
         return held
+
+    def _spend(self) -> None:
+        self.engine.spend(self.ledger, self.rng)
 
     def _announce(self, label: int, task: Label | None) -> None:
         self.engine.announce(label, task)

@@ -31,7 +31,7 @@ class Examiner:
         current = prediction(learner, task)
         if current is None:
             raise ValueError("the learner has learned nothing yet")
-        if current.engine.features_are_fixed:
+        if current.features_are_fixed:
             features = self._fixed_features(learner, current, asked).split(4096)
             batches = map(current.probabilities, features)
         else:

@@ -1,0 +1,149 @@
+"""Kill the server and the Redis consumer at random moments, and compare with an unbroken run.
+
+Each life is forked from a process that has only imported streamcl, to save torch's start-up time.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import random
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import redis
+import torch
+from common import print_table
+from live_common import serve_arguments, started
+from river import datasets
+
+import streamcl
+from streamcl.command.cli import main as command_line
+
+FLOPS, MEMORY, CHECKPOINT_SECONDS = "500k", "4MiB", 0.3
+ROWS = list(datasets.ImageSegments())
+processes = multiprocessing.get_context("forkserver")
+
+
+def record(number: int) -> dict:
+    x, y = ROWS[number % len(ROWS)]
+    return {"x": x | {"number": number}, "y": y, "id": number}
+
+
+def new_learner() -> streamcl.Learner:
+    torch.set_num_threads(1)
+    return streamcl.create(budget=streamcl.Budget(FLOPS, MEMORY), seed=1, device="cpu")
+
+
+def serve(state: Path, port: int) -> None:
+    torch.set_num_threads(1)
+    options = f"--flops-per-sample {FLOPS} --memory {MEMORY} --port {port}"
+    command_line(serve_arguments(state, f"{options} --checkpoint-seconds {CHECKPOINT_SECONDS}"))
+
+
+def consume(state: Path, url: str) -> None:
+    runner = streamcl.Runner(new_learner(), state, checkpoint_seconds=CHECKPOINT_SECONDS)
+    runner.run(streamcl.RedisSource(url, "events"))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def under_fire(
+    kills: int, life: tuple, send: Callable[[list[dict]], bool], drained: Callable[[], bool]
+) -> int:
+    """One producer retries each batch until it is acknowledged. Returns the records sent."""
+    rng, sent, over = random.Random(1), 0, threading.Event()
+
+    def produce() -> None:
+        nonlocal sent
+        for size in itertools.cycle((1, 7, 24)):
+            batch = [record(sent + row) for row in range(size)]
+            while not send(batch):
+                time.sleep(0.02)
+            sent += size
+            if over.wait(size / 500):
+                return
+
+    (producer := threading.Thread(target=produce, daemon=True)).start()
+    for _ in range(kills):
+        (process := processes.Process(target=life[0], args=life[1:])).start()
+        process.join(rng.uniform(0.2, 3))  # So some die while they start, or replay.
+        assert process.is_alive(), "it ended by itself"
+        process.kill()
+        process.join()
+    (process := processes.Process(target=life[0], args=life[1:])).start()
+    over.set()
+    producer.join()
+    while not drained():
+        time.sleep(0.1)
+    process.terminate()
+    process.join()
+    return sent
+
+
+def server_under_fire(kills: int, state: Path) -> int:
+    client = httpx.Client(base_url=f"http://127.0.0.1:{(port := free_port())}", timeout=60)
+
+    def send(batch: list[dict]) -> bool:
+        with suppress(httpx.TransportError):
+            return client.post("/learn", json=batch).is_success
+        return False
+
+    return under_fire(kills, (serve, state, port), send, lambda: True)
+
+
+def consumer_under_fire(kills: int, state: Path) -> int:
+    client = redis.Redis.from_url(url := f"redis://127.0.0.1:{(port := free_port())}")
+
+    def send(batch: list[dict]) -> bool:
+        with suppress(redis.ConnectionError), client.pipeline() as pipeline:
+            for row in batch:
+                pipeline.xadd("events", {"record": json.dumps(row)})
+            return all(pipeline.execute())
+        return False
+
+    def drained() -> bool:
+        return [(g["lag"], g["pending"]) for g in client.xinfo_groups("events")] == [(0, 0)]
+
+    options = "--bind", "127.0.0.1", "--port", port, "--dir", state, "--save", ""
+    with started("redis-server", *options, stdout=subprocess.DEVNULL):
+        return under_fire(kills, (consume, state, url), send, drained)
+
+
+def compared(state: Path, sent: int) -> list[object]:
+    survivor, unbroken = (
+        streamcl.load(state / "checkpoint.safetensors", device="cpu"),
+        new_learner(),
+    )
+    for row in map(record, range(sent)):
+        unbroken.learn_one(row["x"], row["y"])
+    survivor.save(state / "a")
+    unbroken.save(state / "b")
+    return [sent, survivor.usage.samples, (state / "a").read_bytes() == (state / "b").read_bytes()]
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--kills", type=int, default=50)
+    kills = options.parse_args().kills
+    modules = "streamcl.server.serve", "torch._dynamo", "redis", "httpx", "river.datasets"
+    processes.set_forkserver_preload(list(modules))
+    rows = []
+    for name, trial in (("server", server_under_fire), ("Redis consumer", consumer_under_fire)):
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append([name, kills, *compared(Path(folder), trial(kills, Path(folder)))])
+    print_table(["", "Kills", "Acknowledged", "Learned", "Same bytes as an unbroken run"], rows)
+
+
+if __name__ == "__main__":
+    main()

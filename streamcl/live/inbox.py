@@ -1,0 +1,68 @@
+"""The bounded queue in front of the writer."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Sequence
+
+from streamcl.live.records import Record
+
+MAX_NBYTES = 256 * 2**20
+
+
+class Inbox:
+    """Unlike `queue.Queue`, it bounds bytes too, takes a batch whole, and can be closed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.closed = False
+        self._records: deque[tuple[Record, int]] = deque()
+        self._nbytes = 0
+        self._changed = threading.Condition()
+
+    def __len__(self) -> int:
+        """Counting the record that the writer has in hand."""
+        return len(self._records)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._records) >= self.capacity or self._nbytes >= MAX_NBYTES
+
+    def put(self, records: Sequence[Record], timeout: float | None = None) -> bool:
+        """False once closed. A batch may take the queue past its capacity."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.closed or not self.is_full, timeout):
+                raise queue.Full(f"the queue still holds {len(self)} records")
+            if self.closed:
+                return False
+            if not self._records:
+                self._changed.notify_all()
+            for record in records:
+                self._records.append((record, nbytes := record.nbytes))
+                self._nbytes += nbytes
+            return True
+
+    def peek(self, timeout: float) -> Record | None:
+        with self._changed:
+            if not (self._records or self.closed):
+                self._changed.wait(timeout)
+            return self._records[0][0] if self._records else None
+
+    def done(self) -> None:
+        with self._changed:
+            self._nbytes -= self._records.popleft()[1]
+            # Waking a producer for every free place would hand the interpreter back and forth.
+            if len(self._records) <= self.capacity // 2:
+                self._changed.notify_all()
+
+    def wait_until_empty(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._records)
+
+    def close(self, discard: bool = False) -> None:
+        with self._changed:
+            self.closed = True
+            if discard:
+                self._records.clear()
+                self._nbytes = 0
+            self._changed.notify_all()

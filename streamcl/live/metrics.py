@@ -1,0 +1,104 @@
+"""Runners' figures for Prometheus. Nothing is registered globally, or kept in a learner."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+from wsgiref.simple_server import WSGIServer
+
+from prometheus_client import CollectorRegistry, core, generate_latest, start_http_server
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from streamcl.live.monitor import LATENCY_BOUNDS
+
+if TYPE_CHECKING:
+    from streamcl.live.runner import Runner
+
+#: By key of `Runner.status`: the metric's name, and its help.
+_COUNTERS = {
+    "samples": ("samples", "Samples learned."),
+    "steps": ("updates", "Optimizer steps."),
+    "flops": ("flops", "FLOPs spent on learning."),
+    "flop_budget": ("flop_budget", "FLOPs allowed so far."),
+    "unfunded": ("unfunded_samples", "Samples stored with no FLOPs, to keep to the clock."),
+    "unlabelled": ("unlabelled_samples", "Samples given up before a label came."),
+    "drift_alarms": ("drift_alarms", "Rises in the error rate, as found by ADWIN."),
+    "checkpoint_failures": ("checkpoint_failures", "Checkpoints that could not be written."),
+}
+_GAUGES = {
+    "running": ("running", "Whether the writer is at work."),
+    "nbytes": ("state_bytes", "Bytes of learner state that the budget counts."),
+    "byte_budget": ("budget_bytes", "The cap on those bytes."),
+    "classes": ("classes", "Classes seen."),
+    "accuracy": ("prequential_accuracy", "Test-then-train accuracy over the last 1000 scored."),
+    "queued": ("queue_depth", "Records that wait for the writer."),
+    "queue_size": ("queue_capacity", "The depth at which the queue is full."),
+    "pending": ("pending_records", "Samples and labels that wait for their other half."),
+    "checkpoint_age": ("checkpoint_age_seconds", "Time since the checkpoint was up to date."),
+}
+_LATENCIES = {
+    "learn": "Time to learn a sample, with the updates that it set off.",
+    "predict": "Time to answer a call, with its wait for the writer.",
+    "checkpoint": "Time to write a checkpoint.",
+}
+_LEARNER = ["learner"]
+
+
+class _Runners(Collector):
+    def __init__(self, runners: Sequence["Runner"]) -> None:
+        self.runners = {runner.name: runner for runner in runners}
+        if len(self.runners) < len(runners):
+            raise ValueError("each runner needs a name= of its own")
+
+    def collect(self) -> Iterator[core.Metric]:
+        statuses = {name: runner.status() for name, runner in self.runners.items()}
+        yield from _plain(core.CounterMetricFamily, _COUNTERS, statuses)
+        yield from _plain(core.GaugeMetricFamily, _GAUGES, statuses)
+        depth = core.SummaryMetricFamily(
+            "streamcl_freeze_depth", "Blocks frozen in an update.", labels=_LEARNER
+        )
+        rejected = core.CounterMetricFamily(
+            "streamcl_rejected", "Records or requests refused.", labels=[*_LEARNER, "reason"]
+        )
+        for name, status in statuses.items():
+            depth.add_metric([name], status["steps"], status["frozen_blocks"])
+            for reason, count in status["rejected"].items():
+                rejected.add_metric([name, reason], count)
+        yield from (depth, rejected, *map(self._histogram, _LATENCIES))
+
+    def _histogram(self, activity: str) -> core.Metric:
+        family = core.HistogramMetricFamily(
+            f"streamcl_{activity}_seconds", _LATENCIES[activity], labels=_LEARNER
+        )
+        bounds = [*map(floatToGoString, LATENCY_BOUNDS), "+Inf"]
+        for name, runner in self.runners.items():
+            latency = runner._writer.monitor.latency[activity]
+            buckets = list(zip(bounds, accumulate(latency.counts), strict=True))
+            family.add_metric([name], buckets, latency.seconds)
+        return family
+
+
+def _plain(
+    kind: Any, metrics: dict[str, tuple[str, str]], statuses: dict[str, dict[str, Any]]
+) -> Iterator[core.Metric]:
+    for key, (metric, help_text) in metrics.items():
+        family = kind(f"streamcl_{metric}", help_text, labels=_LEARNER)
+        for name, status in statuses.items():
+            if status[key] is not None:
+                family.add_metric([name], status[key])
+        yield family
+
+
+def _registry(runners: Sequence["Runner"]) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_Runners(runners))
+    return registry
+
+
+def exposition(runners: Sequence["Runner"]) -> str:
+    return generate_latest(_registry(runners)).decode()
+
+
+def serve_metrics(*runners: "Runner", port: int, host: str = "127.0.0.1") -> WSGIServer:
+    """Answer scrapes in a daemon thread, with no authentication. The result has `shutdown()`."""
+    return start_http_server(port, host, _registry(runners))[0]

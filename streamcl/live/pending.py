@@ -1,0 +1,51 @@
+"""Samples that wait for their labels, and labels that wait for their samples."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from streamcl.core.part import State
+from streamcl.live.records import Record
+
+MAX_NBYTES = 256 * 2**20
+
+
+class Pending:
+    """Bounded by count and bytes, never by time, so that a replay gives the same result."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.halves: OrderedDict[str | None, Record] = OrderedDict()
+        self._nbytes = 0
+
+    def join(self, record: Record) -> Record | None:
+        """The whole record, once both halves are in. A repeated half replaces the earlier one."""
+        if earlier := self.halves.pop(record.id, None):
+            self._nbytes -= earlier.nbytes
+            missing = [name for name in ("x", "y", "task") if getattr(record, name) is None]
+            record = replace(record, **{name: getattr(earlier, name) for name in missing})
+        if record.x is not None and record.y is not None:
+            return record
+        self.halves[record.id] = record
+        self._nbytes += record.nbytes
+        return None
+
+    def overflow(self) -> Iterator[Record]:
+        """Give up the oldest, until the rest fit."""
+        while len(self.halves) > self.capacity or self._nbytes > MAX_NBYTES:
+            _, oldest = self.halves.popitem(last=False)
+            self._nbytes -= oldest.nbytes
+            yield oldest
+
+    def state_dict(self) -> State:
+        packed = [record.packed() for record in self.halves.values()]
+        return {
+            "lengths": np.array([len(record) for record in packed], np.int64),
+            "records": np.frombuffer(bytearray().join(packed), np.uint8),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        for packed in np.split(state["records"].numpy(), state["lengths"].numpy().cumsum())[:-1]:
+            self.join(Record.unpacked(packed.tobytes()))

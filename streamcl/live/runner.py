@@ -1,0 +1,205 @@
+"""The public runner: a learner that is fed by some threads, and asked by others."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from streamcl.core.errors import check_integer, check_positive
+from streamcl.core.labels import Label
+from streamcl.factory import create, restore_into
+from streamcl.learner import Learner
+from streamcl.live.folder import StateFolder
+from streamcl.live.inbox import Inbox
+from streamcl.live.metrics import exposition
+from streamcl.live.pending import Pending
+from streamcl.live.records import Record, read_or_refuse
+from streamcl.live.signals import Stopper, exiting_on_sigterm
+from streamcl.live.source import Source
+from streamcl.live.writer import Writer
+
+
+class Runner:
+    """Learns in a thread of its own, behind a bounded queue. Every method is thread-safe.
+
+    Args:
+        learner: the default is `create()`. Until `close`, use it only through the runner.
+        state: a folder for the checkpoint and the dead letters. If it holds a checkpoint, the
+            learner becomes that one.
+        queue_size: the records that may wait before producers have to.
+        checkpoint_seconds: the time between checkpoints.
+        seconds_per_sample: a wall-clock budget. While learning has taken longer than this on
+            average, samples are stored but bring no FLOPs.
+        max_pending: the samples and labels that may wait for their other half.
+        name: the `learner` label of its metrics.
+    """
+
+    def __init__(
+        self,
+        learner: Learner | None = None,
+        state: str | os.PathLike[str] | None = None,
+        *,
+        queue_size: int = 1024,
+        checkpoint_seconds: float = 30,
+        seconds_per_sample: float | None = None,
+        max_pending: int = 10_000,
+        name: str = "default",
+    ) -> None:
+        if not isinstance(learner, Learner | None):
+            raise TypeError(f"learner must come from create or load, not be {learner!r:.80}")
+        check_positive("checkpoint_seconds", checkpoint_seconds)
+        if seconds_per_sample is not None:
+            check_positive("seconds_per_sample", seconds_per_sample)
+        inbox = Inbox(check_integer("queue_size", queue_size, 1))
+        pending = Pending(check_integer("max_pending", max_pending, 1))
+        self.name = str(name)
+        self.learner = learner or create()
+        self._stopper, self._exits = Stopper(), ExitStack()
+        folder = None if state is None else StateFolder(Path(state))
+        timing = checkpoint_seconds, seconds_per_sample
+        self._writer = Writer(self.learner, inbox, pending, folder, *timing)
+        if folder:
+            with ExitStack() as undo:
+                undo.callback(folder.release)
+                self._resume(folder, warn=learner is not None)
+                undo.pop_all()
+        self._writer.start()
+
+    def __enter__(self) -> Self:
+        self._exits.enter_context(exiting_on_sigterm())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._exits:
+            self.close()
+
+    def run(self, records: Iterable[Any] | Source) -> None:
+        """Learn until `records` ends, `stop` is called, or SIGTERM or Ctrl-C comes; then close.
+
+        A record is an `(x, y)` pair, or a dict of `submit`'s arguments.
+        """
+        with self._stopper.listening(), ExitStack() as exits:
+            if isinstance(records, Source):
+                exits.callback(records.close)
+            exits.callback(self.close)
+            for record in self._stopper.items(self._read(records)):
+                if record:
+                    self._put(record)
+                elif self._writer.inbox.closed:
+                    break
+
+    def submit(
+        self,
+        x: object = None,
+        y: object = None,
+        *,
+        id: str | int | None = None,
+        task: Label | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Queue a sample and its label or, with an `id`, either one.
+
+        It waits while the queue is full, and raises `queue.Full` after `timeout` seconds.
+        """
+        self._put(read_or_refuse({"x": x, "y": y, "id": id, "task": task}), timeout)
+
+    def flush(self) -> None:
+        """Wait until the queue is empty."""
+        self._writer.inbox.wait_until_empty()
+        self._raise_failure()
+
+    def stop(self) -> None:
+        """Have `run` take no more records."""
+        self._stopper.requested = True
+
+    def close(self) -> None:
+        """Learn what is queued, write a checkpoint, and free the folder. Predicting still works."""
+        writer = self._writer
+        writer.inbox.close()
+        writer.join()
+        if writer.folder:
+            writer.folder.release()
+        self._raise_failure()
+
+    def predict_one(self, x: object, *, task: Label | None = None) -> Label | None:
+        with self._predicting() as learner:
+            return learner.predict_one(x, task=task)
+
+    def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
+        with self._predicting() as learner:
+            return learner.predict_proba_one(x, task=task)
+
+    def predict_many(self, xs: Iterable[Any], *, task: Label | None = None) -> list[Label | None]:
+        with self._predicting() as learner:
+            return learner.predict_many(xs, task=task)
+
+    def status(self) -> dict[str, Any]:
+        """Plain data; docs/live.md lists the keys."""
+        writer, monitor = self._writer, self._writer.monitor
+        with writer.turn:
+            usage = self.learner.usage
+            return {
+                "plan": self.learner.plan,
+                "running": writer.is_alive() and not writer.failure,
+                "records": writer.records,
+                "samples": usage.samples,
+                "steps": usage.steps,
+                "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
+                "classes": len(self.learner.classes),
+                "flops": usage.flops,
+                "flop_budget": usage.flop_budget,
+                "nbytes": usage.nbytes,
+                "byte_budget": usage.byte_budget,
+                "queued": len(writer.inbox),
+                "queue_size": writer.inbox.capacity,
+                "pending": len(writer.pending.halves),
+                "unlabelled": monitor.unlabelled,
+                "unfunded": monitor.unfunded,
+                "rejected": dict(monitor.rejected),
+                "accuracy": monitor.accuracy,
+                "drift_alarms": monitor.drift_alarms,
+                "checkpoint_age": time.monotonic() - monitor.saved_at if writer.folder else None,
+                "checkpoint_failures": monitor.checkpoint_failures,
+            }
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        return exposition([self])
+
+    @contextmanager
+    def _predicting(self) -> Iterator[Learner]:
+        with self._writer.monitor.latency["predict"].timed(), self._writer.turn:
+            yield self.learner
+
+    def _resume(self, folder: StateFolder, warn: bool) -> None:
+        if not (saved := folder.read()):
+            return
+        if (ignored := restore_into(self.learner, saved["learner"])) and warn:
+            warnings.warn(
+                f"the learner in {folder.path} goes on, though the one given has another "
+                f"{' and '.join(ignored)}; use a new folder to start afresh",
+                stacklevel=3,
+            )
+        if "live" in saved:
+            self._writer.load_state_dict(saved["live"])
+
+    def _read(self, records: Iterable[Any] | Source) -> Iterator[Record | None]:
+        if not isinstance(records, Source):
+            return map(read_or_refuse, records)
+        if not self._writer.folder:
+            raise ValueError("a broker's position is kept in the checkpoint; give state=FOLDER")
+        self._writer.commit = records.commit
+        return records.read(dict(self._writer.positions))
+
+    def _put(self, record: Record, timeout: float | None = None) -> None:
+        if not self._writer.inbox.put([record], timeout):
+            self._raise_failure()
+            raise RuntimeError("the runner is closed")
+
+    def _raise_failure(self) -> None:
+        if failure := self._writer.failure:
+            kind = OSError if isinstance(failure, OSError) else RuntimeError
+            raise kind(f"learning has stopped: {failure}") from failure

@@ -1,0 +1,79 @@
+"""Turning SIGTERM and Ctrl-C into a clean stop. Outside the main thread, both do nothing."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+#: How long an iterator has to yield after a signal, before it is interrupted.
+GRACE_SECONDS = 1.0
+_END = object()
+
+
+class _Interrupted(BaseException):
+    """Raised inside an iterator that is waiting for a record which may never come."""
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[..., None]) -> Iterator[None]:
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if in_main}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
+
+
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """So that `with` blocks end. A program's own handler is left alone."""
+    unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with handling([signal.SIGTERM] * unhandled, lambda number, _: sys.exit(128 + number)):
+        yield
+
+
+class Stopper:
+    """Ends an iteration between two items, so that none is taken and then dropped."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._waiting = False
+        self._timer: threading.Timer | None = None
+
+    def items(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        iterator = iter(iterable)
+        while not self.requested:
+            try:
+                self._waiting = True
+                item = next(iterator, _END)
+                self._waiting = False
+            except _Interrupted:
+                return
+            finally:
+                self._waiting = False
+            if item is _END:
+                return
+            yield item
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with handling((signal.SIGINT, signal.SIGTERM), self._on_signal):
+            try:
+                yield
+            finally:
+                if self._timer:
+                    self._timer.cancel()
+                    self._timer.join()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.requested = True
+        if self._timer is None:
+            arguments = threading.get_ident(), number
+            self._timer = threading.Timer(GRACE_SECONDS, signal.pthread_kill, arguments)
+            self._timer.start()
+        elif self._waiting:
+            self._waiting = False
+            raise _Interrupted

@@ -1,0 +1,166 @@
+"""The one thread that changes a live learner."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from streamcl.core.part import State
+from streamcl.learner import Learner, admitted, become, checked, is_settled, settled, snapshot
+from streamcl.live.folder import StateFolder
+from streamcl.live.inbox import Inbox
+from streamcl.live.monitor import Monitor
+from streamcl.live.pending import Pending
+from streamcl.live.records import Record, Sample
+from streamcl.live.timing import SAVED_SECONDS, TimeBank, TurnLock
+
+#: While records wait, predicting them for the rolling accuracy takes this share of the time.
+SCORING_SHARE = 0.02
+Positions = Mapping[str, int | str]
+log = logging.getLogger("streamcl")
+
+
+class Writer(threading.Thread):
+    def __init__(
+        self,
+        learner: Learner,
+        inbox: Inbox,
+        pending: Pending,
+        folder: StateFolder | None,
+        checkpoint_seconds: float,
+        seconds_per_sample: float | None,
+    ) -> None:
+        super().__init__(name="streamcl-writer", daemon=True)
+        self.learner = learner
+        self.inbox = inbox
+        self.pending = pending
+        self.folder = folder
+        self.checkpoint_seconds = checkpoint_seconds
+        self.seconds_per_sample = seconds_per_sample
+        #: Held for every use of the learner.
+        self.turn = TurnLock()
+        self.monitor = Monitor()
+        self.records = 0
+        self.positions: dict[str, int | str] = {}
+        #: Told the positions of each checkpoint, once it is durable.
+        self.commit: Callable[[Positions], None] = lambda positions: None
+        #: Gives the learner for a first input.
+        self.choose: Callable[[Sample], Learner] = lambda x: learner
+        self.failure: BaseException | None = None
+        self._learning, self._scoring = TimeBank(), TimeBank(SAVED_SECONDS)
+        self._saved_records = 0
+
+    def run(self) -> None:
+        try:
+            self._work()
+        except BaseException as error:  # The learner may be half changed, so nothing is saved.
+            log.exception("learning has stopped")
+            self.failure = error
+        finally:
+            self.inbox.close(discard=True)
+
+    def load_state_dict(self, state: State) -> None:
+        self.records = self._saved_records = state["records"]
+        self.positions = dict(state["positions"])
+        self.pending.load_state_dict(state["pending"])
+
+    def learner_for(self, x: Sample) -> Learner:
+        return self.learner if is_settled(self.learner) else self.choose(x)
+
+    def _work(self) -> None:
+        inbox, due = self.inbox, time.monotonic() + self.checkpoint_seconds
+        while not inbox.closed or len(inbox):
+            if record := inbox.peek(due - time.monotonic()):
+                with self.turn:
+                    self._take(record)
+                inbox.done()
+            if time.monotonic() >= due:
+                try:
+                    self._save()
+                except OSError as error:  # The last checkpoint stands, and so does its position.
+                    log.error("the checkpoint failed, and will be tried again: %s", error)
+                    self.monitor.checkpoint_failures += 1
+                due = time.monotonic() + self.checkpoint_seconds
+        self._save()
+
+    def _take(self, record: Record) -> None:
+        if record.refusal:
+            self._reject(record, record.refusal)
+        elif whole := self._joined(record):
+            self._learn(whole)
+        self.records += 1
+        if record.position:
+            self.positions[record.position[0]] = record.position[1]
+
+    def _joined(self, record: Record) -> Record | None:
+        if record.id is None:
+            return record
+        if record.x is not None and record.y is None:
+            try:
+                learner, state = settled(self.learner_for(record.x), record.x)
+                state.shape_of(checked(learner, record.x))
+            except (TypeError, ValueError) as error:
+                self._reject(record, str(error))
+                return None
+            become(self.learner, learner)
+        whole = self.pending.join(record)
+        for half in self.pending.overflow():
+            if half.y is None:
+                self.monitor.unlabelled += 1
+            else:
+                self._reject(half, "no sample came with this label's id", "unmatched")
+        return whole
+
+    def _learn(self, record: Record) -> None:
+        assert record.x is not None
+        assert record.y is not None
+        try:
+            learner = self.learner_for(record.x)
+            train = admitted(learner, record.x, record.y, record.task)
+        except (TypeError, ValueError) as error:
+            self._reject(record, str(error))
+            return
+        become(self.learner, learner)
+        self._score(record)
+        earns = self.seconds_per_sample is None or self._learning.seconds >= 0
+        started = time.perf_counter()
+        train(earns)
+        seconds = time.perf_counter() - started
+        self._learning.add((self.seconds_per_sample or 0) - seconds)
+        self._scoring.add(SCORING_SHARE * seconds)
+        self.monitor.unfunded += not earns
+        self.monitor.latency["learn"].observe(seconds)
+
+    def _score(self, record: Record) -> None:
+        busy = len(self.inbox) > 1
+        if busy and self._scoring.seconds < 0:
+            return
+        started = time.perf_counter()
+        self.monitor.score(self.learner.predict_one(record.x, task=record.task) == record.y)
+        self._scoring.add(busy * (started - time.perf_counter()))
+
+    def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:
+        self.monitor.rejected[reason] += 1
+        if self.folder:
+            self.folder.add_letter(record, cause)
+        else:
+            log.warning("a record was refused: %s", cause)
+
+    def _save(self) -> None:
+        if self.folder and self.records != self._saved_records:
+            live = {
+                "records": self.records,
+                "positions": dict(self.positions),
+                "pending": self.pending.state_dict(),
+            }
+            with self.turn:
+                learner = snapshot(self.learner)
+            # Predictions go on meanwhile: they change nothing, and no other thread does.
+            with self.monitor.latency["checkpoint"].timed():
+                self.folder.write({"learner": learner, "live": live})
+            self._saved_records = self.records
+            try:
+                self.commit(dict(self.positions))
+            except Exception as error:  # Each client has its own. The next commit covers this one.
+                log.warning("the source was not told of the checkpoint: %s", error)
+        self.monitor.saved_at = time.monotonic()

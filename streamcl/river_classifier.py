@@ -1,0 +1,100 @@
+"""A learner behind River's classifier interface."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from river import base
+from torch import nn
+
+from streamcl.budget.spec import BudgetLike
+from streamcl.factory import create, load
+from streamcl.learner import Learner
+
+
+class RiverClassifier(base.Classifier):
+    """A River classifier over feature dicts, which learns within a budget.
+
+    The arguments are those of `streamcl.create`. `x` may also be an image, a text or a vector, or
+    a dict whose only value is an image.
+    """
+
+    def __init__(
+        self,
+        method: str = "default",
+        backbone: str | nn.Module | None = None,
+        budget: BudgetLike = None,
+        image_size: int | None = None,
+        max_features: int | None = None,
+        max_tokens: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        seed: int | None = 0,
+        device: str = "auto",
+    ) -> None:
+        self.method = method
+        self.backbone = backbone
+        self.budget = budget
+        self.image_size = image_size
+        self.max_features = max_features
+        self.max_tokens = max_tokens
+        self.settings = settings
+        self.seed = seed
+        self.device = device
+        self._learner = create(
+            method,
+            backbone=backbone,
+            budget=budget,
+            image_size=image_size,
+            max_features=max_features,
+            max_tokens=max_tokens,
+            settings=settings,
+            seed=seed or 0,
+            device=device,
+        )
+
+    @property
+    def learner(self) -> Learner:
+        """For its `usage`, or to `save` it."""
+        return self._learner
+
+    def learn_one(self, x: Any, y: Any) -> None:
+        self._learner.learn_one(_unwrapped(x), y)
+
+    def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
+        return self._learner.predict_proba_one(_unwrapped(x))
+
+    @property
+    def _multiclass(self) -> bool:
+        return True
+
+    @property
+    def _raw_memory_usage(self) -> int:
+        """River's own count cannot see inside tensors."""
+        usage = self._learner.usage
+        return usage.nbytes + sum(usage.exempt_nbytes_by_item.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As a checkpoint, which is the same bytes for the same state, and outlives a release."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._learner.save(path := Path(folder, "learner"))
+            return vars(self) | {"_learner": path.read_bytes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        module = self.backbone if isinstance(self.backbone, nn.Module) else None
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "learner")).write_bytes(state["_learner"])
+            self._learner = load(path, device=self.device, backbone=module)
+
+
+def _unwrapped(x: Any) -> Any:
+    if isinstance(x, Mapping) and len(x) == 1:
+        (value,) = x.values()
+        is_array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1
+        if is_array or isinstance(value, Image.Image):
+            return value
+    return x
