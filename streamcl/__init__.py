@@ -1,6 +1,6 @@
 """Continual learning from a stream, inside an enforced budget of FLOPs and bytes.
 
-The names in `__all__` are the public interface; submodules are internal.
+The names in `__all__` are the public interface, with `streamcl.parts`. The rest is internal.
 """
 
 from importlib import import_module
@@ -11,12 +11,15 @@ from streamcl.budget.spec import Budget
 from streamcl.core.errors import BudgetError, CheckpointError
 
 if TYPE_CHECKING:
+    from streamcl.contract import check_method
+    from streamcl.evaluating import evaluate
     from streamcl.factory import create, load
     from streamcl.learner import Learner
     from streamcl.live.kafka import KafkaSource
     from streamcl.live.metrics import serve_metrics
     from streamcl.live.redis import RedisSource
     from streamcl.live.runner import Runner
+    from streamcl.parts import register
     from streamcl.recipes import methods
     from streamcl.river_classifier import RiverClassifier
 
@@ -31,9 +34,12 @@ __all__ = [
     "RiverClassifier",
     "Runner",
     "Usage",
+    "check_method",
     "create",
+    "evaluate",
     "load",
     "methods",
+    "register",
     "serve_metrics",
 ]
 
@@ -44,9 +50,12 @@ _LAZY = {
     "RedisSource": "live.redis",
     "RiverClassifier": "river_classifier",
     "Runner": "live.runner",
+    "check_method": "contract",
     "create": "factory",
+    "evaluate": "evaluating",
     "load": "factory",
     "methods": "recipes",
+    "register": "parts",
     "serve_metrics": "live.metrics",
 }
 

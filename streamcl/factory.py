@@ -124,6 +124,8 @@ def load(
 
 @torch.inference_mode(False)
 def restore(saved: State, device: str | torch.device, module: nn.Module | None = None) -> Learner:
+    if (recipe := saved["blueprint"]["recipe"]) not in methods():
+        raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
     blueprint = Blueprint.from_data(saved["blueprint"])
     source = blueprint.backbone or module
     if source is None:

@@ -20,8 +20,8 @@ REFERENCE_WIDTH, REFERENCE_FLOPS = 16, 40e6
 WEIGHT_SHARE = 0.25
 BATCH_SIZES = (16, 32, 64, 128)
 MLP_WIDTHS = (8, 16, 32, 64)
-#: A sample's FLOPs should pay for this many training rows of an `mlp`.
-MLP_ROWS_PER_SAMPLE = 4
+#: This many samples should pay for an update of an `mlp`.
+MLP_SAMPLES_PER_UPDATE = 8
 FEATURE_BATCH_SIZE = 32
 #: The most that Muon's products may add to the passes of an update.
 MUON_SHARE = 0.1
@@ -55,10 +55,12 @@ def choose_mlp(budget: Budget, inputs: int) -> str:
     """The widest that the budget trains well and has room for."""
 
     def fits(width: int) -> bool:
-        weights = width * (inputs + width)
-        flops = budget.flops_per_sample or math.inf
+        matrices = [torch.empty(width, columns, device="meta") for columns in (inputs, width)]
+        weights = sum(matrix.numel() for matrix in matrices)
+        update_flops = 6 * weights * FEATURE_BATCH_SIZE + sum(map(muon_flops, matrices))
+        flops = MLP_SAMPLES_PER_UPDATE * (budget.flops_per_sample or math.inf)
         cap = budget.memory if isinstance(budget.memory, int) else math.inf
-        return 6 * weights * MLP_ROWS_PER_SAMPLE <= flops and 12 * weights <= WEIGHT_SHARE * cap
+        return update_flops <= flops and 12 * weights <= WEIGHT_SHARE * cap
 
     return f"mlp:{max(filter(fits, MLP_WIDTHS), default=MLP_WIDTHS[0])}"
 

@@ -15,6 +15,7 @@ from streamcl.adapters.treelora import TreeGuided
 from streamcl.backbones.trace import Trace
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import check_integer
+from streamcl.core.plugins import load_entry_points
 from streamcl.engine.augment import AUGMENTS
 from streamcl.engine.freezing import AdaptiveFreezer
 from streamcl.engine.objectives import Asymmetric, DarkExperience, PriorAdjusted
@@ -135,21 +136,21 @@ def icarl(model: Model, settings: SegmentSettings) -> Parts:
 
 
 def seq_lora(model: Model, settings: AdapterSettings) -> Parts:
-    return _adapting(model, settings, Adapter(_sites(model), model.rng))
+    return _adapting(model, settings, Adapter(sites_of(model), model.rng))
 
 
 def inc_lora(model: Model, settings: AdapterSettings) -> Parts:
-    return _adapting(model, settings, Incremental(_sites(model), model.rng))
+    return _adapting(model, settings, Incremental(sites_of(model), model.rng))
 
 
 def o_lora(model: Model, settings: KeepingSettings) -> Parts:
-    adapter = Orthogonal(_sites(model), model.rng, int(settings.kept_segments), settings.penalty)
+    adapter = Orthogonal(sites_of(model), model.rng, int(settings.kept_segments), settings.penalty)
     return _adapting(model, settings, adapter)
 
 
 def lb_cl(model: Model, settings: TripletSettings) -> Parts:
     adapter = LearnMoreBotherLess(
-        _sites(model),
+        sites_of(model),
         model.rng,
         int(settings.kept_segments),
         settings.penalty,
@@ -168,7 +169,7 @@ def lb_cl(model: Model, settings: TripletSettings) -> Parts:
 
 def tree_lora(model: Model, settings: TreeSettings) -> Parts:
     kept, depth = int(settings.kept_segments), settings.tree_depth
-    adapter = TreeGuided(_sites(model), model.rng, kept, settings.penalty, depth, settings.arm)
+    adapter = TreeGuided(sites_of(model), model.rng, kept, settings.penalty, depth, settings.arm)
     return _adapting(model, settings, adapter)
 
 
@@ -225,7 +226,7 @@ def _adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Part
     )
 
 
-def _sites(model: Model) -> list[Site]:
+def sites_of(model: Model) -> list[Site]:
     trained = (name for block in model.trace.blocks for name in block.parameters)
     layers = dict(model.backbone.named_modules())
     return [
@@ -288,4 +289,5 @@ PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"
 
 def methods() -> list[str]:
     """The names that `create` accepts."""
+    load_entry_points()
     return list(RECIPES)

@@ -13,6 +13,7 @@ import torch
 import streamcl
 from streamcl.budget.spec import as_arguments
 from streamcl.core.runtime import has_native_bf16, uses_bf16
+from streamcl.insights import insights
 from streamcl.learner import snapshot
 from streamcl.run import Run
 
@@ -42,7 +43,9 @@ def result_of(run: Run) -> dict[str, Any]:
             "settings": learner.settings,
             "bf16": uses_bf16(learner.settings["precision"], run.device),
         },
-        "test_data": {"origin": run.splits.test_origin, "samples": len(run.splits.test)},
+        "test_data": {"origin": run.splits.test_origin, "samples": len(run.evaluator.test)},
+        "unreadable": run.unreadable.summary(),
+        "insights": insights(run),
         "oracle_task_ids": run.stream.gives_task_ids,
         "segments": _segments(run, saved["state"]["tables"]),
         "growth": _growth(run) if "growth" in saved["state"] else None,

@@ -16,13 +16,13 @@ from streamcl.core.part import State
 from streamcl.core.runtime import pick_device
 from streamcl.data.dataset import sample_nbytes
 from streamcl.data.readahead import ReadAhead
-from streamcl.data.several import as_tasks
-from streamcl.data.splits import BUNDLED, open_splits
-from streamcl.data.streams import make_stream
+from streamcl.data.splits import Splits
+from streamcl.data.unreadable import MOST_IN_A_ROW, Unreadable
 from streamcl.evaluation.anytime import AnytimeEvaluator
 from streamcl.evaluation.prequential import Prequential
 from streamcl.factory import restore
 from streamcl.learner import snapshot, takes
+from streamcl.opening import for_tuning, open_data, stream_of
 from streamcl.planning import AUTO
 from streamcl.run_config import RunConfig
 
@@ -32,25 +32,19 @@ _CHUNK_NBYTES = 64 * 2**20
 
 
 class Run:
-    def __init__(self, config: RunConfig, device: str, saved: State | None = None) -> None:
-        """`saved` is the content of a checkpoint that `save` wrote."""
+    def __init__(
+        self,
+        config: RunConfig,
+        device: str,
+        saved: State | None = None,
+        splits: Splits | None = None,
+    ) -> None:
+        """`saved` is the content of a checkpoint that `save` wrote. `splits` replace its data."""
         self.config = config
         self.device = pick_device(device)
-        paths = config.paths or [BUNDLED]
-        path = ", ".join(map(str, paths))
-        opened = [open_splits(p, config.holdout, config.label_column, config.seed) for p in paths]
-        self.splits = as_tasks(paths, opened) if len(paths) > 1 else opened[0]
-        self.stream = make_stream(
-            self.splits.train,
-            config.stream,
-            config.seed,
-            limit=config.limit,
-            sigma=config.sigma,
-            tasks=config.tasks,
-            blur=config.blur,
-            imbalance=config.imbalance,
-            task_order=config.task_order,
-        )
+        path = ", ".join(map(str, config.paths)) or "the data"
+        self.splits = for_tuning(splits or open_data(config), config)
+        self.stream = stream_of(self.splits, config)
         self.kind = self.splits.train.source.kind
         if saved:
             self.learner = restore(saved["learner"], self.device)
@@ -60,13 +54,16 @@ class Run:
             raise DataError(f"{path} holds {self.kind}, which {self.learner.plan} does not take")
         self.images = ReadAhead(self.stream.samples)
         self.length = len(self.stream.samples)
-        self.position = self.learner.usage.samples
         self.eval_every = config.eval_every or math.ceil(self.length / DEFAULT_EVALUATIONS)
 
         progress = saved["run"] if saved else {}
         if saved and progress["data"] != self._data_fingerprint():
             raise DataError(f"the data in {path} has changed since this run was saved")
-        test = self.splits.test
+        self.unreadable = Unreadable(**progress.get("unreadable", {}))
+        if not saved:
+            self.unreadable.search(self.splits.test)
+        self.position = self.learner.usage.samples + self.unreadable.train
+        test = self.unreadable.readable(self.splits.test)
         self.evaluator = AnytimeEvaluator(
             test, self.stream, self.eval_every, progress.get("evaluator")
         )
@@ -86,8 +83,8 @@ class Run:
         point = self.evaluator.next_point()
         if point == self.position:
             with self._timed("evaluation"):
-                self.evaluator.evaluate(self.learner)
-        elif point is not None:
+                self.evaluator.evaluate(self.learner, point)
+        elif point is not None and not self._skip_unreadable(point):
             self._learn_chunk(point)
 
     def save(self, path: Path) -> None:
@@ -98,8 +95,26 @@ class Run:
             "evaluator": self.evaluator.state_dict(),
             "prequential": asdict(self.prequential),
             "seconds": self.seconds,
+            "unreadable": asdict(self.unreadable),
         }
         write_checkpoint(path, {"learner": snapshot(self.learner), "run": progress})
+
+    def _skip_unreadable(self, limit: int) -> bool:
+        """Pass over the images that cannot be read, if there are any next."""
+        errors: list[DataError] = []
+        for index in range(self.position, min(self.position + MOST_IN_A_ROW, self.length)):
+            try:
+                self.images.peek(index)
+                break
+            except DataError as error:
+                errors.append(error)
+        if len(errors) == min(MOST_IN_A_ROW, self.length):
+            raise DataError(f"{len(errors)} images in a row are unreadable. The first: {errors[0]}")
+        del errors[limit - self.position :]
+        self.unreadable.train += len(errors)
+        self.unreadable.note(errors)
+        self.position += len(errors)
+        return bool(errors)
 
     def _learn_chunk(self, limit: int) -> None:
         """A chunk ends at the first sample that changes the model: an update, or a new class.
@@ -112,7 +127,10 @@ class Run:
         for index in range(
             start, min(limit, start + min(learner.samples_until_update, _CHUNK_SAMPLES))
         ):
-            images.append(self.images.sample(index))
+            try:
+                images.append(self.images.sample(index))
+            except DataError:  # Never the first. The next call skips it.
+                break
             labels.append(samples.label(index))
             nbytes += sample_nbytes(images[-1])
             if labels[-1] not in known or nbytes > _CHUNK_NBYTES:
@@ -124,7 +142,7 @@ class Run:
         if predictions is not None:
             self.prequential.score(predictions, labels)
         self.position += len(images)
-        if start == 0:  # The first image fixes the price of an update.
+        if not known:  # The first image fixes the price of an update.
             self._refuse_if_no_update_fits()
 
     def _refuse_if_no_update_fits(self) -> None:

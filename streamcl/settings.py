@@ -49,6 +49,18 @@ def _check_switch(name: str, value: object) -> None:
         raise TypeError(f"{name} must be true or false, not {value!r:.80}")
 
 
+def _check_like(default: object, name: str, value: object) -> None:
+    """For a plugin's own setting."""
+    if type(value) is not type(default) and {type(value), type(default)} != {int, float}:
+        raise TypeError(f"{name} must be like its default, {default!r}, not {value!r:.80}")
+
+
+def _is_ours(settings: object, name: str) -> bool:
+    return any(
+        kind.__module__ == __name__ and name in vars(kind) for kind in type(settings).__mro__
+    )
+
+
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "precision": partial(check_choice, choices=PRECISIONS),
     "shrinkage": partial(check_number, least=1e-6),
@@ -102,8 +114,13 @@ class Settings:
     precision: str = "auto"
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            _CHECKS[name](name, value)
+        for field in fields(self):
+            check = (
+                _CHECKS[field.name]
+                if _is_ours(self, field.name)
+                else partial(_check_like, field.default)
+            )
+            check(field.name, getattr(self, field.name))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         if not isinstance(changes, Mapping):

@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 
 import streamcl.core.runtime
+from streamcl.recipes import RECIPES
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -18,3 +19,13 @@ def pytest_runtest_setup(item):
 def fp32(monkeypatch):
     """For comparisons with fp32 oracles, on CPUs where `auto` would choose bf16."""
     monkeypatch.setattr(streamcl.core.runtime, "has_native_bf16", lambda device: False)
+
+
+@pytest.fixture
+def own_methods(monkeypatch):
+    """Forget, after a test, the methods that it registered."""
+    monkeypatch.setattr("streamcl.core.plugins.loaded", [])
+    before = set(RECIPES)
+    yield
+    for name in set(RECIPES) - before:
+        del RECIPES[name]

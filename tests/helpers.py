@@ -5,10 +5,8 @@ import json
 import shutil
 import socket
 import subprocess
-import tempfile
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from torch import nn
 
 import streamcl
+from streamcl.contract import feed, state_of  # noqa: F401
 from streamcl.core.images import Shape
 from streamcl.memory.store import Store
+from streamcl.toys import image_of, network_for, samples, tiny_network, tiny_vit  # noqa: F401
 
 CLOSED_FORM = ("ncm", "slda", "ridge")
 ADAPTERS = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
@@ -42,40 +41,6 @@ SHORT_STREAM_SETTINGS = {
 }
 
 
-def tiny_network():
-    """Three blocks, with batch norm and dropout, so that hidden state would show."""
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        return nn.Sequential(
-            nn.Conv2d(3, 8, 3, padding=1, bias=False),
-            nn.BatchNorm2d(8),
-            nn.ReLU(),
-            nn.Conv2d(8, 8, 3, stride=2, padding=1),
-            nn.ReLU(),
-            nn.AdaptiveAvgPool2d(2),
-            nn.Flatten(),
-            nn.Dropout(0.1),
-            nn.Linear(32, 12),
-        )
-
-
-def tiny_vit(width=24, depth=3, **options):
-    """Each block has a fused `qkv`."""
-    from timm.models import VisionTransformer
-
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        return VisionTransformer(
-            8, 4, num_classes=0, embed_dim=width, depth=depth, num_heads=2, **options
-        )
-
-
-def network_for(method):
-    if method != "artihippo":
-        return tiny_network()
-    return tiny_vit(8, 2, mlp_ratio=2, weight_init="jax", dynamic_img_size=True)
-
-
 def backbone_for(method, name):
     """The named network or, for a method that adapts one, one with layers to adapt."""
     return network_for(method) if method in (*ADAPTERS, "artihippo") else name
@@ -90,33 +55,6 @@ def make(method="al-sar", **options):
         "settings": SHORT_STREAM_SETTINGS.get(method),
     }
     return streamcl.create(method, **defaults | options)
-
-
-def image_of(index, rng, side=8):
-    """A noisy image whose colour tells its class."""
-    colour = 30 + 97 * (index * np.array([1, 1, 2]) // np.array([1, 2, 3]) % 3)
-    return (colour + rng.integers(-25, 26, (side, side, 3))).astype(np.uint8)
-
-
-def samples(count, classes=4, seed=0, side=8):
-    """Classes appear one after another, and earlier ones keep coming."""
-    rng = np.random.default_rng(seed)
-    indices = [int(rng.integers(1 + position * classes // count)) for position in range(count)]
-    return [(image_of(index, rng, side), f"c{index}") for index in indices]
-
-
-def feed(learner, stream):
-    for image, label in stream:
-        learner.learn_one(image, label)
-    return learner
-
-
-def state_of(learner):
-    """All of a learner's state, as its checkpoint's bytes."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "state"
-        learner.save(path)
-        return path.read_bytes()
 
 
 def empty_store(capacity, classes, part=None):

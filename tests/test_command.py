@@ -82,16 +82,46 @@ def test_a_signal_saves_and_resume_gives_the_unbroken_result(data, monkeypatch, 
     assert untimed("cut") == untimed("whole")
 
 
-@pytest.mark.parametrize("split", ["train", "test"])
-def test_a_corrupt_image_saves_the_run_until_it_is_mended(data, split):
-    run(data, "--out whole")
-    path = sorted((data / split / "c2").iterdir())[-1]
-    whole = path.read_bytes()
-    path.write_bytes(whole[:60])
-    assert str(path) in run(data, "--out cut", status=1)
-    path.write_bytes(whole)
+def test_corrupt_images_are_left_out_and_counted(data):
+    first, last = (sorted((data / "train" / name).iterdir()) for name in ("[bold]$x_{", "c3"))
+    broken = [*first[:2], last[5], last[-1], next((data / "test/c1").iterdir())]
+    for path in broken:
+        path.write_bytes(path.read_bytes()[:60])
+    options = "--stream as-is --eval-every 2 --backbone compact:4"
+    assert "4 training and 1 test images" in run(data, f"{options} --out cut")
+    cut = result_in("cut")
+    assert {path for path in broken if str(path) in " ".join(cut["unreadable"]["causes"])} == {
+        *broken
+    }
+    run(data, "--out cut --resume")
+    assert untimed("cut")["unreadable"] == cut["unreadable"]
+    for path in broken:
+        path.unlink()
+    run(data, f"{options} --out without")
+    same = ("samples", "flops", "a_last", "test_data", "per_class_accuracy", "prequential")
+    assert [cut[key] for key in same] == [result_in("without")[key] for key in same]
+
+
+def test_a_source_that_has_gone_saves_the_run_until_it_is_back(data, monkeypatch):
+    monkeypatch.setattr("streamcl.run.MOST_IN_A_ROW", 5)
+    run(data, "--stream as-is --eval-every 45 --out whole")
+    files = {path: path.read_bytes() for path in (data / "train/c2").iterdir()}
+    for path in files:
+        path.write_bytes(b"")
+    assert "5 images in a row" in run(data, "--stream as-is --eval-every 45 --out cut", status=1)
+    for path, content in files.items():
+        path.write_bytes(content)
     run(data, "--out cut --resume")
     assert untimed("cut") == untimed("whole")
+
+
+def test_tensorboard_gets_the_curve(data):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run(data, "--out o --eval-every 30 --tensorboard")
+    logged = EventAccumulator("o/tensorboard").Reload().Scalars("accuracy")
+    expected = [(p["samples"], pytest.approx(p["accuracy"])) for p in result_in("o")["curve"]]
+    assert [(event.step, event.value) for event in logged] == expected
 
 
 def test_changed_data_does_not_resume(data):

@@ -21,40 +21,28 @@ from helpers import (
     state_of,
 )
 from PIL import Image
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
+from streamcl.contract import CHECKS, STREAM, Subject, tensor_nbytes
 
 pytestmark = pytest.mark.parametrize("method", streamcl.methods())
 
-# More classes than the head's first rows, and more samples than the memory has slots.
-STREAM = samples(200, classes=20)
 IMAGES = [image for image, _ in STREAM]
 GOOD = IMAGES[0]
 
 
-def short_rate(method):
-    """FLOPs a sample that pay for less than an update."""
-    return 30_000 if method in CLOSED_FORM else 60_000 if method == "artihippo" else 800_000
-
-
 @cache
-def unbroken(method):
-    return state_of(feed(make(method), STREAM))
+def subject(method):
+    return Subject(method, {})
 
 
-def test_it_learns(method):
-    learner = make(method, budget=streamcl.Budget(updates_per_sample=1))
-    feed(learner, samples(100) * 3)
-    rng = np.random.default_rng(5)
-    assert learner.predict_many(image_of(i, rng) for i in range(4)) == ["c0", "c1", "c2", "c3"]
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_public_contract(method, check):
+    """Each check raises if the method breaks its promise; test_plugins.py shows that they do."""
+    check(subject(method))
 
 
-def test_the_seed_alone_decides_the_result(method):
-    first = unbroken(method)
-    torch.manual_seed(99)
-    assert state_of(feed(make(method), STREAM)) == first
+def test_another_seed_gives_another_result(method):
     backbone = backbone_for(method, "compact:4")
     one, two = (make(method, backbone=backbone, budget=None, seed=seed) for seed in (1, 2))
     answers = [feed(learner, STREAM[:40]).predict_proba_one(GOOD) for learner in (one, two)]
@@ -75,27 +63,9 @@ def test_global_generators_are_left_alone(method):
     assert states() == before
 
 
-@pytest.mark.parametrize("stop", [0, 1, 137, 190])
-def test_resuming_equals_an_unbroken_run(method, stop, tmp_path):
-    feed(make(method), STREAM[:stop]).save(tmp_path / "saved")
-    resumed = streamcl.load(tmp_path / "saved", backbone=network_for(method), device="cpu")
-    assert state_of(feed(resumed, STREAM[stop:])) == unbroken(method)
-
-
-def test_prediction_changes_nothing(method):
-    asked = make(method)
-    for image, label in STREAM:
-        usage = asked.usage
-        asked.predict_proba_one(image)
-        asked.predict_many(IMAGES[:3])
-        assert asked.usage == usage
-        asked.learn_one(image, label)
-    assert state_of(asked) == unbroken(method)
-
-
 def test_predictions_hold_until_the_announced_update(method):
     """Prequential evaluation relies on this to predict in batches."""
-    rate = 20_000 if method in CLOSED_FORM else short_rate(method) // 2
+    rate = 20_000 if method in CLOSED_FORM else subject(method).short_rate // 2
     learner = make(method, budget=streamcl.Budget(flops_per_sample=rate))
     answer, quiet, checked = {}, 0, 0
     for image, label in STREAM:
@@ -107,64 +77,6 @@ def test_predictions_hold_until_the_announced_update(method):
         else:
             answer, quiet = learner.predict_proba_one(GOOD), learner.samples_until_update
     assert checked > 10
-
-
-def test_every_label_has_a_probability_from_its_first_sample(method):
-    learner = make(method)
-    for image, label in STREAM[:60]:
-        learner.learn_one(image, label)
-        probabilities = learner.predict_proba_one(GOOD)
-        assert list(probabilities) == learner.classes
-        assert sum(probabilities.values()) == pytest.approx(1, abs=1e-9)
-
-
-def test_learn_many_equals_a_loop(method):
-    learner = make(method)
-    for part in (STREAM[:70], STREAM[70:]):
-        learner.learn_many(np.stack([x for x, _ in part]), np.array([y for _, y in part]))
-    assert state_of(learner) == unbroken(method)
-
-
-def tensor_nbytes(root):
-    """The bytes behind every tensor and array that can be reached from `root`."""
-    found, seen, pending = {}, set(), [root]
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or isinstance(item, type):
-            continue
-        seen.add(id(item))
-        if isinstance(item, torch.Tensor):
-            assert item.grad_fn is None
-            found[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
-            pending.append(item.grad)
-        elif isinstance(item, np.ndarray):
-            found[id(item)] = item.nbytes if item.base is None else 0
-            pending.append(item.base)
-        elif isinstance(item, dict):
-            pending.extend(item.values())
-        elif isinstance(item, list | tuple | set):
-            pending.extend(item)
-        elif isinstance(item, nn.Module) or type(item).__module__.startswith("streamcl"):
-            pending.extend(getattr(item, "__dict__", {}).values())
-    return sum(found.values())
-
-
-def test_budgets_hold_at_every_sample(method):
-    """Checked from outside: by torch's operator counter, and by the tensors really held."""
-    rate = short_rate(method)
-    learner = make(method, budget=streamcl.Budget(flops_per_sample=rate, memory="48KiB"))
-    with FlopCounterMode(display=False) as counter:
-        for count, (image, label) in enumerate(STREAM, start=1):
-            learner.learn_one(image, label)
-            usage = learner.usage
-            assert counter.get_total_flops() <= usage.flops <= usage.flop_budget == rate * count
-            assert usage.nbytes - 2048 < tensor_nbytes(learner) <= usage.nbytes
-            assert usage.nbytes <= usage.peak_nbytes <= usage.byte_budget == 48 * 1024
-    assert usage.flops == sum(usage.flops_by_item.values())
-    assert usage.nbytes == sum(usage.nbytes_by_item.values())
-    assert usage.flops > 0.97 * usage.flop_budget
-    assert counter.get_total_flops() > 0.85 * usage.flops
-    assert usage.stored_samples == usage.memory_slots < len(STREAM)
 
 
 def test_a_full_memory_gives_way_to_400_classes(method):

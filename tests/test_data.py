@@ -105,7 +105,7 @@ def test_images_are_not_decoded_until_asked_for(tmp_path):
 def test_unusable_folders_are_explained(tmp_path):
     with pytest.raises(DataError, match="does not exist"):
         open_splits(tmp_path / "missing")
-    with pytest.raises(DataError, match="no Parquet or JSON Lines files, nor class folders"):
+    with pytest.raises(DataError, match="IDX files, nor class folders"):
         open_splits(tmp_path)
     write_folders(tmp_path / "train", zip(IMAGES, ["cat", "dog"] * 10, strict=True))
     write_folders(tmp_path / "test", zip(IMAGES, ["Cat", "dog"] * 10, strict=True))

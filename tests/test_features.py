@@ -21,11 +21,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from river import checks, compose, datasets, evaluate, metrics, preprocessing
-from test_contract import tensor_nbytes
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
+from streamcl.contract import tensor_nbytes
 from streamcl.core.features import read_features
 from streamcl.engine.columns import Columns, KeyedColumns
 

@@ -4,6 +4,7 @@ import pytest
 from helpers import samples, write_folders
 
 from streamcl.core.errors import DataError
+from streamcl.data.columns import Choice
 from streamcl.data.jsonl import read_jsonl
 from streamcl.data.splits import open_splits
 from streamcl.data.streams import make_stream
@@ -17,7 +18,7 @@ CLEAN = (
 def read(tmp_path, content, label_column=None):
     path = tmp_path / "data.jsonl"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_jsonl([path], label_column)
+    return read_jsonl([path], Choice(label_column))
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,13 @@ class LearnMoreBotherLess(Incremental):
             if self.projection:
                 self._guard(site, old)
 
+    def sensitivity_by_site(self, signals: list[tuple[Tensor, Tensor]]) -> dict[str, float]:
+        """Summed over the stored triplets."""
+        return {
+            site.name: float(sensitivity(self._old(site, int(self.closed)), *signal).sum())
+            for site, signal in zip(self.sites, signals, strict=True)
+        }
+
     def renewal_flops(self) -> int:
         flops, triplets = super().renewal_flops(), self.rank * min(int(self.closed) + 1, self.kept)
         for site in self.sites:

@@ -7,10 +7,20 @@ from typing import Any
 import click
 
 import streamcl
-from streamcl.command.options import BACKBONES, COUNT, DEFAULTS, learner_options, typed
+from streamcl.command.options import (
+    BACKBONES,
+    COUNT,
+    DEFAULTS,
+    learner_options,
+    plugin_option,
+    typed,
+)
 from streamcl.core.extras import import_extra
+from streamcl.run_config import STREAMS, data_option
 
-_STREAMS = click.Choice(["gaussian", "disjoint", "blurry", "tasks", "as-is"], case_sensitive=False)
+_STREAMS = click.Choice(STREAMS, case_sensitive=False)
+_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+_tensorboard = click.option("--tensorboard", is_flag=True, help="Log each evaluation to it.")
 
 
 class _Group(click.Group):
@@ -30,17 +40,31 @@ def main() -> None:
 @main.command()
 @click.option(
     "--data",
-    type=click.Path(resolve_path=True),
+    metavar="PATH",
     multiple=True,
-    help="Parquet or IDX files, class folders or JSON Lines. Repeat it to make each a task.  "
-    "[default: a bundled Fashion-MNIST subset]",
+    help="Class folders; Parquet, CSV, JSON Lines, .npz or IDX files; hf:OWNER/NAME; or "
+    "torchvision:NAME. Repeat it to make each a task.  [default: a bundled Fashion-MNIST subset]",
 )
 @click.option("--label-column", metavar="NAME", help="The label column, if ambiguous.")
+@click.option("--columns", metavar="A,B,C", help="The input columns, if ambiguous.")
+@click.option("--time-column", metavar="NAME", help="Samples arrive in this column's order.")
 @click.option(
     "--holdout",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    type=_SHARE,
     metavar="SHARE",
     help="Evaluate on this share of the training data, for tuning.",
+)
+@click.option(
+    "--validation",
+    type=_SHARE,
+    metavar="SHARE",
+    help="The same, from what is left once any test samples are held out.",
+)
+@click.option(
+    "--split-seed",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Fixes the held-out test samples.  [default: --seed]",
 )
 @click.option("--limit", type=COUNT, metavar="N", help="Use a seeded subset of N samples.")
 @click.option(
@@ -101,7 +125,11 @@ def main() -> None:
 )
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint in the output folder.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in the output folder.")
-def run(device: str, out: Path | None, resume: bool, overwrite: bool, **options: Any) -> None:
+@click.option("--name", help="What a report calls this run's row.  [default: the method]")
+@_tensorboard
+def run(
+    device: str, out: Path | None, resume: bool, overwrite: bool, tensorboard: bool, **options: Any
+) -> None:
     """Learn a stream, evaluating along the way.
 
     Writes result.json, accuracy.png and a checkpoint. Ctrl-C saves, and --resume goes on.
@@ -112,8 +140,8 @@ def run(device: str, out: Path | None, resume: bool, overwrite: bool, **options:
 
     given = typed(options)
     if paths := given.get("data"):
-        given["data"] = paths[0] if len(paths) == 1 else list(paths)
-    sys.exit(run_command(given, device, out, resume, overwrite))
+        given["data"] = data_option(paths)
+    sys.exit(run_command(given, device, out, resume, overwrite, tensorboard))
 
 
 @main.command()
@@ -158,6 +186,66 @@ def serve(state: Path, device: str, **options: Any) -> None:
     serve(state, access, typed(options), device, running)
 
 
+@main.command()
+@click.argument("study", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--data", metavar="PATH", multiple=True, help="In place of the study's data.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="[default: runs/ and the study's name]",
+)
+@click.option("--dry-run", is_flag=True, help="List the runs with their FLOPs, and stop.")
+@click.option("--workers", type=COUNT, metavar="N", help="[default: as the cores allow]")
+@click.option("--threads", type=COUNT, default=1, metavar="N", help="For each run.")
+@click.option("--device", default="auto", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
+@click.option(
+    "--ray",
+    is_flag=False,
+    flag_value="local",
+    metavar="[ADDRESS]",
+    help="Run on this Ray cluster or, with no address, on a new local one.",
+)
+@click.option(
+    "--gpus",
+    type=click.FloatRange(0, 1),
+    default=0,
+    metavar="SHARE",
+    help="With --ray: each run's share of a GPU.",
+)
+@click.option("--keep-checkpoints", is_flag=True, help="Keep those of finished runs.")
+@_tensorboard
+@plugin_option
+def sweep(study: Path, data: tuple[str, ...], out: Path | None, dry_run: bool, **how: Any) -> None:
+    """Run a study: methods × streams × budgets × seeds.
+
+    Run it again to go on after a stop or a failure: finished runs are skipped.
+    """
+    from streamcl.command.sweep import sweep_command
+
+    sys.exit(sweep_command(study, data, out or Path("runs", study.stem), dry_run, how))
+
+
+@main.command()
+@click.argument(
+    "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="[default: DIR/report.html]",
+)
+def report(folder: Path, out: Path | None) -> None:
+    """Write one HTML page on every run under DIR, with its tables and figures beside it."""
+    from streamcl.report.page import files_folder, write_report
+
+    out = out or folder / "report.html"
+    for warning in write_report(folder, out):
+        click.echo(f"Warning: {warning}", err=True)
+    click.echo(f"Wrote {out}, and its tables and figures to {files_folder(out)}")
+
+
 @main.command(epilog=f"BACKBONE is {BACKBONES}.")
 @click.argument("backbone")
 @click.option("--image-size", type=COUNT, metavar="N", help="[default: the backbone's own]")
@@ -179,6 +267,7 @@ def flops(backbone: str, image_size: int | None, batch_size: int) -> None:
 @click.argument("checkpoint", type=click.Path(exists=True, dir_okay=False))
 @click.argument("folder", type=click.Path(file_okay=False))
 @click.option("--format", "kind", type=click.Choice(["peft", "merged"], False), default="peft")
+@plugin_option
 def export(checkpoint: str, folder: str, kind: str) -> None:
     """Write an adapter method's model, head and labels to a new folder."""
     streamcl.load(checkpoint, device="cpu").export(folder, format=kind)

@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 from streamcl.budget.spec import preset_names
+from streamcl.core.plugins import load_plugin
 from streamcl.run_config import RunConfig
 
 DEFAULTS = RunConfig()
@@ -31,7 +32,21 @@ def _parse_settings(
     return settings
 
 
+def _load_plugins(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> None:
+    for name in names:
+        load_plugin(name)
+
+
+plugin_option = click.option(
+    "--plugin",
+    multiple=True,
+    callback=_load_plugins,
+    expose_value=False,
+    metavar="FILE",
+    help="A Python file or module that registers methods. Repeatable.",
+)
 _OPTIONS = [
+    plugin_option,
     click.option(
         "--method",
         default=DEFAULTS.method,

@@ -1,12 +1,7 @@
 """`streamcl run`: the output folder, the progress bar, and stopping safely."""
 
-import json
 import shlex
-import signal
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,28 +12,37 @@ from rich.console import Console
 from streamcl.checkpoint import read_checkpoint
 from streamcl.command.plot import plot_accuracy
 from streamcl.command.summary import summary_table
-from streamcl.core.errors import CheckpointError, DataError
+from streamcl.core.errors import CheckpointError
 from streamcl.core.files import replacing
 from streamcl.core.part import State
+from streamcl.driving import drive
 from streamcl.growth.picture import draw_growth
 from streamcl.result import result_of
 from streamcl.run import Run
-from streamcl.run_config import RunConfig, check_unchanged
+from streamcl.run_config import (
+    CHECKPOINT,
+    GROWTH,
+    PLOT,
+    RESULT,
+    RunConfig,
+    check_unchanged,
+    write_result,
+)
 
-CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
-PLOT, GROWTH = "accuracy.png", "growth.png"
-SAVE_EVERY_SECONDS = 60
 INTERRUPTED_STATUS = 130
 
 
 def run_command(
-    given: dict[str, Any], device: str, out: Path | None, resume: bool, overwrite: bool
+    given: dict[str, Any],
+    device: str,
+    out: Path | None,
+    resume: bool,
+    overwrite: bool,
+    tensorboard: bool,
 ) -> int:
     """`given` holds the `RunConfig` fields that the user typed. Returns the exit status."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    config = RunConfig(**given)
-    if len(config.paths) > 1 and "stream" not in given:
-        config = replace(config, stream="tasks")
+    config = RunConfig.of(given)
     out = out or Path("runs") / config.folder_name()
     saved = None if overwrite else _saved_run(out, config, resume)
     if saved:
@@ -49,11 +53,14 @@ def run_command(
     del saved  # a second copy of the learner
     console.print(
         f"{run.learner}\n{run.length:,} samples in {config.stream} order, evaluated every "
-        f"{run.eval_every:,} on {run.splits.test_origin} ({len(run.splits.test):,} {run.kind})."
+        f"{run.eval_every:,} on {run.splits.test_origin} ({len(run.evaluator.test):,} samples)."
     )
+    if columns := run.splits.train.columns:
+        inputs = textwrap.shorten(", ".join(columns[:-1]), 300)
+        console.print(f"The label is {columns[-1]}, and the {run.kind} are from: {inputs}")
     out.mkdir(parents=True, exist_ok=True)
 
-    _drive(run, out, console)
+    _drive(run, out, console, tensorboard)
     if not run.finished:
         console.print(
             f"Saved at sample {run.position:,}. To go on: "
@@ -61,13 +68,12 @@ def run_command(
         )
         return INTERRUPTED_STATUS
     result = result_of(run)
-    with replacing(out / RESULT) as scratch:
-        scratch.write_text(json.dumps(result, indent=2) + "\n")
+    write_result(result, out)
     with replacing(out / PLOT) as scratch:
         plot_accuracy(result, scratch)
     console.print(summary_table(result), soft_wrap=False)
-    if "tree_depth" in run.learner.settings:
-        console.print(run.learner.draw_tree())
+    if tree := result["insights"]["tree"]:
+        console.print(tree)
     pictures = PLOT
     if result["growth"]:
         draw_growth(result["growth"], out / GROWTH)
@@ -102,39 +108,24 @@ def _resumed_config(saved: State, given: dict[str, Any], out: Path) -> RunConfig
     return replace(before, **given)
 
 
-def _drive(run: Run, out: Path, console: Console) -> None:
-    """Advance until the end or a signal, then save."""
-    stale = [] if run.position else [out / RESULT, out / PLOT, out / GROWTH]
+def _drive(run: Run, out: Path, console: Console, tensorboard: bool) -> None:
+    plan = run.learner.plan
+    with _progress_bar(console) as bar:
+        task = bar.add_task("learning  ", total=run.length, completed=run.position, score="")
 
-    def save() -> None:
-        run.save(out / CHECKPOINT)
-        while stale:  # They describe the run whose checkpoint was just replaced.
-            stale.pop().unlink(missing_ok=True)
-
-    saved_at = time.monotonic()
-    with _stop_requests() as stop, _progress_bar(console) as bar:
-        task = bar.add_task("", total=run.length, completed=run.position, score="")
-        while not (run.finished or stop.is_set()):
-            evaluating, plan = run.evaluates_next, run.learner.plan
-            bar.update(task, description="evaluating" if evaluating else "learning  ")
-            try:
-                run.advance()
-            except DataError as error:
-                save()
-                raise DataError(f"{error}. The run is saved: mend it, then --resume") from error
+        def watch(evaluated: bool) -> None:
+            nonlocal plan
             if run.learner.plan != plan:
-                console.print(f"For this budget and image size: {run.learner.plan}.")
-            bar.update(task, completed=run.position)
-            curve = run.evaluator.record.curve
-            if evaluating and curve and curve[-1]["samples"] == run.position:
-                score = f"accuracy {curve[-1]['accuracy']:.1%}"
+                console.print(f"For this budget and input size: {(plan := run.learner.plan)}.")
+            doing = "evaluating" if run.evaluates_next else "learning  "
+            bar.update(task, completed=run.position, description=doing)
+            if evaluated:
+                score = f"accuracy {run.evaluator.record.curve[-1]['accuracy']:.1%}"
                 bar.update(task, score=score)
                 if not console.is_terminal:  # A log file shows no moving bar.
                     console.print(f"{run.position:,}/{run.length:,}: {score}")
-            if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
-                save()
-                saved_at = time.monotonic()
-        save()
+
+        drive(run, out, tensorboard, watch)
 
 
 def _progress_bar(console: Console) -> progress.Progress:
@@ -149,25 +140,3 @@ def _progress_bar(console: Console) -> progress.Progress:
         refresh_per_second=2,
         speed_estimate_period=120,
     )
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a flag, since state is only whole between chunks."""
-    stop = threading.Event()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def request_stop(*_: object) -> None:
-        stop.set()
-        restore()  # so a second signal ends the program at once
-
-    for number in previous:
-        signal.signal(number, request_stop)
-    try:
-        yield stop
-    finally:
-        restore()

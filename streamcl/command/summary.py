@@ -65,6 +65,9 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
         counts = Counter(operation for task in tasks for operation in task["operations"])
         added = sum(task["added_weights"] for task in tasks)
         yield "Growth", f"{_items(counts, str)}; {added:,} weights added, beside the heads"
+    if (unreadable := result["unreadable"])["causes"]:
+        left_out = "{train:,} training and {test:,} test images were left out".format(**unreadable)
+        yield "Unreadable", f"{left_out}. The first: {unreadable['causes'][0]}"
     if cut := result["cut_texts"]:
         yield "Cut", f"{cut:,} texts were longer than {result['learner']['input_size'][0]} tokens"
     yield "Compute", f"{format_flops(result['flops'])} of {format_flops(result['flop_budget'])}"

@@ -18,6 +18,10 @@ class DataError(ValueError):
     """A data set cannot be read."""
 
 
+class SourceError(Exception):
+    """A whole file fails when one of its samples is asked for. Skipping that one is no cure."""
+
+
 class WrongKindError(TypeError, ValueError):
     """A vector or a dict where an image is due: a wrong type or, for an array, a wrong shape."""
 

@@ -1,26 +1,104 @@
-"""Finding the label among a table's columns."""
+"""Finding the label, the inputs and the time among a table's columns."""
 
-from pathlib import Path
+import datetime as dt
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
 
 from streamcl.core.errors import DataError
+from streamcl.core.features import plain_features
 from streamcl.core.labels import Label
+from streamcl.data.folders import IMAGE_SUFFIXES
+
+#: The second lot count only where none of the first is there.
+LABEL_NAMES = (("label", "labels", "class"), ("y", "target"))
+#: Never inputs, unless asked for. pandas writes its index under the last two.
+BOOKKEEPING = ("task", "split", "id", "idx", "index", "", "unnamed: 0", "__index_level_0__")
+#: A column with this many words a cell holds prose, and no categories.
+PROSE_WORDS = 6
+Row = dict[str, Any]
 
 
-def columns_named(columns: list[str], *names: str) -> list[str]:
-    return [column for column in columns if column.strip().lower() in names]
+@dataclass(frozen=True)
+class Choice:
+    """The columns that the user named."""
+
+    label: str | None = None
+    #: With commas between them.
+    inputs: str | None = None
+    time: str | None = None
+
+
+def tidy(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def columns_named(columns: Sequence[str], *names: str) -> list[str]:
+    return [column for column in columns if tidy(column) in names]
+
+
+def label_columns(columns: Sequence[str], asked: str | None) -> list[str]:
+    lots = [(tidy(asked),)] if asked else LABEL_NAMES
+    return next(filter(None, (columns_named(columns, *names) for names in lots)), [])
 
 
 def find_label_column(
-    path: Path | str, columns: list[str], asked: str | None, typed: list[str]
+    path: Path | str, columns: list[str], asked: str | None, typed: Sequence[str] = ()
 ) -> str:
     """`typed` are the columns that have class names."""
-    found = columns_named(columns, *([asked.lower()] if asked else ["label", "labels", "class"]))
-    if not asked and not found:
-        found = [column for column in typed if column in columns]
+    found = label_columns(columns, asked)
+    if not (asked or columns_named(columns, *LABEL_NAMES[0])):
+        found = [column for column in typed if column in columns] or found
     if len(found) != 1:
         problem = f"has no column {asked!r}" if asked else "has no single label column"
-        raise DataError(f"{path} {problem}; give --label-column one of: {', '.join(columns)}")
+        raise DataError(f"{path} {problem}; give --label-column one of: {', '.join(columns):.400}")
     return found[0]
+
+
+def asked_column(path: Path, columns: Sequence[str], asked: str) -> str:
+    if not (found := columns_named(columns, tidy(asked))):
+        raise DataError(f"{path} has no column {asked!r}; it has: {', '.join(columns):.400}")
+    return found[0]
+
+
+def find_inputs(path: Path, rows: list[Row], label: str, choice: Choice) -> tuple[str, list[str]]:
+    """From a table's first rows: the kind of sample, and its columns."""
+    cells: dict[str, list[Any]] = {}
+    for row in rows:
+        for name, cell in row.items():
+            cells.setdefault(name, []).extend([] if cell in (None, "") else [cell])
+    if choice.inputs:
+        asked = filter(str.strip, choice.inputs.split(","))
+        names = [asked_column(path, list(cells), name) for name in asked]
+        if label in names:
+            raise DataError(f"--columns must not include the label, {label}")
+    else:
+        names = [name for name in cells if may_be_input(name, label, choice)]
+        names = [name for name in names if name == "text"] or names
+    if not names:
+        raise DataError(f"{path} has no column of inputs beside {label}")
+    images = [name for name in names if cells[name] and all(map(_names_image, cells[name]))]
+    prose = [name for name in names if name == "text" or _is_prose(cells[name], len(names) == 1)]
+    if len(images) == 1 and not (choice.inputs and len(names) > 1):
+        return "images", images
+    if prose == names and (choice.inputs or len(names) == 1):
+        return "texts", names
+    if images or (prose and not choice.inputs):
+        raise DataError(
+            f"{path} mixes {'images' if images else 'text'} ({', '.join(images or prose)}) with "
+            f"other columns; give --columns the inputs, from: {', '.join(names):.400}"
+        )
+    return "features", names
+
+
+def may_be_input(name: str, label: str, choice: Choice) -> bool:
+    """A column such as label_text would give the answer away."""
+    others = (*BOOKKEEPING, *LABEL_NAMES[0], label, tidy(choice.time or ""))
+    return name not in others and not name.startswith((f"{label}_", f"{label} "))
 
 
 def cell_label(value: object, place: str, role: str = "label") -> Label:
@@ -29,3 +107,32 @@ def cell_label(value: object, place: str, role: str = "label") -> Label:
     if not isinstance(value, str | int):
         raise DataError(f"{place} has {role} {value!r:.40}, not a string or an integer")
     return value
+
+
+def cell_time(value: object, place: str) -> float:
+    """In seconds, where it is a date."""
+    with suppress(TypeError, ValueError):
+        time = iso_time(value) if isinstance(value, str) else None
+        seconds = float(plain_features({0: time or value}).get(0, math.nan))
+        if math.isfinite(seconds):
+            return seconds
+    raise DataError(
+        f"{place} has the time {value!r:.40}; write times as numbers or like 2024-01-31 13:30:00"
+    )
+
+
+def iso_time(text: str) -> dt.datetime | None:
+    with suppress(ValueError):
+        if text.strip()[4:5] == "-":  # 20240131 stays a number
+            return dt.datetime.fromisoformat(text.strip())
+    return None
+
+
+def _names_image(cell: object) -> bool:
+    return isinstance(cell, str) and PurePath(cell.strip()).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _is_prose(cells: list[Any], alone: bool) -> bool:
+    if not (cells and all(isinstance(cell, str) for cell in cells)):
+        return False
+    return statistics.mean(len(cell.split()) for cell in cells) >= (1.5 if alone else PROSE_WORDS)

@@ -1,10 +1,10 @@
-"""A labelled data set of texts, or of images that are decoded only when they are asked for."""
+"""A labelled data set whose samples are read only when they are asked for."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Protocol, Self
+from typing import IO, Any, Protocol, Self
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -13,13 +13,18 @@ from streamcl.core.errors import DataError
 from streamcl.core.images import DECODE_ERRORS, as_pixels
 from streamcl.core.labels import Label
 
-Sample = np.ndarray | str
+Sample = np.ndarray | str | dict[str, Any] | list[Any]
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing", "t10k"),
+    "validation": ("val", "valid", "validation"),
+}
 
 
 class Source(Protocol):
     @property
     def kind(self) -> str:
-        """Either "images" or "texts"."""
+        """One of "images", "texts" and "features"."""
 
     def read(self, row: int) -> Sample: ...
 
@@ -52,6 +57,11 @@ class Dataset:
     names: list[Label]
     #: For each sample, its task's name, where the file gives one.
     tasks: np.ndarray | None = None
+    #: Likewise its split's name, and its time.
+    splits: np.ndarray | None = None
+    times: np.ndarray | None = None
+    #: From a table: the inputs' columns, then the label's.
+    columns: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, source: Source, labels: Sequence[Label]) -> Self:
@@ -64,8 +74,12 @@ class Dataset:
         return len(self.rows)
 
     def take(self, indices: np.ndarray) -> Self:
-        tasks = None if self.tasks is None else self.tasks[indices]
-        return replace(self, rows=self.rows[indices], classes=self.classes[indices], tasks=tasks)
+        by_sample: dict[str, Any] = {
+            name: value[indices]
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray)
+        }
+        return replace(self, **by_sample)
 
     def label(self, index: int) -> Label:
         return self.names[self.classes[index]]
@@ -75,4 +89,13 @@ class Dataset:
 
 
 def sample_nbytes(sample: Sample) -> int:
-    return len(sample) if isinstance(sample, str) else sample.nbytes
+    return sample.nbytes if isinstance(sample, np.ndarray) else len(sample)
+
+
+def split_named(words: Sequence[str]) -> str | None:
+    """The last word wins, so that `train-data/test.parquet` is a test file."""
+    for word in reversed(words):
+        for split, spellings in _SPLIT_WORDS.items():
+            if word.lower() in spellings:
+                return split
+    return None

@@ -1,5 +1,7 @@
 """A folder that holds one folder of images for each class."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,26 +25,42 @@ class _Files(ImageSource):
         return str(self.open(row))
 
 
-def is_hidden(path: Path) -> bool:
-    """Archive tools and notebooks leave such folders beside the data."""
-    return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
 
 def subfolders(root: Path) -> list[Path]:
-    return sorted(p for p in root.iterdir() if p.is_dir() and not is_hidden(Path(p.name)))
+    with os.scandir(root) as entries:
+        return sorted(Path(e.path) for e in entries if e.is_dir() and _is_visible(e.name))
+
+
+def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with its files' names, as strings: a `Path` for each would take far longer."""
+    for folder, inside, names in os.walk(root):
+        inside[:] = filter(_is_visible, inside)
+        yield folder, list(filter(_is_visible, names))
 
 
 def read_class_folders(root: Path) -> Dataset:
-    files = [
-        name
-        for folder in subfolders(root)
-        for name in sorted(path.relative_to(root) for path in folder.rglob("*"))
-        if name.suffix.lower() in IMAGE_SUFFIXES and not is_hidden(name)
-    ]
+    files: list[str] = []
+    labels: list[str] = []
+    for top in subfolders(root):
+        found = [
+            os.path.join(inside, name)
+            for folder, names in walk(top)
+            for inside in [os.path.relpath(folder, root)]
+            for name in filter(is_image_name, names)
+        ]
+        files += sorted(found, key=lambda name: name.split(os.sep))
+        labels += [top.name] * len(found)
     if not files:
         raise DataError(
-            f"{root} has no Parquet, IDX or JSON Lines files, nor class folders of images, such as "
-            f"{root / 'cat' / '1.png'}"
+            f"{root} has no Parquet, CSV, JSON Lines, .npz or IDX files, nor class folders of "
+            f"images, such as {root / 'cat' / '1.png'}"
         )
-    labels = [name.parts[0] for name in files]
-    return Dataset.of(_Files(root, [str(name) for name in files]), labels)
+    return Dataset.of(_Files(root, files), labels)
+
+
+def _is_visible(name: str) -> bool:
+    """Archive tools and notebooks leave such folders beside the data."""
+    return not name.startswith(".") and name != "__MACOSX"

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from streamcl.core.errors import DataError
+from streamcl.data.columns import Choice
 from streamcl.data.dataset import Dataset
 
 #: The images are held in memory.
@@ -42,7 +43,7 @@ def image_files(paths: Iterable[Path]) -> list[Path]:
     return sorted(_beside(path, "images") for path in found.values())
 
 
-def read_idx(paths: Sequence[Path], label_column: str | None) -> Dataset:
+def read_idx(paths: Sequence[Path], choice: Choice) -> Dataset:
     if len(paths) > 1:
         names = ", ".join(map(str, paths))
         raise DataError(f"these IDX files are different data sets; give one of: {names}")

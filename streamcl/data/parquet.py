@@ -1,26 +1,33 @@
-"""Parquet files as Hugging Face's `datasets` writes them: an image column and a label column."""
+"""Parquet files: encoded images as Hugging Face's `datasets` writes them, or any other table."""
 
 import io
 import json
-import tempfile
 import threading
-import weakref
-from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamcl.core.errors import DataError
+from streamcl.core.errors import DataError, SourceError
 from streamcl.core.labels import Label
-from streamcl.data.columns import cell_label, find_label_column
+from streamcl.data.columns import (
+    Choice,
+    asked_column,
+    cell_label,
+    cell_time,
+    find_label_column,
+    tidy,
+)
 from streamcl.data.dataset import Dataset, ImageSource
+from streamcl.data.spool import Spool
+from streamcl.data.table import Rows, read_table
 
 _BATCH_ROWS = 256
 _BUFFER_NBYTES = 2**20
@@ -31,48 +38,51 @@ class _Shard:
     path: Path
     image_column: str
     labels: list[Label]
+    times: list[float]
 
 
-class _Spool(ImageSource):
-    """The encoded images, copied to a temporary file on first use.
-
-    A stream visits rows in any order, and Parquet can only be read a row group at a time.
-    """
+class _Images(ImageSource):
+    """Spooled on first use: a stream visits rows in any order, and Parquet has only row groups."""
 
     def __init__(self, shards: list[_Shard]) -> None:
         self.shards = shards
         self.first_rows = [0, *accumulate(len(shard.labels) for shard in shards)]
-        self.offsets = array("q")
-        self.file: IO[bytes] | None = None
+        self.spool: Spool | None = None
         self.lock = threading.Lock()
 
     def open(self, row: int) -> IO[bytes]:
         with self.lock:
-            file = self.file or self._copy()
-            file.seek(self.offsets[row])
-            return io.BytesIO(file.read(self.offsets[row + 1] - self.offsets[row]))
+            self.spool = self.spool or self._copy()
+        return io.BytesIO(self.spool[row])
 
     def describe(self, row: int) -> str:
         index = bisect_right(self.first_rows, row) - 1
         return f"row {row - self.first_rows[index]} of {self.shards[index].path}"
 
-    def _copy(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the data set)
-        weakref.finalize(self, file.close)
-        self.offsets = array("q", [0])
-        for shard in self.shards:
-            for encoded in _encoded_images(shard):
-                self.offsets.append(self.offsets[-1] + file.write(encoded))
-        self.file = file
-        return file
+    def _copy(self) -> Spool:
+        spool = Spool()
+        try:
+            for shard in self.shards:
+                for encoded in _encoded_images(shard):
+                    spool.append(encoded)
+        except (DataError, OSError) as error:
+            raise SourceError(str(error)) from error
+        return spool
 
 
-def read_parquet(paths: Sequence[Path], label_column: str | None) -> Dataset:
-    shards = [_read_shard(path, label_column) for path in paths]
+def read_parquet(paths: Sequence[Path], choice: Choice) -> Dataset:
+    with _opened(paths[0]) as file:
+        schema = file.schema_arrow
+        label = find_label_column(paths[0], schema.names, choice.label, list(_class_names(schema)))
+    if not _image_columns(schema, choice):
+        rows = (row for path in paths for row in _rows(path, label))
+        return read_table(paths, rows, replace(choice, label=label))
+    shards = [_read_shard(path, choice) for path in paths]
     labels = [label for shard in shards for label in shard.labels]
     if not labels:
         raise DataError(f"{paths[0]} has no rows")
-    return Dataset.of(_Spool(shards), labels)
+    times = np.concatenate([shard.times for shard in shards]) if choice.time else None
+    return replace(Dataset.of(_Images(shards), labels), times=times)
 
 
 @contextmanager
@@ -90,24 +100,45 @@ def _encoded_images(shard: _Shard) -> Iterator[bytes]:
             _BATCH_ROWS, columns=[shard.image_column], use_threads=False
         ):
             for cell in batch.column(0).to_pylist():
+                if isinstance(cell, dict) and not cell["bytes"] and cell.get("path"):
+                    with suppress(OSError):  # It is then counted as unreadable.
+                        cell = (shard.path.parent / cell["path"]).read_bytes()
                 yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
-def _read_shard(path: Path, label_column: str | None) -> _Shard:
+def _rows(path: Path, label: str) -> Rows:
+    with _opened(path) as file:
+        label = asked_column(path, file.schema_arrow.names, label)
+        names = _class_names(file.schema_arrow).get(label)
+        rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
+        for number, row in enumerate(rows):
+            row[label] = _label(row[label], names, path, number)
+            yield path, f"row {number} of {path}", {tidy(name): cell for name, cell in row.items()}
+
+
+def _read_shard(path: Path, choice: Choice) -> _Shard:
     with _opened(path) as file:
         schema = file.schema_arrow
-        images = [field.name for field in schema if _holds_bytes(field.type)]
-        if len(images) != 1:
+        if len(images := _image_columns(schema, choice)) != 1:
             raise DataError(
-                f"{path} must have one column of encoded images, and has {len(images)} among: "
-                f"{', '.join(schema.names)}"
+                f"{path} must have one column of encoded images, and has {len(images)}; give "
+                f"--columns one of: {', '.join(schema.names)}"
             )
         class_names = _class_names(schema)
-        column = find_label_column(path, schema.names, label_column, list(class_names))
+        column = find_label_column(path, schema.names, choice.label, list(class_names))
         values = file.read([column]).column(0).to_pylist()
+        time = choice.time and asked_column(path, schema.names, choice.time)
+        cells = file.read([time]).column(0).to_pylist() if time else []
     names = class_names.get(column)
     labels = [_label(value, names, path, row) for row, value in enumerate(values)]
-    return _Shard(path, images[0], labels)
+    times = [cell_time(cell, f"row {row} of {path}") for row, cell in enumerate(cells)]
+    return _Shard(path, images[0], labels, times)
+
+
+def _image_columns(schema: Any, choice: Choice) -> list[str]:
+    asked = choice.inputs and [tidy(name) for name in choice.inputs.split(",")]
+    images = (field.name for field in schema if _holds_bytes(field.type))
+    return [name for name in images if not asked or tidy(name) in asked]
 
 
 def _holds_bytes(kind: Any) -> bool:

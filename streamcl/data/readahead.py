@@ -22,6 +22,12 @@ class ReadAhead:
         self._next_index = 0
 
     def sample(self, index: int) -> Sample:
+        self.peek(index)
+        self._next_index += 1
+        return self._ready.popleft()
+
+    def peek(self, index: int) -> None:
+        """Have it decoded, or raise."""
         if index != self._next_index:
             self._ready.clear()
             self._coming, self._next_index = None, index
@@ -31,8 +37,6 @@ class ReadAhead:
             if not self._ready:  # So an unreadable image raises when its turn comes, not before.
                 self._ready.append(self.samples.sample(index))
             self._coming = self._thread.submit(self._block, index + len(self._ready))
-        self._next_index += 1
-        return self._ready.popleft()
 
     def _block(self, start: int) -> list[Sample]:
         images, nbytes = [], 0

@@ -66,7 +66,7 @@ def make_stream(
     if limit is not None and limit < len(data):
         data = data.take(np.sort(rng.choice(len(data), limit, replace=False)))
     if kind == "as-is":
-        return Stream(data)
+        return Stream(data if data.times is None else data.take(data.times.argsort(kind="stable")))
     class_order = rng.permutation(np.unique(data.classes))
     if kind == "gaussian":
         return _gaussian(data, class_order, sigma, rng)

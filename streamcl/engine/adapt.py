@@ -77,6 +77,14 @@ class AdapterTrainer(Trainer):
         renewal_flops = sum(self._renewal_price().values()) if self.progress.waited else 0
         return super().flops_to_change() + renewal_flops
 
+    def probe_seeds(self) -> list[tuple[Tensor, Tensor]]:
+        """A trial on the newest samples that changes nothing. It is for reports, and unbilled."""
+        rows = self.head.weight.detach()
+        kept = rows.clone()
+        signals = self._try_seeds()
+        rows.copy_(kept)
+        return signals
+
     def _renew(self, ledger: Ledger, rng: Generator) -> None:
         ledger.pay(self._renewal_price())
         restarts, progress = self.adapter.restarts, self.progress

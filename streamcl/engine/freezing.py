@@ -54,6 +54,10 @@ class AdaptiveFreezer(Freezer):
     def observe(self, depth: int, squared_norms: Tensor) -> None:
         self._blend(slice(depth, -1), squared_norms)
 
+    def fisher(self) -> Tensor:
+        """Each block's estimate; 0 until it has one."""
+        return (self.sums / self.weights)[:-1].nan_to_num()
+
     def flops(self) -> int:
         return 16 * len(self.sums)
 

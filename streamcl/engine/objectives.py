@@ -22,6 +22,10 @@ class Objective(StorePart):
     def loss(self, logits: Tensor, active: Tensor, batch: Batch, store: Store) -> Tensor:
         return cross_entropy(logits, batch.targets)
 
+    def flops(self, rows: int, class_rows: int) -> int:
+        """Of matrix products in one `loss` and its gradient. Elementwise work is not billed."""
+        return 0
+
 
 class PriorAdjusted(Objective):
     """Logit adjustment (Menon et al., 2021) by each class's share of the recent batches.

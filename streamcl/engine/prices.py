@@ -41,7 +41,8 @@ def price_updates(
                 "weight_average": average.flops if average else 0,
                 "probes": probes,
                 "trials": trial_flops,
-                "statistics": parts.readout.flops(trace.rows),
+                "statistics": parts.readout.flops(trace.rows)
+                + parts.objective.flops(trace.rows, len(weights["head.weight"])),
                 "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,
             }
         )

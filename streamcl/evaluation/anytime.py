@@ -60,16 +60,16 @@ class AnytimeEvaluator:
         index = bisect_right(self.points, self.record.position)
         return self.points[index] if index < len(self.points) else None
 
-    def evaluate(self, learner: Learner) -> None:
+    def evaluate(self, learner: Learner, position: int) -> None:
         """Measure at `next_point`. If a test image is unreadable, nothing is recorded."""
         usage, record = learner.usage, self.record
-        position = usage.samples
         seen = self.class_first_seen[self.test.classes] <= position
         # KGR asks how much was already known about classes that had yet to arrive.
         asked = np.arange(len(seen)) if position in self.knowledge_points else np.flatnonzero(seen)
         predicted = np.full(len(seen), _OTHER)
         as_tested = np.array([self.class_indices.get(label, _OTHER) for label in learner.classes])
-        predicted[asked] = as_tested[self.examiner.answers(learner, asked)]
+        if learner.classes:  # Else every image so far was unreadable.
+            predicted[asked] = as_tested[self.examiner.answers(learner, asked)]
         right = predicted == self.test.classes
         if self.gives_task_ids and position == self.points[-1]:
             record.routed = self._routed(learner, as_tested)
@@ -89,6 +89,7 @@ class AnytimeEvaluator:
                     "classes": len(learner.classes),
                     "steps": usage.steps,
                     "flops": usage.flops,
+                    "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
                 }
             )
         if position in self.knowledge_points:

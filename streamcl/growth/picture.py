@@ -15,6 +15,11 @@ _FULL_ROWS = 200
 
 
 def draw_growth(tasks: Sequence[Mapping[str, Any]], path: Path) -> None:
+    with replacing(path) as scratch:
+        growth_figure(tasks).savefig(scratch, format=path.suffix[1:].lower() or "png")
+
+
+def growth_figure(tasks: Sequence[Mapping[str, Any]]) -> Figure:
     plain_flops = tasks[0]["flops"] + tasks[0]["flops_saved"]
     blocks = len(tasks[0]["operations"])
     size = 4.5 + 0.45 * blocks, 1.6 + 0.36 * min(len(tasks), _FULL_ROWS)
@@ -43,6 +48,7 @@ def draw_growth(tasks: Sequence[Mapping[str, Any]], path: Path) -> None:
     axes.set_title("Block", loc="left", size=10)
     axes.xaxis.tick_top()
     axes.tick_params(length=0)
+    axes.grid(False)
     axes.spines[:].set_visible(False)
     figure.legend(
         handles=[Patch(color=colour, label=name.title()) for name, colour in COLOURS.items()],
@@ -52,5 +58,4 @@ def draw_growth(tasks: Sequence[Mapping[str, Any]], path: Path) -> None:
         ncols=4,
         frameon=False,
     )
-    with replacing(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower() or "png")
+    return figure

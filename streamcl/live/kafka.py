@@ -38,7 +38,7 @@ class KafkaSource(Source):
         self._prefix = f"kafka:{topic}:"
         self._assigned: set[int] = set()
         self._durable: Positions = {}
-        self._committed = self._durable
+        self._committed: Positions = self._durable
         self._consumer = self._kafka.Consumer(
             {"auto.offset.reset": "earliest", **(config or {})}
             | {"bootstrap.servers": servers, "group.id": group, "enable.auto.commit": False}

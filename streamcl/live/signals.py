@@ -3,9 +3,11 @@
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from streamcl.core.interrupts import STOP_SIGNALS, handling
 
 #: How long an iterator has to yield after a signal, before it is interrupted.
 GRACE_SECONDS = 1.0
@@ -14,17 +16,6 @@ _END = object()
 
 class _Interrupted(BaseException):
     """Raised inside an iterator that is waiting for a record which may never come."""
-
-
-@contextmanager
-def handling(numbers: Iterable[int], handler: Callable[..., None]) -> Iterator[None]:
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in numbers if in_main}
-    try:
-        yield
-    finally:
-        for number, before in previous.items():
-            signal.signal(number, before)
 
 
 @contextmanager
@@ -60,7 +51,7 @@ class Stopper:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        with handling((signal.SIGINT, signal.SIGTERM), self._on_signal):
+        with handling(STOP_SIGNALS, self._on_signal):
             try:
                 yield
             finally:

@@ -2,7 +2,6 @@
 
 import ipaddress
 import logging
-import signal
 import socket
 import threading
 import warnings
@@ -17,11 +16,11 @@ import numpy as np
 import uvicorn
 
 from streamcl.configured import learner_for
+from streamcl.core.interrupts import STOP_SIGNALS, handling
 from streamcl.factory import create
 from streamcl.learner import Learner
 from streamcl.live.records import Sample, kind_of
 from streamcl.live.runner import Runner
-from streamcl.live.signals import handling
 from streamcl.live.writer import log
 from streamcl.run_config import RunConfig, check_unchanged
 from streamcl.server.app import make_app
@@ -68,7 +67,7 @@ def serve(
 
         threading.Thread(target=stop_with_the_writer, daemon=True).start()
         host = f"[{access.host}]" if ":" in access.host else access.host
-        with handling((signal.SIGINT, signal.SIGTERM), stop):
+        with handling(STOP_SIGNALS, stop):
             learned, port = runner.status()["samples"], listener.getsockname()[1]
             log.info("Serving on http://%s:%d, with %d samples learned", host, port, learned)
             server.run([listener])

@@ -1,0 +1,62 @@
+"""CSV and TSV files. The header is the first line that names the label's column."""
+
+import csv
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from streamcl.core.errors import DataError
+from streamcl.data.cells import TextCells
+from streamcl.data.columns import Choice, find_label_column, label_columns, tidy
+from streamcl.data.dataset import Dataset
+from streamcl.data.table import Rows, read_table
+
+CSV_SUFFIXES = (".csv", ".tsv", ".tab")
+SEPARATORS = ",;\t|"
+HEADER_LINES = 50
+
+
+def read_csv(paths: Sequence[Path], choice: Choice) -> Dataset:
+    rows = (row for path in paths for row in _rows(path, choice.label))
+    return read_table(paths, rows, choice, TextCells())
+
+
+def _rows(path: Path, label: str | None) -> Rows:
+    number = 0
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            skipped, separator, header = _header(path, list(islice(file, HEADER_LINES)), label)
+            file.seek(0)
+            lines = islice(file, skipped, None)
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            named = max(place for place, name in enumerate(header) if name) + 1
+            for cells in reader:
+                place, number = f"line {skipped + reader.line_num} of {path}", reader.line_num
+                if not "".join(cells).strip() or list(map(tidy, cells)) == header:
+                    continue
+                if len(cells) < named or "".join(cells[named:]).strip():
+                    raise DataError(f"{place} has {len(cells)} cells, and the header {named}")
+                yield path, place, dict(zip(header[:named], cells, strict=False))
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8; save it as CSV UTF-8") from error
+    except csv.Error as error:
+        raise DataError(f"cannot read {path} after row {number}: {error}") from error
+
+
+def _header(path: Path, lines: list[str], label: str | None) -> tuple[int, str, list[str]]:
+    """The lines up to and including it, the separator, and its names."""
+    readings = [
+        (number, separator, [tidy(cell) for cell in cells])
+        for number, line in enumerate(lines, start=1)
+        for separator in SEPARATORS
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+    ]
+    if not (readings := [reading for reading in readings if sum(map(bool, reading[2])) > 1]):
+        raise DataError(f"{path} has no header of two or more columns")
+    widest = max(readings, key=lambda reading: sum(map(bool, reading[2])))
+    found = next((reading for reading in readings if label_columns(reading[2], label)), widest)
+    find_label_column(path, found[2], label)
+    if twice := [name for name, count in Counter(found[2]).items() if name and count > 1]:
+        raise DataError(f"{path} has more than one column called {twice[0]!r}")
+    return found

@@ -1,0 +1,131 @@
+"""Telling what format a path holds, and which of its files belong to which split."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from streamcl.core.errors import DataError
+from streamcl.data.arrays import npz_splits
+from streamcl.data.cifar import LAYOUTS, cifar_splits
+from streamcl.data.columns import Choice
+from streamcl.data.dataset import Dataset, split_named
+from streamcl.data.delimited import CSV_SUFFIXES, read_csv
+from streamcl.data.folders import is_image_name, read_class_folders, subfolders, walk
+from streamcl.data.idx import image_files, is_idx, read_idx
+from streamcl.data.jsonl import JSONL_SUFFIXES, read_jsonl
+from streamcl.data.parquet import read_parquet
+
+Readers = dict[str, Callable[[], Dataset]]
+Read = Callable[[Sequence[Path], Choice], Dataset]
+_TABLES: dict[Collection[str], Read] = {
+    (".parquet", ".parq", ".pq"): read_parquet,
+    JSONL_SUFFIXES: read_jsonl,
+    CSV_SUFFIXES: read_csv,
+}
+
+
+@dataclass
+class _Contents:
+    """Images are not listed, since there may be millions."""
+
+    files: list[Path] = field(default_factory=list)
+    image_folders: set[Path] = field(default_factory=set)
+
+    def with_suffix(self, suffixes: Collection[str]) -> list[Path]:
+        return sorted(file for file in self.files if file.suffix.lower() in suffixes)
+
+
+def find_splits(path: Path, choice: Choice) -> Readers:
+    if path.is_file():
+        return _of_file(path, choice)
+    contents = _Contents()
+    for folder, names in walk(path):
+        contents.files += [Path(folder, name) for name in names if not is_image_name(name)]
+        if any(map(is_image_name, names)):
+            contents.image_folders.add(Path(folder))
+    # An earlier run's folder has a plot in it.
+    contents.image_folders -= {path, *(f.parent for f in contents.with_suffix([".safetensors"]))}
+    parquet, jsonl, csv = map(contents.with_suffix, _TABLES)
+    if parquet:
+        return _by_split(path, parquet, read_parquet, choice)
+    # Class folders often have a table of metadata beside them.
+    if not _has_classes(path, contents) or choice != Choice():
+        if jsonl:
+            return _by_split(path, jsonl, read_jsonl, choice)
+        idx = image_files(contents.files)
+        cifar = sorted({file.parent for file in contents.files if file.parent.name in LAYOUTS})
+        if cifar and len(homes := {*cifar, *(file.parent for file in idx)}) > 1:
+            listed = ", ".join(sorted(map(str, homes)))
+            raise DataError(f"{path} holds several data sets; give one of: {listed}")
+        if cifar:
+            return cifar_splits(cifar[0], choice.label)
+        if idx:
+            return _by_split(path, idx, read_idx, choice)
+        if npz := contents.with_suffix([".npz"]):
+            return npz_splits(npz, choice)
+        if csv:
+            return _by_split(path, csv, read_csv, choice)
+    return _class_folders(path)
+
+
+def _of_file(path: Path, choice: Choice) -> Readers:
+    if (suffix := path.suffix.lower()) == ".npz":
+        return npz_splits([path], choice)
+    if suffix in (".xls", ".xlsx", ".ods", ".json", ".zip", ".gz", ".tar") and not is_idx(path):
+        raise DataError(f"{path}: give CSV, JSON Lines, Parquet or .npz, and unpack any archive")
+    tables = (read for suffixes, read in _TABLES.items() if suffix in suffixes)
+    read = (
+        read_idx if is_idx(path) else next(tables, read_csv if suffix == ".txt" else read_parquet)
+    )
+    return {"train": partial(read, [path], choice)}
+
+
+def _has_classes(path: Path, contents: _Contents) -> bool:
+    """Whether the images lie in several folders that are named for something but a split."""
+    names = set()
+    for folder in contents.image_folders:
+        parts = folder.relative_to(path).parts
+        names.update([part for part in parts[:2] if not split_named(_words(part))][:1])
+    return len(names) > 1
+
+
+def _class_folders(path: Path) -> Readers:
+    # A class may be called "train", so a split is a folder that holds folders.
+    folders = {split_named([f.name]): f for f in subfolders(path) if subfolders(f)}
+    if "train" in folders:
+        return {split: partial(read_class_folders, folders[split]) for split in folders if split}
+    # Read as classes, these would give a high accuracy that means nothing.
+    if len(inside := subfolders(path)) == 1:
+        raise DataError(f"{path} has one class folder only. Is the data in {inside[0]}?")
+    if inside and all(split_named([folder.name]) for folder in inside):
+        raise DataError(f"{inside[0]} must hold one folder of images for each class")
+    return {"train": partial(read_class_folders, path)}
+
+
+def _words(text: str) -> list[str]:
+    return re.findall("[tT]10[kK]|[a-zA-Z]+", text)
+
+
+def _by_split(root: Path, shards: list[Path], read: Read, choice: Choice) -> Readers:
+    groups: dict[str, list[Path]] = {}
+    for shard in shards:
+        split = split_named(_words(os.path.relpath(shard, root)))
+        groups.setdefault(split or "unnamed", []).append(shard)
+    if "train" not in groups and "unnamed" in groups:
+        groups["train"] = groups.pop("unnamed")
+    if "train" not in groups:
+        raise DataError(f"{root} has no training file, such as train{shards[0].suffix}")
+    if "unnamed" in groups:
+        raise DataError(
+            f"cannot tell which split {groups['unnamed'][0]} is in; put train, test or "
+            "validation in its name"
+        )
+    if len(folders := {shard.parent for shard in groups["train"]}) > 1:
+        raise DataError(
+            f"{root} has training files in several folders; give one of: "
+            f"{', '.join(sorted(map(str, folders)))}"
+        )
+    return {split: partial(read, files, choice) for split, files in groups.items()}

@@ -1,0 +1,114 @@
+"""Rows of features, texts or image paths, whatever format they came in."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamcl.core.errors import DataError
+from streamcl.core.features import plain_features, read_features
+from streamcl.core.labels import Label
+from streamcl.data import columns
+from streamcl.data.cells import TextCells
+from streamcl.data.columns import Choice, Row, cell_label
+from streamcl.data.dataset import Dataset, ImageSource, Sample, Source
+from streamcl.data.spool import Spool
+
+#: The rows that decide which columns are the inputs.
+FIRST_ROWS = 200
+#: A row's file, its place in words, and its cells by tidied name.
+Rows = Iterator[tuple[Path, str, Row]]
+
+
+@dataclass(frozen=True)
+class _Cells:
+    kind: str
+    spool: Spool
+    convert: Callable[[Any], Sample] = lambda cells: cells
+
+    def read(self, row: int) -> Sample:
+        return self.convert(json.loads(self.spool[row]))
+
+
+@dataclass(frozen=True)
+class _Paths(ImageSource):
+    spool: Spool
+
+    def open(self, row: int) -> Path:
+        return Path(json.loads(self.spool[row])[0])
+
+    def describe(self, row: int) -> str:
+        return "{}, named in {}".format(*json.loads(self.spool[row]))
+
+
+def read_table(
+    paths: Sequence[Path], rows: Rows, choice: Choice, cells: TextCells | None = None
+) -> Dataset:
+    """One pass, which keeps the labels and spools the inputs. `cells` is for untyped formats."""
+    if not (first := list(islice(rows, FIRST_ROWS))):
+        raise DataError(f"{paths[0]} has no rows")
+    label = columns.find_label_column(first[0][1], list(first[0][2]), choice.label)
+    kind, names = columns.find_inputs(paths[0], [row for *_, row in first], label, choice)
+    time = choice.time and columns.asked_column(paths[0], list(first[0][2]), choice.time)
+    spool, times = Spool(), []
+    labels: list[Label] = []
+    marks: dict[str, list[str]] = {"task": [], "split": []}
+    for path, place, row in chain(first, rows):
+        cell = row[
+            label if label in row else columns.find_label_column(place, [*row], choice.label)
+        ]
+        labels.append(cells.label(cell, place) if cells else cell_label(cell, place))
+        if kind == "texts":
+            inputs: object = _text(row, names, place)
+        elif kind == "images":
+            inputs = [str(_image_path(path, row.get(names[0]))), place]
+        else:  # A key may first appear after the rows that were looked at.
+            wanted = [n for n in row if columns.may_be_input(n, label, choice)]
+            chosen = {name: row.get(name) for name in (names if choice.inputs else wanted)}
+            inputs = cells.survey(chosen, place) if cells else _features(chosen, place)
+        spool.append(json.dumps(inputs).encode())
+        if time:
+            times.append(columns.cell_time(row.get(time), place))
+        for mark, values in marks.items():
+            if row.get(mark) not in (None, "") and mark != label:
+                values.append(columns.tidy(str(cell_label(row[mark], place, mark))))
+            if len(values) not in (0, len(labels)):
+                raise DataError(f"{place}: either every line has a {mark}, or none has")
+    source: Source = _Paths(spool) if kind == "images" else _Cells(kind, spool)
+    if cells and kind == "features":
+        source = _Cells(kind, spool, cells.converter())
+    tasks, splits = (np.array(values, object) if values else None for values in marks.values())
+    data = Dataset.of(source, cells.typed_labels(labels) if cells else labels)
+    times_or_none = np.array(times) if times else None
+    return replace(data, tasks=tasks, splits=splits, times=times_or_none, columns=(*names, label))
+
+
+def _text(row: Row, names: list[str], place: str) -> str:
+    parts = [cell for name in names if isinstance(cell := row.get(name), str) and cell.strip()]
+    if not parts:
+        raise DataError(f"{place} has no text: {row!r:.120}")
+    return "\n".join(parts)
+
+
+def _image_path(table: Path, cell: object) -> Path:
+    """Beside the table or, for a bare name, in a folder named like it or called images."""
+    name = str(cell or "").strip().replace("\\", "/")
+    places = [table.parent / folder / name for folder in ("", table.stem, "images")]
+    return next(filter(Path.is_file, places), places[0])
+
+
+def _features(cells: Row, place: str) -> object:
+    """A lone list is a vector, and a lone object a dict of features. NaN is missing."""
+    lone = next(iter(cells.values())) if len(cells) == 1 else None
+    try:
+        if isinstance(lone, list):
+            read_features(vector := [None if cell != cell else cell for cell in lone])
+            return [None if cell is None else float(cell) for cell in vector]
+        named = lone if isinstance(lone, dict) else cells
+        return plain_features({name: cell for name, cell in named.items() if cell == cell})
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{place}: {error}. Choose the inputs with --columns") from error

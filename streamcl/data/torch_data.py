@@ -1,0 +1,50 @@
+"""A torch `Dataset` of (x, y) pairs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset, Subset
+
+from streamcl.core.errors import DataError
+from streamcl.core.features import is_features
+from streamcl.core.images import DECODE_ERRORS, as_pixels
+from streamcl.core.labels import as_label
+from streamcl.data.dataset import Dataset, Sample
+
+
+@dataclass(frozen=True)
+class _Items:
+    items: Any
+    kind: str
+
+    def read(self, row: int) -> Sample:
+        try:
+            x = self.items[row][0]
+            return as_pixels(x).copy() if self.kind == "images" else x
+        except DECODE_ERRORS as error:
+            raise DataError(f"cannot read item {row}: {error}") from error
+
+
+def from_torch(items: Any) -> Dataset:
+    if isinstance(items, IterableDataset):  # It has no order to rearrange, so all of it is held.
+        items = list(items)
+    if not (hasattr(items, "__getitem__") and hasattr(items, "__len__")):
+        raise TypeError(f"data must be a path or a Dataset, not {type(items).__name__}")
+    if not (len(items) and isinstance(first := items[0], tuple | list) and len(first) > 1):
+        raise DataError("the data set must hold (x, y) pairs")
+    labels = _targets(items)
+    if labels is None or as_label(labels[0]) != as_label(first[1]):
+        labels = [items[row][1] for row in range(len(items))]
+    x = first[0]
+    kind = "texts" if isinstance(x, str) else "features" if is_features(x) else "images"
+    return Dataset.of(_Items(items, kind), [as_label(label) for label in labels])
+
+
+def _targets(items: Any) -> Any:
+    """torchvision's data sets list their labels, which saves loading every image for them."""
+    if isinstance(items, Subset):
+        whole = _targets(items.dataset)
+        return None if whole is None else [whole[row] for row in items.indices]
+    targets = getattr(items, "targets", None)
+    usable = targets is not None and len(targets) == len(items)
+    return targets if usable and not getattr(items, "target_transform", None) else None

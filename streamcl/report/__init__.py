@@ -1,0 +1,1 @@
+"""One page, with tables and figures, from a folder of results."""

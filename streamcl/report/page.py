@@ -1,0 +1,192 @@
+"""Putting the page together, and writing the files beside it."""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+import streamcl
+from streamcl.core.files import replacing
+from streamcl.growth.picture import growth_figure
+from streamcl.report import figures, tables
+from streamcl.report.results import (
+    Group,
+    Result,
+    budget_of,
+    by,
+    choices_of,
+    grouped,
+    read_results,
+    unfairness,
+)
+
+#: Past these, the page has tables alone, so that it stays quick to write and to open.
+MOST_DRAWN_GROUPS, MOST_DRAWN_STREAMS, MOST_INSIDES = 12, 8, 16
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "streamcl",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    **{"axes.grid": True, "grid.alpha": 0.25, "axes.axisbelow": True},
+    **{"axes.spines.top": False, "axes.spines.right": False},
+}
+_OWN_PDF = re.compile(r"\d{3}-[a-z-]+\.pdf")
+
+
+@dataclass
+class _Gallery:
+    """Keeps each figure as a PDF, and hands it back for the page."""
+
+    pdfs: dict[str, bytes] = field(default_factory=dict)
+
+    def add(self, kind: str, caption: str, figure: Figure) -> dict[str, Any]:
+        name = f"{len(self.pdfs) + 1:03}-{kind}.pdf"
+        figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+        figure.set_layout_engine("none")  # The layout holds, and working it out is half the time.
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+        self.pdfs[name] = pdf.getvalue()
+        image = base64.b64encode(svg.getvalue()).decode()
+        narrow = figure.get_figwidth() <= figures.NARROW
+        return {"caption": caption, "image": image, "file": name, "narrow": narrow}
+
+
+def files_folder(page: Path) -> Path:
+    return page.with_name(f"{page.stem}-files")
+
+
+def write_report(folder: Path, page: Path) -> list[str]:
+    """Returns the warnings."""
+    problems: list[str] = []
+    results = read_results(folder, problems)
+    split = by(lambda result: bool(result["settings"].get("validation")), results)
+    reported = split.get(False) or split[True]
+    groups = grouped(reported, problems)
+    tuned = grouped(split.get(True, []), problems) if False in split else []
+    problems = [*unfairness(groups), *problems, *_unreadable(reported)]
+    gallery = _Gallery()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has fonts of its own.
+        streams = list(_streams(groups, gallery))
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("streamcl.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    html = templates.get_template("page.html").render(
+        title=folder.resolve().name,
+        runs=len(reported),
+        warnings=problems,
+        streams=streams,
+        tuning=[(group.title, [row[:4] for row in tables.leaderboard(group)]) for group in tuned],
+        files=files_folder(page).name,
+        version=streamcl.__version__,
+    )
+    texts = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": tables.as_latex}
+    files = {f"leaderboard.{kind}": write(groups).encode() for kind, write in texts.items()}
+    _write(page, html, files | gallery.pdfs)
+    return problems
+
+
+def _streams(groups: Sequence[Group], gallery: _Gallery) -> Iterator[dict[str, Any]]:
+    styles, streams = figures.styles_for(groups), by(lambda group: group.stream, groups)
+    shown = min(len(streams), MOST_DRAWN_STREAMS)
+    for number, (stream, budgets) in enumerate(streams.items()):
+        # Each stream has its share of the figures, and spends it on its largest budgets.
+        drawn = budgets[-(MOST_DRAWN_GROUPS // shown) :] if number < shown else []
+        yield {
+            "title": stream,
+            "figures": list(_of_stream(budgets, styles, gallery)) if drawn else [],
+            "groups": [
+                {
+                    "budget": group.budget,
+                    "table": tables.leaderboard(group),
+                    "choices": _choices(group),
+                    "figures": list(_of_group(group, styles, gallery))
+                    if any(group is other for other in drawn)
+                    else [],
+                }
+                for group in budgets
+            ],
+            "insides": list(_insides(budgets, MOST_INSIDES // shown, gallery)) if drawn else [],
+        }
+
+
+def _of_stream(groups: list[Group], styles: figures.Styles, gallery: _Gallery) -> Iterator[Any]:
+    caption = "Accuracy against FLOPs and against seconds, with a point for each budget."
+    yield gallery.add("frontier", caption, figures.frontier(groups, styles))
+    if run := next((run for group in groups for run in group.runs if "insights" in run), None):
+        found = run["insights"]["schedule"]
+        some = f"{len(found['labels'])} of {found['classes']} classes"
+        caption = f"The class schedule at seed {run['settings']['seed']}: {some}."
+        yield gallery.add("schedule", caption, figures.schedule(run))
+
+
+def _of_group(group: Group, styles: figures.Styles, gallery: _Gallery) -> Iterator[Any]:
+    caption = "Anytime accuracy: the mean over seeds, and one standard deviation."
+    if len(group.rows) > figures.MOST_LINES:
+        caption += f" These figures show the first {figures.MOST_LINES} methods."
+    yield gallery.add("curves", caption, figures.curves(group, styles))
+    flops, nbytes = ("flops_by_item", "FLOPs"), ("nbytes_by_item", "B")
+    yield gallery.add("flops", "Where the FLOPs went.", figures.spending(group, *flops))
+    yield gallery.add("bytes", "Where the bytes were at the end.", figures.spending(group, *nbytes))
+    if figure := figures.freezing(group, styles):
+        yield gallery.add("freezing", "Freeze depth over time.", figure)
+
+
+def _insides(groups: list[Group], most: int, gallery: _Gallery) -> Iterator[dict[str, Any]]:
+    """Of each method's first seed, at its largest budget. A method's figures are never split."""
+    runs = {name: next(iter(row.values())) for group in groups for name, row in group.rows.items()}
+    limit = len(gallery.pdfs) + most
+    for name, run in runs.items():
+        found, drawn = run.get("insights", {}), []
+        if len(gallery.pdfs) >= limit:
+            return
+        for key, title in (("fisher", "Fisher information"), ("sensitivity", "Sensitivity")):
+            if found.get(key):
+                drawn.append(
+                    gallery.add(key, f"{title} by layer.", figures.by_layer(found[key], title))
+                )
+        if alike := found.get("similarity"):
+            drawn.append(gallery.add("similarity", "Class similarity.", figures.similarity(alike)))
+        if run.get("growth"):
+            drawn.append(gallery.add("growth", "The grown network.", growth_figure(run["growth"])))
+        if drawn or found.get("tree"):
+            title = f"{name}, seed {run['settings']['seed']}, {budget_of(run)}"
+            yield {"title": title, "figures": drawn, "tree": found.get("tree")}
+
+
+def _choices(group: Group) -> list[list[str]]:
+    rows = [["Method", "Backbone", "Options given or tuned"]]
+    for name, row in group.rows.items():
+        run = next(iter(row.values()))
+        given = (f"{key}={value}" for key, value in choices_of(run).items() if value is not None)
+        rows.append([name, run["learner"]["backbone"] or "", ", ".join(given)])
+    return rows
+
+
+def _unreadable(results: list[Result]) -> Iterator[str]:
+    if hit := [run["unreadable"] for run in results if run.get("unreadable", {}).get("causes")]:
+        most = max(found["train"] + found["test"] for found in hit)
+        yield f"{len(hit)} runs left out up to {most} unreadable images: {hit[0]['causes'][0]}"
+
+
+def _write(page: Path, html: str, files: dict[str, bytes]) -> None:
+    folder = files_folder(page)
+    for path, content in {
+        **{folder / n: c for n, c in files.items()},
+        page: html.encode(errors="replace"),
+    }.items():
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+    for path in folder.iterdir():
+        if _OWN_PDF.fullmatch(path.name) and path.name not in files:
+            path.unlink()

@@ -1,0 +1,146 @@
+"""Finished runs, sorted into the groups within which a comparison is fair."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from streamcl.budget.spec import Budget
+from streamcl.run_config import RESULT
+
+#: The newest format of `result.json` that this reads.
+FORMAT_VERSION = 1
+#: Allowances this close count as equal.
+BUDGET_TOLERANCE = 0.02
+_NEEDED = ("a_auc", "a_last", "curve", "settings", "learner", "flops_by_item", "stream_hash")
+#: With the options that matter to each stream.
+_STREAM_OPTIONS = {"gaussian": ["sigma"], "blurry": ["tasks", "blur"], "as-is": ["time_column"]}
+_DATA_OPTIONS = ("label_column", "columns", "holdout", "validation", "limit", "task_order")
+Result = dict[str, Any]
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs on one stream at one budget."""
+
+    stream: str
+    budget: str
+    #: Each method's runs by seed, with the highest mean A_AUC first.
+    rows: dict[str, dict[int, Result]]
+
+    @property
+    def title(self) -> str:
+        return f"{self.stream}; {self.budget}"
+
+    @property
+    def runs(self) -> list[Result]:
+        return [run for row in self.rows.values() for run in row.values()]
+
+
+def read_results(folder: Path, warnings: list[str]) -> list[Result]:
+    results = []
+    for path in sorted(folder.rglob(RESULT)):
+        try:
+            result = json.loads(path.read_bytes())
+            if result["format_version"] > FORMAT_VERSION:
+                raise ValueError("it is from a newer release")
+            for key in _NEEDED:
+                result[key]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            warnings.append(f"{path.relative_to(folder)} is left out: {cause}.")
+        else:
+            results.append(result | {"folder": str(path.parent.relative_to(folder))})
+    if not results:
+        raise ValueError(" ".join([f"{folder} holds no {RESULT} of a finished run.", *warnings]))
+    return results
+
+
+def grouped(results: Iterable[Result], warnings: list[str]) -> list[Group]:
+    groups = []
+    for stream, on_stream in sorted(by(stream_of, results).items()):
+        budgets = by(budget_of, on_stream)
+        for budget in sorted(budgets, key=lambda name: budgets[name][0]["flop_budget"]):
+            groups.append(Group(stream, budget, _rows(budgets[budget], warnings)))
+    return groups
+
+
+def unfairness(groups: Sequence[Group]) -> Iterable[str]:
+    for what, names in (
+        ("budgets", {g.budget for g in groups}),
+        ("streams", {g.stream for g in groups}),
+    ):
+        if len(names) > 1:
+            yield (
+                f"The runs had unequal {what}, {len(names)} in all. Each table holds one, so "
+                "compare methods only within a table."
+            )
+    for group in groups:
+        for key, what in (("flop_budget", "FLOPs"), ("byte_budget", "bytes")):
+            allowed = [run[key] or 0 for run in group.runs]
+            if max(allowed) > (1 + BUDGET_TOLERANCE) * min(allowed):
+                yield (
+                    f"{group.title}: the budgets are unequal, from {min(allowed):,} to "
+                    f"{max(allowed):,} {what}. Give flops_per_sample and memory as amounts."
+                )
+        seeds = by(lambda run: run["settings"]["seed"], group.runs)
+        if any(len({run["stream_hash"] for run in runs}) > 1 for runs in seeds.values()):
+            yield f"{group.title}: runs with one seed had unequal streams, and are not paired."
+        if any(len(row) < len(seeds) for row in group.rows.values()):
+            yield f"{group.title}: the methods ran on different seeds, and so unequal streams."
+    machines = (
+        [run["hardware"][key] for key in ("cpu", "gpu", "threads")]
+        for g in groups
+        for run in g.runs
+    )
+    if len(set(map(tuple, machines))) > 1:
+        yield "The runs had unequal hardware or threads, so their seconds are not comparable."
+
+
+def by(key: Callable[[Item], Any], items: Iterable[Item]) -> dict[Any, list[Item]]:
+    found: dict[Any, list[Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return found
+
+
+def stream_of(result: Result) -> str:
+    settings = result["settings"]
+    data = settings["data"] or "Fashion-MNIST subset"
+    names = (PurePath(path).name for path in ([data] if isinstance(data, str) else data))
+    options = [*_STREAM_OPTIONS.get(settings["stream"], ["tasks"]), *_DATA_OPTIONS]
+    options += ["imbalance"] * (settings["imbalance"] != 1)
+    told = (f"{key.replace('_', ' ')} {settings[key]}" for key in options if settings.get(key))
+    return ", ".join([" + ".join(names), f"{settings['stream']} stream", *told])
+
+
+def budget_of(result: Result) -> str:
+    return str(Budget(**result["learner"]["budget"]))
+
+
+def name_of(result: Result) -> str:
+    return result["settings"].get("name") or result["settings"]["method"]
+
+
+def choices_of(result: Result) -> dict[str, Any]:
+    """The options that may differ between two rows of one name."""
+    settings = result["settings"]
+    keys = ("backbone", "image_size", "max_tokens", "max_features", "freeze_depth", "eval_every")
+    return {key: settings.get(key) for key in keys} | settings["method_settings"]
+
+
+def _rows(results: list[Result], warnings: list[str]) -> dict[str, dict[int, Result]]:
+    rows: dict[str, dict[int, Result]] = {}
+    for name, runs in by(name_of, results).items():
+        choices = [choices_of(run) for run in runs]
+        keys = dict.fromkeys(key for chosen in choices for key in chosen)
+        varying = [key for key in keys if len({repr(chosen.get(key)) for chosen in choices}) > 1]
+        for run, chosen in zip(runs, choices, strict=True):
+            told = ", ".join(f"{k}={chosen[k]}" for k in varying if chosen.get(k) is not None)
+            row = rows.setdefault(f"{name} ({told})" if told else name, {})
+            if (first := row.setdefault(run["settings"]["seed"], run)) is not run:
+                warnings.append(f"{run['folder']} is left out: it repeats {first['folder']}.")
+    ranked = sorted(rows, key=lambda n: -sum(r["a_auc"] for r in rows[n].values()) / len(rows[n]))
+    return {name: dict(sorted(rows[name].items())) for name in ranked}

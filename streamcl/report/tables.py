@@ -1,0 +1,140 @@
+"""The leaderboard, and writing it for other programs. Users' text stays text in each."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streamcl.report.results import Group, Result
+
+METRICS = {"a_auc": "A_AUC", "a_last": "A_last"}
+_LATEX = {
+    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
+    **{"±": r"$\pm$", "−": "$-$"},
+}
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over seeds, in percent."""
+
+    values: Sequence[float]
+
+    @property
+    def mean(self) -> float | None:
+        return 100 * statistics.mean(self.values) if self.values else None
+
+    @property
+    def deviation(self) -> float | None:
+        return 100 * statistics.stdev(self.values) if len(self.values) > 1 else None
+
+    def text(self, sign: str = "") -> str:
+        mean = "" if self.mean is None else f"{self.mean:{sign}z.1f}".replace("-", "−")
+        return mean if self.deviation is None else f"{mean} ± {self.deviation:.1f}"
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    runs: list[Result]
+    scores: dict[str, Spread]
+    #: Less the leader's, on the seeds where both saw the same stream.
+    differences: dict[str, Spread]
+
+    def mean(self, key: str) -> float:
+        return statistics.fmean(run[key] for run in self.runs)
+
+
+def lines_of(group: Group) -> list[Line]:
+    leader, lines = next(iter(group.rows.values())), []
+    for name, row in group.rows.items():
+        shared = [] if row is leader else [(row[s], leader[s]) for s in row if s in leader]
+        pairs = [
+            (one, other) for one, other in shared if one["stream_hash"] == other["stream_hash"]
+        ]
+        scores = {key: Spread([run[key] for run in row.values()]) for key in METRICS}
+        differences = {
+            key: Spread([one[key] - other[key] for one, other in pairs]) for key in METRICS
+        }
+        lines.append(Line(name, list(row.values()), scores, differences))
+    return lines
+
+
+def leaderboard(group: Group) -> list[list[str]]:
+    """The header, then the rows, as they are shown."""
+    names = METRICS.values()
+    header = ["Method", "Seeds", *names, *(f"{name} less the first" for name in names)]
+    return [[*header, "TFLOPs", "Peak MiB", "Seconds"]] + [
+        [
+            *(line.name, str(len(line.runs))),
+            *(spread.text() for spread in line.scores.values()),
+            *(spread.text("+") for spread in line.differences.values()),
+            f"{line.mean('flops') / 1e12:.3g}",
+            f"{line.mean('peak_nbytes') / 2**20:.2f}",
+            f"{line.mean('train_seconds'):.1f}",
+        ]
+        for line in lines_of(group)
+    ]
+
+
+def as_csv(groups: Sequence[Group]) -> str:
+    """One table of plain numbers."""
+    kinds = [f"{key}{kind}" for kind in ("", "_difference") for key in METRICS]
+    costs = ["flops", "peak_nbytes", "train_seconds"]
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    spreads = (name for kind in kinds for name in (kind, f"{kind}_sd"))
+    writer.writerow(["stream", "budget", "method", "seeds", *spreads, *costs])
+    for group in groups:
+        for line in lines_of(group):
+            spread = (*line.scores.values(), *line.differences.values())
+            figures = [x and round(x, 4) for s in spread for x in (s.mean, s.deviation)]
+            texts = map(_no_formula, (group.stream, group.budget, line.name))
+            writer.writerow([*texts, len(line.runs), *figures, *map(line.mean, costs)])
+    return text.getvalue()
+
+
+def as_markdown(groups: Sequence[Group]) -> str:
+    def plain(text: str) -> str:
+        return re.sub(r"[\\`*\[\]<>|&$~#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+
+    parts = []
+    for group in groups:
+        header, *rows = ([plain(cell) for cell in row] for row in leaderboard(group))
+        table = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+        parts.append(
+            f"## {plain(group.title)}\n\n" + "".join(f"| {' | '.join(r)} |\n" for r in table)
+        )
+    return "\n".join(parts)
+
+
+def as_latex(groups: Sequence[Group]) -> str:
+    def plain(text: str) -> str:
+        return "".join(_LATEX.get(mark, mark) for mark in printable(text))
+
+    parts = ["% Needs \\usepackage{booktabs}.\n"]
+    for group in groups:
+        table = leaderboard(group)
+        table[0][4:6] = [f"diff. {name}" for name in METRICS.values()]
+        header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in table)
+        columns = "l" + "r" * (len(table[0]) - 1)
+        lines = [
+            *(r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{plain(group.title)}}}"),
+            *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows),
+            *(r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""),
+        ]
+        parts.append("\n".join(lines))
+    return "\n".join(parts)
+
+
+def printable(text: object) -> str:
+    return "".join(mark if mark.isprintable() else " " for mark in str(text))
+
+
+def _no_formula(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
