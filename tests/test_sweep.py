@@ -118,6 +118,7 @@ def test_tuning_never_sees_held_out_test_samples(study):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
+        (STUDY, "# to do", "it is empty"),
         ("seeds", "sedes", "Did you mean 'seeds'"),
         ('"fails"]', '"al-sra"]', "Did you mean 'al-sar'"),
         ("as-is", "gausian", "Did you mean 'gaussian'"),

@@ -53,6 +53,7 @@ def assert_images(data, labels=CODES):
         "Orders, by week,,\n\n" + CLEAN.replace("\n", "\n,,\n"),
         CLEAN.replace("size,kind,label", ' "Size", KIND ,Label').replace("-20,tea", "-2e1, Tea "),
         CLEAN.replace("\n", ",\n").replace("\n,tea,1", "\nN/A,tea,1.0"),
+        CLEAN.replace("1.5", "\uff11.\uff15").replace("é", "e\u0301"),
         CLEAN.replace("\n-20", "\nsize,kind,label\n-20"),
         ",id,size,kind,label,label_name\n0,7,1.5,café,0,a\n1,8,-20,tea,1,b\n2,9,,tea,1,b\n",
     ],
@@ -76,6 +77,8 @@ def test_a_csv_variant_reads_as_the_clean_file(content, tmp_path):
         (CLEAN + '"1,2",tea,1\n', "line 5 of .* with a decimal point"),
         ("size,label\n$5,a\n$6,b\n", r"line 2 of .* '\$5'"),
         ("day,label\n01/02/2024,a\n", "line 2 of .* no plain number or ISO date"),
+        ("n,day,label\n1,15 Jan 2024,a\n", "line 2 of .* no plain number or ISO date"),
+        ('n,day,label\n1,"Monday, January 15, 2024",a\n', "no plain number or ISO date"),
         ("size,label\n1,Cat\n2,cat\n", "line 3 of .* 'Cat' further up"),
         ("size,review,label\n1,it was far better than I had hoped,a\n", "mixes text"),
     ],
@@ -94,6 +97,18 @@ def test_features_read_alike_from_json_lines_and_parquet(tmp_path):
     assert contents(read(tmp_path / "a.parquet")) == ROWS
     pq.write_table(pa.table({"embedding": [[1, np.nan]], "class": ["a"]}), tmp_path / "b.parquet")
     assert contents(read(tmp_path / "b.parquet")) == [([1, None], "a")]
+
+
+def test_strings_in_a_json_column_of_numbers(tmp_path):
+    def lines(*cells):
+        text = "\n".join(json.dumps({"n": cell, "label": "a"}) for cell in cells)
+        return [x for x, _ in contents(read(tmp_path / "a.jsonl", text))]
+
+    assert lines(1.5, "N/A") == [{"n": 1.5}, {}]
+    assert lines("75001 ", "75001") == [{"n": "75001"}] * 2
+    for cells in ((1, "2"), (1, "many"), ("1", "2.5")):
+        with pytest.raises(DataError, match=r"line 2 of .* which holds numbers"):
+            lines(*cells)
 
 
 def test_columns_choose_among_texts_and_features(tmp_path):

@@ -1,6 +1,7 @@
-"""What the cells of a CSV file mean. A column is numbers or categories, and never a guess."""
+"""What the cells of a table mean. A column is numbers or categories, and never a guess."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ _EITHER = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _DRESSED = re.compile(
     r"[+-]?inf(inity)?|[(+-]*[$€£¥][\d.,()+ -]+|[+-]?[\d., ]+[$€£¥%]|\([\d.,]+\)"
     r"|[+-]?\d{1,3}([,.' ]\d{3})+([.,]\d+)?|\d{1,4}[/.-]\d{1,2}[/.-]\d{2,4}([ t].*)?"
+    r"|([a-z]+,? )?(\d\d?[a-z]{0,2}[ .-]+)?(jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec)[a-z]*"
+    r"[ .,-]+(\d\d?[a-z]{0,2},? )?\d{2,4}([ ,].*)?"
 )
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})(?:[.,]0+)?")
 
@@ -48,7 +51,8 @@ class TextCells:
     def survey(self, row: Row, place: str) -> Row:
         present = {}
         for name, raw in row.items():
-            if (cell := tidy(raw or "").replace("−", "-")) not in MISSING:
+            cell = tidy(unicodedata.normalize("NFKC", raw or "")).replace("−", "-")
+            if cell not in MISSING:
                 present[name], form = cell, _form(cell)
                 self.counts[name, form] += 1
                 self.examples.setdefault((name, form), (raw, place))
@@ -77,6 +81,35 @@ class TextCells:
                     "the column out of --columns"
                 )
         return True
+
+
+class TypedCells:
+    """In JSON a string is a category, so a number in quotes would pass for one."""
+
+    def __init__(self) -> None:
+        #: For each column and form of cell, the first one and its place.
+        self.examples: dict[tuple[object, str], tuple[object, str]] = {}
+
+    def survey(self, features: dict[Any, float | str], place: str) -> dict[Any, float | str]:
+        present = {}
+        for name, cell in features.items():
+            form = "number"
+            if isinstance(cell, str):
+                cell = cell.strip()
+                form = "missing" if tidy(cell) in MISSING else _form(tidy(cell))
+            if form != "missing":
+                present[name] = cell
+                self.examples.setdefault((name, form), (cell, place))
+        return present
+
+    def check(self) -> None:
+        for (name, form), (cell, place) in self.examples.items():
+            among = form != "number" and (name, "number") in self.examples
+            if among or (form == "point" and (name, "word") not in self.examples):
+                raise DataError(
+                    f"{place} has the string {cell!r:.40} in {name!r}, which holds numbers; write "
+                    "numbers without quotes, or leave it out of --columns"
+                )
 
 
 def _form(cell: str) -> str:

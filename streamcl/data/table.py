@@ -13,7 +13,7 @@ from streamcl.core.errors import DataError
 from streamcl.core.features import plain_features, read_features
 from streamcl.core.labels import Label
 from streamcl.data import columns
-from streamcl.data.cells import TextCells
+from streamcl.data.cells import TextCells, TypedCells
 from streamcl.data.columns import Choice, Row, cell_label
 from streamcl.data.dataset import Dataset, ImageSource, Sample, Source
 from streamcl.data.spool import Spool
@@ -54,7 +54,7 @@ def read_table(
     label = columns.find_label_column(first[0][1], list(first[0][2]), choice.label)
     kind, names = columns.find_inputs(paths[0], [row for *_, row in first], label, choice)
     time = choice.time and columns.asked_column(paths[0], list(first[0][2]), choice.time)
-    spool, times = Spool(), []
+    spool, times, typed = Spool(), [], TypedCells()
     labels: list[Label] = []
     marks: dict[str, list[str]] = {"task": [], "split": []}
     for path, place, row in chain(first, rows):
@@ -69,7 +69,7 @@ def read_table(
         else:  # A key may first appear after the rows that were looked at.
             wanted = [n for n in row if columns.may_be_input(n, label, choice)]
             chosen = {name: row.get(name) for name in (names if choice.inputs else wanted)}
-            inputs = cells.survey(chosen, place) if cells else _features(chosen, place)
+            inputs = cells.survey(chosen, place) if cells else _features(chosen, place, typed)
         spool.append(json.dumps(inputs).encode())
         if time:
             times.append(columns.cell_time(row.get(time), place))
@@ -78,6 +78,7 @@ def read_table(
                 values.append(columns.tidy(str(cell_label(row[mark], place, mark))))
             if len(values) not in (0, len(labels)):
                 raise DataError(f"{place}: either every line has a {mark}, or none has")
+    typed.check()
     source: Source = _Paths(spool) if kind == "images" else _Cells(kind, spool)
     if cells and kind == "features":
         source = _Cells(kind, spool, cells.converter())
@@ -101,7 +102,7 @@ def _image_path(table: Path, cell: object) -> Path:
     return next(filter(Path.is_file, places), places[0])
 
 
-def _features(cells: Row, place: str) -> object:
+def _features(cells: Row, place: str, typed: TypedCells) -> object:
     """A lone list is a vector, and a lone object a dict of features. NaN is missing."""
     lone = next(iter(cells.values())) if len(cells) == 1 else None
     try:
@@ -109,6 +110,7 @@ def _features(cells: Row, place: str) -> object:
             read_features(vector := [None if cell != cell else cell for cell in lone])
             return [None if cell is None else float(cell) for cell in vector]
         named = lone if isinstance(lone, dict) else cells
-        return plain_features({name: cell for name, cell in named.items() if cell == cell})
+        present = {name: cell for name, cell in named.items() if cell == cell}
+        return typed.survey(plain_features(present), place)
     except (TypeError, ValueError) as error:
         raise DataError(f"{place}: {error}. Choose the inputs with --columns") from error

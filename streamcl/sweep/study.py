@@ -58,6 +58,8 @@ def read_study(path: Path, data: str | list[str] | None = None) -> Study:
 
 
 def _study(raw: Table, beside: Path, data: str | list[str] | None) -> Study:
+    if not raw:
+        raise ValueError('it is empty; start with a line such as: methods = ["default", "er"]')
     file = _table("key", raw, (*_AXES, "method", "tuning", "plugins", "format_version", *OPTIONS))
     check_integer("format_version", file.pop("format_version", 1), 1, FORMAT_VERSION)
     for plugin in _listed("plugins", file.pop("plugins", []), may_be_empty=True):
