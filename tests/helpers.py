@@ -8,6 +8,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import huggingface_hub
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -128,6 +129,14 @@ def until(condition, seconds=120):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def from_hub(name):
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    return f"hf:{name}"
 
 
 def needs(program):

@@ -1,12 +1,11 @@
 """Real pretrained models, downloaded from the Hugging Face hub."""
 
-import huggingface_hub
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
-from helpers import feed, samples
+from helpers import feed, from_hub, samples
 from safetensors.torch import load_file
 from torch.nn.functional import normalize
 
@@ -19,14 +18,6 @@ TEXTS = [
     ("The company's quarterly revenue beat expectations.", "business"),
 ]
 SETTINGS = {"batch_size": 4, "segment_samples": 8, "precision": "fp32"}
-
-
-def from_hub(name):
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-    except OSError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
-    return f"hf:{name}"
 
 
 def test_dinov2_learns_and_peft_gives_its_probabilities(tmp_path):

@@ -177,6 +177,15 @@ def test_sigterm_ends_a_with_block_after_saving(tmp_path):
     assert streamcl.load(tmp_path / "checkpoint.safetensors").usage.samples == 1
 
 
+def test_an_exit_without_close_learns_the_queue(tmp_path, monkeypatch):
+    at_exit = []
+    monkeypatch.setattr("atexit.register", at_exit.append)
+    runner = streamcl.Runner(small_learner(), tmp_path)
+    runner.submit(*STREAM[0])
+    at_exit[-1]()
+    assert streamcl.load(tmp_path / "checkpoint.safetensors").usage.samples == 1
+
+
 def test_an_iterator_that_fails_leaves_a_checkpoint(tmp_path):
     with pytest.raises(IndexError):
         streamcl.Runner(small_learner(), tmp_path).run(STREAM[n] for n in range(110, 130))

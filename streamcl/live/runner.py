@@ -1,5 +1,6 @@
 """The public runner: a learner that is fed by some threads, and asked by others."""
 
+import atexit
 import os
 import time
 import warnings
@@ -67,6 +68,8 @@ class Runner:
                 self._resume(folder, warn=learner is not None)
                 undo.pop_all()
         self._writer.start()
+        # Otherwise an exit would lose the queue, and end the writer inside torch, which aborts.
+        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         self._exits.enter_context(exiting_on_sigterm())
@@ -117,6 +120,7 @@ class Runner:
 
     def close(self) -> None:
         """Learn what is queued, write a checkpoint, and free the folder. Predicting still works."""
+        atexit.unregister(self.close)
         writer = self._writer
         writer.inbox.close()
         writer.join()

@@ -14,8 +14,8 @@ from streamcl.live.pending import Pending
 from streamcl.live.records import Record, Sample
 from streamcl.live.timing import SAVED_SECONDS, TimeBank, TurnLock
 
-#: While records wait, predicting them for the rolling accuracy takes this share of the time.
-SCORING_SHARE = 0.02
+#: The most of the time that predicting for the rolling accuracy takes: while records wait, or not.
+BUSY_SCORING_SHARE, IDLE_SCORING_SHARE = 0.02, 0.1
 Positions = Mapping[str, int | str]
 log = logging.getLogger("streamcl")
 
@@ -48,6 +48,7 @@ class Writer(threading.Thread):
         self.choose: Callable[[Sample], Learner] = lambda x: learner
         self.failure: BaseException | None = None
         self._learning, self._scoring = TimeBank(), TimeBank(SAVED_SECONDS)
+        self._scoring_credited_at = time.perf_counter()
         self._saved_records = 0
 
     def run(self) -> None:
@@ -127,17 +128,17 @@ class Writer(threading.Thread):
         train(earns)
         seconds = time.perf_counter() - started
         self._learning.add((self.seconds_per_sample or 0) - seconds)
-        self._scoring.add(SCORING_SHARE * seconds)
         self.monitor.unfunded += not earns
         self.monitor.latency["learn"].observe(seconds)
 
     def _score(self, record: Record) -> None:
-        busy = len(self.inbox) > 1
-        if busy and self._scoring.seconds < 0:
-            return
-        started = time.perf_counter()
-        self.monitor.score(self.learner.predict_one(record.x, task=record.task) == record.y)
-        self._scoring.add(busy * (started - time.perf_counter()))
+        share = BUSY_SCORING_SHARE if len(self.inbox) > 1 else IDLE_SCORING_SHARE
+        now = time.perf_counter()
+        self._scoring.add(share * (now - self._scoring_credited_at))
+        self._scoring_credited_at = now
+        if self._scoring.seconds >= 0:
+            self.monitor.score(self.learner.predict_one(record.x, task=record.task) == record.y)
+            self._scoring.add(now - time.perf_counter())
 
     def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:
         self.monitor.rejected[reason] += 1

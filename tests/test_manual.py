@@ -1,0 +1,84 @@
+"""The manual's Python runs, its commands and study files parse, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from helpers import feed, from_hub, samples
+
+import streamcl
+from streamcl.command.cli import main
+from streamcl.sweep.study import read_study
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+DINOV2 = "facebook/dinov2-small"
+DOWNLOADS = {"adapters": DINOV2, "artihippo": DINOV2, "text": "distilbert/distilbert-base-uncased"}
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```$", PAGES[page].read_text("utf-8"), re.M | re.S)
+    return [code for kind, code in found if kind == language]
+
+
+def taken_for_granted(page):
+    """The names that a page uses without making them."""
+    stream = samples(40, side=28)
+    names = {"streamcl": streamcl, "stream": stream, "dataset": stream}
+    names["image"], names["label"] = stream[0]
+    if page == "checkpoints":
+        names["learner"] = feed(streamcl.create(), stream[:2])
+    if page == "adapters":
+        names["learner"] = feed(streamcl.create("seq-lora", image_size=28), stream[:16])
+        names |= {"peft": peft, "transformers": transformers, "safetensors": safetensors}
+        names |= {"F": torch.nn.functional, "normalised_images": torch.zeros(1, 3, 28, 28)}
+    return names
+
+
+@pytest.mark.usefixtures("own_methods")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_a_pages_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if page in DOWNLOADS:
+        from_hub(DOWNLOADS[page])
+    names = taken_for_granted(page)
+    for code in blocks(page, "python"):
+        exec(code, names)
+    if page == "adapters":
+        assert names["logits"].shape == (1, len(names["learner"].classes))
+
+
+def test_the_commands_have_only_real_options():
+    text = "".join(code for page in PAGES for code in blocks(page, "")).replace("\\\n", "")
+    lines = re.findall("^streamcl (.*)", text, re.M)
+    assert len(lines) > 10
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        command = main.commands[name]
+        _, left_over, _ = command.make_parser(click.Context(command)).parse_args(arguments)
+        assert not left_over
+
+
+def test_the_study_file_reads(tmp_path):
+    (tmp_path / "study.toml").write_text(*blocks("studies", "toml"))
+    assert len(read_study(tmp_path / "study.toml").cells) == 12
+
+
+def test_the_method_shown_is_the_example():
+    assert blocks("extending", "python")[0] == (ROOT / "examples/my_method.py").read_text()
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES.values():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall("^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, file, anchor)
