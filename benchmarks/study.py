@@ -26,8 +26,8 @@ streams = ["gaussian", "disjoint"]
 seeds = [1, 2, 3]
 flops_per_sample = "20M"
 memory = "2MiB"
-limit = 2500
-eval_every = 500
+limit = 1200
+eval_every = 400
 """
 STREAMCL = [sys.executable, "-m", "streamcl"]
 

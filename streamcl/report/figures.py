@@ -93,7 +93,7 @@ def frontier(groups: Sequence[Group], styles: Styles) -> Figure:
             points = sorted((x.mean(key), x.mean("a_auc")) for x in named[name])
             (drawn[name],) = axes.plot(*zip(*points, strict=True), **styles[name])
         low, high = axes.dataLim.intervalx
-        axes.set(xscale="log", xlabel=title, xlim=(low / 1.6 or None, high * 1.6 or None))
+        axes.set(xscale="log", xlabel=title, xlim=(low / 2.3 or None, high * 2.3 or None))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,)))
         axes.xaxis.set_major_formatter(EngFormatter() if key == "flops" else "{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
