@@ -19,7 +19,7 @@ from streamcl.core.runtime import seeded
 from streamcl.factory import create, load
 from streamcl.learner import Learner
 from streamcl.recipes import RECIPES, methods
-from streamcl.settings import GrowthSettings, StepSettings
+from streamcl.settings import AdapterSettings, GrowthSettings, StepSettings
 from streamcl.toys import image_of, network_for, samples
 
 CAP = 48 * 1024
@@ -90,6 +90,8 @@ class Subject:
         usual = RECIPES[self.method].settings
         if isinstance(usual, GrowthSettings):
             return 60_000
+        if isinstance(usual, AdapterSettings):
+            return 300_000
         return 800_000 if isinstance(usual, StepSettings) else 30_000
 
     @cached_property

@@ -193,7 +193,9 @@ class Learner:
     def _read_many(self, xs: Iterable[Any]) -> Iterator[tuple[np.ndarray, bool]]:
         # The rows of one colour image would otherwise pass for narrow grey images.
         one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
-        if one_array or isinstance(xs, Image.Image | str | Mapping) or not isinstance(xs, Iterable):
+        one_dict = isinstance(xs, Mapping) and not self._backbone.reader  # Keys may be texts.
+        single = one_array or one_dict or isinstance(xs, Image.Image | str)
+        if single or not isinstance(xs, Iterable):
             kind = self._noun
             raise TypeError(
                 f"xs must hold several {kind}s; use the _one methods for a single {kind}"

@@ -77,6 +77,9 @@ def test_predictions_hold_until_the_announced_update(method):
         else:
             answer, quiet = learner.predict_proba_one(GOOD), learner.samples_until_update
     assert checked > 10
+    usage = learner.usage
+    assert usage.flops == sum(usage.flops_by_item.values())
+    assert usage.nbytes == sum(usage.nbytes_by_item.values())
 
 
 def test_a_full_memory_gives_way_to_400_classes(method):

@@ -77,5 +77,5 @@ def test_what_cannot_be_loaded_is_explained(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="bert model has no tokenizer"):
         streamcl.create(backbone=f"hf:{tmp_path}")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ValueError, match=r"pip install 'streamcl\[hf\]'"):
+    with pytest.raises(ValueError, match=r"pip install '\.\[hf\]'"):
         streamcl.create(backbone=f"hf:{tmp_path}")

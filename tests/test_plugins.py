@@ -69,9 +69,9 @@ class Unseeded(Objective):
         return random.uniform(0.5, 1) * super().loss(logits, active, batch, store)
 
 
-def test_the_example_keeps_the_contract_and_its_settings(tmp_path):
+def test_the_example_keeps_its_settings(tmp_path):
+    """test_manual.py holds it to the contract."""
     plugins.load_plugin(str(EXAMPLE))
-    streamcl.check_method("rare-first")
     learner = feed(make("rare-first", settings={"power": 2}), samples(40))
     learner.save(tmp_path / "saved")
     assert streamcl.load(tmp_path / "saved", backbone=tiny_network()).settings["power"] == 2
@@ -107,7 +107,7 @@ def test_a_freezer_an_adapter_and_an_objective_are_used_and_billed():
     ],
 )
 def test_the_contract_names_what_a_method_breaks(parts, causes):
-    streamcl.register("mine", **parts)
+    streamcl.register("mine", base="balanced-er", **parts)
     with pytest.raises(AssertionError, match=f"(?s){causes}"):
         streamcl.check_method("mine")
 
