@@ -137,6 +137,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--turns", type=int, default=5)
     options.add_argument("--turn", type=int, default=4096, help="samples in each")
+    options.add_argument("--minutes", type=int, default=2, help="of overload")
     arguments = options.parse_args()
     print_hardware()
     data = open_splits(arguments.data).train
@@ -168,8 +169,9 @@ def main() -> None:
         )
         header = [f"Learning {half:,.0f} a second", "Predictions", "Median ms", "p99", "Most"]
         print_table(header, [["embedded", *embedded], ["HTTP", *served]])
-        send(client, [])
-        overload(process.pid, client, bodies, whole["HTTP"])
+        for _ in range(arguments.minutes):
+            send(client, [])
+            overload(process.pid, client, bodies, whole["HTTP"])
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def images(root: Path) -> None:
         rows.append([count, time.perf_counter() - began, usage.ru_maxrss / 1024])
     rows.append([large / small for small, large in zip(*rows, strict=True)])
     print_table(
-        ["Images", "Seconds", "Peak resident MiB"], [[f"{x:,.2f}" for x in r] for r in rows]
+        ["Images", "Seconds", "Peak resident MiB"], [[f"{round(x, 2):,g}" for x in r] for r in rows]
     )
 
 

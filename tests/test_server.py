@@ -1,11 +1,13 @@
 """`streamcl serve`."""
 
 import base64
+import gc
 import json
 import re
 import shutil
 import subprocess
 import sys
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -155,6 +157,22 @@ def test_a_full_queue_gives_429(tmp_path):
         assert answers[-1].headers["Retry-After"] == "1"
         assert learned(client) == 24
         assert client.post("/learn", json=RECORDS[24]).is_success
+
+
+def test_a_refused_request_is_freed_without_the_cycle_collector(tmp_path, monkeypatch, request):
+    held = []
+
+    def refuse(intake, records):
+        held.append(weakref.ref(records[0].x))
+        raise ValueError("refused")
+
+    monkeypatch.setattr("streamcl.server.intake.Intake.accept", refuse)
+    with serving(tmp_path) as client:
+        request.addfinalizer(gc.enable)
+        gc.disable()
+        for _ in range(3):
+            assert client.post("/learn", json={"x": [1, 2], "y": "a"}).status_code == 422
+        assert held[0]() is None
 
 
 def test_a_full_disk_is_no_acknowledgement(tmp_path):

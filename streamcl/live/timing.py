@@ -2,9 +2,6 @@
 
 import threading
 
-#: The most that a quiet spell can save up for a burst.
-SAVED_SECONDS = 1.0
-
 
 class TurnLock:
     """A thread that releases it cannot take it again ahead of one that waits."""
@@ -23,8 +20,10 @@ class TurnLock:
 class TimeBank:
     """Work starts while the balance is positive, and its cost is known only afterwards."""
 
-    def __init__(self, seconds: float = 0.0) -> None:
+    def __init__(self, most_saved: float, seconds: float = 0.0) -> None:
+        #: What a quiet spell can save up for a burst. The first balance may be more.
+        self.most_saved = most_saved
         self.seconds = seconds
 
     def add(self, seconds: float) -> None:
-        self.seconds = min(self.seconds + seconds, SAVED_SECONDS)
+        self.seconds = min(self.seconds + seconds, max(self.seconds, self.most_saved))

@@ -12,7 +12,7 @@ from streamcl.live.inbox import Inbox
 from streamcl.live.monitor import Monitor
 from streamcl.live.pending import Pending
 from streamcl.live.records import Record, Sample
-from streamcl.live.timing import SAVED_SECONDS, TimeBank, TurnLock
+from streamcl.live.timing import TimeBank, TurnLock
 
 #: The most of the time that predicting for the rolling accuracy takes: while records wait, or not.
 BUSY_SCORING_SHARE, IDLE_SCORING_SHARE = 0.02, 0.1
@@ -47,7 +47,7 @@ class Writer(threading.Thread):
         #: Gives the learner for a first input.
         self.choose: Callable[[Sample], Learner] = lambda x: learner
         self.failure: BaseException | None = None
-        self._learning, self._scoring = TimeBank(), TimeBank(SAVED_SECONDS)
+        self._learning, self._scoring = TimeBank(most_saved=1), TimeBank(most_saved=0.05, seconds=1)
         self._scoring_credited_at = time.perf_counter()
         self._saved_records = 0
 

@@ -106,6 +106,8 @@ class _Door:
         except Exception as error:
             for kinds, status, reason in _REFUSALS:
                 if isinstance(error, kinds):
+                    # Its frames hold the request in a cycle, which is seldom collected.
+                    error.__traceback__ = None
                     if reason:
                         self.intake.writer.monitor.rejected[reason] += 1
                     return _json({"detail": str(error) or "the body did not arrive"}, status)
