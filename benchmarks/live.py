@@ -5,6 +5,7 @@ All are `default` at `cifar10-tiny`. The clients run on the same machine. It nee
 
 import itertools
 import json
+import os
 import re
 import socket
 import statistics
@@ -133,13 +134,19 @@ def overload(pid: int, client: httpx.Client, bodies: list[bytes], rate: float) -
     print(f"Empty after {drained:.1f} s; then:", client.post("/learn", content=bodies[0]).text)
 
 
+def stolen_seconds() -> float:
+    """Processor time that a virtual machine's host has given to others."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--turns", type=int, default=5)
     options.add_argument("--turn", type=int, default=4096, help="samples in each")
-    options.add_argument("--minutes", type=int, default=2, help="of overload")
+    options.add_argument("--minutes", type=int, default=1, help="of overload")
     arguments = options.parse_args()
     print_hardware()
+    stolen = stolen_seconds()
     data = open_splits(arguments.data).train
     rows = range(WARM_UP + arguments.turns * arguments.turn)
     stream = [(data.sample(row), data.label(row)) for row in rows]
@@ -172,6 +179,7 @@ def main() -> None:
         for _ in range(arguments.minutes):
             send(client, [])
             overload(process.pid, client, bodies, whole["HTTP"])
+    print(f"The host took {stolen_seconds() - stolen:.0f} s of the processors' time")
 
 
 if __name__ == "__main__":

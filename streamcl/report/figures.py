@@ -77,6 +77,7 @@ def spending(group: Group, key: str, unit: str) -> Figure:
     axes.set_yticks(range(len(rows)), map(_short, rows))
     axes.invert_yaxis()
     axes.grid(False, axis="y")
+    axes.locator_params("x", nbins=4)  # More labels with a unit would overlap.
     axes.xaxis.set_major_formatter(EngFormatter(unit))
     return _with_legend(figure, drawn, columns=1 + len(drawn) // 8)
 
