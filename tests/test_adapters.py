@@ -64,10 +64,8 @@ def test_a_boundary_leaves_the_outputs_unchanged(method, average):
     torch.testing.assert_close(state.engine.predictor(IMAGES, False), before, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("method", "depth"),
-    [(method, depth) for method in ADAPTERS for depth in (0, 2)] + [("lb-cl", 3), ("tree-sar", 3)],
-)
+@pytest.mark.parametrize("depth", [0, 2, 3])
+@pytest.mark.parametrize("method", ADAPTERS)
 def test_the_bill_is_what_torch_counts_and_a_little_more(method, depth):
     learner = adapting(method, freeze_depth=depth, segment_samples=30)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

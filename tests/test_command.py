@@ -182,8 +182,8 @@ def test_a_closed_form_head_keeps_its_own_compute_under_a_memory_override(data):
 
 
 def test_the_demo_learns_the_bundled_data(tmp_path):
-    run(None, f"--out {tmp_path} --limit 1200 --eval-every 1200 --no-prequential")
-    assert result_in(tmp_path)["a_last"] >= 0.7
+    run(None, f"--out {tmp_path} --eval-every 5000 --no-prequential")
+    assert result_in(tmp_path)["a_last"] >= 0.75
 
 
 def test_flops_agrees_with_fvcore_block_by_block():
