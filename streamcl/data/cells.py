@@ -95,8 +95,8 @@ class TypedCells:
         for name, cell in features.items():
             form = "number"
             if isinstance(cell, str):
-                cell = cell.strip()
-                form = "missing" if tidy(cell) in MISSING else _form(tidy(cell))
+                cell, tidied = cell.strip(), tidy(cell)
+                form = "missing" if tidied in MISSING else _form(tidied)
             if form != "missing":
                 present[name] = cell
                 self.examples.setdefault((name, form), (cell, place))
