@@ -37,6 +37,6 @@ def print_hardware(device: str = "cpu") -> None:
     # Imported late: a child process would inherit this one's peak resident memory.
     import torch
 
-    from streamcl.result import hardware
+    from streamcl.experiment.result import hardware
 
     print(f"torch {torch.__version__}, {hardware(torch.device(device))}\n")

@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from turns import Work
 from workloads import Bench
 
-from streamcl.backbones import layers
-from streamcl.backbones.builtin import compact, resnet32
 from streamcl.engine import muon
+from streamcl.networks import layers
+from streamcl.networks.builtin import compact, resnet32
 
 STOCK_LAYERS = {
     layers.Gelu: nn.GELU,

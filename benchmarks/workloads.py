@@ -12,7 +12,8 @@ from turns import Work
 import streamcl
 from streamcl.data.splits import open_splits
 from streamcl.data.streams import make_stream
-from streamcl.evaluation.examiner import Examiner
+from streamcl.experiment.evaluation.examiner import Examiner
+from streamcl.learner.public import session_of
 
 IMAGE_NBYTES = 32 * 32 * 3
 
@@ -65,7 +66,9 @@ def storing(bench: Bench, method: str) -> Work:
 def stream(bench: Bench, per_unit: int) -> Work:
     """The default at `cifar10-tiny`."""
     learner, arrivals = bench.learner("default", budget="cifar10-tiny"), bench.arrivals()
-    spent = learner._state.ledger.flops_by_item  # `usage` would be slow enough to show.
+    spent = session_of(
+        learner
+    ).built.engine.ledger.flops_by_item  # `usage` would be slow enough to show.
     while True:
         before = sum(spent.values())
         for image, label in islice(arrivals, per_unit):
@@ -111,7 +114,7 @@ def adapter_updates(bench: Bench, method: str, segments: int) -> Work:
         device=bench.device,
         settings={"segment_samples": 10**9} | ({"kept_segments": segments} if segments else {}),
     )
-    arrivals, adapter = bench.arrivals(), learner._state.engine.adapter
+    arrivals, adapter = bench.arrivals(), session_of(learner).built.engine.parts.adapter
     while segments and not adapter.stored.all():
         for image, label in islice(arrivals, learner.samples_until_update):
             learner.learn_one(image, label, task=learner.usage.steps)
@@ -121,7 +124,7 @@ def adapter_updates(bench: Bench, method: str, segments: int) -> Work:
 def _learn_without_updates(
     learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]], samples: int
 ) -> None:
-    ledger = learner._state.ledger
+    ledger = session_of(learner).built.engine.ledger
     ledger.budget = replace(learner.budget, flops_per_sample=1, updates_per_sample=None)
     for image, label in islice(arrivals, samples):
         learner.learn_one(image, label)
@@ -129,7 +132,7 @@ def _learn_without_updates(
 
 
 def _by_update(learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]]) -> Work:
-    ledger = learner._state.ledger
+    ledger = session_of(learner).built.engine.ledger
     while True:
         steps, flops = ledger.steps_by_depth.total(), sum(ledger.flops_by_item.values())
         for image, label in islice(arrivals, learner.samples_until_update):

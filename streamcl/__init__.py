@@ -11,17 +11,17 @@ from streamcl.budget.spec import Budget
 from streamcl.core.errors import BudgetError, CheckpointError
 
 if TYPE_CHECKING:
-    from streamcl.contract import check_method
-    from streamcl.evaluating import evaluate
-    from streamcl.factory import create, load
-    from streamcl.learner import Learner
+    from streamcl.experiment.evaluating import evaluate
+    from streamcl.learner.factory import create, load
+    from streamcl.learner.public import Learner
     from streamcl.live.kafka import KafkaSource
     from streamcl.live.metrics import serve_metrics
     from streamcl.live.redis import RedisSource
     from streamcl.live.runner import Runner
     from streamcl.parts import register
-    from streamcl.recipes import methods
+    from streamcl.recipes.registry import methods
     from streamcl.river_classifier import RiverClassifier
+    from streamcl.testing.contract import check_method
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,15 +46,15 @@ __all__ = [
 # These need torch, which takes seconds to import.
 _LAZY = {
     "KafkaSource": "live.kafka",
-    "Learner": "learner",
+    "Learner": "learner.public",
     "RedisSource": "live.redis",
     "RiverClassifier": "river_classifier",
     "Runner": "live.runner",
-    "check_method": "contract",
-    "create": "factory",
-    "evaluate": "evaluating",
-    "load": "factory",
-    "methods": "recipes",
+    "check_method": "testing.contract",
+    "create": "learner.factory",
+    "evaluate": "experiment.evaluating",
+    "load": "learner.factory",
+    "methods": "recipes.registry",
     "register": "parts",
     "serve_metrics": "live.metrics",
 }

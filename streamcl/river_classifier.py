@@ -12,8 +12,8 @@ from river import base
 from torch import nn
 
 from streamcl.budget.spec import BudgetLike
-from streamcl.factory import create, load
-from streamcl.learner import Learner
+from streamcl.learner.factory import create, load
+from streamcl.learner.public import Learner
 
 
 class RiverClassifier(base.Classifier):
@@ -34,6 +34,7 @@ class RiverClassifier(base.Classifier):
         settings: Mapping[str, Any] | None = None,
         seed: int | None = 0,
         device: str = "auto",
+        freeze_depth: int | None = None,
     ) -> None:
         self.method = method
         self.backbone = backbone
@@ -44,6 +45,7 @@ class RiverClassifier(base.Classifier):
         self.settings = settings
         self.seed = seed
         self.device = device
+        self.freeze_depth = freeze_depth
         self._learner = create(
             method,
             backbone=backbone,
@@ -54,6 +56,7 @@ class RiverClassifier(base.Classifier):
             settings=settings,
             seed=seed or 0,
             device=device,
+            freeze_depth=freeze_depth,
         )
 
     @property
@@ -62,9 +65,11 @@ class RiverClassifier(base.Classifier):
         return self._learner
 
     def learn_one(self, x: Any, y: Any) -> None:
+        """As `Learner.learn_one`."""
         self._learner.learn_one(_unwrapped(x), y)
 
     def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
+        """A probability for each label seen so far."""
         return self._learner.predict_proba_one(_unwrapped(x))
 
     @property
@@ -84,7 +89,7 @@ class RiverClassifier(base.Classifier):
             return vars(self) | {"_learner": path.read_bytes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"freeze_depth": None} | state)  # Older pickles lack it.
         module = self.backbone if isinstance(self.backbone, nn.Module) else None
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "learner")).write_bytes(state["_learner"])

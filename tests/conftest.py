@@ -2,8 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-import streamcl.core.runtime
-from streamcl.recipes import RECIPES
+import streamcl.core.devices
+from streamcl.recipes.registry import RECIPES
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -18,7 +18,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def fp32(monkeypatch):
     """For comparisons with fp32 oracles, on CPUs where `auto` would choose bf16."""
-    monkeypatch.setattr(streamcl.core.runtime, "has_native_bf16", lambda device: False)
+    monkeypatch.setattr(streamcl.core.devices, "has_native_bf16", lambda device: False)
 
 
 @pytest.fixture

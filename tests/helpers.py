@@ -17,10 +17,13 @@ import torch
 from PIL import Image
 
 import streamcl
-from streamcl.contract import feed, state_of  # noqa: F401
-from streamcl.core.images import Shape
+from streamcl.core.shape import Shape
+from streamcl.learner.public import session_of
+from streamcl.memory.codecs import Raw
 from streamcl.memory.store import Store
-from streamcl.toys import image_of, network_for, samples, tiny_network, tiny_vit  # noqa: F401
+from streamcl.samples.kind import INPUTS
+from streamcl.testing.contract import feed, state_of  # noqa: F401
+from streamcl.testing.toys import image_of, network_for, samples, tiny_network, tiny_vit  # noqa: F401
 
 CLOSED_FORM = ("ncm", "slda", "ridge")
 ADAPTERS = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
@@ -58,10 +61,13 @@ def make(method="al-sar", **options):
     return streamcl.create(method, **defaults | options)
 
 
+def engine_of(learner):
+    return session_of(learner).built.engine
+
+
 def empty_store(capacity, classes, part=None):
-    store = Store(
-        getattr(part, "columns", {}), torch.device("cpu"), getattr(part, "class_columns", ())
-    )
+    columns = getattr(part, "columns", {}), getattr(part, "class_columns", ())
+    store = Store({INPUTS: Raw(torch.uint8)}, torch.device("cpu"), *columns)
     for table in filter(None, (store, part)):
         table.grow(classes)
     store.reallocate(capacity, Shape(1, 2, 1), np.arange(0))

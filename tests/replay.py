@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import torch
+from helpers import engine_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -49,5 +50,6 @@ class TapeRecorder:
 def taped(learner, recorder=None):
     """Have a learner whose image size is known use graphs. Returns their recorder."""
     recorder = recorder or TapeRecorder()
-    learner._state.engine.graphs = Graphs(lambda: recorder)
+    engine = engine_of(learner)
+    engine.schedule.passes.graphs = Graphs(lambda: recorder, engine.network.draws)
     return recorder

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import tempfile
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -29,12 +30,18 @@ PART_MEMBERS = {
 MADE_FOR_YOU = ("Learner", "Usage")
 
 
+def shown(default):
+    return re.sub(" at 0x[0-9a-f]+", "", repr(default))
+
+
 def arguments(function):
     """Each one's name, how it is passed, and its default."""
     if not callable(function):
         return []
     found = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else shown(p.default)] for p in found
+    ]
 
 
 def python():

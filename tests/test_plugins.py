@@ -10,7 +10,7 @@ from helpers import feed, make, samples, tiny_network
 import streamcl
 from streamcl.core import plugins
 from streamcl.parts import Freezer, Incremental, Objective, Retriever
-from streamcl.recipes import RECIPES
+from streamcl.recipes.registry import RECIPES
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "my_method.py"
 pytestmark = pytest.mark.usefixtures("own_methods")
@@ -136,3 +136,9 @@ def test_an_installed_packages_entry_point_is_found(tmp_path, monkeypatch):
     plugins._entry_points.cache_clear()
     with pytest.warns(UserWarning, match="cannot load the plugin bad"):
         assert streamcl.create("theirs").plan.startswith("theirs")
+
+
+def test_a_setting_of_its_own_may_share_a_name_with_another_methods():
+    streamcl.register("mine", base="er", settings={"layers": 3, "rank": "high"})
+    streamcl.check_method("mine")
+    assert make("mine").settings["layers"] == 3

@@ -1,1 +1,1 @@
-"""Budgets, operator prices and the ledger that enforces them."""
+"""Budgets, and the ledger that enforces them."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamcl.budget.spec import AUTO_SAMPLE_NBYTES, Budget
 from streamcl.budget.units import format_nbytes
@@ -18,11 +18,18 @@ FLOP_ITEMS = (
 Items = Mapping[str, int]
 
 
+class Bill(NamedTuple):
+    price: Items
+    #: For work that counts as a step: the blocks that it froze.
+    depth: int | None = None
+
+
 @dataclass(frozen=True)
 class Usage:
     """A snapshot of a learner's spending. Each `_by_item` table sums to its total."""
 
     samples: int
+    #: Updates taken or, for a closed-form head, samples embedded.
     steps: int
     flops: int
     flops_by_item: dict[str, int]
@@ -77,15 +84,13 @@ class Ledger:
         if earns:
             self.allowance += self.rate(full_update_flops)
 
-    def pay(self, price: Items) -> None:
-        if not self.covers(sum(price.values())):
+    def pay(self, bill: Bill) -> None:
+        if not self.covers(sum(bill.price.values())):
             raise RuntimeError("work was started without the credit to finish it")
-        for item, flops in price.items():
+        for item, flops in bill.price.items():
             self.flops_by_item[item] += flops
-
-    def pay_step(self, price: Items, depth: int) -> None:
-        self.pay(price)
-        self.steps_by_depth[depth] += 1
+        if bill.depth is not None:
+            self.steps_by_depth[bill.depth] += 1
 
     def counted(self, held: Items) -> int:
         return sum(nbytes for item, nbytes in held.items() if item not in self.budget.exempt)

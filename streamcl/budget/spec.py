@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from streamcl.budget.units import format_flops, format_nbytes, parse_flops, parse_nbytes, parse_rate
-from streamcl.core.errors import BudgetError, check_choice
+from streamcl.core.errors import BudgetError, InvalidTypeError, check_choice
 
 EXEMPTIBLE = ("optimizer", "slot_metadata")
 DEFAULT_UPDATES_PER_SAMPLE = Fraction(1, 4)
@@ -77,7 +77,9 @@ def as_budget(budget: BudgetLike) -> Budget:
     if budget is None or isinstance(budget, Budget):
         return budget or Budget()
     if not isinstance(budget, str | os.PathLike):
-        raise TypeError(f"budget must be a Budget, a preset's name or a TOML path, not {budget!r}")
+        raise InvalidTypeError(
+            f"budget must be a Budget, a preset's name or a TOML path, not {budget!r}"
+        )
     name = os.fspath(budget)
     try:
         if name.lower() in preset_names():

@@ -1,6 +1,7 @@
 """The `streamcl` command. torch is imported inside each command, so that `--help` is quick."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from streamcl.command.options import (
     BACKBONES,
     COUNT,
     DEFAULTS,
+    device_option,
     learner_options,
     plugin_option,
     typed,
 )
+from streamcl.core.errors import StreamclError
 from streamcl.core.extras import import_extra
-from streamcl.run_config import STREAMS, data_option
+from streamcl.experiment.config import STREAMS, data_option
 
 _STREAMS = click.Choice(STREAMS, case_sensitive=False)
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
@@ -26,9 +29,15 @@ _tensorboard = click.option("--tensorboard", is_flag=True, help="Log each evalua
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
-        except (ValueError, TypeError, OSError) as error:
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
+        except (StreamclError, OSError) as error:  # Anything else is a fault, and is shown whole.
             raise click.ClickException(str(error)) from error
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    click.echo(f"Warning: {message}", err=True)
 
 
 @click.group(cls=_Group, context_settings={"show_default": True, "max_content_width": 100})
@@ -198,7 +207,7 @@ def serve(state: Path, device: str, **options: Any) -> None:
 @click.option("--dry-run", is_flag=True, help="List the runs with their FLOPs, and stop.")
 @click.option("--workers", type=COUNT, metavar="N", help="[default: as the cores allow]")
 @click.option("--threads", type=COUNT, default=1, metavar="N", help="For each run.")
-@click.option("--device", default="auto", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
+@device_option
 @click.option(
     "--ray",
     is_flag=False,
@@ -242,7 +251,7 @@ def report(folder: Path, out: Path | None) -> None:
 
     out = out or folder / "report.html"
     for warning in write_report(folder, out):
-        click.echo(f"Warning: {warning}", err=True)
+        _show_warning(warning)
     click.echo(f"Wrote {out}, and its tables and figures to {files_folder(out)}")
 
 

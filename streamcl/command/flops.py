@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from torch import nn
 
-from streamcl.backbones.catalog import make_backbone
-from streamcl.backbones.trace import Trace, trace_backbone
 from streamcl.budget.units import format_flops
+from streamcl.core.errors import InvalidValueError
+from streamcl.networks.catalog import make_backbone
+from streamcl.networks.trace import Trace, trace_backbone
 
 # fvcore also counts normalisation and pooling, which budgets leave out.
 _FVCORE_PRODUCTS = ("conv", "linear", "addmm", "matmul", "bmm", "einsum")
@@ -22,7 +23,7 @@ def print_flops(name: str, image_size: int | None, batch_size: int) -> None:
     size = (image_size, image_size) if image_size else None
     backbone = make_backbone(name, size, seed=0, download=False)
     if backbone.reader:
-        raise ValueError(f"{name} takes text, and this command prices image backbones only")
+        raise InvalidValueError(f"{name} takes text, and this command prices image backbones only")
     trace = trace_backbone(backbone.module, size or backbone.native_size or (224, 224), batch_size)
     by_block, total, missed = _count_with_fvcore(backbone.module, trace)
 

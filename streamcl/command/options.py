@@ -9,7 +9,8 @@ from click.core import ParameterSource
 
 from streamcl.budget.spec import preset_names
 from streamcl.core.plugins import load_plugin
-from streamcl.run_config import RunConfig
+from streamcl.experiment.config import RunConfig
+from streamcl.recipes.catalog import METHODS
 
 DEFAULTS = RunConfig()
 COUNT = click.IntRange(min=1)
@@ -45,15 +46,19 @@ plugin_option = click.option(
     metavar="FILE",
     help="A Python file or module that registers methods. Repeatable.",
 )
+device_option = click.option(
+    "--device",
+    default="auto",
+    metavar="NAME",
+    help="auto, cpu, cuda, cuda:N or another of torch's.",
+)
 _OPTIONS = [
     plugin_option,
     click.option(
         "--method",
         default=DEFAULTS.method,
         metavar="NAME",
-        help="default, al-sar, al, sar, balanced-er, er, er-ace, der++, mir, gdumb, icarl, "
-        "finetune; on a frozen backbone: ncm, slda, ridge; with adapters: tree-sar, tree-lora, "
-        "lb-cl, o-lora, inc-lora, seq-lora; growing a ViT: artihippo.",
+        help=f"{', '.join(METHODS)}; or a plugin's.",
     ),
     click.option(
         "--backbone",
@@ -103,7 +108,7 @@ _OPTIONS = [
         metavar="N",
         help="Fixes the stream and the learner.",
     ),
-    click.option("--device", default="auto", metavar="NAME", help="auto, cpu, cuda or cuda:N."),
+    device_option,
 ]
 
 

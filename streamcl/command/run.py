@@ -9,25 +9,25 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from streamcl.checkpoint import read_checkpoint
 from streamcl.command.plot import plot_accuracy
 from streamcl.command.summary import summary_table
 from streamcl.core.errors import CheckpointError
-from streamcl.core.files import replacing
-from streamcl.core.part import State
-from streamcl.driving import drive
-from streamcl.growth.picture import draw_growth
-from streamcl.result import result_of
-from streamcl.run import Run
-from streamcl.run_config import (
+from streamcl.core.files import replacing, save_figure
+from streamcl.core.state import State
+from streamcl.experiment.config import (
     CHECKPOINT,
-    GROWTH,
     PLOT,
     RESULT,
     RunConfig,
     check_unchanged,
     write_result,
 )
+from streamcl.experiment.driving import drive
+from streamcl.experiment.result import result_of
+from streamcl.experiment.run import Run
+from streamcl.learner.checkpoint import read_checkpoint
+from streamcl.recipes.catalog import pictured
+from streamcl.recipes.recipe import AUTO
 
 INTERRUPTED_STATUS = 130
 
@@ -52,7 +52,7 @@ def run_command(
     run = Run(config, device, saved)
     del saved  # a second copy of the learner
     console.print(
-        f"{run.learner}\n{run.length:,} samples in {config.stream} order, evaluated every "
+        f"{_choices(run)}\n{run.length:,} samples in {config.stream} order, evaluated every "
         f"{run.eval_every:,} on {run.splits.test_origin} ({len(run.evaluator.test):,} samples)."
     )
     if columns := run.splits.train.columns:
@@ -74,12 +74,28 @@ def run_command(
     console.print(summary_table(result), soft_wrap=False)
     if tree := result["insights"]["tree"]:
         console.print(tree)
-    pictures = PLOT
-    if result["growth"]:
-        draw_growth(result["growth"], out / GROWTH)
-        pictures += f", {GROWTH}"
-    console.print(f"Wrote {RESULT}, {pictures} and {CHECKPOINT} to {out}")
+    written = [RESULT, PLOT]
+    for key, picture in pictured(result):
+        written.append(f"{key}.png")
+        save_figure(picture.figure(result[key]), out / written[-1])
+    console.print(f"Wrote {', '.join(written)} and {CHECKPOINT} to {out}")
     return 0
+
+
+def _choices(run: Run) -> str:
+    data = ", ".join(path.name for path in run.config.paths) or "the bundled Fashion-MNIST subset"
+    device = "the CPU" if run.device.type == "cpu" else str(run.device)
+    return f"Learning {data} on {device} with {_network(run)}. The budget is {run.learner.budget}."
+
+
+def _network(run: Run) -> str:
+    blueprint = run.session.built.blueprint
+    network = f"the network {blueprint.backbone}"
+    if blueprint.backbone == AUTO:
+        network = "a network sized to the budget"
+    rows = run.learner.settings.get("batch_size", AUTO)
+    batches = "" if rows == AUTO else f", in batches of {rows}"
+    return f"the method {blueprint.recipe!r} and {network}{batches}"
 
 
 def _saved_run(out: Path, config: RunConfig, resume: bool) -> State | None:
@@ -116,7 +132,8 @@ def _drive(run: Run, out: Path, console: Console, tensorboard: bool) -> None:
         def watch(evaluated: bool) -> None:
             nonlocal plan
             if run.learner.plan != plan:
-                console.print(f"For this budget and input size: {(plan := run.learner.plan)}.")
+                plan = run.learner.plan
+                console.print(f"For this budget and input size, it is {_network(run)}.")
             doing = "evaluating" if run.evaluates_next else "learning  "
             bar.update(task, completed=run.position, description=doing)
             if evaluated:

@@ -1,12 +1,12 @@
 """The table printed at the end of a run."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rich.table import Table
 
 from streamcl.budget.units import format_flops, format_nbytes
+from streamcl.recipes.catalog import pictured
 
 Result = Mapping[str, Any]
 
@@ -61,10 +61,8 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "Updates", f"{result['steps']:,}; {freezing}"
     if segments := result["segments"]:
         yield "Segments", f"{segments['count']:,}, by {segments['source']}"
-    if tasks := result["growth"]:
-        counts = Counter(operation for task in tasks for operation in task["operations"])
-        added = sum(task["added_weights"] for task in tasks)
-        yield "Growth", f"{_items(counts, str)}; {added:,} weights added, beside the heads"
+    for key, picture in pictured(result):
+        yield key.title(), picture.summary(result[key])
     if (unreadable := result["unreadable"])["causes"]:
         left_out = "{train:,} training and {test:,} test images were left out".format(**unreadable)
         yield "Unreadable", f"{left_out}. The first: {unreadable['causes'][0]}"

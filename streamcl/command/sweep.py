@@ -19,15 +19,16 @@ from rich.console import Console
 from streamcl.budget.units import format_flops
 from streamcl.command.run import INTERRUPTED_STATUS
 from streamcl.core import plugins
+from streamcl.core.devices import pick_device
+from streamcl.core.errors import InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.core.interrupts import handling
-from streamcl.core.runtime import pick_device
-from streamcl.run_config import CHECKPOINT, RESULT, RunConfig, data_option, write_result
-from streamcl.sweep.cluster import RayPool
-from streamcl.sweep.job import LOG, Job
-from streamcl.sweep.local import LocalPool
-from streamcl.sweep.preflight import Preflight
-from streamcl.sweep.study import Cell, Study, Table, read_study
+from streamcl.experiment.config import CHECKPOINT, RESULT, RunConfig, data_option, write_result
+from streamcl.experiment.sweep.cluster import RayPool
+from streamcl.experiment.sweep.job import LOG, Job
+from streamcl.experiment.sweep.local import LocalPool
+from streamcl.experiment.sweep.preflight import Preflight
+from streamcl.experiment.sweep.study import Cell, Study, Table, read_study
 
 
 @dataclass
@@ -120,7 +121,7 @@ def sweep_command(
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     sweep = _Sweep(read_study(path, data_option(data)), out, how, console)
     if how["gpus"] and not how["ray"]:
-        raise ValueError("--gpus is for --ray; to share a GPU here, give --workers")
+        raise InvalidValueError("--gpus is for --ray; to share a GPU here, give --workers")
     if how["tensorboard"]:
         import_extra("tensorboard", "tensorboard")
     plan = sweep.plan()
@@ -162,7 +163,7 @@ def _pool(how: dict[str, Any]) -> LocalPool | RayPool:
     if how["ray"]:
         return RayPool(how["ray"], how["workers"], how["threads"], how["gpus"])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    on_gpu = pick_device(how["device"]).type == "cuda"
+    on_gpu = pick_device(how["device"]).type != "cpu"
     return LocalPool(how["workers"] or (1 if on_gpu else max(1, (cores or 1) // how["threads"])))
 
 

@@ -1,1 +1,1 @@
-"""Inputs, labels, devices and state: what every other layer shares."""
+"""Errors, files, plugins, devices and state: what every other layer shares."""

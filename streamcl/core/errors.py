@@ -6,23 +6,35 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 
 
-class BudgetError(ValueError):
+class StreamclError(Exception):
+    """A refusal whose message names the cause. Any other exception is a fault in the library."""
+
+
+class InvalidValueError(StreamclError, ValueError):
+    pass
+
+
+class InvalidTypeError(StreamclError, TypeError):
+    pass
+
+
+class BudgetError(InvalidValueError):
     """The budget is malformed, or too small for what is asked of it."""
 
 
-class CheckpointError(ValueError):
+class CheckpointError(InvalidValueError):
     """The file is not a checkpoint that this release can load."""
 
 
-class DataError(ValueError):
+class DataError(InvalidValueError):
     """A data set cannot be read."""
 
 
-class SourceError(Exception):
+class SourceError(StreamclError):
     """A whole file fails when one of its samples is asked for. Skipping that one is no cure."""
 
 
-class WrongKindError(TypeError, ValueError):
+class WrongKindError(InvalidTypeError, InvalidValueError):
     """A vector or a dict where an image is due: a wrong type or, for an array, a wrong shape."""
 
 
@@ -31,29 +43,29 @@ def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
         return
     close = get_close_matches(str(name).lower(), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}")
+    raise InvalidValueError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}")
 
 
 def check_integer(name: str, value: object, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
+        raise InvalidTypeError(f"{name} must be an integer, not {value!r}")
     if not least <= int(value) <= most:
         limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {limits}, not {value}")
+        raise InvalidValueError(f"{name} must be {limits}, not {value}")
     return int(value)
 
 
 def check_number(name: str, value: object, least: float) -> None:
     if not least <= _as_float(name, value) < math.inf:
-        raise ValueError(f"{name} must be finite and at least {least:g}, not {value}")
+        raise InvalidValueError(f"{name} must be finite and at least {least:g}, not {value}")
 
 
 def check_positive(name: str, value: object) -> None:
     if not 0 < _as_float(name, value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")
+        raise InvalidValueError(f"{name} must be positive and finite, not {value}")
 
 
 def _as_float(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
+        raise InvalidTypeError(f"{name} must be a number, not {value!r}")
     return float(value)

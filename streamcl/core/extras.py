@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import Any
 
+from streamcl.core.errors import InvalidValueError
 
-class MissingExtraError(ImportError, ValueError):
+
+class MissingExtraError(ImportError, InvalidValueError):
     """A ValueError too, since it is an option's value that asks for the extra."""
 
 

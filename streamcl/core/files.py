@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 @contextmanager
@@ -30,3 +31,9 @@ def _flush_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    """In the format that the path's suffix names."""
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:].lower() or "png")

@@ -8,6 +8,8 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from streamcl.core.errors import InvalidValueError
+
 ENTRY_POINT_GROUP = "streamcl.methods"
 #: What a sweep's workers must load too.
 loaded: list[str] = []
@@ -26,7 +28,7 @@ def load_plugin(name: str, beside: Path = Path()) -> None:
             sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
     except (ImportError, FileNotFoundError) as error:
-        raise ValueError(f"cannot load the plugin {source}: {error}") from error
+        raise InvalidValueError(f"cannot load the plugin {source}: {error}") from error
     loaded.append(source)
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from streamcl.core.errors import DataError
-from streamcl.core.images import as_pixels
 from streamcl.data.columns import Choice, cell_label, tidy
 from streamcl.data.dataset import Dataset, Sample, split_named
+from streamcl.samples.images import as_pixels
 
 _INPUTS = {"x", "data", "image", "images", "imgs", "inputs", "features", "text", "texts"}
 _LABELS = {"y", "label", "labels", "target", "targets"}

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from streamcl.core.errors import DataError
-from streamcl.core.features import MAX_MAGNITUDE
-from streamcl.core.labels import Label
 from streamcl.data.columns import Row, cell_time, iso_time, tidy
+from streamcl.samples.features import MAX_MAGNITUDE
+from streamcl.samples.labels import Label
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"))
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")

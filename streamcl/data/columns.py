@@ -10,9 +10,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from streamcl.core.errors import DataError
-from streamcl.core.features import plain_features
-from streamcl.core.labels import Label
 from streamcl.data.folders import IMAGE_SUFFIXES
+from streamcl.samples.features import plain_features
+from streamcl.samples.labels import Label
 
 #: The second lot count only where none of the first is there.
 LABEL_NAMES = (("label", "labels", "class"), ("y", "target"))

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from streamcl.core.errors import DataError
-from streamcl.core.images import DECODE_ERRORS, as_pixels
-from streamcl.core.labels import Label
+from streamcl.samples.images import DECODE_ERRORS, as_pixels
+from streamcl.samples.labels import Label
 
 Sample = np.ndarray | str | dict[str, Any] | list[Any]
 _SPLIT_WORDS = {

@@ -16,7 +16,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamcl.core.errors import DataError, SourceError
-from streamcl.core.labels import Label
 from streamcl.data.columns import (
     Choice,
     asked_column,
@@ -28,6 +27,7 @@ from streamcl.data.columns import (
 from streamcl.data.dataset import Dataset, ImageSource
 from streamcl.data.spool import Spool
 from streamcl.data.table import Rows, read_table
+from streamcl.samples.labels import Label
 
 _BATCH_ROWS = 256
 _BUFFER_NBYTES = 2**20

@@ -9,9 +9,9 @@ from itertools import zip_longest
 import numpy as np
 from numpy.random import Generator
 
-from streamcl.core.errors import check_choice, check_number
-from streamcl.core.labels import Label
+from streamcl.core.errors import InvalidValueError, check_choice, check_number
 from streamcl.data.dataset import Dataset
+from streamcl.samples.labels import Label
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ def _task_names(data: Dataset, kind: str, order: str | None) -> list[str]:
     if order is None:
         return names
     if not names or kind in ("gaussian", "as-is"):
-        raise ValueError(
+        raise InvalidValueError(
             "--task-order needs data with a task column, and --stream tasks, disjoint or blurry"
         )
     chosen = list(filter(None, map(str.strip, order.casefold().split(","))))
     if sorted(chosen) != sorted(names):
-        raise ValueError(f"--task-order must name each of these once: {', '.join(names)}")
+        raise InvalidValueError(f"--task-order must name each of these once: {', '.join(names)}")
     return chosen
 
 

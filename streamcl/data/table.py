@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from streamcl.core.errors import DataError
-from streamcl.core.features import plain_features, read_features
-from streamcl.core.labels import Label
 from streamcl.data import columns
 from streamcl.data.cells import TextCells, TypedCells
 from streamcl.data.columns import Choice, Row, cell_label
 from streamcl.data.dataset import Dataset, ImageSource, Sample, Source
 from streamcl.data.spool import Spool
+from streamcl.samples.features import plain_features, read_features
+from streamcl.samples.labels import Label
 
 #: The rows that decide which columns are the inputs.
 FIRST_ROWS = 200

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from streamcl.core.errors import DataError
-from streamcl.core.features import is_features
-from streamcl.core.images import DECODE_ERRORS, as_pixels
-from streamcl.core.labels import as_label
+from streamcl.core.errors import DataError, InvalidTypeError
 from streamcl.data.dataset import Dataset, Sample
+from streamcl.samples.images import DECODE_ERRORS, as_pixels
+from streamcl.samples.labels import as_label
+from streamcl.samples.registry import kind_of
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,13 @@ def from_torch(items: Any) -> Dataset:
     if isinstance(items, IterableDataset):  # It has no order to rearrange, so all of it is held.
         items = list(items)
     if not (hasattr(items, "__getitem__") and hasattr(items, "__len__")):
-        raise TypeError(f"data must be a path or a Dataset, not {type(items).__name__}")
+        raise InvalidTypeError(f"data must be a path or a Dataset, not {type(items).__name__}")
     if not (len(items) and isinstance(first := items[0], tuple | list) and len(first) > 1):
         raise DataError("the data set must hold (x, y) pairs")
     labels = _targets(items)
     if labels is None or as_label(labels[0]) != as_label(first[1]):
         labels = [items[row][1] for row in range(len(items))]
-    x = first[0]
-    kind = "texts" if isinstance(x, str) else "features" if is_features(x) else "images"
-    return Dataset.of(_Items(items, kind), [as_label(label) for label in labels])
+    return Dataset.of(_Items(items, kind_of(first[0]).name), [as_label(label) for label in labels])
 
 
 def _targets(items: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The one training step, and the state it works on."""
+"""The one loop that spends a budget, and what it works with."""

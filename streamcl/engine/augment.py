@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from streamcl.core.runtime import upload
+from streamcl.core.devices import upload
 
 Augment = Callable[[Tensor, Generator], Tensor]
 

@@ -4,6 +4,7 @@ A graph repeats its kernels on the same addresses and runs no Python. So whateve
 updates must come in through the feed, or be state that is changed in place.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from streamcl.core.runtime import forked_rng
+from streamcl.core.draws import Draws
 
 Feed = Mapping[str, Tensor]
 #: Each list is compared as one vector, so its tensors should be of one scale.
@@ -23,6 +24,8 @@ TensorGroups = Sequence[Sequence[Tensor]]
 Result = TypeVar("Result")
 #: How far a graph may stray, as a share of the eager change. GPU sums vary in their order.
 TOLERANCE = 0.1
+#: torch allows one capture at a time in a process.
+_CAPTURING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,10 @@ class Recorder(Protocol):
 class CudaRecorder:
     """Its graphs share one pool of memory, since they never run at once."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.stream = torch.cuda.Stream(device)
+    def __init__(self, draws: Draws) -> None:
+        self.device = draws.device
+        self.generator = draws.generators[self.device]
+        self.stream = torch.cuda.Stream(self.device)
         self.pool = torch.cuda.graph_pool_handle()
 
     @contextmanager
@@ -66,6 +70,8 @@ class CudaRecorder:
 
     def capture(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         graph = torch.cuda.CUDAGraph()
+        if torch.__version__ < "2.14":  # Later ones find it themselves.
+            graph.register_generator_state(self.generator)
         # "thread_local" lets the host program's other threads go on using the GPU.
         with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
             result = work()
@@ -86,10 +92,13 @@ class Uncapturable(TorchDispatchMode):
 
 def waits_for_device(operator: Any, args: Sequence[Any], output: Any) -> bool:
     """It reads a value, sizes its output by values, or copies to or from the host."""
-    aten = torch.ops.aten
-    if operator.overloadpacket in (aten.index, aten.index_put_):
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    if operator.overloadpacket in (aten._to_copy, aten.copy_):
+    aten, packet = torch.ops.aten, operator.overloadpacket
+    if packet is aten.lift_fresh:  # All that shows of `torch.tensor` and `new_tensor`.
+        return not output.is_cpu
+    indexes = packet in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+    if indexes and any(index is not None and index.dtype == torch.bool for index in args[1]):
+        return True
+    if indexes or packet in (aten._to_copy, aten.copy_):
         tensors = [leaf for leaf in tree_leaves((args, output)) if isinstance(leaf, Tensor)]
         return len({tensor.is_cpu for tensor in tensors}) > 1
     return bool(
@@ -100,7 +109,8 @@ def waits_for_device(operator: Any, args: Sequence[Any], output: Any) -> bool:
 class Graphs:
     """One graph for the forward pass, and one for each freeze depth's backward pass and step."""
 
-    def __init__(self, make_recorder: Callable[[], Recorder] | None) -> None:
+    def __init__(self, make_recorder: Callable[[], Recorder] | None, draws: Draws) -> None:
+        self.draws = draws
         #: None runs everything eagerly.
         self.make_recorder = make_recorder
         self.layout: Hashable = None
@@ -162,14 +172,14 @@ class Graphs:
         before = _copies(tensors)
         try:
             with recorder.side_stream():
-                with forked_rng(tensors[0].device), Uncapturable():
+                with self.draws.forked(), Uncapturable():
                     expected = _copies(outputs(work()))
                 eager = _copies(tensors)
                 _restore(tensors, before)
-                with forked_rng(tensors[0].device):
+                with _CAPTURING, self.draws.forked():
                     replay, result = recorder.capture(work)
             _restore(tensors, before)
-            with forked_rng(tensors[0].device):
+            with self.draws.forked():
                 replay()
             for found, wanted in zip(outputs(result), expected, strict=True):
                 _compare([found], [wanted], [torch.zeros_like(wanted)])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from streamcl.core.part import State
+from streamcl.core.state import State, copy_saved
 from streamcl.engine.muon import muon_flops, muon_step, takes_muon
 
 #: Two moment updates, the bias corrections, a root, a division and the step.
@@ -17,7 +17,7 @@ MUON_DECAY = 0.03
 
 @dataclass(frozen=True)
 class Rates:
-    adam: float
+    adam: float = 0.0
     #: For the backbone's matrices; with 0, Adam takes them too.
     muon: float = 0.0
     #: Adam's for the head; with 0, it is `adam`.
@@ -109,4 +109,4 @@ class Optimizer:
         # Copying keeps each moment in its parameter's memory layout, as the fused kernel needs.
         for kind, table in self.state_dict().items():
             for name, tensor in table.items():
-                tensor.copy_(state[kind][name])
+                copy_saved(tensor, state[kind][name], name)

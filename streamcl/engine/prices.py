@@ -1,49 +1,60 @@
 """What one update costs at each freeze depth, item by item."""
 
-from streamcl.backbones.trace import Trace
+from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import Optimizer
-from streamcl.engine.parts import Parts
 from streamcl.engine.shadow import WeightAverage
+from streamcl.samples.kind import INPUTS, Fields
 
 
-def price_updates(
-    trace: Trace, parts: Parts, optimizer: Optimizer, average: WeightAverage | None
-) -> list[dict[str, int]]:
-    """Entry n has n blocks frozen. What varies with the memory is added later."""
-    weights = optimizer.parameters
-    head_row_flops = 2 * weights["head.weight"].numel()
-    head_flops = trace.rows * head_row_flops
-    trial_flops = 0
-    if parts.trial:
-        new, old = parts.stream_rows, parts.trial.candidates
-        trial_flops = (
-            trace.forward_flops_of(new)
-            + trace.backward_flops_of(new)
-            + 2 * sum(weight.numel() for weight in weights.values())
-            + 2 * trace.forward_flops_of(old)
-            + (3 * new + 2 * old) * head_row_flops
-        )
-    head = [name for name in weights if name.startswith("head.")]
-    prices = []
-    for depth, backward_flops in enumerate(trace.backward_by_depth):
+class UpdatePrices:
+    """Made again whenever the head grows. What varies with the memory is added when asked for."""
+
+    def __init__(self, rig: Rig, optimizer: Optimizer, average: WeightAverage | None) -> None:
+        self.parts, self.store, self.trace = rig.parts, rig.memory.store, rig.weights.network.trace
+        depths = range(len(self.trace.backward_by_depth))
+        self.by_depth = [self._fixed(depth, optimizer, average) for depth in depths]
+        self.flops_by_depth = [sum(price.values()) for price in self.by_depth]
+
+    def most(self, depth: int) -> int:
+        return self.flops_by_depth[depth] + sum(self.varying(self.by_depth[0]["forward"]).values())
+
+    def of(self, depth: int, fields: Fields) -> dict[str, int]:
+        """`by_depth` is for the longest inputs, and a batch pays for its own length."""
+        price, longest = dict(self.by_depth[depth]), self.trace
+        real = longest.at(fields[INPUTS].shape[1])
+        price["forward"] -= longest.forward_flops - real.forward_flops
+        price["backward"] -= longest.backward_by_depth[depth] - real.backward_by_depth[depth]
+        return price | self.varying(price["forward"])
+
+    def varying(self, forward_flops: int) -> dict[str, int]:
+        parts, rows = self.parts, self.trace.rows
+        return {
+            "retrieval": parts.retriever.flops(self.store, rows) + rows * self.store.decoding_flops,
+            "teacher": parts.teacher.passes * forward_flops if parts.teacher else 0,
+        }
+
+    def _fixed(
+        self, depth: int, optimizer: Optimizer, average: WeightAverage | None
+    ) -> dict[str, int]:
+        parts, trace, weights = self.parts, self.trace, optimizer.parameters
+        head, rows = [name for name in weights if name.startswith("head.")], trace.rows
+        head_flops = 2 * rows * weights["head.weight"].numel()
         live = [f"backbone.{name}" for block in trace.blocks[depth:] for name in block.parameters]
         probes = parts.probe.flops(depth) if parts.probe else 0
         if parts.freezer:
             # The gradient at the features and its squared norm, then each live block's.
-            signal_flops = head_flops + 2 * trace.rows * trace.feature_width
+            signal_flops = head_flops + 2 * rows * trace.feature_width
             live_weights = sum(weights[name].numel() for name in live)
             probes += signal_flops + 2 * live_weights + parts.freezer.flops()
-        prices.append(
-            {
-                "forward": trace.forward_flops + head_flops,
-                "backward": backward_flops + head_flops * (2 if live else 1),
-                "optimizer": sum(map(optimizer.flops, live + head)),
-                "weight_average": average.flops if average else 0,
-                "probes": probes,
-                "trials": trial_flops,
-                "statistics": parts.readout.flops(trace.rows)
-                + parts.objective.flops(trace.rows, len(weights["head.weight"])),
-                "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,
-            }
-        )
-    return prices
+        screening, objective = parts.screening, parts.objective
+        return {
+            "forward": trace.forward_flops + head_flops,
+            "backward": trace.backward_by_depth[depth] + head_flops * (2 if live else 1),
+            "optimizer": sum(map(optimizer.flops, live + head)),
+            "weight_average": average.flops if average else 0,
+            "probes": probes,
+            "trials": screening.flops(trace, weights, parts.stream_rows) if screening else 0,
+            "statistics": parts.readout.flops(rows)
+            + (objective.flops(rows, len(weights["head.weight"])) if objective else 0),
+            "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,
+        }

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from streamcl.core.labels import Label
-from streamcl.core.part import Part, State
+from streamcl.core.state import Part, State
+from streamcl.samples.labels import Label
 
 #: Two new classes within this many samples are a burst.
 BURST_SAMPLES = 50
@@ -19,6 +19,8 @@ class Segments(Part):
 
     arrays: ClassVar[tuple[str, ...]] = ("samples", "task_hash", "closed")
     class_arrays = ("arriving",)
+    #: The value of the setting `segments`.
+    source: ClassVar[str] = "length"
     #: Whether `observe` wants each update's loss.
     watches_loss: ClassVar[bool] = False
 
@@ -56,6 +58,7 @@ class BurstSegments(Segments):
     """After `length` samples, a segment ends with the next burst of new classes."""
 
     arrays = (*Segments.arrays, "classes", "since_new_class")
+    source = "new-classes"
 
     def __init__(self, length: int) -> None:
         super().__init__(length)
@@ -79,7 +82,7 @@ class DriftSegments(Segments):
     """
 
     arrays = (*Segments.arrays, "losses", "logged", "drifted")
-    watches_loss = True
+    source, watches_loss = "drift", True
 
     def __init__(self, length: int) -> None:
         super().__init__(length)
@@ -114,7 +117,7 @@ class DriftSegments(Segments):
             self.detector.update(loss)
 
 
-SEGMENTS = {"length": Segments, "new-classes": BurstSegments, "drift": DriftSegments}
+SEGMENTS = {kind.source: kind for kind in (Segments, BurstSegments, DriftSegments)}
 
 
 def _hash(task: Label | None) -> int:

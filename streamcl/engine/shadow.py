@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from streamcl.core.part import State
+from streamcl.core.state import State, copy_saved
 from streamcl.engine.network import Network
 
 FLOPS_PER_VALUE = 3
@@ -22,7 +22,8 @@ class Shadow:
             n for n in tensors if n in trained or n.endswith((".running_mean", ".running_var"))
         ]
         # The rest is shared with the live network, and takes no more bytes.
-        shared = {id(tensor): tensor for name, tensor in tensors.items() if name not in self.names}
+        fixed = (tensor for name, tensor in tensors.items() if name not in self.names)
+        shared = {id(part): part for part in (*fixed, live.inputs, live.trace, live.draws)}
         self.network = copy.deepcopy(live, shared)
         self._pair_up()
 
@@ -55,7 +56,7 @@ class Shadow:
     def load_state_dict(self, state: State) -> None:
         self.network.head.classes = self.live.head.classes
         for name, tensor in zip(self.names, self._own, strict=True):
-            tensor.detach().copy_(state["tensors"][name])
+            copy_saved(tensor, state["tensors"][name], name)
 
     def _pair_up(self) -> None:
         own, sources = _named_tensors(self.network), _named_tensors(self.live)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from streamcl.checkpoint import read_checkpoint, write_checkpoint
-from streamcl.core.part import State
+from streamcl.core.state import State
+from streamcl.learner.checkpoint import read_checkpoint, write_checkpoint
 from streamcl.live.records import Record
 from streamcl.live.wire import to_json
 

@@ -1,18 +1,15 @@
 """Runners' figures for Prometheus. Nothing is registered globally, or kept in a learner."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from wsgiref.simple_server import WSGIServer
 
 from prometheus_client import CollectorRegistry, core, generate_latest, start_http_server
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
-from streamcl.live.monitor import LATENCY_BOUNDS
-
-if TYPE_CHECKING:
-    from streamcl.live.runner import Runner
+from streamcl.core.errors import InvalidValueError
+from streamcl.live.monitor import LATENCIES
+from streamcl.live.writer import Writer
 
 #: By key of `Runner.status`: the metric's name, and its help.
 _COUNTERS = {
@@ -36,19 +33,23 @@ _GAUGES = {
     "pending": ("pending_records", "Samples and labels that wait for their other half."),
     "checkpoint_age": ("checkpoint_age_seconds", "Time since the checkpoint was up to date."),
 }
-_LATENCIES = {
-    "learn": "Time to learn a sample, with the updates that it set off.",
-    "predict": "Time to answer a call, with its wait for the writer.",
-    "checkpoint": "Time to write a checkpoint.",
-}
 _LEARNER = ["learner"]
 
 
+class Watched(Protocol):
+    """A runner."""
+
+    name: str
+    _writer: Writer
+
+    def status(self) -> dict[str, Any]: ...
+
+
 class _Runners(Collector):
-    def __init__(self, runners: Sequence["Runner"]) -> None:
+    def __init__(self, runners: Sequence[Watched]) -> None:
         self.runners = {runner.name: runner for runner in runners}
         if len(self.runners) < len(runners):
-            raise ValueError("each runner needs a name= of its own")
+            raise InvalidValueError("each runner needs a name= of its own")
 
     def collect(self) -> Iterator[core.Metric]:
         statuses = {name: runner.status() for name, runner in self.runners.items()}
@@ -64,17 +65,15 @@ class _Runners(Collector):
             depth.add_metric([name], status["steps"], status["frozen_blocks"])
             for reason, count in status["rejected"].items():
                 rejected.add_metric([name, reason], count)
-        yield from (depth, rejected, *map(self._histogram, _LATENCIES))
+        yield from (depth, rejected, *map(self._histogram, LATENCIES))
 
     def _histogram(self, activity: str) -> core.Metric:
-        family = core.HistogramMetricFamily(
-            f"streamcl_{activity}_seconds", _LATENCIES[activity], labels=_LEARNER
-        )
-        bounds = [*map(floatToGoString, LATENCY_BOUNDS), "+Inf"]
+        family = core.Metric(f"streamcl_{activity}_seconds", LATENCIES[activity], "histogram")
         for name, runner in self.runners.items():
-            latency = runner._writer.monitor.latency[activity]
-            buckets = list(zip(bounds, accumulate(latency.counts), strict=True))
-            family.add_metric([name], buckets, latency.seconds)
+            (own,) = runner._writer.monitor.latency[activity].collect()
+            for sample in own.samples:
+                if not sample.name.endswith("_created"):
+                    family.add_sample(sample.name, {"learner": name, **sample.labels}, sample.value)
         return family
 
 
@@ -89,16 +88,16 @@ def _plain(
         yield family
 
 
-def _registry(runners: Sequence["Runner"]) -> CollectorRegistry:
+def _registry(runners: Sequence[Watched]) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_Runners(runners))
     return registry
 
 
-def exposition(runners: Sequence["Runner"]) -> str:
+def exposition(runners: Sequence[Watched]) -> str:
     return generate_latest(_registry(runners)).decode()
 
 
-def serve_metrics(*runners: "Runner", port: int, host: str = "127.0.0.1") -> WSGIServer:
+def serve_metrics(*runners: Watched, port: int, host: str = "127.0.0.1") -> WSGIServer:
     """Answer scrapes in a daemon thread, with no authentication. The result has `shutdown()`."""
     return start_http_server(port, host, _registry(runners))[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from streamcl.core.part import State
+from streamcl.core.state import State
 from streamcl.live.records import Record
 
 MAX_NBYTES = 256 * 2**20

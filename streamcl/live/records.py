@@ -1,16 +1,17 @@
 """What a runner is given: a sample, a label, or both, checked and copied."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from streamcl.core.errors import check_choice
-from streamcl.core.features import is_features, plain_features, read_features
-from streamcl.core.images import as_pixels
-from streamcl.core.labels import Label, as_label, label_nbytes
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
+from streamcl.learner.session import ABSENT
+from streamcl.samples.features import is_features, plain_features, read_features
+from streamcl.samples.images import as_pixels
+from streamcl.samples.labels import Label, as_label, label_nbytes
 
 FIELDS = ("x", "y", "id", "task")
 #: For a label, an id or a task.
@@ -37,10 +38,10 @@ class Record:
     @classmethod
     def checked(cls, x: object, y: object, id: object = None, task: object = None) -> Self:
         if x is None and y is None:
-            raise ValueError("the record has neither x nor y")
+            raise InvalidValueError("the record has neither x nor y")
         if id is None and (x is None or y is None):
             missing = "x" if x is None else "y"
-            raise ValueError(f"the record has no {missing}, and no id to wait for it by")
+            raise InvalidValueError(f"the record has no {missing}, and no id to wait for it by")
         return cls(
             None if x is None else plain_sample(x),
             checked_name(y, "label"),
@@ -96,8 +97,11 @@ def plain_sample(x: Any) -> Sample:
     return vector
 
 
-def kind_of(x: Sample) -> str:
-    return "texts" if isinstance(x, str) else "features" if is_features(x) else "images"
+def columns_of(records: Sequence[Record]) -> tuple[list[object], list[object], list[Label | None]]:
+    """As a session takes them."""
+    xs = [ABSENT if record.x is None else record.x for record in records]
+    ys = [ABSENT if record.y is None else record.y for record in records]
+    return xs, ys, [record.task for record in records]
 
 
 def checked_name(value: object, role: str) -> Label | None:
@@ -105,7 +109,7 @@ def checked_name(value: object, role: str) -> Label | None:
         return None
     name = as_label(value, role)
     if label_nbytes(name) > MAX_NAME_NBYTES:
-        raise ValueError(f"a {role} takes at most {MAX_NAME_NBYTES} bytes")
+        raise InvalidValueError(f"a {role} takes at most {MAX_NAME_NBYTES} bytes")
     return name
 
 
@@ -116,7 +120,7 @@ def as_record(item: object) -> Record:
     if isinstance(item, tuple | list) and len(item) == 2:
         return Record.checked(*item)
     if not isinstance(item, Mapping):
-        raise TypeError(f"a record is an (x, y) pair or a dict, not {type(item).__name__}")
+        raise InvalidTypeError(f"a record is an (x, y) pair or a dict, not {type(item).__name__}")
     for key in item:
         check_choice("field", key, FIELDS)
     return Record.checked(*map(item.get, FIELDS))

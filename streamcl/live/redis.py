@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from streamcl.core.errors import InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.live.records import Record, read_or_refuse
 from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Source
@@ -17,7 +18,7 @@ Fields = dict[bytes, bytes]
 
 def decode_entry(fields: Fields) -> dict[str, Any]:
     if b"record" not in fields:
-        raise ValueError('the entry has no field "record"')
+        raise InvalidValueError('the entry has no field "record"')
     return decode_message(fields[b"record"])
 
 
@@ -105,7 +106,9 @@ class RedisSource(Source):
 
     def _read_entry(self, fields: Fields) -> object:
         if not fields:
-            raise ValueError("the entry was trimmed from the stream before it was acknowledged")
+            raise InvalidValueError(
+                "the entry was trimmed from the stream before it was acknowledged"
+            )
         return self._decode(fields)
 
 

@@ -9,10 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from streamcl.core.errors import check_integer, check_positive
-from streamcl.core.labels import Label
-from streamcl.factory import create, restore_into
-from streamcl.learner import Learner
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_integer, check_positive
+from streamcl.learner.factory import create, restore_into
+from streamcl.learner.public import Learner
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
 from streamcl.live.metrics import exposition
@@ -21,6 +20,7 @@ from streamcl.live.records import Record, read_or_refuse
 from streamcl.live.signals import Stopper, exiting_on_sigterm
 from streamcl.live.source import Source
 from streamcl.live.writer import Writer
+from streamcl.samples.labels import Label
 
 
 class Runner:
@@ -50,7 +50,7 @@ class Runner:
         name: str = "default",
     ) -> None:
         if not isinstance(learner, Learner | None):
-            raise TypeError(f"learner must come from create or load, not be {learner!r:.80}")
+            raise InvalidTypeError(f"learner must come from create or load, not be {learner!r:.80}")
         check_positive("checkpoint_seconds", checkpoint_seconds)
         if seconds_per_sample is not None:
             check_positive("seconds_per_sample", seconds_per_sample)
@@ -129,19 +129,22 @@ class Runner:
         self._raise_failure()
 
     def predict_one(self, x: object, *, task: Label | None = None) -> Label | None:
+        """As the learner's. It waits for the sample being learned, and not for the queue."""
         with self._predicting() as learner:
             return learner.predict_one(x, task=task)
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
+        """As the learner's."""
         with self._predicting() as learner:
             return learner.predict_proba_one(x, task=task)
 
     def predict_many(self, xs: Iterable[Any], *, task: Label | None = None) -> list[Label | None]:
+        """As the learner's."""
         with self._predicting() as learner:
             return learner.predict_many(xs, task=task)
 
     def status(self) -> dict[str, Any]:
-        """Plain data; docs/live.md lists the keys."""
+        """Plain data; docs/guides/live.md lists the keys."""
         writer, monitor = self._writer, self._writer.monitor
         with writer.turn:
             usage = self.learner.usage
@@ -175,13 +178,13 @@ class Runner:
 
     @contextmanager
     def _predicting(self) -> Iterator[Learner]:
-        with self._writer.monitor.latency["predict"].timed(), self._writer.turn:
+        with self._writer.monitor.latency["predict"].time(), self._writer.turn:
             yield self.learner
 
     def _resume(self, folder: StateFolder, warn: bool) -> None:
         if not (saved := folder.read()):
             return
-        if (ignored := restore_into(self.learner, saved["learner"])) and warn:
+        if (ignored := restore_into(self._writer.session, saved["learner"])) and warn:
             warnings.warn(
                 f"the learner in {folder.path} goes on, though the one given has another "
                 f"{' and '.join(ignored)}; use a new folder to start afresh",
@@ -194,7 +197,9 @@ class Runner:
         if not isinstance(records, Source):
             return map(read_or_refuse, records)
         if not self._writer.folder:
-            raise ValueError("a broker's position is kept in the checkpoint; give state=FOLDER")
+            raise InvalidValueError(
+                "a broker's position is kept in the checkpoint; give state=FOLDER"
+            )
         self._writer.commit = records.commit
         return records.read(dict(self._writer.positions))
 

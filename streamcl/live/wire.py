@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from streamcl.core.errors import check_choice
-from streamcl.core.images import DECODE_ERRORS, as_pixels
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
 from streamcl.live.records import FIELDS, Record
+from streamcl.samples.images import DECODE_ERRORS, as_pixels
 
 MAX_PIXELS = 16 * 2**20
 #: Pillow would hand some other formats to outside programs.
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 
-class TooLargeError(ValueError):
+class TooLargeError(InvalidValueError):
     """Input past a stated limit."""
 
 
@@ -26,7 +26,7 @@ def parse_json(text: bytes | str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not JSON: {error}") from error
+        raise InvalidValueError(f"it is not JSON: {error}") from error
 
 
 def decode_message(message: bytes) -> dict[str, Any]:
@@ -36,21 +36,25 @@ def decode_message(message: bytes) -> dict[str, Any]:
 def from_json(data: object, most_pixels: int = MAX_PIXELS) -> dict[str, Any]:
     """The record's fields, with an image decoded into `x`."""
     if not isinstance(data, dict):
-        raise TypeError(f'a record is an object such as {{"x": [1, 2], "y": "a"}}: {data!r:.40}')
+        raise InvalidTypeError(
+            f'a record is an object such as {{"x": [1, 2], "y": "a"}}: {data!r:.40}'
+        )
     for key in data:
         check_choice("field", key[:40], (*FIELDS, "image"))
     fields = {name: data.get(name) for name in FIELDS}
     x, image = fields["x"], data.get("image")
     if image is not None:
         if x is not None:
-            raise ValueError("give x or image, not both")
+            raise InvalidValueError("give x or image, not both")
         fields["x"] = decode_image(_from_base64(image), most_pixels)
     elif isinstance(x, str) and x.startswith("data:image/"):
         fields["x"] = decode_image(_from_base64(x), most_pixels)
     elif isinstance(x, list) and x and isinstance(x[0], list):
         fields["x"] = _from_rows(x)
     elif not isinstance(x, list | dict | str | None):
-        raise TypeError(f"x must be a list of numbers, an object, a text or rows of pixels: {x}")
+        raise InvalidTypeError(
+            f"x must be a list of numbers, an object, a text or rows of pixels: {x}"
+        )
     return fields
 
 
@@ -76,23 +80,23 @@ def decode_image(file: bytes, most_pixels: int = MAX_PIXELS) -> np.ndarray:
     except Image.DecompressionBombError:
         pass
     except UnidentifiedImageError as error:
-        raise ValueError(f"the image is none of: {', '.join(IMAGE_FORMATS)}") from error
+        raise InvalidValueError(f"the image is none of: {', '.join(IMAGE_FORMATS)}") from error
     except DECODE_ERRORS as error:
-        raise ValueError(f"cannot read the image: {error}") from error
+        raise InvalidValueError(f"cannot read the image: {error}") from error
     raise TooLargeError(f"a message holds at most {MAX_PIXELS:,} pixels")
 
 
 def _from_base64(text: object) -> bytes:
     if not isinstance(text, str):
-        raise TypeError("image must be an image file in base64")
+        raise InvalidTypeError("image must be an image file in base64")
     try:
         return base64.b64decode(text.rpartition(",")[2])
     except (binascii.Error, ValueError) as error:
-        raise ValueError(f"image must be an image file in base64: {error}") from error
+        raise InvalidValueError(f"image must be an image file in base64: {error}") from error
 
 
 def _from_rows(rows: list[Any]) -> np.ndarray:
-    problem = ValueError(
+    problem = InvalidValueError(
         "a nested x is an image: H×W or H×W×C integers from 0 to 255. "
         'Send a batch as a list of records, [{"x": …}, {"x": …}]'
     )

@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from streamcl.core.part import State
-from streamcl.learner import Learner, admitted, become, checked, is_settled, settled, snapshot
+from streamcl.core.state import State
+from streamcl.learner.public import Learner, session_of
+from streamcl.learner.session import Checked
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
 from streamcl.live.monitor import Monitor
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, Sample
+from streamcl.live.records import Record, columns_of
 from streamcl.live.timing import TimeBank, TurnLock
 
 #: The most of the time that predicting for the rolling accuracy takes: while records wait, or not.
@@ -31,7 +32,7 @@ class Writer(threading.Thread):
         seconds_per_sample: float | None,
     ) -> None:
         super().__init__(name="streamcl-writer", daemon=True)
-        self.learner = learner
+        self.learner, self.session = learner, session_of(learner)
         self.inbox = inbox
         self.pending = pending
         self.folder = folder
@@ -44,8 +45,6 @@ class Writer(threading.Thread):
         self.positions: dict[str, int | str] = {}
         #: Told the positions of each checkpoint, once it is durable.
         self.commit: Callable[[Positions], None] = lambda positions: None
-        #: Gives the learner for a first input.
-        self.choose: Callable[[Sample], Learner] = lambda x: learner
         self.failure: BaseException | None = None
         self._learning, self._scoring = TimeBank(most_saved=1), TimeBank(most_saved=0.05, seconds=1)
         self._scoring_credited_at = time.perf_counter()
@@ -64,9 +63,6 @@ class Writer(threading.Thread):
         self.records = self._saved_records = state["records"]
         self.positions = dict(state["positions"])
         self.pending.load_state_dict(state["pending"])
-
-    def learner_for(self, x: Sample) -> Learner:
-        return self.learner if is_settled(self.learner) else self.choose(x)
 
     def _work(self) -> None:
         inbox, due = self.inbox, time.monotonic() + self.checkpoint_seconds
@@ -96,14 +92,8 @@ class Writer(threading.Thread):
     def _joined(self, record: Record) -> Record | None:
         if record.id is None:
             return record
-        if record.x is not None and record.y is None:
-            try:
-                learner, state = settled(self.learner_for(record.x), record.x)
-                state.shape_of(checked(learner, record.x))
-            except (TypeError, ValueError) as error:
-                self._reject(record, str(error))
-                return None
-            become(self.learner, learner)
+        if record.y is None and not self._checked(record):
+            return None
         whole = self.pending.join(record)
         for half in self.pending.overflow():
             if half.y is None:
@@ -112,20 +102,22 @@ class Writer(threading.Thread):
                 self._reject(half, "no sample came with this label's id", "unmatched")
         return whole
 
-    def _learn(self, record: Record) -> None:
-        assert record.x is not None
-        assert record.y is not None
+    def _checked(self, record: Record) -> Checked | None:
         try:
-            learner = self.learner_for(record.x)
-            train = admitted(learner, record.x, record.y, record.task)
+            checked = self.session.check(*columns_of([record]))
         except (TypeError, ValueError) as error:
             self._reject(record, str(error))
+            return None
+        self.session.settle(checked)
+        return checked
+
+    def _learn(self, record: Record) -> None:
+        if not (checked := self._checked(record)):
             return
-        become(self.learner, learner)
         self._score(record)
         earns = self.seconds_per_sample is None or self._learning.seconds >= 0
         started = time.perf_counter()
-        train(earns)
+        self.session.commit(checked, earns)
         seconds = time.perf_counter() - started
         self._learning.add((self.seconds_per_sample or 0) - seconds)
         self.monitor.unfunded += not earns
@@ -137,7 +129,9 @@ class Writer(threading.Thread):
         self._scoring.add(share * (now - self._scoring_credited_at))
         self._scoring_credited_at = now
         if self._scoring.seconds >= 0:
-            self.monitor.score(self.learner.predict_one(record.x, task=record.task) == record.y)
+            assert record.y is not None
+            answer = self.learner.predict_one(record.x, task=record.task)
+            self.monitor.score(self.session.built.blueprint.target.score(answer, record.y))
             self._scoring.add(now - time.perf_counter())
 
     def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:
@@ -155,9 +149,9 @@ class Writer(threading.Thread):
                 "pending": self.pending.state_dict(),
             }
             with self.turn:
-                learner = snapshot(self.learner)
+                learner = self.session.snapshot()
             # Predictions go on meanwhile: they change nothing, and no other thread does.
-            with self.monitor.latency["checkpoint"].timed():
+            with self.monitor.latency["checkpoint"].time():
                 self.folder.write({"learner": learner, "live": live})
             self._saved_records = self.records
             try:

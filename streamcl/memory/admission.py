@@ -6,19 +6,19 @@ from typing import ClassVar
 import numpy as np
 from numpy.random import Generator
 
-from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart
+from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart, Values
 
 #: How many of a class's samples an eviction from a large store hopes to compare.
 COMPARED_SAMPLES = 32
 
 
 class Admission(StorePart, ABC):
-    def offer(self, store: Store, pixels: np.ndarray, label: int, rng: Generator) -> int | None:
+    def offer(self, store: Store, sample: Values, label: int, rng: Generator) -> int | None:
         """The slot that the sample went to, if it was stored."""
         store.arrivals += 1
         slot = store.size if store.size < store.capacity else self.victim(store, label, rng)
         if slot is not None:
-            store.write(slot, pixels, label)
+            store.write(slot, sample, label)
         return slot
 
     @abstractmethod
@@ -103,9 +103,9 @@ class BalancedReservoir(Balanced):
     def __init__(self) -> None:
         self.class_arrivals = np.zeros(0, np.int64)
 
-    def offer(self, store: Store, pixels: np.ndarray, label: int, rng: Generator) -> int | None:
+    def offer(self, store: Store, sample: Values, label: int, rng: Generator) -> int | None:
         self.class_arrivals[label] += 1
-        return super().offer(store, pixels, label, rng)
+        return super().offer(store, sample, label, rng)
 
     def victim(self, store: Store, label: int, rng: Generator) -> int | None:
         if not _has_share(store, label):

@@ -1,7 +1,5 @@
 """All the samples that a learner holds, and batches of them."""
 
-import math
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,10 +8,11 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from streamcl.core.images import Shape
-from streamcl.core.runtime import upload
+from streamcl.core.devices import upload
+from streamcl.core.shape import Shape
 from streamcl.memory.admission import Admission
-from streamcl.memory.store import Columns, Store
+from streamcl.memory.store import Store, Values
+from streamcl.samples.kind import Fields
 
 NOT_STORED = -1
 
@@ -22,7 +21,8 @@ NOT_STORED = -1
 class Batch:
     """The first `stream_rows` rows are the newest arrivals, and the rest are replayed."""
 
-    images: Tensor
+    fields: Fields
+    #: Each row's class or group, as an index.
     targets: Tensor
     #: Each row's slot in the store, or `NOT_STORED`.
     slots: Tensor
@@ -30,14 +30,15 @@ class Batch:
 
     def followed_by(self, replay: Self) -> "Batch":
         return Batch(
-            torch.cat([self.images, replay.images]),
+            {name: torch.cat([own, replay.fields[name]]) for name, own in self.fields.items()},
             torch.cat([self.targets, replay.targets]),
             torch.cat([self.slots, replay.slots]),
             self.stream_rows,
         )
 
     def take(self, rows: Tensor) -> "Batch":
-        return Batch(self.images[rows], self.targets[rows], self.slots[rows])
+        fields = {name: field[rows] for name, field in self.fields.items()}
+        return Batch(fields, self.targets[rows], self.slots[rows])
 
 
 class Memory:
@@ -46,28 +47,25 @@ class Memory:
     With no admission there is no store, and with no window no `recent`: each then has no slots.
     """
 
-    def __init__(
-        self,
-        admission: Admission | None,
-        window: int,
-        device: torch.device,
-        columns: Columns,
-        class_columns: Collection[str] = (),
-        dtype: torch.dtype = torch.uint8,
-    ) -> None:
+    #: Whether, with no cap on bytes, it keeps every sample.
+    doubles = True
+
+    def __init__(self, admission: Admission | None, window: int, store: Store) -> None:
         self.admission = admission
         self.window = window
-        self.store = Store(columns, device, class_columns, dtype)
-        self.recent = Store({"stored_at": np.int32, "learned": np.bool_}, device, (), dtype)
+        self.store = store
+        self.recent = Store(
+            store.codecs, store.device, {"stored_at": np.int32, "learned": np.bool_}
+        )
 
     def tables(self) -> dict[str, Store]:
         return {"store": self.store} | ({"recent": self.recent} if self.window else {})
 
-    def offer(self, pixels: np.ndarray, label: int, rng: Generator) -> None:
-        slot = self.admission.offer(self.store, pixels, label, rng) if self.admission else None
+    def offer(self, sample: Values, label: int, rng: Generator) -> None:
+        slot = self.admission.offer(self.store, sample, label, rng) if self.admission else None
         if self.window:
             recent, position = self.recent, int(self.recent.arrivals) % self.window
-            recent.write(position, pixels, label)
+            recent.write(position, sample, label)
             recent.arrivals += 1
             stored_at = recent.column("stored_at")
             stored_at[stored_at == slot] = NOT_STORED
@@ -89,10 +87,17 @@ class Memory:
 
     def replay(self, slots: Tensor, labels: Tensor, rows: int) -> Batch:
         """Too few slots are repeated, so that every update has one shape and price."""
-        batch = Batch(self.store.images.index_select(0, slots), labels, slots)
+        batch = Batch(self.store.read(slots), labels, slots)
         if len(slots) == rows:
             return batch
         return batch.take(torch.arange(rows, device=slots.device) % len(slots))
+
+    def wanted_slots(self, least: int, affordable: int | None) -> int:
+        """With no cap there is no `affordable`, and a full store doubles."""
+        if affordable is not None:
+            return affordable
+        store = self.store
+        return max(2 * store.capacity, least) if store.size == store.capacity else store.capacity
 
     def resize(self, slots: int, shape: Shape, rng: Generator) -> None:
         store, recent = self.store, self.recent
@@ -106,7 +111,7 @@ class Memory:
             recent.reallocate(self.window, shape, np.arange(recent.size))
 
     def nbytes_by_item(self, slots: int, shape: Shape, class_rows: int) -> dict[str, int]:
-        sample_nbytes = math.prod(shape) * self.store.images.itemsize
+        sample_nbytes = self.store.sample_nbytes(shape)
         return {
             "samples": slots * sample_nbytes,
             "recent_samples": self.window * sample_nbytes,

@@ -9,7 +9,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from streamcl.core.runtime import upload
+from streamcl.core.devices import upload
 from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart
 
 

@@ -1,6 +1,6 @@
-"""Preallocated slots of pixels or token ids on the learner's device, with numbers for each slot."""
+"""Preallocated slots on the learner's device: each sample's fields, and numbers beside them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,15 +8,20 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from streamcl.core.devices import download, upload
 from streamcl.core.errors import BudgetError
-from streamcl.core.images import Shape, conform
-from streamcl.core.part import Part, State, with_rows
-from streamcl.core.runtime import upload
+from streamcl.core.shape import Shape
+from streamcl.core.state import Part, State, copy_saved, with_rows
+from streamcl.memory.codecs import Codec
+from streamcl.samples.kind import INPUTS, Fields
 
 #: The most slots that one draw or eviction looks at, so that its cost is bounded.
 POOL_SLOTS = 4096
 #: A numpy type puts a column on the host, where admission can see it; a torch type, on the device.
 Columns = Mapping[str, DTypeLike | torch.dtype]
+Values = Mapping[str, np.ndarray]
+#: Checkpoints hold every kind of input under this name.
+_SAVED_AS = {INPUTS: "images"}
 
 
 class StorePart(Part):
@@ -38,16 +43,18 @@ class Store(Part):
 
     def __init__(
         self,
-        columns: Columns,
+        codecs: Mapping[str, Codec],
         device: torch.device,
+        columns: Columns,
         class_columns: Collection[str] = (),
-        sample_dtype: torch.dtype = torch.uint8,
     ) -> None:
+        self.codecs = codecs
         self.device = device
         self.size = 0
         self.arrivals = np.zeros((), np.int64)
         self.class_sizes = np.zeros(0, np.int32)
-        self._hold(torch.empty((0, 1, 1, 1), dtype=sample_dtype, device=device))
+        self.capacity, self.shape = 0, Shape(1, 1, 1)
+        self.fields = self._allocate(0, self.shape)
         self.columns: dict[str, Any] = {"label": np.zeros(0, np.int32)}
         for name, dtype in columns.items():
             if isinstance(dtype, torch.dtype):
@@ -68,6 +75,13 @@ class Store(Part):
     def nbytes_per_slot_and_class(self) -> int:
         return sum(column.itemsize for column in self.columns.values() if column.ndim == 2)
 
+    @property
+    def decoding_flops(self) -> int:
+        return sum(codec.flops(self.shape) for codec in self.codecs.values())
+
+    def sample_nbytes(self, shape: Shape) -> int:
+        return sum(codec.nbytes(shape) for codec in self.codecs.values())
+
     def grow(self, class_rows: int) -> None:
         super().grow(class_rows)
         for name, column in self.columns.items():
@@ -77,13 +91,10 @@ class Store(Part):
     def column(self, name: str) -> Any:
         return self.columns[name][: self.size]
 
-    def write(self, slot: int, pixels: np.ndarray, label: int) -> None:
+    def write(self, slot: int, sample: Values, label: int) -> None:
         """Fill the next free slot, or overwrite a filled one."""
-        pixels, labels = conform(pixels, self.shape), self.columns["label"]
-        if self.images.is_cpu:  # numpy's indexing takes a tenth of the time
-            self.images.numpy()[slot] = pixels
-        else:
-            self.images[slot] = upload(pixels.copy(), self.device)
+        self._put(self.fields, slot, sample, self.shape)
+        labels = self.columns["label"]
         if slot == self.size:
             self.size += 1
         else:
@@ -101,47 +112,65 @@ class Store(Part):
         self.arrivals[...] = 0
         self.class_sizes[:] = 0
 
-    def read(self, slots: np.ndarray) -> Tensor:
-        return self.images.index_select(0, upload(slots, self.device))
+    def read(self, slots: np.ndarray | Tensor) -> dict[str, Tensor]:
+        places = slots if isinstance(slots, Tensor) else upload(slots, self.device)
+        return {
+            name: codec.decode(self.fields[name].index_select(0, places), self.shape)
+            for name, codec in self.codecs.items()
+        }
+
+    def samples(self, slots: np.ndarray) -> Iterator[Values]:
+        """On the host, one at a time."""
+        for slot in slots:
+            yield {name: download(batch[0]) for name, batch in self.read(slot[None]).items()}
 
     def reallocate(self, capacity: int, shape: Shape, keep: np.ndarray) -> None:
         """Move the slots in `keep` to new storage. Slicing would leave the old bytes held."""
-        images = self._allocate(capacity, shape)
+        fields, places = self._allocate(capacity, shape), upload(keep, self.device)
         if shape == self.shape:
-            torch.index_select(self.images, 0, upload(keep, self.device), out=images[: len(keep)])
+            for name, held in self.fields.items():
+                torch.index_select(held, 0, places, out=fields[name][: len(keep)])
         else:
-            for slot, old in enumerate(keep):
-                pixels = conform(self.images[old].cpu().numpy(), shape)
-                images[slot] = torch.from_numpy(pixels.copy())
-        self._hold(images)
-        self.size = len(keep)
+            for slot, sample in enumerate(self.samples(keep)):
+                self._put(fields, slot, sample, shape)
+        self.fields, self.capacity, self.shape, self.size = fields, capacity, shape, len(keep)
         self.columns = {name: with_rows(c[keep], capacity) for name, c in self.columns.items()}
         self.class_sizes[:] = np.bincount(self.labels, minlength=len(self.class_sizes))
 
-    def _allocate(self, capacity: int, shape: Shape) -> Tensor:
+    def _put(self, fields: Fields, slot: int, sample: Values, shape: Shape) -> None:
+        for name, held in fields.items():
+            values = self.codecs[name].encode(sample[name], shape)
+            if held.is_cpu:  # numpy's indexing takes a tenth of the time
+                held.numpy()[slot] = values
+            else:
+                held[slot] = upload(values.copy(), self.device)
+
+    def _allocate(self, capacity: int, shape: Shape) -> dict[str, Tensor]:
         try:
-            return self.images.new_empty((capacity, *shape))
+            return {
+                name: torch.empty(capacity, *c.held_shape(shape), dtype=c.dtype, device=self.device)
+                for name, c in self.codecs.items()
+            }
         except RuntimeError as error:
             raise BudgetError(
-                f"{self.device} cannot hold {capacity:,} {shape} images; lower the memory budget"
+                f"{self.device} is out of memory, and cannot hold {capacity:,} samples; lower the "
+                "memory budget, or choose another device"
             ) from error
-
-    def _hold(self, images: Tensor) -> None:
-        self.images, self.capacity, self.shape = images, len(images), Shape(*images.shape[1:])
 
     def state_dict(self) -> State:
         return super().state_dict() | {
             "capacity": self.capacity,
-            "images": self.images[: self.size],
+            **{_SAVED_AS.get(name, name): held[: self.size] for name, held in self.fields.items()},
             "columns": {name: self.column(name) for name in self.columns},
         }
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        images, capacity = state["images"], state["capacity"]
-        self._hold(self._allocate(capacity, Shape(*images.shape[1:])))
-        self.size = len(images)
-        self.images[: self.size] = images
+        self.size, *shape = state[_SAVED_AS[INPUTS]].shape
+        self.capacity, self.shape = state["capacity"], Shape(*shape)
+        self.fields = self._allocate(self.capacity, self.shape)
+        for name, held in self.fields.items():
+            copy_saved(held[: self.size], state[_SAVED_AS.get(name, name)], name)
         for name, column in self.columns.items():
-            self.columns[name] = with_rows(column[:0], capacity)
-            torch.as_tensor(self.column(name)).copy_(state["columns"][name])
+            self.columns[name] = with_rows(column[:0], self.capacity)
+            copy_saved(self.column(name), state["columns"][name], name)

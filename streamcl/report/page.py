@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import streamcl
 from streamcl.core.files import replacing
-from streamcl.growth.picture import growth_figure
+from streamcl.recipes.catalog import pictured
 from streamcl.report import figures, tables
 from streamcl.report.results import (
     Group,
@@ -157,8 +157,8 @@ def _insides(groups: list[Group], most: int, gallery: _Gallery) -> Iterator[dict
                 )
         if alike := found.get("similarity"):
             drawn.append(gallery.add("similarity", "Class similarity.", figures.similarity(alike)))
-        if run.get("growth"):
-            drawn.append(gallery.add("growth", "The grown network.", growth_figure(run["growth"])))
+        for key, picture in pictured(run):
+            drawn.append(gallery.add(key, picture.CAPTION, picture.figure(run[key])))
         if drawn or found.get("tree"):
             title = f"{name}, seed {run['settings']['seed']}, {budget_of(run)}"
             yield {"title": title, "figures": drawn, "tree": found.get("tree")}

@@ -7,7 +7,8 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from streamcl.budget.spec import Budget
-from streamcl.run_config import RESULT
+from streamcl.core.errors import InvalidValueError
+from streamcl.experiment.config import RESULT
 
 #: The newest format of `result.json` that this reads.
 FORMAT_VERSION = 1
@@ -45,7 +46,7 @@ def read_results(folder: Path, warnings: list[str]) -> list[Result]:
         try:
             result = json.loads(path.read_bytes())
             if result["format_version"] > FORMAT_VERSION:
-                raise ValueError("it is from a newer release")
+                raise InvalidValueError("it is from a newer release")
             for key in _NEEDED:
                 result[key]
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -54,7 +55,9 @@ def read_results(folder: Path, warnings: list[str]) -> list[Result]:
         else:
             results.append(result | {"folder": str(path.parent.relative_to(folder))})
     if not results:
-        raise ValueError(" ".join([f"{folder} holds no {RESULT} of a finished run.", *warnings]))
+        raise InvalidValueError(
+            " ".join([f"{folder} holds no {RESULT} of a finished run.", *warnings])
+        )
     return results
 
 

@@ -16,7 +16,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 import streamcl
-from streamcl.learner import is_settled, probabilities
+from streamcl.learner.public import session_of
 from streamcl.live.records import FIELDS, Record
 from streamcl.live.runner import Runner
 from streamcl.live.wire import TooLargeError, parse_json
@@ -152,12 +152,13 @@ async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
 
 def _answers(runner: Runner, records: list[Record]) -> list[dict[str, Any]]:
     with runner._predicting() as learner:
+        session = session_of(learner)
         classes, rows = learner.classes, [[] for _ in records]  # type: ignore[var-annotated]
-        if is_settled(learner):  # Until then, any kind of input may yet be the right one.
+        if session.built.engine:  # Until then, any kind of input may yet be the right one.
             rows = [
                 row
                 for task, group in groupby(records, lambda record: record.task)
-                for batch in probabilities(learner, [record.x for record in group], task)
+                for batch in session.probabilities([record.x for record in group], task)
                 for row in batch.tolist()
             ]
     keys = [json_key(label) for label in classes]

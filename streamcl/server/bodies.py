@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from streamcl.core.errors import check_choice
-from streamcl.core.features import MAX_FEATURES, is_features
-from streamcl.core.labels import Label
+from streamcl.core.errors import InvalidValueError, check_choice
 from streamcl.live.records import FIELDS, Record, checked_name, plain_sample
 from streamcl.live.wire import MAX_PIXELS, TooLargeError, decode_image, from_json
+from streamcl.samples.features import MAX_FEATURES, is_features
+from streamcl.samples.labels import Label
 
 MAX_BODY_NBYTES = 16 * 2**20
 MAX_BATCH = 1000
@@ -38,7 +38,9 @@ def from_uploads(
         check_choice("field", name[:40], FIELDS[1:])
         columns.setdefault(name, []).append(text)
     if not files or any(len(column) != len(files) for column in columns.values()):
-        raise ValueError("a form holds image files, and any y, id or task once for each file")
+        raise InvalidValueError(
+            "a form holds image files, and any y, id or task once for each file"
+        )
     pixels = MAX_PIXELS
     for number, file in enumerate(_within_batch(files)):
         fields: Fields = dict.fromkeys(FIELDS) | {n: c[number] or None for n, c in columns.items()}
@@ -59,7 +61,7 @@ def as_records(rows: list[Fields], read: Callable[..., Record]) -> list[Record]:
 def question(x: object, y: object, id: object, task: object) -> Record:
     """A record for /predict, which needs no id."""
     if x is None or y is not None:
-        raise ValueError("a prediction takes x and no y")
+        raise InvalidValueError("a prediction takes x and no y")
     if id is not None:
         return Record.checked(x, y, id, task)
     return Record(plain_sample(x), task=checked_name(task, "task"))

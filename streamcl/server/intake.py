@@ -4,16 +4,17 @@ import json
 import queue
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from itertools import chain
 
-import numpy as np
-
-from streamcl.core.images import Shape
-from streamcl.core.labels import Label
-from streamcl.learner import Learner, become, checked, is_settled, settled
-from streamcl.live.records import Record, kind_of
+from streamcl.core.errors import InvalidValueError
+from streamcl.engine.loop import Engine
+from streamcl.live.pending import Pending
+from streamcl.live.records import Record, columns_of
 from streamcl.live.runner import Runner
 from streamcl.live.wire import TooLargeError
+from streamcl.samples.labels import Label
 from streamcl.server.journal import Journal
 
 
@@ -33,17 +34,19 @@ class Intake:
         self.journal = journal
         self.max_classes = max_classes
         self._lock = threading.Lock()
-        writer.commit = journal.trim
-        for record in journal.replay(dict(writer.positions)):
+        #: The halves that will be waiting once the queue is empty.
+        self._pending = Pending(writer.pending.capacity)
+        writer.commit, positions = journal.trim, dict(writer.positions)
+        # All is promised before any is learned, as it was when the records were acknowledged.
+        for record in chain(writer.pending.halves.values(), journal.replay(positions)):
+            with suppress(TypeError, ValueError), self._promising([record]):
+                pass
+            self._follow([record])
+        for record in journal.replay(positions):
             runner._put(record)
         runner.flush()
-        waiting = list(writer.pending.halves.values())
-        labels = [*runner.learner.classes, *(half.y for half in waiting if half.y is not None)]
-        self.labels = {json_key(label): label for label in labels}
-        self._shape = Shape(1, 1, 1)
-        for half in waiting:
-            if isinstance(half.x, np.ndarray) and half.x.ndim == 3:
-                self._shape = self._shape.covering(Shape(*half.x.shape))
+        waiting = (half.y for half in writer.pending.halves.values() if half.y is not None)
+        self.labels = {json_key(label): label for label in (*runner.learner.classes, *waiting)}
 
     def check_open(self) -> None:
         if self.writer.inbox.closed:
@@ -58,12 +61,13 @@ class Intake:
                 return 0
             self.check_open()
             labels = self._with_labels(records)
-            learner, shape = self._check_fit(records, labels)
-            records = self.journal.append([self._reduced(record) for record in records])
-            if learner is not self.writer.learner:
-                with self.writer.turn:
-                    become(self.writer.learner, learner)
-            self.labels, self._shape = labels, shape
+            engine = self.writer.session.built.engine
+            with self._promising(records):
+                # The first input stays whole, since a replay must choose the same network from it.
+                kept = [_shrunk(record, engine) for record in records] if engine else records
+                records = self.journal.append(kept)
+            self.labels = labels
+            self._follow(records)
             self.writer.inbox.put(records)  # Should it have closed, the next start replays them.
             return len(records)
 
@@ -73,33 +77,30 @@ class Intake:
             if (key := json_key(label)) not in labels:
                 labels = labels | {key: label}
             elif labels[key] != label:
-                raise ValueError(f"label {label!r} would be confused with {labels[key]!r}")
+                raise InvalidValueError(f"label {label!r} would be confused with {labels[key]!r}")
         if len(labels) > max(self.max_classes, len(self.labels)):
             raise TooLargeError(f"this server takes at most {self.max_classes:,} classes")
         return labels
 
-    def _check_fit(
-        self, records: Sequence[Record], labels: dict[str, Label]
-    ) -> tuple[Learner, Shape]:
-        """The learner that would take these, and the slots that it would then need."""
-        learner, shape = self.writer.learner, self._shape
-        samples = [record.x for record in records if record.x is not None]
-        if not (samples or is_settled(learner)):
-            return learner, shape
-        first = samples[0] if samples else None
-        learner, state = settled(
-            learner if first is None else self.writer.learner_for(first), first
-        )
-        for x in samples:
-            shape = shape.covering(state.shape_of(checked(learner, x)))
-        if labels is not self.labels or shape != self._shape:
-            with self.writer.turn:
-                state.check_room(state.demand([shape], list(labels.values())))
-        return learner, shape
+    def _promising(self, records: Sequence[Record]) -> AbstractContextManager[None]:
+        """The session is asked about each record as the writer will see it: whole, if it can be."""
+        session, waiting = self.writer.session, self._pending.halves
+        trial = Pending(self._pending.capacity)
+        for earlier in filter(None, map(waiting.get, {record.id for record in records})):
+            trial.join(earlier)
+        joined = [
+            record if record.id is None else trial.join(record) or record for record in records
+        ]
+        # Labels that came before there was a network have not been given room yet.
+        early = [] if session.built.engine else list(waiting.values())
+        return session.promising(*columns_of(early + joined), self.writer.turn)
 
-    def _reduced(self, record: Record) -> Record:
-        """The journal need not hold more pixels than the network takes."""
-        learner, x = self.writer.learner, record.x
-        if not (isinstance(x, np.ndarray) and kind_of(x) == "images" and is_settled(learner)):
-            return record
-        return replace(record, x=settled(learner, x)[1].network.reduced(x))
+    def _follow(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.id is not None:
+                self._pending.join(record)
+                list(self._pending.overflow())
+
+
+def _shrunk(record: Record, engine: Engine) -> Record:
+    return record if record.x is None else replace(record, x=engine.inputs.shrunk(record.x))

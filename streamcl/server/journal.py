@@ -1,6 +1,6 @@
 """What the server has acknowledged and no checkpoint holds yet, and the ids that it has seen.
 
-docs/server.md describes the format.
+docs/reference/formats.md describes the format.
 """
 
 import json

@@ -2,19 +2,11 @@
 
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, Field
+
+from streamcl.samples.labels import Label
 from streamcl.server.bodies import MAX_BATCH
 
-_NAME = {"type": ["string", "integer", "boolean"]}
-_FIELDS = {
-    "x": {
-        "type": ["object", "array", "string"],
-        "description": "A dict of features, a vector, a text, or an image as rows of pixels.",
-    },
-    "image": {"type": "string", "description": "In place of x: an image file in base64."},
-    "y": _NAME | {"description": "The label."},
-    "id": {"type": ["string", "integer"], "description": "Joins halves, and makes a retry safe."},
-    "task": _NAME,
-}
 _ERRORS = {
     "401": "The bearer token is missing or wrong.",
     "413": "The request is past a limit.",
@@ -24,21 +16,44 @@ _ERRORS = {
 }
 
 
-def _object(properties: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "additionalProperties": False}
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid")
 
 
-def _one_or_many(schema: dict[str, Any]) -> dict[str, Any]:
+class Question(_Closed):
+    x: dict[str, Any] | list[Any] | str | None = Field(
+        None, description="A dict of features, a vector, a text, or an image as rows of pixels."
+    )
+    image: str | None = Field(None, description="In place of x: an image file in base64.")
+    id: str | int | None = Field(None, description="Joins halves, and makes a retry safe.")
+    task: Label | None = None
+
+
+class Lesson(Question):
+    y: Label | None = Field(None, description="The label.")
+
+
+class Receipt(_Closed):
+    accepted: int
+    duplicates: int
+
+
+class Answer(_Closed):
+    label: Label | None
+    probabilities: dict[str, float]
+
+
+def _one_or_many(model: type[BaseModel]) -> dict[str, Any]:
+    schema = model.model_json_schema()
     return {"oneOf": [schema, {"type": "array", "items": schema, "maxItems": MAX_BATCH}]}
 
 
-def _operation(example: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: field for name, field in _FIELDS.items() if name != "y" or "y" in example}
-    form = {name: {"type": "string"} for name in fields if name != "image"}
-    form["x"] = {"type": "string", "format": "binary"}
+def _operation(model: type[Question], example: object, answer: object) -> dict[str, Any]:
+    form = {name: {"type": "string"} for name in model.model_fields if name != "image"}
+    form["x"]["format"] = "binary"
     bodies = {
-        "application/json": {"schema": _one_or_many(_object(fields)), "example": example},
-        "multipart/form-data": {"schema": _object(form)},
+        "application/json": {"schema": _one_or_many(model), "example": example},
+        "multipart/form-data": {"schema": {"type": "object", "properties": form}},
     }
     return {
         "requestBody": {"required": True, "content": bodies},
@@ -48,18 +63,5 @@ def _operation(example: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any
 
 
 _X = {"amount": 12.5, "country": "fr"}
-LEARN = _operation(
-    {"x": _X, "y": "ok", "id": "order-1"},
-    _object({"accepted": {"type": "integer"}, "duplicates": {"type": "integer"}}),
-)
-PREDICT = _operation(
-    {"x": _X},
-    _one_or_many(
-        _object(
-            {
-                "label": {"type": [*_NAME["type"], "null"]},
-                "probabilities": {"type": "object", "additionalProperties": {"type": "number"}},
-            }
-        )
-    ),
-)
+LEARN = _operation(Lesson, {"x": _X, "y": "ok", "id": "order-1"}, Receipt.model_json_schema())
+PREDICT = _operation(Question, {"x": _X}, _one_or_many(Answer))

@@ -15,14 +15,16 @@ from typing import Any
 import numpy as np
 import uvicorn
 
-from streamcl.configured import learner_for
+from streamcl.core.errors import InvalidValueError
 from streamcl.core.interrupts import STOP_SIGNALS, handling
-from streamcl.factory import create
-from streamcl.learner import Learner
-from streamcl.live.records import Sample, kind_of
+from streamcl.experiment.config import RunConfig, check_unchanged
+from streamcl.experiment.configured import learner_for
+from streamcl.learner.built import Built
+from streamcl.learner.factory import create
+from streamcl.learner.public import session_of
 from streamcl.live.runner import Runner
 from streamcl.live.writer import log
-from streamcl.run_config import RunConfig, check_unchanged
+from streamcl.samples.registry import kind_of
 from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
 from streamcl.server.journal import Journal
@@ -88,7 +90,7 @@ def opened(
     with ExitStack() as afterwards, closing(runner):
         journal = afterwards.enter_context(closing(Journal(state / JOURNAL)))
         config = _config(journal, given, runner, device)
-        runner._writer.choose = partial(_first_learner, config, device)
+        runner._writer.session.choose = partial(_first_learner, config, device)
         yield runner, Intake(runner, journal, max_classes)
 
 
@@ -98,7 +100,7 @@ def _listen(access: Access) -> socket.socket:
             0
         ]
         if not (access.token or ipaddress.ip_address(address[0]).is_loopback):
-            raise ValueError(
+            raise InvalidValueError(
                 f"{access.host} is not a loopback address, so it needs a bearer token: "
                 "set STREAMCL_TOKEN, or give --token"
             )
@@ -124,7 +126,7 @@ def _config(journal: Journal, given: dict[str, Any], runner: Runner, device: str
     return config
 
 
-def _first_learner(config: RunConfig, device: str, x: Sample) -> Learner:
+def _first_learner(config: RunConfig, device: str, x: object) -> Built:
     if isinstance(x, np.ndarray) and x.ndim == 3 and max(x.shape) > PHOTO_SIDE:
         config = replace(config, image_size=config.image_size or PHOTO_INPUT)
-    return learner_for(config, kind_of(x), device)
+    return session_of(learner_for(config, kind_of(x).name, device)).built

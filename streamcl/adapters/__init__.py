@@ -1,1 +1,0 @@
-"""Low-rank weights on a frozen backbone, and the ways of training them."""

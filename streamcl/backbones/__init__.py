@@ -1,1 +1,0 @@
-"""Feature networks, their blocks and their costs."""

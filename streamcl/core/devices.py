@@ -1,0 +1,97 @@
+"""The device: choosing it, its precision, and moving arrays to it and back."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from streamcl.core.errors import InvalidValueError
+from streamcl.core.host import own_modes
+
+PRECISIONS = ("auto", "fp32", "bf16")
+CPU = torch.device("cpu")
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(str(name))
+        backend = torch.get_device_module(device)
+    except RuntimeError as error:
+        raise InvalidValueError(
+            f"unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, or another "
+            "accelerator that torch has registered"
+        ) from error
+    if device.type == "cpu":
+        return CPU
+    count = backend.device_count() if backend.is_available() else 0
+    if (device.index or 0) >= count:
+        raise InvalidValueError(f"device {name!r} is not available: torch sees {count} of its kind")
+    if device.index is None:
+        device = torch.device(device.type, getattr(backend, "current_device", int)())
+    probe(device)
+    return device
+
+
+@cache
+def probe(device: torch.device) -> None:
+    """Refuse a device now, by what it lacks, and not in the middle of a stream."""
+
+    def train(weight: Tensor) -> None:
+        nn.functional.conv2d(weight, weight.requires_grad_()).sum().backward()
+        torch.optim.Adam([weight], fused=True).step()
+
+    needs: dict[str, Callable[[], object]] = {
+        "copies from pinned memory": lambda: download(upload(np.ones(2, np.uint8), device)),
+        "float64": lambda: download(torch.linalg.cholesky_ex(upload(np.eye(2), device)).L),
+        "convolutions and fused Adam": lambda: train(torch.ones(2, 2, 3, 3, device=device)),
+    }
+    for need, attempt in needs.items():
+        try:
+            with own_modes(), _disable_current_modes():  # A counter around us sees no work.
+                attempt()
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InvalidValueError(
+                f"device {device} cannot be used, since it fails at {need}: {cause}. Choose cpu"
+            ) from error
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is ten times slower than fp32, so only the instructions themselves count."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return getattr(torch.get_device_module(device), "is_bf16_supported", bool)()
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    return precision == "bf16" or (precision == "auto" and has_native_bf16(device))
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Never waits for the device. On a CPU the tensor shares the array's memory."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> np.ndarray:
+    """A host read: it waits for all the work queued on the device."""
+    return tensor.cpu().numpy()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc handing activations back to the kernel, to fault them in again a step later.
+
+    Freeing one large block raises its mmap and trim thresholds to that size and twice it: see
+    mallopt(3). The block is never touched, and other allocators are unaffected.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -1,0 +1,103 @@
+"""The engine: it stores each sample, and holds the one loop that turns credit into work."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+from streamcl.budget.ledger import Ledger
+from streamcl.budget.spec import Budget
+from streamcl.core.host import ExactFloat32
+from streamcl.core.state import State
+from streamcl.engine.kit import Rig
+from streamcl.engine.space import Demand, Promise, Space
+from streamcl.samples.kind import INPUTS, Encoded
+from streamcl.samples.labels import LabelMap
+
+NOTHING_PROMISED = Promise()
+
+
+class Engine:
+    def __init__(self, rig: Rig, budget: Budget) -> None:
+        self.schedule = schedule = rig.parts.schedule(rig)
+        self.parts, self.weights, self.memory, self.rng = (
+            rig.parts,
+            rig.weights,
+            rig.memory,
+            rig.rng,
+        )
+        self.network, self.inputs = schedule.network, schedule.network.inputs
+        self.ledger = Ledger(budget)
+        self.space = Space(schedule, self.ledger)
+        self.ledger.size_auto_cap(self.space.least_nbytes(Demand(1, 0, self.inputs.shape)))
+
+    @property
+    def rate(self) -> Fraction:
+        """The FLOPs that one more sample brings."""
+        return self.ledger.rate(self.schedule.full_flops())
+
+    def promise(self, samples: Sequence[Encoded], behind: Promise) -> Promise:
+        """What these ask for, after those `behind`. It may be asked while another thread learns."""
+        promise = self.space.raised(behind, samples)
+        arriving = (sample.task for sample in samples if sample.fields and sample.group is not None)
+        tasks = self.schedule.tasks_with(behind.tasks, arriving)
+        return promise if tasks == behind.tasks else replace(promise, tasks=tasks)
+
+    def check_room(self, promise: Promise) -> None:
+        if (demand := self.space.demand(promise)) != self.space.demand():
+            self.space.check_room(demand)
+        self.schedule.check_room(promise, self.space)
+
+    def learn(self, sample: Encoded, promise: Promise, earns: bool = True) -> None:
+        """Store a sample that was promised, then do the work that it pays for.
+
+        Without `earns` it brings no FLOPs, which is how a wall-clock budget saves time.
+        """
+        space, labels, ledger = self.space, self.space.labels, self.ledger
+        assert sample.group is not None
+        asked = space.raised(NOTHING_PROMISED, [sample])
+        if asked is not NOTHING_PROMISED or space.outgrown:
+            space.make_room(space.demand(asked))
+        if asked.labels:
+            labels.add(sample.group)
+            self.weights.add_class(self.rng)
+        group = labels.indices[sample.group]
+        self.schedule.announce(group, sample.task, space, promise)
+        values = sample.fields | {INPUTS: self.inputs.observe(sample.fields[INPUTS])}
+        self.memory.offer(values, group, self.rng)
+        ledger.cut_texts += sample.cut
+        ledger.count_sample(self.schedule.full_flops(), earns)
+        self.spend()
+
+    def spend(self) -> None:
+        ledger, schedule = self.ledger, self.schedule
+        if self.inputs.observes and ledger.covers(schedule.flops_to_change()):
+            self.inputs.refresh()
+        floor = None if schedule.catch_up is None else ledger.credit - schedule.catch_up * self.rate
+        while (work := schedule.due()) and ledger.covers(work.most_flops):
+            if floor is not None and ledger.credit <= floor:
+                return
+            with ExactFloat32(self.network.device):
+                for bill in work.run():
+                    ledger.pay(bill)
+
+    def state_dict(self) -> State:
+        return {
+            "labels": self.space.labels.labels,
+            "rng": self.rng.bit_generator.state,
+            "ledger": self.ledger.state_dict(),
+            **self.weights.state_dict(),
+            **self.schedule.state_dict(),
+            "tables": {name: table.state_dict() for name, table in self.space.tables.items()},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        space = self.space
+        space.labels = LabelMap(state["labels"])
+        space.grow(space.demand().class_rows)
+        self.network.head.classes = len(space.labels)
+        self.rng.bit_generator.state = state["rng"]
+        self.ledger.load_state_dict(state["ledger"])
+        self.schedule.load_state_dict(state)
+        self.weights.load_state_dict(state)
+        for name, table in space.tables.items():
+            table.load_state_dict(state["tables"][name])

@@ -1,0 +1,203 @@
+"""One batch, forward and backward. Every method that learns by gradients runs this.
+
+An update draws a batch, runs forward, reads the device once, and runs backward. `_forward` and
+`_backward` keep fixed shapes and never wait for the device, so that CUDA graphs can hold them.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamcl.budget.ledger import Bill, Items
+from streamcl.core.devices import download, upload
+from streamcl.engine.augment import randaugment
+from streamcl.engine.graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
+from streamcl.engine.kit import Rig
+from streamcl.engine.optimizer import Optimizer
+from streamcl.engine.prices import UpdatePrices
+from streamcl.engine.shadow import Shadow, WeightAverage
+from streamcl.memory.episodic import Batch
+from streamcl.samples.kind import INPUTS, Fields
+
+#: From the freeze depth and the batch that ran, to the update's price.
+Pricing = Callable[[int, Fields], Items]
+
+
+class Passes:
+    def __init__(self, rig: Rig) -> None:
+        self.rig, self.parts, self.memory = rig, rig.parts, rig.memory
+        self.network = network = rig.weights.network
+        self.forced_depth = rig.forced_depth
+        self.blocks = [
+            [f"backbone.{name}" for name in block.parameters] for block in network.trace.blocks
+        ]
+        self.train_also([name for name, _ in network.head.named_parameters("head")])
+        self.average = None
+        if decay := self.parts.weight_average:
+            trained, span = self.optimizer.parameters, self.parts.average_span
+            self.average = WeightAverage(network, trained, decay, span)
+            rig.weights.shadows["average"] = self.average
+            rig.weights.predictor = self.average.network
+        device = network.device
+        graphed = self.parts.cuda_graphs and network.inputs.fixed_shapes and device.type == "cuda"
+        graphed = graphed and not network.draws.borrows
+        self.graphs = Graphs(
+            partial(CudaRecorder, network.draws) if graphed else None, network.draws
+        )
+        self.reprice()
+
+    def train_also(self, names: list[str]) -> None:
+        """Beside the blocks: these weights, which never freeze. The optimizer starts afresh."""
+        self.never_frozen = names
+        trained = {name: self.network.get_parameter(name) for name in self._live_weights(0)}
+        self.optimizer = self.rig.weights.optimizer = Optimizer(trained, self.parts.rates)
+
+    def add_shadow(self, name: str) -> Shadow:
+        self.rig.weights.shadows[name] = Shadow(self.network, self.optimizer.parameters)
+        return self.rig.weights.shadows[name]
+
+    def reprice(self) -> None:
+        self.prices = UpdatePrices(self.rig, self.optimizer, self.average)
+
+    def update(self, rate_scale: float = 1.0, pricing: Pricing | None = None) -> Iterator[Bill]:
+        """The bill comes between the passes, when the freeze depth is known."""
+        parts, draws = self.parts, self.network.draws.seed(int(self.rig.rng.integers(2**63)))
+        with draws.own(parts.draws or parts.augment is randaugment):
+            batch, drawn = self._draw()
+            feed = self._feed(batch, rate_scale)
+        forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
+        depth = self._read_back(forward, drawn)
+        yield Bill((pricing or self.prices.of)(depth, feed), depth)
+        self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
+        if self.average:
+            self.average.update()
+
+    def active(self, targets: Tensor) -> Tensor:
+        """The classes that compete in the loss."""
+        head, segments, device = self.network.head, self.parts.segments, self.network.device
+        if segments and not self.memory.admission:
+            # With no replay, absent classes would only ever be pushed down, so they sit out.
+            return upload(segments.arriving.copy(), device).index_fill_(0, targets, True)
+        return upload(np.arange(len(head.weight)) < head.classes, device)
+
+    def _draw(self) -> tuple[Batch, Tensor | None]:
+        """The batch, and the retriever's slots if it wants them back."""
+        memory, screening, retriever = self.memory, self.parts.screening, self.parts.retriever
+        count = self.network.trace.rows - memory.window
+        if not count:
+            return memory.newest(), None
+        wanted = screening.candidates if screening else count
+        slots, labels = retriever.draw(memory.store, min(wanted, memory.store.size), self.rig.rng)
+        batch = memory.replay(slots, labels, wanted)
+        if memory.window:
+            newest = memory.newest()
+            if screening:
+                batch = screening.pick(
+                    self.network, self.optimizer.parameters, newest, batch, count
+                )
+            batch = newest.followed_by(batch)
+        return batch, slots if retriever.counts_uses else None
+
+    def _feed(self, batch: Batch, rate_scale: float) -> dict[str, Tensor]:
+        parts, device = self.parts, self.network.device
+        notes = parts.teacher.notes() if parts.teacher else {}
+        if parts.freezer:
+            notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
+        return {
+            **batch.fields,
+            INPUTS: parts.augment(self.network.inputs.trimmed(batch.fields[INPUTS]), self.rig.rng),
+            "targets": batch.targets,
+            "slots": batch.slots,
+            "active": self.active(batch.targets),
+            "rate_scale": torch.full((), rate_scale, device=device),
+            **{name: upload(values, device) for name, values in notes.items()},
+        }
+
+    def _forward(self, feed: Feed) -> Forward:
+        probe, freezer, depth = self.parts.probe, self.parts.freezer, None
+        with probe.recording() if probe else nullcontext() as probed:
+            features = self.network.features(feed, training=True)
+        with self.network.draws.own(self.parts.draws):
+            loss = self._loss(features, feed)
+            if freezer:
+                (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
+                depth = freezer.depth(gradient.square().sum(), feed["flops_by_depth"])
+        return Forward(feed, loss, features, depth, probed)
+
+    def _loss(self, features: Tensor, feed: Feed) -> Tensor:
+        head, targets, active = self.network.head, feed["targets"], feed["active"]
+        head.start_rows(features, targets)
+        logits = head.padded(features, active)
+        if not self.parts.objective:
+            return self.rig.target.loss(logits, targets, feed)
+        batch = Batch(feed, targets, feed["slots"], self.memory.window)
+        return self.parts.objective.loss(logits, active, batch, self.memory.store)
+
+    def _read_back(self, forward: Forward, drawn: Tensor | None) -> int:
+        """The update's one read from the device. Returns the freeze depth."""
+        segments, depth = self.parts.segments, forward.depth
+        loss = forward.loss.detach() if segments and segments.watches_loss else None
+        # float64 holds all three exactly.
+        wanted = [tensor.view(-1).double() for tensor in (drawn, loss, depth) if tensor is not None]
+        values = download(torch.cat(wanted)) if wanted else np.zeros(0)
+        slots, values = np.split(values, [0 if drawn is None else len(drawn)])
+        if drawn is not None:
+            self.parts.retriever.count_uses(self.memory.store, slots.astype(np.int64))
+        if segments and loss is not None:
+            segments.observe(float(values[0]))
+        if self.forced_depth is not None:
+            return self.forced_depth
+        return 0 if depth is None else int(values[-1])
+
+    def _backward(self, forward: Forward, depth: int, keep_graph: bool) -> None:
+        parts, targets = self.parts, forward.feed["targets"]
+        # Autograd prunes the graph below these weights. Clearing `requires_grad` after the
+        # forward pass would skip nothing.
+        gradients = self.optimizer.gradients(forward.loss, self._live_weights(depth), keep_graph)
+        with self.network.draws.own(parts.draws):
+            if parts.probe and forward.probed is not None:
+                parts.retriever.observe(targets, parts.probe.sketch(forward.probed, depth))
+            if parts.freezer and depth < len(self.blocks):
+                parts.freezer.observe(depth, self._squared_norms(gradients, depth))
+            parts.readout.observe(forward.features.detach(), targets)
+            if parts.adapter:
+                parts.adapter.steer(gradients)
+            self.optimizer.step(gradients, forward.feed["rate_scale"])
+            if parts.adapter:
+                parts.adapter.settle(gradients)
+
+    def _live_weights(self, depth: int) -> list[str]:
+        return [name for block in self.blocks[depth:] for name in block] + self.never_frozen
+
+    def _squared_norms(self, gradients: Mapping[str, Tensor], depth: int) -> Tensor:
+        blocks = self.blocks[depth:]
+        # A weight that this batch did not reach has no gradient.
+        zero = gradients["head.weight"].new_zeros(1)
+        norms = torch._foreach_norm([gradients.get(n, zero) for block in blocks for n in block])
+        by_block = torch.stack(norms).split([len(block) for block in blocks])
+        return torch.stack(torch._foreach_norm(by_block)).square()
+
+    def _layout(self) -> Hashable:
+        """Changes whenever the graphs' work does, or a tensor that they use is replaced."""
+        store, teacher = self.memory.store, self.parts.teacher
+        return (
+            len(self.network.head.weight),
+            store.capacity,
+            store.shape,
+            teacher.passes if teacher else 0,
+        )
+
+    def _changing(self) -> TensorGroups:
+        """Every tensor that `_forward` or `_backward` changes."""
+        tables = [table.state_dict() for table in self.parts.stateful().values()]
+        statistics = [v for t in (*tables, self.memory.store.columns) for v in t.values()]
+        return [
+            list(self.optimizer.parameters.values()),
+            list(self.network.buffers()),
+            *(list(table.values()) for table in self.optimizer.state_dict().values()),
+            [tensor for tensor in statistics if isinstance(tensor, Tensor)],
+        ]

@@ -1,0 +1,139 @@
+"""The bytes that a learner's state takes, as classes and larger inputs arrive."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from streamcl.budget.ledger import Ledger
+from streamcl.core.shape import Shape
+from streamcl.core.state import Part
+from streamcl.engine.schedule import Schedule
+from streamcl.samples.kind import INPUTS, Encoded
+from streamcl.samples.labels import Label, LabelMap, TaskIds, label_nbytes
+
+#: Per-class tables grow by this many rows. Doubling would take slots from the memory in lumps.
+CLASS_ROW_STEP = 16
+#: Set aside with each class row, so that a class with a row to go to always fits.
+LABEL_NBYTES_PER_ROW = 32
+#: The generator's state and the ledger's counters, rounded up.
+COUNTER_NBYTES = 512
+
+
+@dataclass(frozen=True)
+class Promise:
+    """What samples will ask for that were accepted, and may not have been learned yet."""
+
+    labels: frozenset[Label] = frozenset()
+    shape: Shape = Shape(1, 1, 1)  # noqa: RUF009 (it is a tuple)
+    #: Where the schedule ends tasks: their ids, in order.
+    tasks: TaskIds = ()
+    #: Whether its samples wait in a queue, so that others may be learned before the newest.
+    queued: bool = False
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the state must have room for, beside the memory's slots."""
+
+    classes: int
+    label_nbytes: int
+    slot_shape: Shape
+
+    @property
+    def class_rows(self) -> int:
+        return math.ceil(self.classes / CLASS_ROW_STEP) * CLASS_ROW_STEP
+
+
+class Space:
+    """The memory gets the bytes that all else leaves. Nothing here spends FLOPs."""
+
+    def __init__(self, schedule: Schedule, ledger: Ledger) -> None:
+        self.schedule, self.weights, self.memory = schedule, schedule.weights, schedule.memory
+        self.inputs, self.store = schedule.network.inputs, schedule.memory.store
+        self.ledger = ledger
+        self.labels = LabelMap()
+        self.tables: dict[str, Part] = {
+            **self.memory.tables(),
+            **schedule.parts.stateful(),
+            **schedule.tables(),
+            **self.inputs.tables,
+        }
+        for table in self.tables.values():
+            table.move_to(self.inputs.device)
+        #: A store must hold a batch.
+        self.least_slots = schedule.trace.rows if self.memory.admission else 0
+
+    @property
+    def outgrown(self) -> bool:
+        """Whether a memory with no cap needs more slots."""
+        full = self.store.size == self.store.capacity and self.least_slots > 0
+        return full and self.ledger.byte_cap is None and self.memory.doubles
+
+    def raised(self, promise: Promise, samples: Iterable[Encoded]) -> Promise:
+        """With what these ask for. Few samples ask for more, and then it is the same object."""
+        shape, held, new = promise.shape, self.store.shape, set()
+        for sample in samples:
+            if INPUTS in sample.fields:
+                needed = self.inputs.slot_shape(sample.fields[INPUTS])
+                if needed != held and held.covering(needed) != held:
+                    shape = shape.covering(needed)
+            group = sample.group
+            if not (group is None or group in self.labels.indices or group in promise.labels):
+                new.add(group)
+        if new or shape != promise.shape:
+            return replace(promise, labels=promise.labels | new, shape=shape)
+        return promise
+
+    def demand(self, promise: Promise | None = None) -> Demand:
+        """Now, or once a promise's samples have arrived."""
+        promise = promise or Promise()
+        new = [label for label in promise.labels if label not in self.labels.indices]
+        nbytes = self.labels.nbytes + sum(map(label_nbytes, new))
+        return Demand(len(self.labels) + len(new), nbytes, self.store.shape.covering(promise.shape))
+
+    def check_room(self, demand: Demand) -> None:
+        """Refuse a demand that would leave the memory less than a batch of slots."""
+        slots = self.least_slots or self.memory.window
+        classes = f"{demand.classes} classes" if demand.classes > 1 else "the model"
+        purpose = f"{classes} and a batch of {slots} {self.inputs.describe(demand.slot_shape)}"
+        self.ledger.require(self.least_nbytes(demand), purpose)
+
+    def least_nbytes(self, demand: Demand) -> dict[str, int]:
+        return self.nbytes_by_item(demand, self.least_slots)
+
+    def held(self) -> dict[str, int]:
+        return self.nbytes_by_item(self.demand(), self.store.capacity)
+
+    def nbytes_by_item(self, demand: Demand, slots: int) -> dict[str, int]:
+        rows = demand.class_rows
+        held = {
+            **self.memory.nbytes_by_item(slots, demand.slot_shape, rows),
+            **self.schedule.itemised(self.weights.nbytes_by_item(rows)),
+            "statistics": COUNTER_NBYTES,
+            "labels": max(rows * LABEL_NBYTES_PER_ROW, demand.label_nbytes),
+        }
+        for table in self.tables.values():
+            held[table.item] += table.nbytes(rows)
+        return held
+
+    def make_room(self, demand: Demand) -> None:
+        """The memory gives up its bytes first; only then do the other tables grow."""
+        least, slots = self.least_slots, 0
+        if least:
+            slots = self.memory.wanted_slots(least, self._affordable_slots(demand))
+        self.memory.resize(slots, demand.slot_shape, self.schedule.rng)
+        self.grow(demand.class_rows)
+        self.ledger.hold(self.nbytes_by_item(demand, slots))
+
+    def grow(self, class_rows: int) -> None:
+        if class_rows > len(self.weights.network.head.weight):
+            self.weights.grow(class_rows)
+            self.schedule.reprice()
+            for table in self.tables.values():
+                table.grow(class_rows)
+
+    def _affordable_slots(self, demand: Demand) -> int | None:
+        if (cap := self.ledger.byte_cap) is None:
+            return None
+        fixed, with_one = (self.ledger.counted(self.nbytes_by_item(demand, n)) for n in (0, 1))
+        return (cap - fixed) // (with_one - fixed)

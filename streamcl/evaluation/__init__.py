@@ -1,1 +1,0 @@
-"""Anytime evaluation. It sees a learner only through its public interface."""

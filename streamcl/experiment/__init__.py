@@ -1,0 +1,1 @@
+"""Feeding a stream to a learner, and measuring it."""

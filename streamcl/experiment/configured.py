@@ -1,0 +1,30 @@
+"""The learner that a command's options describe."""
+
+import torch
+
+from streamcl.budget.spec import as_budget, overridden
+from streamcl.experiment.config import RunConfig
+from streamcl.learner.factory import create, recipe_name
+from streamcl.learner.public import Learner
+from streamcl.recipes.registry import RECIPES
+
+TEXT_BACKBONE = "hf:distilbert/distilbert-base-uncased"
+
+
+def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Learner:
+    """`kind` is what it will be given: "images", "texts" or "features"."""
+    overrides = config.flops_per_sample, config.updates_per_sample, config.memory
+    backbone = config.backbone or {"texts": TEXT_BACKBONE, "features": "auto"}.get(kind)
+    usual = RECIPES[recipe_name(config.method, backbone)].budget
+    return create(
+        config.method,
+        backbone=backbone,
+        budget=overridden(as_budget(usual if config.budget is None else config.budget), *overrides),
+        image_size=config.image_size,
+        freeze_depth=config.freeze_depth,
+        seed=config.seed,
+        device=device,
+        settings=config.method_settings,
+        max_tokens=config.max_tokens,
+        max_features=config.max_features,
+    )

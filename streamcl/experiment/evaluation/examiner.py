@@ -1,0 +1,85 @@
+"""Asking one learner about the same test images again and again, at the least cost."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from streamcl.core.devices import upload
+from streamcl.core.errors import InvalidValueError
+from streamcl.data.dataset import Dataset
+from streamcl.engine.predict import Prediction
+from streamcl.learner.public import Learner, session_of
+from streamcl.samples.labels import Label
+
+#: Test images are kept decoded up to this many bytes; the rest are decoded each time.
+DECODED_NBYTES = 256 * 2**20
+
+
+class Examiner:
+    """Keeps each image decoded or, where learning cannot change them, its features."""
+
+    def __init__(self, test: Dataset) -> None:
+        self.test = test
+        self._decoded: dict[int, np.ndarray] = {}
+        self._decoded_nbytes = 0
+        self._features: Tensor | None = None
+        self._embedded = np.zeros(len(test), np.bool_)
+
+    def answers(self, learner: Learner, asked: np.ndarray, task: Label | None = None) -> np.ndarray:
+        """For each test image asked about, its likeliest class's place in `learner.classes`."""
+        current = session_of(learner).prediction(task)
+        if current is None:
+            raise InvalidValueError("the learner has learned nothing yet")
+        if current.features_are_fixed:
+            self._embed(learner, current, asked[~self._embedded[asked]])
+            batches = map(
+                partial(self._from_features, current),
+                np.split(asked, range(4096, len(asked), 4096)),
+            )
+        else:
+            batches = map(current.answer, self._batches(learner, current, asked))
+        return np.concatenate([np.zeros(0, np.int64), *(batch.argmax(1) for batch in batches)])
+
+    def routes(self, learner: Learner, asked: np.ndarray) -> list[Label | None] | None:
+        """The task that each is sent to without an id; None if the learner sends them nowhere."""
+        if not (current := session_of(learner).prediction()):
+            return None
+        routes: list[Label | None] = []
+        for batch in self._batches(learner, current, asked):
+            if (found := current.routes(batch)) is None:
+                return None
+            routes += found
+        return routes
+
+    def _batches(
+        self, learner: Learner, current: Prediction, asked: np.ndarray
+    ) -> Iterator[list[np.ndarray]]:
+        return current.batches(self._decode(learner, index) for index in asked.tolist())
+
+    def _decode(self, learner: Learner, index: int) -> np.ndarray:
+        if index in self._decoded:
+            return self._decoded[index]
+        values = session_of(learner).read(self.test.sample(index))
+        if self._decoded_nbytes + values.nbytes <= DECODED_NBYTES:
+            self._decoded[index] = values
+            self._decoded_nbytes += values.nbytes
+        return values
+
+    def _embed(self, learner: Learner, current: Prediction, missing: np.ndarray) -> None:
+        network, read = current.network, session_of(learner).read
+        for batch in current.batches(read(self.test.sample(index)) for index in missing.tolist()):
+            done, missing = np.split(missing, [len(batch)])
+            with current.working():
+                features = current.features(batch)
+                if self._features is None:
+                    self._features = features.new_empty(len(self.test), features.shape[1])
+                self._features[upload(done, network.device)] = features
+            self._embedded[done] = True
+
+    def _from_features(self, current: Prediction, asked: np.ndarray) -> np.ndarray:
+        if self._features is None:  # Nothing has been asked yet.
+            return np.zeros((0, 1))
+        with current.working():
+            return current.probabilities(self._features[upload(asked, current.network.device)])

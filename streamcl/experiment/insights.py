@@ -1,0 +1,29 @@
+"""What a finished run can tell about its stream and its parts, for the report."""
+
+from typing import Any
+
+import numpy as np
+
+from streamcl.data.dataset import Dataset
+from streamcl.experiment.run import Run
+
+SCHEDULE_BINS, MOST_CLASSES = 40, 30
+
+
+def insights(run: Run) -> dict[str, Any]:
+    keys = ("fisher", "sensitivity", "similarity", "tree")
+    return {"schedule": _schedule(run.stream.samples)} | {k: run.session.finding(k) for k in keys}
+
+
+def _schedule(samples: Dataset) -> dict[str, Any]:
+    """Arrivals in equal stretches of the stream, for classes spread over the order of arrival."""
+    places, bins = np.arange(len(samples)), min(SCHEDULE_BINS, len(samples))
+    present, classes = np.unique(samples.classes, return_inverse=True)
+    order = np.argsort(np.bincount(classes, places) / np.bincount(classes), kind="stable")
+    shown = order[np.linspace(0, len(order) - 1, min(len(order), MOST_CLASSES)).astype(int)]
+    stretches = places * bins // len(samples)
+    return {
+        "classes": len(order),
+        "labels": [samples.names[index] for index in present[shown]],
+        "counts": [np.bincount(stretches[classes == n], minlength=bins).tolist() for n in shown],
+    }

@@ -1,0 +1,177 @@
+"""One learner on one stream: fed, evaluated, and able to stop and go on between any two chunks."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from streamcl.core.devices import CPU, download, pick_device
+from streamcl.core.errors import BudgetError, DataError
+from streamcl.core.state import State
+from streamcl.data.dataset import sample_nbytes
+from streamcl.data.readahead import ReadAhead
+from streamcl.data.splits import Splits
+from streamcl.data.unreadable import MOST_IN_A_ROW, Unreadable
+from streamcl.experiment.config import RunConfig
+from streamcl.experiment.configured import learner_for
+from streamcl.experiment.evaluation.anytime import AnytimeEvaluator
+from streamcl.experiment.evaluation.prequential import Prequential
+from streamcl.experiment.opening import for_tuning, open_data, stream_of
+from streamcl.learner.checkpoint import write_checkpoint
+from streamcl.learner.factory import restore
+from streamcl.learner.public import Learner, session_of
+from streamcl.learner.session import Session
+from streamcl.recipes.recipe import AUTO
+
+DEFAULT_EVALUATIONS = 20
+_CHUNK_SAMPLES = 64
+_CHUNK_NBYTES = 64 * 2**20
+
+
+class Run:
+    def __init__(
+        self,
+        config: RunConfig,
+        device: str,
+        saved: State | None = None,
+        splits: Splits | None = None,
+    ) -> None:
+        """`saved` is the content of a checkpoint that `save` wrote. `splits` replace its data."""
+        self.config = config
+        self.device = pick_device(device)
+        path = ", ".join(map(str, config.paths)) or "the data"
+        self.splits = for_tuning(splits or open_data(config), config)
+        self.stream = stream_of(self.splits, config)
+        self.kind = self.splits.train.source.kind
+        if saved:
+            self.learner = Learner(Session(restore(saved["learner"], self.device)))
+        else:
+            self.learner = learner_for(config, self.kind, self.device)
+        self.session = session_of(self.learner)
+        if self.kind not in (kind.name for kind in self.session.built.kinds):
+            raise DataError(f"{path} holds {self.kind}, which {self.learner.plan} does not take")
+        self.inputs = ReadAhead(self.stream.samples)
+        self.length = len(self.stream.samples)
+        self.eval_every = config.eval_every or math.ceil(self.length / DEFAULT_EVALUATIONS)
+
+        progress = saved["run"] if saved else {}
+        if saved and progress["data"] != self._data_fingerprint():
+            raise DataError(f"the data in {path} has changed since this run was saved")
+        self.unreadable = Unreadable(**progress.get("unreadable", {}))
+        if not saved:
+            self.unreadable.search(self.splits.test)
+        self.position = self.learner.usage.samples + self.unreadable.train
+        test = self.unreadable.readable(self.splits.test)
+        self.evaluator = AnytimeEvaluator(
+            test, self.stream, self.eval_every, progress.get("evaluator")
+        )
+        self.prequential = Prequential(**progress.get("prequential", {}))
+        self.seconds = progress.get("seconds", {"train": 0.0, "evaluation": 0.0})
+
+    @property
+    def finished(self) -> bool:
+        return self.evaluator.next_point() is None
+
+    @property
+    def evaluates_next(self) -> bool:
+        return self.evaluator.next_point() == self.position
+
+    def advance(self) -> None:
+        """Do one evaluation or learn one chunk. Bad data raises before anything changes."""
+        point = self.evaluator.next_point()
+        if point == self.position:
+            with self._timed("evaluation"):
+                self.evaluator.evaluate(self.learner, point)
+        elif point is not None and not self._skip_unreadable(point):
+            self._learn_chunk(point)
+
+    def save(self, path: Path) -> None:
+        progress = {
+            "config": asdict(self.config),
+            "data": self._data_fingerprint(),
+            "finished": self.finished,
+            "evaluator": self.evaluator.state_dict(),
+            "prequential": asdict(self.prequential),
+            "seconds": self.seconds,
+            "unreadable": asdict(self.unreadable),
+        }
+        write_checkpoint(path, {"learner": self.session.snapshot(), "run": progress})
+
+    def _skip_unreadable(self, limit: int) -> bool:
+        """Pass over the images that cannot be read, if there are any next."""
+        errors: list[DataError] = []
+        for index in range(self.position, min(self.position + MOST_IN_A_ROW, self.length)):
+            try:
+                self.inputs.peek(index)
+                break
+            except DataError as error:
+                errors.append(error)
+        if len(errors) == min(MOST_IN_A_ROW, self.length):
+            raise DataError(f"{len(errors)} images in a row are unreadable. The first: {errors[0]}")
+        del errors[limit - self.position :]
+        self.unreadable.train += len(errors)
+        self.unreadable.note(errors)
+        self.position += len(errors)
+        return bool(errors)
+
+    def _learn_chunk(self, limit: int) -> None:
+        """A chunk ends at the first sample that changes the model: an update, or a new class.
+
+        So predicting it in one batch gives what predicting before each sample would. `limit` is
+        the next evaluation, and every task's end is one.
+        """
+        learner, samples, start = self.learner, self.stream.samples, self.position
+        known, inputs, labels, nbytes = set(learner.classes), [], [], 0
+        for index in range(
+            start, min(limit, start + min(learner.samples_until_update, _CHUNK_SAMPLES))
+        ):
+            try:
+                inputs.append(self.inputs.sample(index))
+            except DataError:  # Never the first. The next call skips it.
+                break
+            labels.append(samples.label(index))
+            nbytes += sample_nbytes(inputs[-1])
+            if labels[-1] not in known or nbytes > _CHUNK_NBYTES:
+                break
+        with self._timed("evaluation"):
+            predictions = learner.predict_many(inputs) if self.config.prequential else None
+        with self._timed("train"):
+            learner.learn_many(inputs, labels, task=self.stream.task_id(start))
+        if predictions is not None:
+            self.prequential.score(predictions, labels, self.session.built.blueprint.target)
+        self.position += len(inputs)
+        if not known:  # The first image fixes the price of an update.
+            self._refuse_if_no_update_fits()
+
+    def _refuse_if_no_update_fits(self) -> None:
+        learner = self.learner
+        samples_needed = self.position + learner.samples_until_update
+        if learner.usage.steps or samples_needed <= self.length:
+            return
+        roomy = 1.1 * samples_needed  # An update's price grows with the memory and the classes.
+        if flops := learner.budget.flops_per_sample:
+            least = f"--flops-per-sample {math.ceil(flops * roomy / self.length)}"
+            backbone = self.session.built.blueprint.backbone
+            if (self.config.backbone or AUTO) == AUTO:  # More FLOPs would buy a larger network.
+                least += f" --backbone {backbone}"
+        else:
+            least = f"--updates-per-sample 1/{max(1, int(self.length / 1.1))}"
+        raise BudgetError(
+            f"the compute budget pays for no update in {self.length} samples: the first would "
+            f"come after {samples_needed}. Give at least {least}"
+        )
+
+    def _data_fingerprint(self) -> list[object]:
+        return [self.stream.digest(), len(self.splits.test), self.splits.test.names]
+
+    @contextmanager
+    def _timed(self, activity: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if self.device != CPU:  # Reading a value waits for all the work before it.
+            download(torch.zeros((), device=self.device))
+        self.seconds[activity] += time.perf_counter() - started

@@ -1,0 +1,60 @@
+"""One run of a study, as a worker does it."""
+
+import os
+import socket
+import traceback
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from streamcl.core.plugins import load_plugin
+from streamcl.experiment.config import CHECKPOINT, RunConfig
+from streamcl.experiment.driving import drive
+from streamcl.experiment.result import result_of
+from streamcl.experiment.run import Run
+from streamcl.learner.checkpoint import read_checkpoint
+
+LOG = "log.txt"
+#: How often a run whose worker died is started again.
+RETRIES = 2
+#: A result, or why there is none.
+Outcome = dict[str, Any] | str
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig
+    folder: Path
+    device: str
+    threads: int
+    tensorboard: bool
+    plugins: tuple[str, ...]
+
+
+def execute(job: Job) -> Outcome:
+    """The result travels back, since a cluster's node may not share the folder."""
+    job.folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(job.folder / ".lock"), (job.folder / LOG).open("a", buffering=1) as log:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        log.write(f"{now} started on {socket.gethostname()} in process {os.getpid()}\n")
+        try:
+            return _run(job)
+        except Exception as error:  # One run's failure must not end the study.
+            traceback.print_exc(file=log)
+            return f"{type(error).__name__}: {error}"
+
+
+def _run(job: Job) -> Outcome:
+    for plugin in job.plugins:
+        load_plugin(plugin)
+    torch.set_num_threads(job.threads)
+    checkpoint = job.folder / CHECKPOINT
+    run = Run(job.config, job.device, read_checkpoint(checkpoint) if checkpoint.exists() else None)
+    drive(run, job.folder, job.tensorboard)
+    if not run.finished:  # It was told to stop, and has saved. Its pool sees a worker that died.
+        raise SystemExit
+    return result_of(run)

@@ -1,0 +1,54 @@
+"""Building each kind of run once, to refuse a bad study before any work, and to price it."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from streamcl.core.errors import DataError, InvalidValueError, StreamclError
+from streamcl.data.dataset import Dataset, Sample
+from streamcl.data.splits import Splits
+from streamcl.data.unreadable import MOST_IN_A_ROW
+from streamcl.experiment.config import RunConfig
+from streamcl.experiment.configured import learner_for
+from streamcl.experiment.opening import for_tuning, open_data, stream_of
+from streamcl.learner.public import session_of
+
+
+class Preflight:
+    def __init__(self) -> None:
+        self._data: dict[str, Splits] = {}
+        self._rates: dict[str, int] = {}
+
+    def flops(self, config: RunConfig) -> int:
+        """What the run may spend. For a budget in updates it is at the first update's price."""
+        data = [
+            config.data,
+            config.holdout,
+            config.label_column,
+            config.columns,
+            config.time_column,
+        ]
+        try:
+            if (key := repr(data)) not in self._data:
+                self._data[key] = open_data(config)
+            samples = stream_of(for_tuning(self._data[key], config), config).samples
+            if (
+                key := repr(replace(config, seed=0, stream="", validation=None))
+            ) not in self._rates:
+                self._rates[key] = _rate(config, samples)
+        except StreamclError as error:
+            raise InvalidValueError(f"{config.name or config.method}: {error}") from error
+        return self._rates[key] * len(samples)
+
+
+def _rate(config: RunConfig, samples: Dataset) -> int:
+    session = session_of(learner_for(config, samples.source.kind, "cpu"))
+    engine = session.check([_first_readable(samples)], [0], [None]).built.engine
+    assert engine
+    return int(engine.rate)
+
+
+def _first_readable(samples: Dataset) -> Sample:
+    for index in range(1, min(len(samples), MOST_IN_A_ROW)):
+        with suppress(DataError):
+            return samples.sample(index - 1)
+    return samples.sample(0)

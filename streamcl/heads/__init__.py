@@ -1,1 +1,0 @@
-"""Classifiers that are computed from statistics of the features, without gradients."""

@@ -1,0 +1,1 @@
+"""The public learner, the session behind it, and its files."""

@@ -1,0 +1,165 @@
+"""Everything a learner was created with, and building its engine from that."""
+
+import warnings
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from streamcl.budget.spec import Budget, as_arguments
+from streamcl.core.devices import keep_freed_memory, uses_bf16
+from streamcl.core.errors import check_integer
+from streamcl.engine.kit import Rig
+from streamcl.engine.loop import Engine
+from streamcl.engine.network import Network
+from streamcl.engine.weights import Weights
+from streamcl.networks.builtin import Size
+from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
+from streamcl.networks.low_rank import NothingToAdaptError
+from streamcl.networks.trace import Trace
+from streamcl.recipes.default import ADAPTER_DEFAULT
+from streamcl.recipes.planning import (
+    FEATURE_BATCH_SIZE,
+    choose_batch_size,
+    choose_mlp,
+    choose_network,
+    pays_for_adapters,
+)
+from streamcl.recipes.recipe import AUTO, Model
+from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.settings import Settings, StepSettings
+from streamcl.samples.images import Images
+from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.registry import INPUT_KINDS, TARGET_KINDS
+from streamcl.samples.texts import Texts
+
+#: Stands for `auto` until the input's size is known.
+UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
+#: Where no batch size is set; batch norm needs two rows.
+_TRACE_ROWS = 2
+_traces_by_name: dict[tuple[str, Size, int], Trace] = {}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Once fitted it holds resolved values only, so a checkpoint outlives a change of defaults."""
+
+    recipe: str
+    #: None for the user's own module.
+    backbone: str | None
+    budget: Budget
+    image_size: int | None
+    freeze_depth: int | None
+    seed: int
+    settings: Settings
+    max_tokens: int | None = None
+    #: Whether `fitted` may still exchange the closed-form recipe for one with adapters.
+    may_adapt: bool = False
+    max_features: int | None = None
+    #: "vectors" or "dicts", where the first sample was one.
+    features: str | None = None
+
+    @property
+    def target(self) -> TargetKind:
+        return TARGET_KINDS["class"]()
+
+    def kind(self, backbone: Backbone) -> type[InputKind]:
+        """Images, until a first sample says otherwise."""
+        if self.features:
+            return next(kind for kind in INPUT_KINDS if kind.variant == self.features)
+        return Texts if backbone.reader else Images
+
+    def may_take_features(self, backbone: Backbone) -> bool:
+        return backbone.takes_features or self.backbone in (AUTO, None)
+
+    def fitted(self, backbone: Backbone, size: Size) -> tuple[Self, Backbone]:
+        """Settle all that depends on the input's size."""
+        fitted, backbone = self, backbone.for_size(size)
+        if self.may_adapt:
+            return self._best_for_pretrained(backbone, size).fitted(backbone, size)
+        if self.backbone == AUTO:
+            name = self._choose_network(size)
+            fitted, backbone = replace(self, backbone=name), make_backbone(name, size, self.seed)
+        settings, trained = self.settings, self.trainable(backbone)
+        if backbone.reader:
+            fitted = replace(fitted, max_tokens=size[0])
+        if isinstance(settings, StepSettings) and not self.kind(backbone).augments:
+            settings = replace(settings, augment="none")
+            if self.features and settings.batch_size == AUTO:
+                settings = replace(settings, batch_size=FEATURE_BATCH_SIZE)
+        if isinstance(settings, StepSettings) and settings.batch_size == AUTO:
+            trace = fitted._trace(trained, size)
+            names = (name for block in trace.blocks for name in block.parameters)
+            rows = choose_batch_size(self.budget, trace, map(trained.module.get_parameter, names))
+            settings = replace(settings, batch_size=rows)
+        if fit := RECIPES[self.recipe].fit:
+            settings = fit(settings, self.budget, trained.module)
+        return replace(fitted, settings=settings), backbone
+
+    def trainable(self, backbone: Backbone) -> Backbone:
+        """As the recipe alters it."""
+        if not (alter := RECIPES[self.recipe].alter):
+            return backbone
+        return replace(backbone, module=alter(backbone.module, self.settings, self.kind(backbone)))
+
+    def build(self, backbone: Backbone, size: Size, device: torch.device) -> Engine:
+        # It moves first, so that an altered copy shares its weights and leaves none on the host.
+        backbone.module.to(device)
+        recipe, target, backbone = RECIPES[self.recipe], self.target, self.trainable(backbone)
+        trace = self._trace(backbone, size)
+        if self.freeze_depth is not None:
+            check_integer("freeze_depth", self.freeze_depth, 0, len(trace.blocks))
+        if trace.unpriced:
+            warnings.warn(
+                f"these operators have no price, and go unbilled: {', '.join(trace.unpriced)}",
+                stacklevel=2,
+            )
+        keep_freed_memory()
+        rng, module = np.random.default_rng(self.seed), backbone.module
+        module.to(device, memory_format=backbone.layout)  # type: ignore[call-overload]
+        parts = recipe.parts(Model(module, trace, rng), self.settings)
+        inputs = self.kind(backbone)(backbone, trace.input_shape, device)
+        head = target.head(parts.head, parts.head_width or trace.feature_width)
+        network = Network(module, head, trace, inputs, uses_bf16(self.settings.precision, device))
+        memory, depth = parts.memory_for(inputs, target), self.freeze_depth
+        rig = Rig(parts, Weights(network), memory, target, rng, depth if recipe.freezes else None)
+        return Engine(rig, self.budget)
+
+    def _choose_network(self, size: Size) -> str:
+        if not self.features:
+            return choose_network(self.budget, size)
+        steps = isinstance(self.settings, StepSettings)
+        return choose_mlp(self.budget, size[0]) if steps else LINEAR
+
+    def _best_for_pretrained(self, backbone: Backbone, size: Size) -> Self:
+        closed_form = replace(self, may_adapt=False)
+        settings = replace(RECIPES[ADAPTER_DEFAULT].settings, precision=self.settings.precision)
+        adapting = replace(closed_form, recipe=ADAPTER_DEFAULT, settings=settings)
+        try:
+            trained = adapting.trainable(backbone)
+            trace = adapting._trace(trained, size)
+        except NothingToAdaptError:
+            return closed_form
+        pays = trace.blocks and pays_for_adapters(self.budget, trace, trained.module)
+        return adapting if pays else closed_form
+
+    def _trace(self, backbone: Backbone, size: Size) -> Trace:
+        rows = getattr(self.settings, "batch_size", AUTO)
+        rows = rows if isinstance(rows, int) else _TRACE_ROWS
+        tracer = self.kind(backbone).trace
+        # An `hf:` name may be a folder, whose contents can change.
+        if self.backbone is None or backbone.description or RECIPES[self.recipe].alter:
+            return tracer(backbone.module, size, rows)
+        if (key := (self.backbone, size, rows)) not in _traces_by_name:
+            _traces_by_name[key] = tracer(backbone.module, size, rows)
+        return _traces_by_name[key]
+
+    def as_data(self) -> dict[str, Any]:
+        return vars(self) | {"budget": as_arguments(self.budget), "settings": asdict(self.settings)}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        settings = RECIPES[data["recipe"]].settings.updated(data["settings"])
+        return replace(cls(**data), budget=Budget(**data["budget"]), settings=settings)

@@ -1,0 +1,189 @@
+"""Making a learner: new, or from a checkpoint."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from streamcl.budget.ledger import Ledger
+from streamcl.budget.spec import BudgetLike, as_budget
+from streamcl.core.devices import pick_device
+from streamcl.core.errors import CheckpointError, InvalidValueError, check_choice, check_integer
+from streamcl.core.host import own_modes
+from streamcl.core.shape import Shape
+from streamcl.core.state import State, load_module
+from streamcl.engine.loop import Engine
+from streamcl.engine.space import Demand
+from streamcl.learner.blueprint import UNCHOSEN, Blueprint
+from streamcl.learner.built import Built
+from streamcl.learner.checkpoint import read_checkpoint
+from streamcl.learner.public import Learner
+from streamcl.learner.session import Session
+from streamcl.networks.catalog import is_pretrained, make_backbone
+from streamcl.recipes.default import PRETRAINED_DEFAULT
+from streamcl.recipes.recipe import AUTO
+from streamcl.recipes.registry import RECIPES, methods
+from streamcl.samples.columns import LEAST_COLUMNS
+from streamcl.samples.features import MAX_FEATURES
+from streamcl.samples.images import MAX_INPUT_SIDE
+
+
+@own_modes()
+def create(
+    method: str = "default",
+    *,
+    backbone: str | nn.Module | None = None,
+    budget: BudgetLike = None,
+    image_size: int | None = None,
+    freeze_depth: int | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    settings: Mapping[str, Any] | None = None,
+    max_tokens: int | None = None,
+    max_features: int | None = None,
+) -> Learner:
+    """Make a learner.
+
+    Args:
+        method: one of `methods()`.
+        backbone: "auto", "compact:WIDTH", "small", "resnet32", "timm:NAME", "hf:NAME", for
+            vectors and dicts "mlp:WIDTH" or "linear", or a module that gives features, which is
+            copied. The default is the method's own.
+        budget: a `Budget`, a preset's name or a TOML file's path. The default is the method's.
+        image_size: the side of the network's input. Without it, the first image sets the size.
+        freeze_depth: freeze this many blocks in every update, whatever the method would choose.
+        seed: fixes every random choice. Global generators are neither read nor changed.
+        device: "auto" (CUDA where there is one), "cpu", "cuda", "cuda:N", or another
+            accelerator that torch has registered.
+        settings: changes to the method's settings, such as `{"augment": "none"}`. One that
+            nothing reads gets a warning.
+        max_tokens: for a text backbone, where longer texts are cut. The default is 128.
+        max_features: for feature dicts, the network's inputs. Keys beyond them share inputs.
+            Without it, the first dict sets the number.
+    """
+    recipe = recipe_name(method, backbone)
+    source = RECIPES[recipe].backbone if backbone is None else backbone
+    if image_size is not None:
+        image_size = check_integer("image_size", image_size, 1, MAX_INPUT_SIDE)
+    if freeze_depth is not None:
+        freeze_depth = check_integer("freeze_depth", freeze_depth, 0)
+    if max_features is not None:
+        max_features = check_integer("max_features", max_features, LEAST_COLUMNS, MAX_FEATURES)
+    blueprint = Blueprint(
+        recipe=recipe,
+        backbone=source if isinstance(source, str) else None,
+        budget=RECIPES[recipe].budget if budget is None else as_budget(budget),
+        image_size=image_size,
+        freeze_depth=freeze_depth,
+        seed=check_integer("seed", seed, 0, 2**63 - 1),
+        settings=RECIPES[recipe].settings.updated({} if settings is None else settings),
+        max_features=max_features,
+    )
+    # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
+    if recipe != method and blueprint.budget.flops_per_sample:
+        blueprint = replace(blueprint, may_adapt=set(settings or ()) <= {"precision"})
+    target = pick_device(device)
+    size = (image_size, image_size) if image_size else None
+    made = UNCHOSEN
+    if source != AUTO:
+        made = make_backbone(source, size, blueprint.seed, max_tokens=max_tokens)
+    if made.reader:
+        if size:
+            raise InvalidValueError(f"{source} takes text, so give max_tokens and not image_size")
+        size = made.native_size
+    elif max_tokens is not None:
+        raise InvalidValueError("max_tokens is for text backbones, and this one takes none")
+    takes_features = made.takes_features or max_features is not None
+    if takes_features and (size or not blueprint.may_take_features(made)):
+        raise InvalidValueError(
+            "a learner of vectors or dicts has no image_size, and its backbone is auto, mlp:WIDTH, "
+            "linear or your own module"
+        )
+
+    arguments = {"freeze_depth": freeze_depth, "max_features": max_features, **(settings or {})}
+    if arguments.get("augment") == "none":  # It asks for nothing.
+        del arguments["augment"]
+    given = tuple(name for name, value in arguments.items() if value is not None)
+    built, engine = Built(blueprint, made, target, given=given), None
+    if (likely_size := size or made.native_size) and not takes_features:
+        fitted, sized = blueprint.fitted(made, likely_size)
+        engine = fitted.build(sized, likely_size, target)
+        _refuse_if_no_image_fits(engine)
+        if size:
+            built = Built(fitted, sized, target, engine, given)
+    else:
+        blueprint.trainable(made)  # It refuses a backbone with no layer to adapt.
+        Ledger(blueprint.budget).require(made.nbytes_by_item(), "the backbone's weights alone")
+    return Learner(Session(built.warned(engine)))
+
+
+def recipe_name(method: str, backbone: object) -> str:
+    check_choice("method", method, methods())
+    return PRETRAINED_DEFAULT if method == "default" and is_pretrained(backbone) else method
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "auto",
+    backbone: nn.Module | None = None,
+) -> Learner:
+    """Load a checkpoint. No code is stored, so your own `backbone` must be passed again."""
+    return Learner(Session(restore(read_checkpoint(path)["learner"], device, backbone)))
+
+
+@own_modes()
+def restore(saved: State, device: str | torch.device, module: nn.Module | None = None) -> Built:
+    if (recipe := saved["blueprint"]["recipe"]) not in methods():
+        raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
+    blueprint = Blueprint.from_data(saved["blueprint"])
+    source = blueprint.backbone or module
+    if source is None:
+        raise CheckpointError("this learner was made with your own module; pass it as backbone=")
+    if module is not None and module != source:
+        raise CheckpointError(f"this learner's backbone is {source!r}; leave out backbone=")
+    target = pick_device(device)
+    size = tuple(saved["input_size"]) if "state" in saved else None
+    made = UNCHOSEN
+    if source != AUTO:
+        description, tokens = saved.get("description"), blueprint.max_tokens
+        made = make_backbone(source, size, blueprint.seed, False, description, tokens)
+    engine = blueprint.build(made, size, target) if size else None
+    try:
+        if engine:
+            engine.load_state_dict(saved["state"])
+        else:
+            load_module(made.module, saved["backbone"])
+    except KeyError as error:
+        raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
+    return Built(blueprint, made, target, engine)
+
+
+def restore_into(session: Session, saved: State) -> list[str]:
+    """Take the saved learner. Returns the present one's arguments that the saved one lacks."""
+    given, module = session.built.blueprint, session.built.backbone.module
+    kept = Blueprint.from_data(saved["blueprint"])
+    own = module if given.backbone is None and kept.backbone is None else None
+    session.built = restore(saved, session.built.device, own)
+    same = {
+        "method": given.recipe == kept.recipe or given.may_adapt,
+        "backbone": given.backbone in (AUTO, kept.backbone),
+        "budget": given.budget == kept.budget,
+        "image_size": given.image_size == kept.image_size,
+        "seed": given.seed == kept.seed,
+    }
+    if given.recipe == kept.recipe:
+        usual, theirs = vars(RECIPES[given.recipe].settings), vars(kept.settings)
+        same |= {n: value in (usual[n], theirs[n]) for n, value in vars(given.settings).items()}
+    return [name for name in same if not same[name]]
+
+
+def _refuse_if_no_image_fits(engine: Engine) -> None:
+    """Images smaller than the input take fewer bytes, so the first one gets the last word."""
+    shape, space = engine.inputs.shape, engine.space
+    smallest = Shape(1, 1, 1) if engine.inputs.fixed_shapes else shape
+    if not engine.ledger.fits(space.least_nbytes(Demand(1, 0, smallest))):
+        space.check_room(Demand(1, 0, shape))

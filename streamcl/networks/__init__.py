@@ -1,0 +1,1 @@
+"""Backbones, heads and low-rank layers, and what their operators cost."""

@@ -1,0 +1,164 @@
+"""Backbones by name, or the user's own module."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from streamcl.core.draws import seeded
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, check_integer
+from streamcl.networks import huggingface
+from streamcl.networks.builtin import BUILT_IN, Size, compact, mlp
+from streamcl.networks.text import TextReader
+
+MAX_COMPACT_WIDTH, MAX_MLP_WIDTH = 256, 4096
+#: The backbone that leaves features as they are, so that the head alone learns.
+LINEAR = "linear"
+DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 128, 8, 8192
+
+
+@dataclass(frozen=True)
+class Backbone:
+    module: nn.Module
+    #: The image size it was designed for, where that is known.
+    native_size: Size | None
+    #: Off for users' modules, where a `.view()` would fail on channels-last activations.
+    channels_last: bool
+    #: Set where the weights depend on the image size, as a ViT's do.
+    rebuild: Callable[[Size], "Backbone"] | None = None
+    #: What a checkpoint must hold, beside the weights, to build it again with no download.
+    description: dict[str, Any] | None = None
+    #: Set where it takes text. Its size is then the most tokens × 1.
+    reader: TextReader | None = None
+    #: Set where it takes only vectors and dicts. Its size is then their width × 1.
+    takes_features: bool = False
+
+    def for_size(self, size: Size) -> "Backbone":
+        return self.rebuild(size) if self.rebuild and size != self.native_size else self
+
+    def nbytes_by_item(self) -> dict[str, int]:
+        return {
+            "weights": sum(t.nbytes for t in (*self.module.parameters(), *self.module.buffers()))
+        }
+
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+    @property
+    def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and standard deviation of pixels in [0, 1]."""
+        config = getattr(self.module, "pretrained_cfg", {})
+        return tuple(config.get("mean", (0.5,))), tuple(config.get("std", (0.25,)))
+
+
+def is_pretrained(source: object) -> bool:
+    """A name that brings weights, or a module whose weights are all fixed."""
+    if isinstance(source, nn.Module):
+        weights = list(source.parameters())
+        return bool(weights) and not any(weight.requires_grad for weight in weights)
+    kind, _, name = str(source).partition(":")
+    return kind == "hf" or (kind == "timm" and "." in name)
+
+
+def make_backbone(
+    source: str | nn.Module,
+    size: Size | None,
+    seed: int,
+    download: bool = True,
+    description: dict[str, Any] | None = None,
+    max_tokens: int | None = None,
+) -> Backbone:
+    """`download=False` skips pretrained weights that a checkpoint is about to replace."""
+    if isinstance(source, nn.Module):
+        if any(nn.parameter.is_lazy(parameter) for parameter in source.parameters()):
+            raise InvalidValueError("the backbone has lazy layers; run one batch through it first")
+        return Backbone(_training_copy(source), None, channels_last=False)
+    if not isinstance(source, str):
+        raise InvalidTypeError(f"backbone must be a name or a torch.nn.Module, not {source!r:.80}")
+    if source.startswith("timm:"):
+        return _from_timm(source.removeprefix("timm:"), seed, size, download)
+    if source.startswith("hf:"):
+        name = source.removeprefix("hf:")
+        description = description or huggingface.describe(name)
+        with seeded(seed):
+            module = huggingface.build(name, description, download)
+        if "tokenizer" not in description:
+            return Backbone(module, None, channels_last=False, description=description)
+        most = min(description["most_tokens"], MOST_TOKENS)
+        tokens = min(DEFAULT_TOKENS, most) if max_tokens is None else max_tokens
+        tokens = check_integer("max_tokens", tokens, LEAST_TOKENS, most)
+        reader = TextReader(description["tokenizer"], tokens)
+        return Backbone(module, (tokens, 1), False, description=description, reader=reader)
+    if source.startswith("compact:"):
+        return _compact(_width(source, MAX_COMPACT_WIDTH), seed, size or (32, 32))
+    if source.startswith("mlp:"):
+        return _mlp(_width(source, MAX_MLP_WIDTH), seed, size or (1, 1))
+    if source == LINEAR:
+        return Backbone(nn.Identity(), None, channels_last=False, takes_features=True)
+    forms = ["compact:WIDTH", "mlp:WIDTH", LINEAR, "timm:NAME", "hf:NAME"]
+    check_choice("backbone", source, [*BUILT_IN, *forms])
+    with seeded(seed):
+        return Backbone(BUILT_IN[source](), (32, 32), channels_last=True)
+
+
+def _width(source: str, most: int) -> int:
+    width = source.partition(":")[2]
+    if not (width.isdecimal() and 1 <= int(width) <= most):
+        raise InvalidValueError(f"{source!r} needs a width from 1 to {most}")
+    return int(width)
+
+
+def _mlp(width: int, seed: int, size: Size) -> Backbone:
+    with seeded(seed):
+        module = mlp(width, size[0])
+    return Backbone(module, None, False, partial(_mlp, width, seed), takes_features=True)
+
+
+def _compact(width: int, seed: int, size: Size) -> Backbone:
+    with seeded(seed):
+        return Backbone(compact(width, size), size, True, partial(_compact, width, seed))
+
+
+def _training_copy(original: nn.Module) -> nn.Module:
+    """Layers that the user froze stay in eval mode, so that their statistics stay put."""
+    module = copy.deepcopy(original).cpu().float()
+    if not module.training:
+        module.train()
+    for layer in module.modules():
+        weights = list(layer.parameters())
+        if weights and not any(weight.requires_grad for weight in weights):
+            layer.eval()
+    return module
+
+
+def _from_timm(name: str, seed: int, size: Size | None, download: bool = True) -> Backbone:
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    known = timm.list_pretrained() if tag else timm.list_models()
+    if name not in known:
+        close = get_close_matches(name, known, n=3)
+        hint = f" Close names: {', '.join(close)}" if close else ""
+        raise InvalidValueError(f"timm has no model {name!r}.{hint}")
+    config = timm.get_pretrained_cfg(name)
+    options: dict[str, Any] = {}
+    sized = bool(config and config.fixed_input_size)
+    if size and sized:
+        options["img_size"] = size[0] if size[0] == size[1] else size
+    try:
+        with seeded(seed):
+            module = timm.create_model(name, download and bool(tag), num_classes=0, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, OSError, RuntimeError, TypeError) as error:
+        at_size = f" for {size[0]}×{size[1]} images" if size else ""
+        raise InvalidValueError(f"timm could not build {architecture}{at_size}: {error}") from error
+    native = size or (config.input_size[1:] if config else (224, 224))
+    rebuild = partial(_from_timm, name, seed) if sized else None
+    return Backbone(module, native, channels_last=True, rebuild=rebuild)

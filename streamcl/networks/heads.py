@@ -1,0 +1,73 @@
+"""Heads that gain a row for each new class."""
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from streamcl.core.devices import upload
+
+#: Turns cosines and least-squares scores, which lie near [0, 1], into usable logits.
+LOGIT_SCALE = 20
+#: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
+_SPARE_LOGIT = -1e9
+
+
+def cosine_logits(features: Tensor, rows: Tensor) -> Tensor:
+    return LOGIT_SCALE * normalize(features) @ normalize(rows).T
+
+
+class GrowingHead(nn.Module):
+    """Has spare rows, so that most new classes change no shapes. Spare rows give no logits."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.classes = 0
+        self.weight = nn.Parameter(torch.zeros(0, width))
+        self.bias = nn.Parameter(torch.zeros(0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features, self.weight, self.bias)[:, : self.classes]
+
+    def padded(self, features: Tensor, active: Tensor) -> Tensor:
+        """A logit for every row, so that a new class changes the mask and no shape."""
+        return nn.functional.linear(features, self.weight, self.bias).where(active, _SPARE_LOGIT)
+
+    def start_rows(self, features: Tensor, labels: Tensor) -> None:
+        """See a training batch's features, before its loss."""
+
+    def grow(self, rows: int) -> None:
+        for name, old in list(self.named_parameters()):
+            spare = old.new_zeros(rows - len(old), *old.shape[1:])
+            setattr(self, name, nn.Parameter(torch.cat([old.detach(), spare])))
+
+    def add_class(self, rng: Generator) -> None:
+        width = self.weight.shape[1]
+        row = rng.uniform(-1, 1, width) / np.sqrt(width)
+        self.weight.detach()[self.classes] = upload(row, self.weight.device)
+        self.classes += 1
+
+
+class CosineHead(GrowingHead):
+    """Scores by angle, with no bias. A class's row is zero until a batch first holds the class."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        del self.bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        return cosine_logits(features, self.weight)[:, : self.classes]
+
+    def padded(self, features: Tensor, active: Tensor) -> Tensor:
+        logits = cosine_logits(features, self.weight)
+        return logits.where(active & self.weight.any(1), _SPARE_LOGIT)
+
+    def add_class(self, rng: Generator) -> None:
+        self.classes += 1
+
+    @torch.no_grad()
+    def start_rows(self, features: Tensor, labels: Tensor) -> None:
+        """Set each zero row to the mean unit feature of its class in this batch."""
+        shares = ~self.weight[labels].any(1) / (labels[:, None] == labels).sum(1)
+        self.weight.index_add_(0, labels, shares[:, None] * normalize(features))

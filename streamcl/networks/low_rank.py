@@ -1,0 +1,127 @@
+"""Giving a backbone's linear layers a trainable low-rank update, and fixing all else."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+
+from streamcl.core.devices import upload
+from streamcl.core.draws import seeded
+from streamcl.core.errors import InvalidValueError
+
+#: What timm and transformers call the query and value projections, apart or fused with the keys.
+ATTENTION_NAMES = frozenset(
+    "q v query value q_proj v_proj q_lin v_lin qkv qkv_proj query_key_value".split()
+)
+MAX_RANK = 256
+
+
+class NothingToAdaptError(InvalidValueError):
+    """The backbone has none of the layers that were asked for."""
+
+
+@dataclass(frozen=True)
+class Form:
+    #: "attention", "all", or the ends of layers' names with commas between them.
+    layers: str
+    rank: int
+    scale: float
+    #: Whether a trained value for each rank stands between the two factors.
+    singular_values: bool = False
+
+
+class LowRank(nn.Module):
+    """Its factors are plain linear layers, so the trace prices them and the probe reads them."""
+
+    #: The sum of the updates that were folded into the layer's weight, where any can be.
+    merged: Tensor
+
+    def __init__(self, inputs: int, outputs: int, form: Form) -> None:
+        super().__init__()
+        self.scale = form.scale
+        self.down = nn.Linear(inputs, form.rank, bias=False)
+        self.up = nn.Linear(form.rank, outputs, bias=False)
+        self.values = nn.Parameter(torch.zeros(form.rank)) if form.singular_values else None
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.up(self.down(x) * self._gains())
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """Two matrices whose product is the update."""
+        return self.up.weight * self._gains(), self.down.weight
+
+    @torch.no_grad()
+    def restart(self, rng: Generator) -> None:
+        """A random start, at which the update is zero."""
+        up, down = self.up.weight, self.down.weight
+        if self.values is None:
+            up.zero_()
+            down.copy_(upload(rng.uniform(-1, 1, down.shape) / down.shape[1] ** 0.5, down.device))
+            return
+        self.values.zero_()
+        for vectors in (up.T, down):
+            drawn = rng.standard_normal(vectors.shape)
+            vectors.copy_(upload(drawn / np.linalg.norm(drawn, axis=1, keepdims=True), up.device))
+
+    def _gains(self) -> Tensor | float:
+        return self.scale if self.values is None else self.scale * self.values
+
+
+class AdaptedLinear(nn.Linear):
+    """Keeps the layer's own weight and bias, under their own names."""
+
+    def __init__(self, layer: nn.Linear, form: Form) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias = layer.weight, layer.bias
+        self.adapter = LowRank(layer.in_features, layer.out_features, form)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + self.adapter(x)
+
+
+def adapted(backbone: nn.Module, form: Form) -> nn.Module:
+    """A copy that shares the backbone's tensors, in which only the adapters train."""
+    names = matching_layers(backbone, form.layers)
+    module = frozen_copy(backbone)
+    with seeded(0):  # The recipe draws the real start.
+        for name in names:
+            module.set_submodule(name, AdaptedLinear(linear_layers(module)[name], form))
+    return module.eval()
+
+
+def frozen_copy(backbone: nn.Module) -> nn.Module:
+    shared = {id(tensor): tensor for tensor in (*backbone.parameters(), *backbone.buffers())}
+    return copy.deepcopy(backbone, shared).requires_grad_(False)
+
+
+def matching_layers(backbone: nn.Module, wanted: str) -> list[str]:
+    names = list(linear_layers(backbone))
+    found: set[str] = set()
+    for part in filter(None, map(str.strip, wanted.split(","))):
+        if not (matches := [name for name in names if _matches(name, part)]):
+            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+            hint = f"Set layers to all, or to some of: {kinds}" if names else "It has none"
+            raise NothingToAdaptError(
+                f"layers={part!r} matches no linear layer of the backbone. {hint}"
+            )
+        found.update(matches)
+    return [name for name in names if name in found]
+
+
+def _matches(name: str, part: str) -> bool:
+    if part == "attention":
+        return name.rpartition(".")[2] in ATTENTION_NAMES
+    return part == "all" or f".{name}".endswith(f".{part}")
+
+
+def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+    """Subclasses with a `forward` of their own would lose it."""
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if name and isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward
+    }

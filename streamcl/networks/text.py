@@ -1,0 +1,64 @@
+"""Texts as token ids, and their features from an encoder, an encoder-decoder or a causal model."""
+
+import re
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from streamcl.core.errors import InvalidTypeError, InvalidValueError
+
+PADDING = -1
+#: No tokenizer gets more characters than this for each token that is kept.
+MOST_CHARACTERS_PER_TOKEN = 100
+
+
+class TextReader:
+    def __init__(self, tokenizer_json: str, max_tokens: int) -> None:
+        from tokenizers import Tokenizer
+
+        self.max_tokens = max_tokens
+        self.tokenizer = Tokenizer.from_str(tokenizer_json)
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(max_tokens)
+        self.tokenizer.encode_special_tokens = True  # A "</s>" in the text stays text.
+
+    def read(self, text: object) -> tuple[np.ndarray, bool]:
+        """The ids as max_tokens × 1 × 1, and whether the text's end was cut off."""
+        if not isinstance(text, str):
+            raise InvalidTypeError(
+                f"this learner's backbone takes strings, not {type(text).__name__}"
+            )
+        text = text.strip()
+        start = text[: MOST_CHARACTERS_PER_TOKEN * self.max_tokens]
+        # Half an emoji, as left by a careless cut, is a character that tokenizers refuses.
+        encoding = self.tokenizer.encode(start.encode(errors="replace").decode())
+        if not (text and encoding.ids):
+            raise InvalidValueError("the text is empty")
+        ids = np.full((self.max_tokens, 1, 1), PADDING, np.int32)
+        ids[: len(encoding.ids), 0, 0] = encoding.ids
+        return ids, bool(encoding.overflowing) or len(start) < len(text)
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model.train()
+        model.config.use_cache = False
+        if model.config.is_encoder_decoder:
+            model.decoder = None  # With no prompt, its state is almost the same for every text.
+
+    def block_of(self, weight: str) -> str:
+        """A numbered layer, or else the model's own part, such as its embeddings."""
+        numbered = re.match(r".*?\.\d+(?=\.)", weight)
+        if numbered:
+            return numbered[0]
+        return ".".join(weight.split(".")[: 3 if self.model.config.is_encoder_decoder else 2])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The mean over the real tokens."""
+        config, real = self.model.config, ids != PADDING
+        ids = ids.where(real, getattr(config, "pad_token_id", None) or 0)
+        encoder = self.model.encoder if config.is_encoder_decoder else self.model
+        hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
+        return (hidden.float() * real[..., None]).sum(1) / real.sum(1, keepdim=True)

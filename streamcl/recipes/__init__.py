@@ -1,0 +1,1 @@
+"""The methods, each a short recipe of parts. `catalog` lists them."""

@@ -1,0 +1,68 @@
+"""aL, SAR, and both."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamcl.core.errors import check_choice, check_integer, check_positive
+from streamcl.engine.kit import Parts
+from streamcl.engine.loop import Engine
+from streamcl.recipes.al_sar.freezing import AdaptiveFreezer
+from streamcl.recipes.al_sar.probe import GradientProbe
+from streamcl.recipes.al_sar.retrieval import FREQUENCIES, SimilarityAware
+from streamcl.recipes.recipe import Model, Recipe
+from streamcl.recipes.replay import balanced_er
+from streamcl.recipes.settings import ReplaySettings, setting
+
+#: The report shows the similarity of this many classes, the first to arrive.
+MOST_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class SarSettings(ReplaySettings):
+    frequency: str = setting("stratified", check_choice, "retriever", choices=FREQUENCIES)
+    temperature: float = setting(1.0, check_positive, "retriever")
+    similarity_groups: int = setting(128, check_integer, "retriever", least=0)
+
+
+def sar(model: Model, settings: SarSettings) -> Parts:
+    probe = GradientProbe(model.backbone, model.trace, model.rng)
+    retriever = SimilarityAware(
+        probe.coordinates, settings.similarity_groups, settings.frequency, settings.temperature
+    )
+    return replace(balanced_er(model, settings), retriever=retriever, probe=probe)
+
+
+def al(model: Model, settings: ReplaySettings) -> Parts:
+    return replace(balanced_er(model, settings), freezer=adaptive_freezer(model))
+
+
+def al_sar(model: Model, settings: SarSettings) -> Parts:
+    return replace(sar(model, settings), freezer=adaptive_freezer(model))
+
+
+def adaptive_freezer(model: Model) -> AdaptiveFreezer | None:
+    return AdaptiveFreezer(len(model.trace.blocks)) if model.trace.blocks else None
+
+
+def _fisher(engine: Engine | None) -> dict[str, float] | None:
+    if not (engine and isinstance(freezer := engine.parts.freezer, AdaptiveFreezer)):
+        return None
+    names = (f"{n} {block.name}" for n, block in enumerate(engine.network.trace.blocks, start=1))
+    return dict(zip(names, freezer.fisher().tolist(), strict=True))
+
+
+def _similarity(engine: Engine | None) -> dict[str, Any] | None:
+    """The mean cosine of two classes' gradients."""
+    if not (engine and isinstance(retriever := engine.parts.retriever, SimilarityAware)):
+        return None
+    labels = engine.space.labels.labels
+    means = retriever.means[: min(len(labels), MOST_SHOWN)].double()
+    return {"labels": labels[: len(means)], "matrix": (means @ means.T).round(decimals=5).tolist()}
+
+
+FINDINGS = {"fisher": _fisher, "similarity": _similarity}
+RECIPES = {
+    "al-sar": Recipe(al_sar, SarSettings(), findings=FINDINGS),
+    "al": Recipe(al, ReplaySettings(), findings=FINDINGS),
+    "sar": Recipe(sar, SarSettings(), findings=FINDINGS),
+}

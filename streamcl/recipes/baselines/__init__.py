@@ -1,0 +1,1 @@
+"""Replay baselines, one file for each paper. docs/methods/baselines.md lists departures."""

@@ -1,0 +1,64 @@
+"""GDumb (Prabhu et al., 2020): keep a balanced memory, and train new networks on it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from streamcl.budget.ledger import Bill
+from streamcl.core.errors import check_positive
+from streamcl.core.state import Counters, Part
+from streamcl.engine.kit import Parts, Rig
+from streamcl.engine.schedule import Updates, Work
+from streamcl.memory.admission import Greedy
+from streamcl.recipes.recipe import Model, Recipe, Toy
+from streamcl.recipes.replay import stepped
+from streamcl.recipes.settings import StepSettings, setting
+
+
+class Refits(Updates):
+    """A refit's updates are taken as credit arrives. The last finished refit predicts."""
+
+    def __init__(self, epochs: float, rig: Rig) -> None:
+        super().__init__(rig)
+        self.epochs = epochs
+        self.initial = self.passes.add_shadow("initial")
+        self.finished = self.passes.add_shadow("finished")
+        self.weights.predictor = self.finished.network
+        self.progress = Counters("done", "planned")
+
+    def tables(self) -> dict[str, Part]:
+        return {"refit": self.progress}
+
+    def due(self) -> Work:
+        return Work(self.flops_to_change(), self._update)
+
+    def _update(self) -> Iterator[Bill]:
+        progress = self.progress
+        if not progress.done:
+            progress.planned[...] = math.ceil(
+                self.epochs * self.memory.store.size / self.trace.rows
+            )
+        yield from self.passes.update(
+            (1 + math.cos(math.pi * progress.done / progress.planned)) / 2
+        )
+        progress.done += 1
+        if progress.done == progress.planned:
+            self.finished.copy_from_live()
+            self.initial.copy_to_live()
+            self.passes.optimizer.reset()
+            progress.done[...] = 0
+
+
+@dataclass(frozen=True)
+class RefitSettings(StepSettings):
+    epochs: float = setting(5, check_positive)
+
+
+def gdumb(model: Model, settings: RefitSettings) -> Parts:
+    return replace(stepped(settings), admission=Greedy(), schedule=partial(Refits, settings.epochs))
+
+
+#: It starts afresh so often that it needs a high rate.
+_TOY = Toy({"learning_rate": 0.01})
+RECIPES = {"gdumb": Recipe(gdumb, RefitSettings(), replaceable=("objective", "freezer"), toy=_TOY)}

@@ -1,0 +1,71 @@
+"""Maximally interfered retrieval (Aljundi et al., 2019): replay what the next step would harm."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from torch.nn.functional import cross_entropy
+
+from streamcl.core.errors import check_integer, check_positive
+from streamcl.engine.kit import Parts
+from streamcl.engine.network import Network
+from streamcl.memory.episodic import Batch
+from streamcl.networks.trace import Trace
+from streamcl.recipes.recipe import Model, Recipe, Toy
+from streamcl.recipes.replay import er
+from streamcl.recipes.settings import ReplaySettings, setting
+
+
+@dataclass(frozen=True)
+class TrialStep:
+    """A plain gradient step on the arrivals, taken on copies and then thrown away."""
+
+    candidates: int
+    rate: float
+
+    def pick(
+        self, network: Network, trained: Mapping[str, Tensor], new: Batch, old: Batch, count: int
+    ) -> Batch:
+        """The `count` rows of `old` whose loss rises most."""
+        buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+        # Stand-ins, so that this pass shares no autograd node with a CUDA graph's stream.
+        weights = {name: weight.detach().requires_grad_() for name, weight in trained.items()}
+
+        def losses(weights: Mapping[str, Tensor], batch: Batch) -> Tensor:
+            logits = functional_call(network, {**weights, **buffers}, (batch.fields,))
+            return cross_entropy(logits, batch.targets, reduction="none")
+
+        gradients = torch.autograd.grad(
+            losses(weights, new).mean(), list(weights.values()), materialize_grads=True
+        )
+        with torch.no_grad():
+            stepped = torch._foreach_add(list(weights.values()), gradients, alpha=-self.rate)
+            rise = losses(dict(zip(weights, stepped, strict=True)), old) - losses(weights, old)
+        return old.take(rise.argsort(descending=True, stable=True)[:count])
+
+    def flops(self, trace: Trace, trained: Mapping[str, Tensor], new_rows: int) -> int:
+        return (
+            trace.forward_flops_of(new_rows)
+            + trace.backward_flops_of(new_rows)
+            + 2 * sum(weight.numel() for weight in trained.values())
+            + 2 * trace.forward_flops_of(self.candidates)
+            + (3 * new_rows + 2 * self.candidates) * 2 * trained["head.weight"].numel()
+        )
+
+
+@dataclass(frozen=True)
+class TrialSettings(ReplaySettings):
+    candidates: int = setting(50, check_integer, least=2)
+    trial_rate: float = setting(0.05, check_positive)
+
+
+def mir(model: Model, settings: TrialSettings) -> Parts:
+    parts = er(model, settings)
+    check_integer("candidates", settings.candidates, model.trace.rows - parts.stream_rows)
+    return replace(parts, screening=TrialStep(settings.candidates, settings.trial_rate))
+
+
+_TOY = Toy().changed(candidates=12)
+RECIPES = {"mir": Recipe(mir, TrialSettings(admission="reservoir"), toy=_TOY)}

@@ -1,0 +1,1 @@
+"""Classifiers that are solved from sums of frozen features, without gradients."""

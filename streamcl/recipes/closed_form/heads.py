@@ -1,0 +1,134 @@
+"""Linear heads solved from running sums. The result does not depend on the samples' order.
+
+The sums are float64 tensors on the device. The counts stay on the host, which schedules by them.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from streamcl.core.devices import upload
+from streamcl.core.state import Part
+from streamcl.networks.heads import LOGIT_SCALE
+
+
+class ClosedForm(Part, ABC):
+    class_arrays = ("counts", "sums")
+
+    def __init__(self, width: int) -> None:
+        #: Of the vectors that `lift` gives.
+        self.width = width
+        self.counts = np.zeros(0, np.int64)
+        self.sums = torch.zeros(0, width, dtype=torch.float64)
+
+    def lift(self, features: Tensor) -> Tensor:
+        """What the head sees of the backbone's features."""
+        return features
+
+    def lift_flops(self) -> int:
+        return 0
+
+    def observe(self, lifted: Tensor, label: int) -> None:
+        self.counts[label] += 1
+        self.sums[label] += lifted
+
+    def observe_flops(self) -> int:
+        return self.width
+
+    @abstractmethod
+    def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The weight rows and biases of these classes, which all have a sample."""
+
+    @abstractmethod
+    def solve_flops(self, classes: int) -> int: ...
+
+    def _sums_of(self, classes: np.ndarray) -> Tensor:
+        return self.sums[upload(classes, self.sums.device)]
+
+
+class NearestMean(ClosedForm):
+    """The class whose mean unit feature has the highest cosine."""
+
+    def lift(self, features: Tensor) -> Tensor:
+        return normalize(features)
+
+    def lift_flops(self) -> int:
+        return 3 * self.width
+
+    def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
+        weights = LOGIT_SCALE * normalize(self._sums_of(classes))
+        return weights, weights.new_zeros(len(classes))
+
+    def solve_flops(self, classes: int) -> int:
+        return 4 * classes * self.width
+
+
+class _SecondMoments(ClosedForm):
+    """Shrinkage is a prior worth `shrinkage` × width samples, so it fades as data arrives."""
+
+    arrays: ClassVar[tuple[str, ...]] = ("products",)
+
+    def __init__(self, width: int, shrinkage: float) -> None:
+        super().__init__(width)
+        self.shrinkage = shrinkage
+        self.products = torch.zeros(width, width, dtype=torch.float64)
+
+    def observe_flops(self) -> int:
+        return 2 * self.width**2 + 4 * self.width
+
+    def solve_flops(self, classes: int) -> int:
+        """A Cholesky factor, two triangular solves for each class, and scaling."""
+        return self.width**3 // 3 + (2 * classes + 1) * self.width**2 + 4 * classes * self.width
+
+    def _divide(self, rows: Tensor) -> Tensor:
+        """rows @ inverse(products + prior)."""
+        matrix = self.products.clone()
+        prior = self.shrinkage * matrix.trace() / int(self.counts.sum())
+        matrix.diagonal().add_(prior.where(prior > 0, 1))
+        return torch.cholesky_solve(rows.T, torch.linalg.cholesky_ex(matrix).L).T
+
+
+class LinearDiscriminant(_SecondMoments):
+    """Streaming LDA (Hayes and Kanan, 2020): class means, one pooled covariance, equal priors."""
+
+    def observe(self, lifted: Tensor, label: int) -> None:
+        if count := int(self.counts[label]):  # Welford's update of the scatter within classes
+            offset = lifted - self.sums[label] / count
+            self.products.addr_(offset, offset, alpha=count / (count + 1))
+        super().observe(lifted, label)
+
+    def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
+        means = self._sums_of(classes) / upload(self.counts[classes, None], self.sums.device)
+        weights = self._divide(means) * (self.counts.sum() + self.shrinkage * self.width)
+        return weights, -(weights * means).sum(1) / 2
+
+
+class Ridge(_SecondMoments):
+    """Least squares on one-hot labels, optionally over random ReLU features as in RanPAC."""
+
+    arrays = (*_SecondMoments.arrays, "projection")
+
+    def __init__(self, width: int, shrinkage: float, random_features: int, rng: Generator) -> None:
+        super().__init__(random_features or width, shrinkage)
+        self.projection = torch.tensor(rng.standard_normal((width, random_features), np.float32))
+
+    def lift(self, features: Tensor) -> Tensor:
+        if not self.projection.numel():
+            return features
+        return (features @ self.projection.to(features)).relu_()
+
+    def lift_flops(self) -> int:
+        return 2 * self.projection.numel()
+
+    def observe(self, lifted: Tensor, label: int) -> None:
+        self.products.addr_(lifted, lifted)
+        super().observe(lifted, label)
+
+    def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
+        weights = LOGIT_SCALE * self._divide(self._sums_of(classes))
+        return weights, weights.new_zeros(len(classes))

@@ -1,0 +1,69 @@
+"""LB-CL's settings and recipe."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from streamcl.core.errors import check_choice, check_integer
+from streamcl.engine.kit import Parts
+from streamcl.engine.loop import Engine
+from streamcl.recipes.al_sar.recipes import FINDINGS
+from streamcl.recipes.lora.adapter import sites_of
+from streamcl.recipes.lora.lb_cl.triplets import INJECTIONS, LearnMoreBotherLess
+from streamcl.recipes.lora.recipes import (
+    KeepingSettings,
+    adapter_recipe,
+    adapting,
+    unread_by_replay,
+    with_pairs,
+)
+from streamcl.recipes.lora.schedule import Renewals
+from streamcl.recipes.recipe import Model
+from streamcl.recipes.settings import check_switch, setting
+
+
+@dataclass(frozen=True)
+class TripletSettings(KeepingSettings):
+    injection: str = setting("vectors", check_choice, "adapter", choices=INJECTIONS)
+    projection: bool = setting(True, check_switch, "adapter")
+    seed_samples: int = setting(8, check_integer, least=1)
+
+
+def lb_cl(model: Model, settings: TripletSettings) -> Parts:
+    rules = settings.penalty, settings.injection, settings.projection, settings.seed_samples
+    adapter = LearnMoreBotherLess(sites_of(model), model.rng, int(settings.kept_segments), *rules)
+    parts = adapting(model, settings, adapter)
+    if not adapter.seed_samples:
+        return parts
+    # The seeds come from the window of newest samples, which a replayed batch then needs too.
+    rows = parts.stream_rows or model.one_part_in(2)
+    check_integer(f"with {rows} new samples a batch, seed_samples", adapter.seed_samples, 1, rows)
+    return replace(parts, stream_rows=rows)
+
+
+def _unread(settings: TripletSettings) -> dict[str, str]:
+    seeds = {"seed_samples": "injection is none"} if settings.injection == "none" else {}
+    return unread_by_replay(settings) | seeds
+
+
+def _sensitivity(engine: Engine | None) -> dict[str, float] | None:
+    """A trial on the newest samples that changes nothing. It is for reports, and unbilled."""
+    if not (engine and isinstance(schedule := engine.schedule, Renewals)):
+        return None
+    adapter, rows = schedule.adapter, engine.network.head.weight.detach()
+    if not (isinstance(adapter, LearnMoreBotherLess) and adapter.closed and adapter.seed_samples):
+        return None
+    kept = rows.clone()
+    signals = schedule.try_seeds()
+    rows.copy_(kept)
+    return adapter.sensitivity_by_site(signals)
+
+
+RECIPES = {
+    "lb-cl": adapter_recipe(
+        lb_cl,
+        TripletSettings(penalty=0.1),
+        alter=partial(with_pairs, singular_values=True),
+        unread=_unread,
+        findings=FINDINGS | {"sensitivity": _sensitivity},
+    )
+}

@@ -1,0 +1,133 @@
+"""What every adapter method shares, and the two plain ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import nn
+
+from streamcl.budget.spec import Budget
+from streamcl.core.errors import (
+    InvalidTypeError,
+    check_choice,
+    check_integer,
+    check_number,
+    check_positive,
+)
+from streamcl.engine.kit import Parts
+from streamcl.engine.segments import SEGMENTS
+from streamcl.memory.retrieval import FreshFirst
+from streamcl.networks.heads import CosineHead
+from streamcl.networks.low_rank import MAX_RANK, Form, adapted
+from streamcl.recipes.al_sar.recipes import FINDINGS, SarSettings, adaptive_freezer, sar
+from streamcl.recipes.lora.adapter import Adapter, Incremental, sites_of
+from streamcl.recipes.lora.schedule import Renewals
+from streamcl.recipes.planning import weight_nbytes
+from streamcl.recipes.recipe import AUTO, Model, Recipe, Toy
+from streamcl.recipes.replay import balanced_er, finetune
+from streamcl.recipes.settings import Settings, check_count_or_auto, check_switch, setting
+
+#: The most of the bytes beside the backbone that stored segments may take.
+SEGMENT_SHARE = 0.2
+#: Stored segments where the cap is not a number, and the most where it is.
+USUAL_SEGMENTS, MOST_SEGMENTS = 16, 64
+
+
+def _check_layers(name: str, value: object) -> None:
+    if not (isinstance(value, str) and value.strip(", ")):
+        raise InvalidTypeError(
+            f"{name} must be attention, all, or names with commas: {value!r:.80}"
+        )
+
+
+@dataclass(frozen=True)
+class AdapterSettings(SarSettings):
+    layers: str = setting("attention", _check_layers)
+    rank: int = setting(8, check_integer, least=1, most=MAX_RANK)
+    alpha: float = setting(16.0, check_positive)
+    head_rate: float = setting(3e-3, check_positive)
+    segments: str = setting("length", check_choice, choices=SEGMENTS)
+    segment_samples: int = setting(500, check_integer, least=1)
+    replay: str = setting("none", check_choice, choices=("none", "uniform", "fresh", "sar"))
+    freshness: float = setting(0.5, check_number, "retriever", least=0)
+    freezing: bool = setting(False, check_switch, "freezer")
+
+
+@dataclass(frozen=True)
+class KeepingSettings(AdapterSettings):
+    kept_segments: int | Literal["auto"] = setting(8, check_count_or_auto, "adapter", most=256)
+    penalty: float = setting(0.5, check_number, "adapter", least=0)
+
+
+def adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Parts:
+    """Any adapter, with any replay and freezing."""
+    parts = {"none": finetune, "sar": sar}.get(settings.replay, balanced_er)(model, settings)
+    if settings.replay == "fresh":
+        parts = replace(parts, retriever=FreshFirst(settings.freshness))
+    return replace(
+        parts,
+        schedule=Renewals,
+        head=CosineHead,
+        adapter=adapter,
+        rates=replace(parts.rates, head=settings.head_rate),
+        segments=SEGMENTS[settings.segments](settings.segment_samples),
+        freezer=adaptive_freezer(model) if settings.freezing else None,
+    )
+
+
+def seq_lora(model: Model, settings: AdapterSettings) -> Parts:
+    return adapting(model, settings, Adapter(sites_of(model), model.rng))
+
+
+def inc_lora(model: Model, settings: AdapterSettings) -> Parts:
+    return adapting(model, settings, Incremental(sites_of(model), model.rng))
+
+
+def with_pairs(
+    backbone: nn.Module, settings: AdapterSettings, kind: object, singular_values: bool = False
+) -> nn.Module:
+    scale = settings.alpha / settings.rank
+    return adapted(backbone, Form(settings.layers, settings.rank, scale, singular_values))
+
+
+def unread_by_replay(settings: AdapterSettings) -> dict[str, str]:
+    readers = {"admission": ("uniform", "fresh", "sar"), "freshness": ("fresh",)}
+    readers |= dict.fromkeys(("frequency", "temperature", "similarity_groups"), ("sar",))
+    reason = f"replay is {settings.replay}"
+    return {name: reason for name in readers if settings.replay not in readers[name]}
+
+
+def _fit(settings: Settings, budget: Budget, module: nn.Module) -> Settings:
+    """A stored segment is at most its weights and their mean gradient."""
+    if not (isinstance(settings, KeepingSettings) and settings.kept_segments == AUTO):
+        return settings
+    if not isinstance(budget.memory, int):
+        return replace(settings, kept_segments=USUAL_SEGMENTS)
+    fixed, trained = weight_nbytes(module)
+    kept = int(SEGMENT_SHARE * (budget.memory - fixed) / (2 * trained))
+    return replace(settings, kept_segments=min(max(2, kept), MOST_SEGMENTS))
+
+
+def adapter_recipe(
+    parts: Callable[[Model, Any], Parts], settings: AdapterSettings, **changes: Any
+) -> Recipe:
+    toy = Toy(short_rate=300_000).changed(layers="all", rank=2, segment_samples=30)
+    usual = Recipe(
+        parts,
+        replace(settings, learning_rate=5e-4, weight_average=0.0),
+        "hf:facebook/dinov2-small",
+        Budget(updates_per_sample="1/16"),  # one pass over the stream
+        alter=with_pairs,
+        fit=_fit,
+        unread=unread_by_replay,
+        findings=FINDINGS,
+        replaceable=("retriever", "objective", "freezer", "adapter"),
+        toy=toy.changed(kept_segments=3) if isinstance(settings, KeepingSettings) else toy,
+    )
+    return replace(usual, **changes)
+
+
+RECIPES = {
+    "seq-lora": adapter_recipe(seq_lora, AdapterSettings()),
+    "inc-lora": adapter_recipe(inc_lora, AdapterSettings()),
+}

@@ -1,0 +1,102 @@
+"""Updates on a frozen backbone's adapters, with the work at each boundary between them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from streamcl.budget.ledger import Bill
+from streamcl.core.state import Counters, Part
+from streamcl.engine.kit import Rig
+from streamcl.engine.schedule import Updates, Work
+from streamcl.engine.space import Promise, Space
+from streamcl.networks.low_rank import LowRank
+from streamcl.recipes.lora.adapter import Adapter
+from streamcl.samples.labels import Label
+
+
+class Renewals(Updates):
+    """A boundary is paid for with the update after it. A segment with no update joins the next."""
+
+    def __init__(self, rig: Rig) -> None:
+        super().__init__(rig)
+        assert isinstance(rig.parts.adapter, Adapter)
+        assert rig.parts.segments
+        self.adapter, self.segments = rig.parts.adapter, rig.parts.segments
+        #: The first two are since the last renewal, and the third since a boundary that is unpaid.
+        self.progress = Counters("updates", "ended_samples", "waited")
+        pairs = [layer for layer in self.network.modules() if isinstance(layer, LowRank)]
+        self.nbytes = sum(t.nbytes for pair in pairs for t in pair.state_dict().values())
+
+    def tables(self) -> dict[str, Part]:
+        return {"renewal": self.progress}
+
+    def itemised(self, held: dict[str, int]) -> dict[str, int]:
+        return held | {"weights": held["weights"] - self.nbytes, "adapters": self.nbytes}
+
+    def announce(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
+        samples, progress = int(self.segments.samples), self.progress
+        if boundary := self.segments.opens_with(group, task):
+            progress.ended_samples += samples
+        if progress.waited or (boundary and progress.updates):
+            progress.waited += 1
+
+    def due(self) -> Work | None:
+        lacks_seeds = 0 < self.progress.waited < self.adapter.seed_samples
+        return None if lacks_seeds else Work(self.flops_to_change(), self._update)
+
+    def flops_to_change(self) -> int:
+        renewal_flops = sum(self._renewal_price().values()) if self.progress.waited else 0
+        return super().flops_to_change() + renewal_flops
+
+    def renew(self) -> None:
+        restarts, average = self.adapter.restarts, self.passes.average
+        if restarts and average:  # What predicts is what gets merged.
+            average.copy_to_live()
+        with self.network.draws.seed(int(self.segments.closed)).own(self.parts.draws):
+            self.adapter.renew(int(self.progress.ended_samples), self.rng, self.try_seeds)
+        if restarts:
+            self.passes.optimizer.reset()
+            if average:
+                average.copy_from_live()
+        for counter in self.progress.state_dict().values():
+            counter[...] = 0
+
+    def try_seeds(self) -> list[tuple[Tensor, Tensor]]:
+        seeds = self.memory.latest(self.adapter.seed_samples)
+        passing: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+        def keep(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            passing[layer] = inputs[0].detach(), output
+
+        with ExitStack() as hooks:
+            for site in self.adapter.sites:
+                hooks.enter_context(site.layer.register_forward_hook(keep))
+            features = self.network.features(seeds.fields, training=False)
+        self.network.head.start_rows(features, seeds.targets)
+        logits = self.network.head.padded(features, self.passes.active(seeds.targets))
+        loss = nn.functional.cross_entropy(logits, seeds.targets, reduction="sum")
+        inputs, outputs = zip(*(passing[site.layer] for site in self.adapter.sites), strict=True)
+        gradients = torch.autograd.grad(loss, outputs, materialize_grads=True)
+        by_sample = partial(_by_sample, len(features))
+        return list(zip(map(by_sample, inputs), map(by_sample, gradients), strict=True))
+
+    def _update(self) -> Iterator[Bill]:
+        if self.progress.waited:
+            yield Bill(self._renewal_price())
+            self.renew()
+        yield from self.passes.update()
+        self.progress.updates += 1
+
+    def _renewal_price(self) -> dict[str, int]:
+        price = {"adapters": self.adapter.renewal_flops()}
+        if rows := self.adapter.seed_samples:
+            passes = self.trace.forward_flops_of(rows) + self.trace.backward_flops_of(rows)
+            price["trials"] = passes + 4 * rows * self.network.head.weight.numel()
+        return price
+
+
+def _by_sample(rows: int, tensor: Tensor) -> Tensor:
+    return tensor.reshape(rows, -1, tensor.shape[-1]).float()

@@ -1,0 +1,96 @@
+"""What `auto` means: a network and its settings, from the budget and the input's size alone."""
+
+import math
+from collections.abc import Iterable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from streamcl.budget.spec import Budget
+from streamcl.engine.muon import muon_flops, takes_muon
+from streamcl.networks.builtin import Size, compact
+from streamcl.networks.trace import Trace
+
+WIDTHS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+#: The width for this many FLOPs a sample, and for budgets that are given in updates.
+REFERENCE_WIDTH, REFERENCE_FLOPS = 16, 40e6
+#: The most of the byte cap that the weights and their copies may take from the samples.
+WEIGHT_SHARE = 0.25
+BATCH_SIZES = (16, 32, 64, 128)
+MLP_WIDTHS = (8, 16, 32, 64)
+#: This many samples should pay for an update of an `mlp`.
+MLP_SAMPLES_PER_UPDATE = 8
+FEATURE_BATCH_SIZE = 32
+#: The most that Muon's products may add to the passes of an update.
+MUON_SHARE = 0.1
+#: The most of the byte cap that one batch's images may be.
+BATCH_SHARE = 0.125
+#: Adapters take over from a closed-form head once each sample pays for this many training rows.
+ADAPTER_ROWS_PER_SAMPLE = 1.5
+#: They also need room for this many copies of their weights, and for this many samples.
+ADAPTER_COPIES, ADAPTER_SLOTS = 16, 256
+
+
+def choose_network(budget: Budget, size: Size) -> str:
+    """Cost grows with the square of the width, so more FLOPs go evenly to size and to updates."""
+    ideal = (
+        REFERENCE_WIDTH * ((budget.flops_per_sample or REFERENCE_FLOPS) / REFERENCE_FLOPS) ** 0.25
+    )
+    width = min(WIDTHS, key=lambda width: max(width / ideal, ideal / width))
+    if isinstance(budget.memory, int):
+        copies = 2 if "optimizer" in budget.exempt else 3  # live, averaged and momentum
+        most_nbytes = WEIGHT_SHARE * budget.memory / copies
+        while width > WIDTHS[0] and _nbytes(width, size) > most_nbytes:
+            width = WIDTHS[WIDTHS.index(width) - 1]
+    return f"compact:{width}"
+
+
+def choose_mlp(budget: Budget, inputs: int) -> str:
+    """The widest that the budget trains well and has room for."""
+
+    def fits(width: int) -> bool:
+        matrices = [torch.empty(width, columns, device="meta") for columns in (inputs, width)]
+        weights = sum(matrix.numel() for matrix in matrices)
+        update_flops = 6 * weights * FEATURE_BATCH_SIZE + sum(map(muon_flops, matrices))
+        flops = MLP_SAMPLES_PER_UPDATE * (budget.flops_per_sample or math.inf)
+        cap = budget.memory if isinstance(budget.memory, int) else math.inf
+        return update_flops <= flops and 12 * weights <= WEIGHT_SHARE * cap
+
+    return f"mlp:{max(filter(fits, MLP_WIDTHS), default=MLP_WIDTHS[0])}"
+
+
+def choose_batch_size(budget: Budget, trace: Trace, trained: Iterable[Tensor]) -> int:
+    """The smallest, which gives the most updates, that keeps the optimizer's share low."""
+    step_flops = sum(muon_flops(weight) for weight in trained if takes_muon(weight))
+    row_flops = _row_flops(trace)
+    cap = budget.memory if isinstance(budget.memory, int) else math.inf
+    most_rows = BATCH_SHARE * cap / math.prod(trace.input_shape)
+    for rows, larger in pairwise(BATCH_SIZES):
+        if step_flops <= MUON_SHARE * rows * row_flops or larger > most_rows:
+            return rows
+    return BATCH_SIZES[-1]
+
+
+def pays_for_adapters(budget: Budget, trace: Trace, adapted: nn.Module) -> bool:
+    if isinstance(budget.memory, int):
+        fixed, trained = weight_nbytes(adapted)
+        least = fixed + ADAPTER_COPIES * trained + ADAPTER_SLOTS * math.prod(trace.input_shape)
+        if budget.memory < least:
+            return False
+    return (budget.flops_per_sample or 0) >= ADAPTER_ROWS_PER_SAMPLE * _row_flops(trace)
+
+
+def weight_nbytes(module: nn.Module) -> tuple[int, int]:
+    """Of the fixed weights, and of the trained ones."""
+    trained = sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
+    return sum(weight.nbytes for weight in module.parameters()) - trained, trained
+
+
+def _row_flops(trace: Trace) -> float:
+    return (trace.forward_flops + trace.backward_by_depth[0]) / trace.rows
+
+
+def _nbytes(width: int, size: Size) -> int:
+    with torch.device("meta"):
+        return sum(weight.nbytes for weight in compact(width, size).parameters())

@@ -1,0 +1,13 @@
+"""Every method by name: the built-in ones, and those that users have registered."""
+
+from streamcl.core.plugins import load_entry_points
+from streamcl.recipes.catalog import METHODS, module
+from streamcl.recipes.recipe import Recipe
+
+RECIPES: dict[str, Recipe] = {name: module(home).RECIPES[name] for name, home in METHODS.items()}
+
+
+def methods() -> list[str]:
+    """The names that `create` accepts."""
+    load_entry_points()
+    return list(RECIPES)

@@ -1,0 +1,125 @@
+"""Vectors and feature dicts as users give them, checked and turned into arrays."""
+
+import datetime as dt
+import hashlib
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamcl.core.errors import InvalidTypeError, InvalidValueError
+
+MAX_FEATURES = 65_536
+#: Sums of these, and their differences, stay finite in float32.
+MAX_MAGNITUDE = 1e30
+#: A dict is read as an array of these, and a vector as float32 with NaN where a value is missing.
+ENTRY = np.dtype([("key", np.int64), ("value", np.float32), ("category", np.bool_)])
+Key = str | int | tuple[Any, ...]
+_EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+
+
+def is_features(x: object) -> bool:
+    if isinstance(x, np.ndarray | torch.Tensor):
+        return x.ndim == 1
+    return isinstance(x, Mapping | list | tuple)
+
+
+def read_features(x: Any) -> np.ndarray:
+    if not is_features(x):
+        shape = f" of shape {tuple(x.shape)}" if hasattr(x, "shape") else ""
+        raise InvalidTypeError(
+            f"this learner takes a numeric vector or a dict of features, not {type(x).__name__}"
+            + shape
+        )
+    if len(x) > MAX_FEATURES:
+        raise InvalidValueError(f"a sample has at most {MAX_FEATURES:,} features, not {len(x):,}")
+    return _entries(x) if isinstance(x, Mapping) else _vector(x)
+
+
+def plain_features(x: Mapping[Any, Any]) -> dict[Key, float | str]:
+    """An equal sample of plain keys and values, without the missing ones."""
+    values = ((_key(key), _value(key, value)) for key, value in x.items())
+    return {key: value for key, value in values if value is not None}
+
+
+def _entries(x: Mapping[Any, Any]) -> np.ndarray:
+    """Numbers, then categories, each in the order of their hashes and so not of the dict."""
+    rows = sorted(
+        (True, _hash(ascii((key, value))[:-1]), 1.0)
+        if isinstance(value, str)
+        else (False, _name_hash(key), value)
+        for key, value in plain_features(x).items()
+    )
+    return np.array([(key, value, category) for category, key, value in rows], ENTRY)
+
+
+def _vector(x: Any) -> np.ndarray:
+    if not len(x):
+        raise InvalidValueError("the vector is empty")
+    if isinstance(x, torch.Tensor):
+        x = x.detach().cpu()
+        x = (x.double() if x.is_floating_point() else x).numpy()
+    if isinstance(x, np.ndarray) and x.dtype.kind in "biuf":
+        values = x.astype(np.float64)
+        if (np.abs(values) <= MAX_MAGNITUDE).all():
+            return values.astype(np.float32)
+    cells = [_value(place, value) for place, value in enumerate(x)]
+    if text := next((cell for cell in cells if isinstance(cell, str)), None):
+        raise InvalidTypeError(
+            f"a vector holds numbers, not {text!r:.40}; put categories in a dict"
+        )
+    return np.array(cells, np.float32)
+
+
+def _key(key: object) -> Key:
+    key = key.item() if isinstance(key, np.generic) else key
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int):
+        return int(key)
+    if isinstance(key, tuple):
+        return tuple(map(_key, key))
+    raise InvalidTypeError(
+        f"a feature's name is a string, an integer or a tuple of them: {key!r:.80}"
+    )
+
+
+def _value(key: object, value: Any) -> float | str | None:
+    if isinstance(value, np.datetime64 | np.timedelta64):  # Nanoseconds would come out as an int.
+        value = value.astype(f"{value.dtype.char}8[us]")
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, str):
+        return str.__str__(value) or None
+    if isinstance(value, float | int | Decimal | Real):
+        if value != value or not abs(value) <= MAX_MAGNITUDE:  # type: ignore[operator]
+            raise InvalidValueError(
+                f"feature {key!r:.80} is NaN, infinite or beyond ±{MAX_MAGNITUDE:g}; "
+                "give None for a missing value"
+            )
+        return float(value)
+    if isinstance(value, dt.date):
+        value = value if isinstance(value, dt.datetime) else dt.datetime.combine(value, dt.time())
+        value = value.replace(tzinfo=value.tzinfo or dt.UTC) - _EPOCH
+    if isinstance(value, dt.timedelta):
+        return value.total_seconds()
+    if value is None:
+        return None
+    raise InvalidTypeError(
+        f"feature {key!r:.80} must be a number, a string, a time or None, not "
+        f"{type(value).__name__}"
+    )
+
+
+@lru_cache(4096)
+def _name_hash(key: Key) -> int:
+    return _hash(ascii(key))
+
+
+def _hash(text: str) -> int:
+    """The same in every process, unlike `hash`."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)

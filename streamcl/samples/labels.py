@@ -1,0 +1,49 @@
+"""Labels as users give them, and their class indices."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from streamcl.core.errors import InvalidTypeError
+
+Label = str | int | bool
+TaskIds = tuple[Label | None, ...]
+
+
+def as_label(value: object, role: str = "label") -> Label:
+    """Return `value` as a plain string, integer or bool."""
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, str):
+        return str.__str__(value)  # str() would give an enum member's name
+    raise InvalidTypeError(f"a {role} must be a string, an integer or a bool, not {value!r:.80}")
+
+
+def label_nbytes(label: Label) -> int:
+    if isinstance(label, str):
+        return len(label.encode(errors="surrogatepass"))
+    return max(8, label.bit_length() // 8 + 1)
+
+
+class LabelMap:
+    """Classes in order of first appearance. As in any dict, 1 and True are one key."""
+
+    def __init__(self, labels: Iterable[Label] = ()) -> None:
+        self.labels: list[Label] = []
+        self.indices: dict[Label, int] = {}
+        self.nbytes = 0
+        for label in labels:
+            self.add(label)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def add(self, label: Label) -> None:
+        self.indices[label] = len(self.labels)
+        self.labels.append(label)
+        self.nbytes += label_nbytes(label)

@@ -1,0 +1,53 @@
+"""Texts, held as a column of token ids and then padding."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamcl.core.shape import Shape
+from streamcl.networks.catalog import Backbone
+from streamcl.networks.text import PADDING
+from streamcl.networks.trace import trace_text_backbone
+from streamcl.samples.kind import InputKind
+
+#: Texts are predicted in groups of one length, rounded up to this.
+LENGTH_STEP = 8
+Tokens = TypeVar("Tokens", np.ndarray, Tensor)
+
+
+class Texts(InputKind):
+    name, noun, dtype, fixed_shapes = "texts", "text", torch.int32, False
+    trace = staticmethod(trace_text_backbone)
+
+    @staticmethod
+    def recognises(x: object) -> bool:
+        return isinstance(x, str)
+
+    @staticmethod
+    def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
+        assert backbone.reader
+        return backbone.reader.read(x)
+
+    def describe(self, shape: Shape) -> str:
+        return f"texts of {self.shape.height} tokens"
+
+    def prediction_rows(self) -> int:
+        return self._rows_for(self.shape.height, 2**13, 2**15)
+
+    def prepare(self, batch: Tensor) -> Tensor:
+        return batch.flatten(1).long()
+
+    def reduced(self, values: np.ndarray) -> np.ndarray:
+        return trimmed(values[None], LENGTH_STEP)[0]
+
+    def trimmed(self, batch: Tensor) -> Tensor:
+        return trimmed(batch)
+
+
+def trimmed(batch: Tokens, step: int = 1) -> Tokens:
+    """Padded only to its longest text, rounded up to `step`. It reads the device."""
+    longest = int((batch != PADDING).any(0).sum())
+    # Attention over one token takes other operators than those that were priced.
+    return batch[:, : -(-max(longest, 2) // step) * step]

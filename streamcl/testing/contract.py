@@ -1,0 +1,196 @@
+"""What every method promises, ours and yours, checked on a small network and a short stream."""
+
+import random
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from streamcl.budget.spec import Budget
+from streamcl.core.errors import check_choice
+from streamcl.learner.factory import create, load
+from streamcl.learner.public import Learner
+from streamcl.recipes.registry import RECIPES, methods
+from streamcl.testing.toys import image_of, network_for, samples
+
+CAP = 48 * 1024
+#: Labels and counters are billed, and not held as tensors.
+_UNHELD_NBYTES = 2048
+
+
+def feed(learner: Learner, stream: list[Any]) -> Learner:
+    for x, y in stream:
+        learner.learn_one(x, y)
+    return learner
+
+
+def state_of(learner: Learner) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        learner.save(path := Path(folder, "state"))
+        return path.read_bytes()
+
+
+def tensor_nbytes(root: object) -> int:
+    """The bytes behind every tensor and array that can be reached from `root`."""
+    found, seen, pending = {}, set(), [root]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, type):
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            _require(item.grad_fn is None, "a kept tensor holds an autograd graph; detach it")
+            found[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+            pending.append(item.grad)
+        elif isinstance(item, np.ndarray):
+            found[id(item)] = item.nbytes if item.base is None else 0
+            pending.append(item.base)
+        elif isinstance(item, dict):
+            pending.extend(item.values())
+        elif isinstance(item, list | tuple | set):
+            pending.extend(item)
+        elif isinstance(item, nn.Module) or any(
+            kind.__module__.startswith("streamcl") for kind in type(item).__mro__
+        ):
+            pending.extend(getattr(item, "__dict__", {}).values())
+    return sum(found.values())
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A method, and what it is tried on."""
+
+    method: str
+    changes: Mapping[str, Any]
+    device: str = "cpu"
+
+    @property
+    def short_rate(self) -> int:
+        return RECIPES[self.method].toy.short_rate
+
+    @cached_property
+    def stream(self) -> list[Any]:
+        """More classes than the head's first rows, and more samples than the memory has slots."""
+        return samples(200, classes=20)
+
+    @cached_property
+    def unbroken(self) -> bytes:
+        return state_of(feed(self.make(), self.stream))
+
+    def make(self, budget: Budget | None = None) -> Learner:
+        return create(
+            self.method,
+            backbone=network_for(self.method),
+            budget=budget or Budget(updates_per_sample=0.3, memory=CAP),
+            seed=1,
+            device=self.device,
+            settings={**RECIPES[self.method].toy.settings, **self.changes},
+        )
+
+
+def it_learns(subject: Subject) -> None:
+    learner = feed(subject.make(Budget(updates_per_sample=1)), samples(100) * 3)
+    rng = np.random.default_rng(5)
+    answers = learner.predict_many(image_of(index, rng) for index in range(4))
+    _require(answers == ["c0", "c1", "c2", "c3"], f"it mistakes four plain colours: {answers}")
+
+
+def the_seed_alone_decides(subject: Subject) -> None:
+    def generators() -> object:
+        return torch.get_rng_state().tolist(), str(np.random.get_state()), random.getstate()
+
+    before, state = generators(), state_of(feed(subject.make(), subject.stream))
+    _require(generators() == before, "it draws from a global generator")
+    _require(state == subject.unbroken, "two runs with one seed differ")
+
+
+def resuming_equals_an_unbroken_run(subject: Subject) -> None:
+    learner, start = subject.make(), 0
+    for stop in (0, 1, 137, 190):
+        with tempfile.TemporaryDirectory() as folder:
+            feed(learner, subject.stream[start:stop]).save(path := Path(folder, "saved"))
+            learner, start = (
+                load(path, backbone=network_for(subject.method), device=subject.device),
+                stop,
+            )
+    same = state_of(feed(learner, subject.stream[start:])) == subject.unbroken
+    _require(same, "a resumed run differs; list all state in arrays or class_arrays")
+
+
+def prediction_changes_nothing(subject: Subject) -> None:
+    learner = subject.make()
+    for image, label in subject.stream:
+        usage, probabilities = learner.usage, learner.predict_proba_one(image)
+        _require(learner.usage == usage, "predicting changes the ledger")
+        _require(list(probabilities) == learner.classes, "a label has no probability")
+        _require(
+            abs(sum(probabilities.values()) - bool(usage.samples)) < 1e-9, "they do not sum to 1"
+        )
+        learner.learn_one(image, label)
+        if usage.samples % 10 == 0:
+            learner.predict_many(x for x, _ in subject.stream[:3])
+    _require(state_of(learner) == subject.unbroken, "predicting changes what is learned")
+
+
+def learn_many_equals_a_loop(subject: Subject) -> None:
+    learner = subject.make()
+    for part in (subject.stream[:70], subject.stream[70:]):
+        learner.learn_many(np.stack([x for x, _ in part]), np.array([y for _, y in part]))
+    _require(state_of(learner) == subject.unbroken, "learn_many differs from a loop")
+
+
+def budgets_hold_at_every_sample(subject: Subject) -> None:
+    """Checked from outside: by torch's operator counter, and by the tensors really held."""
+    learner = subject.make(Budget(subject.short_rate, CAP))
+    with FlopCounterMode(display=False) as counter:
+        for count, (image, label) in enumerate(subject.stream, start=1):
+            learner.learn_one(image, label)
+            usage, counted, held = learner.usage, counter.get_total_flops(), tensor_nbytes(learner)
+            _require(counted <= usage.flops, f"{counted} FLOPs ran, and {usage.flops} were billed")
+            _require(
+                usage.flops <= usage.flop_budget == subject.short_rate * count, "it overspends"
+            )
+            billed = usage.nbytes
+            _require(
+                0 <= billed - held < _UNHELD_NBYTES, f"it holds {held} bytes, and bills {billed}"
+            )
+            _require(billed <= usage.peak_nbytes <= CAP, "it passes the cap on bytes")
+    _require(usage.flops > 0.97 * usage.flop_budget, "it leaves its budget unspent")
+    _require(counted > 0.85 * usage.flops, f"{usage.flops} FLOPs were billed, and {counted} ran")
+
+
+CHECKS: list[Callable[[Subject], None]] = [
+    it_learns,
+    the_seed_alone_decides,
+    resuming_equals_an_unbroken_run,
+    prediction_changes_nothing,
+    learn_many_equals_a_loop,
+    budgets_hold_at_every_sample,
+]
+
+
+def check_method(
+    method: str, settings: Mapping[str, Any] | None = None, *, device: str = "cpu"
+) -> None:
+    """Raise an AssertionError that lists each promise which the method breaks on that device."""
+    check_choice("method", method, methods())
+    subject, broken = Subject(method, settings or {}, device), []
+    for check in CHECKS:
+        try:
+            check(subject)
+        except AssertionError as error:
+            broken.append(f"{check.__name__.replace('_', ' ')}: {error}")
+    _require(not broken, "\n  ".join([f"{method} breaks the contract.", *broken]))
+
+
+def _require(condition: bool, problem: str) -> None:
+    """Not `assert`, which `python -O` removes."""
+    if not condition:
+        raise AssertionError(problem)

@@ -1,0 +1,143 @@
+"""Redis Streams against a real server, and Kafka against librdkafka's mock cluster."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import confluent_kafka as kafka
+import pytest
+import redis
+from helpers import events, feed, free_port, needs, small_learner, started, state_of, until
+
+import streamcl
+
+STREAM = events(90)
+MESSAGES = [json.dumps({"x": x, "y": y}) for x, y in STREAM]
+
+
+@contextmanager
+def consuming(folder, source, records):
+    """Runs until that many records are taken. No checkpoint is written before the block ends."""
+    runner = streamcl.Runner(small_learner(), folder, checkpoint_seconds=3600)
+    (thread := threading.Thread(target=runner.run, args=[source])).start()
+    try:
+        until(lambda: runner.status()["records"] >= records)
+        yield runner
+    finally:
+        runner.stop()
+        thread.join()
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    port = free_port()
+    with started("redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", tmp_path):
+        url = f"redis://127.0.0.1:{port}"
+
+        def is_up():
+            with suppress(redis.ConnectionError):
+                return redis.Redis.from_url(url).ping()
+
+        until(is_up)
+        yield url
+
+
+@needs("redis-server")
+def test_redis_entries_are_acknowledged_only_once_durable(redis_url, tmp_path):
+    client, state, crashed = redis.Redis.from_url(redis_url), tmp_path / "a", tmp_path / "b"
+
+    def send(messages):
+        for message in messages:
+            client.xadd("events", {"record": message})
+
+    def source():
+        return streamcl.RedisSource(redis_url, "events")
+
+    def unacknowledged():
+        return client.xpending("events", "streamcl")["pending"]
+
+    send([*MESSAGES[:30], "not JSON"])
+    with consuming(state, source(), 31):
+        assert unacknowledged() == 31
+    assert unacknowledged() == 0
+    assert "not JSON" in (state / "dead-letters.jsonl").read_text()
+
+    # As after a crash: these were delivered, and no checkpoint holds them.
+    send(MESSAGES[30:60])
+    client.xreadgroup("streamcl", "streamcl", {"events": ">"})
+    with consuming(state, source(), 61) as runner:
+        client.client_kill_filter(_type="normal", skipme=True)
+        send(MESSAGES[60:])
+        until(lambda: runner.status()["records"] == 91)
+    expected = state_of(feed(small_learner(), STREAM))
+    assert (state_of(runner.learner), unacknowledged()) == (expected, 0)
+
+    # The checkpoint decides, even if Redis forgets what was acknowledged.
+    shutil.copytree(state, crashed)
+    client.xgroup_destroy("events", "streamcl")
+    send(["{}"])
+    with consuming(crashed, source(), 92) as runner:
+        assert runner.status()["records"] == 92
+    assert state_of(runner.learner) == expected
+
+
+@needs("redis-server")
+def test_a_source_needs_a_state_folder_and_a_stream(redis_url):
+    with pytest.raises(ValueError, match="give state="):
+        streamcl.Runner().run(streamcl.RedisSource(redis_url, "events"))
+    redis.Redis.from_url(redis_url).set("plain", 1)
+    with pytest.raises(ConnectionError, match="WRONGTYPE"):
+        streamcl.RedisSource(redis_url, "plain")
+
+
+@pytest.fixture
+def cluster():
+    producer = kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0})
+    (broker,) = producer.list_topics(timeout=30).brokers.values()
+
+    def send(messages, partitions=1):
+        for number, message in enumerate(messages):
+            producer.produce("events", message, partition=number % partitions)
+        assert producer.flush(30) == 0
+
+    return f"{broker.host}:{broker.port}", send
+
+
+def committed(servers, offsets=()):
+    consumer = kafka.Consumer({"bootstrap.servers": servers, "group.id": "streamcl"})
+    if offsets:
+        consumer.commit(offsets=offsets, asynchronous=False)
+    found = consumer.committed([kafka.TopicPartition("events", n) for n in range(4)], 30)
+    consumer.close()
+    return [max(0, partition.offset) for partition in found]
+
+
+def test_kafka_offsets_are_committed_only_once_durable(cluster, tmp_path):
+    servers, send = cluster
+    send([*MESSAGES[:30], None])
+    with consuming(tmp_path, streamcl.KafkaSource(servers, "events"), 31):
+        assert committed(servers) == [0, 0, 0, 0]
+    assert committed(servers) == [31, 0, 0, 0]
+
+    # As after a crash between the checkpoint and its commit.
+    committed(servers, [kafka.TopicPartition("events", 0, 5)])
+    send(MESSAGES[30:])
+    with consuming(tmp_path, streamcl.KafkaSource(servers, "events"), 91) as runner:
+        assert runner.status()["records"] == 91
+    assert state_of(runner.learner) == state_of(feed(small_learner(), STREAM))
+
+
+def test_the_kafka_example_reads_every_partition_and_stops_on_sigterm(cluster, tmp_path):
+    servers, send = cluster
+    send(MESSAGES, partitions=3)
+    example = Path(__file__).parents[2] / "examples" / "kafka_job.py"
+    command = sys.executable, example, servers, "events"
+    with started(*command, cwd=tmp_path, stdout=subprocess.PIPE) as job:
+        until(lambda: job.poll() is not None or committed(servers) == [30, 30, 30, 0])
+        job.terminate()
+        assert "90 samples learned" in job.communicate(timeout=60)[0]
+        assert job.returncode == 0

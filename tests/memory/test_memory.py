@@ -1,0 +1,74 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import empty_store
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamcl.memory.admission import ADMISSIONS, Balanced, BalancedReservoir, Reservoir
+from streamcl.samples.kind import INPUTS
+
+label_lists = st.lists(st.integers(0, 4), min_size=1, max_size=120)
+
+
+def filled(admission, capacity, labels, seed=0):
+    """Each stored image holds its label and its place in the stream."""
+    store, rng = empty_store(capacity, 5, admission), np.random.default_rng(seed)
+    for place, label in enumerate(labels):
+        admission.offer(store, {INPUTS: np.array([[[label], [place]]], np.uint8)}, label, rng)
+    return store
+
+
+def places(store):
+    return store.fields[INPUTS][: store.size, 0, 1, 0].tolist()
+
+
+@pytest.mark.parametrize("kind", ADMISSIONS.values())
+@given(label_lists, st.integers(2, 30))
+def test_images_labels_and_sizes_stay_aligned_through_a_shrink(kind, labels, capacity):
+    admission = kind()
+    store = filled(admission, capacity, labels)
+    assert store.size == min(capacity, len(labels))
+    assert store.class_sizes.tolist() == np.bincount(store.labels, minlength=5).tolist()
+    count = (store.size + 1) // 2
+    store.reallocate(
+        count, store.shape, admission.survivors(store, count, np.random.default_rng(0))
+    )
+    assert store.fields[INPUTS].untyped_storage().nbytes() == 2 * count
+    assert len(set(places(store))) == count == store.class_sizes.sum()
+    assert store.labels.tolist() == [labels[place] for place in places(store)]
+
+
+@given(label_lists, st.integers(1, 30))
+def test_balanced_admission_stores_the_arrival_and_evicts_from_a_largest_class(labels, capacity):
+    before, after = filled(Balanced(), capacity, labels[:-1]), filled(Balanced(), capacity, labels)
+    assert len(labels) - 1 in places(after)
+    for evicted in set(places(before)) - set(places(after)):
+        assert before.class_sizes[labels[evicted]] == before.class_sizes.max()
+
+
+@given(label_lists, st.data())
+def test_a_balanced_shrink_equals_evicting_the_largest_class_one_by_one(labels, data):
+    store = filled(Balanced(), 120, labels)
+    count = data.draw(st.integers(1, store.size))
+    expected = store.class_sizes.copy()
+    while expected.sum() > count:
+        expected[expected.argmax()] -= 1
+    kept = Balanced().survivors(store, count, np.random.default_rng(0))
+    assert sorted(np.bincount(store.labels[kept], minlength=5)) == sorted(expected)
+
+
+def test_a_reservoir_keeps_every_sample_equally_often():
+    kept = Counter(
+        p for seed in range(1000) for p in places(filled(Reservoir(), 3, [0] * 12, seed))
+    )
+    assert [kept[place] / 1000 for place in range(12)] == pytest.approx([1 / 4] * 12, abs=0.045)
+
+
+def test_a_balanced_reservoir_keeps_both_periods_of_a_returning_class():
+    labels = [0] * 30 + [1] * 40 + [0] * 60
+    stores = [filled(BalancedReservoir(), 21, labels, seed) for seed in range(200)]
+    assert {tuple(sorted(store.class_sizes[:2])) for store in stores} == {(10, 11)}
+    first_class = [place for store in stores for place in places(store) if labels[place] == 0]
+    assert np.mean(np.array(first_class) < 30) == pytest.approx(1 / 3, abs=0.035)

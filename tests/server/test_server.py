@@ -1,0 +1,266 @@
+"""`streamcl serve`."""
+
+import base64
+import gc
+import json
+import re
+import shutil
+import subprocess
+import sys
+import weakref
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from fastapi.testclient import TestClient
+from helpers import encoded, events, feed, needs, samples, small_learner, started, state_of, until
+
+import streamcl
+from streamcl.command.cli import main
+from streamcl.server import bodies, journal
+from streamcl.server.app import make_app
+from streamcl.server.serve import opened
+
+STREAM = events(90)
+RECORDS = [{"x": x, "y": y, "id": number} for number, (x, y) in enumerate(STREAM)]
+SMALL = {"flops_per_sample": "100k", "memory": "256KiB"}
+
+
+@contextmanager
+def serving(state, options=SMALL, token=None, max_classes=1000, **running):
+    with (
+        opened(state, options, "cpu", max_classes, running) as (runner, intake),
+        TestClient(make_app(runner, intake, token)) as client,
+    ):
+        client.runner, client.journal = runner, intake.journal
+        yield client
+
+
+def learned(client):
+    client.runner.flush()
+    return client.get("/status").json()["samples"]
+
+
+def unbroken(stream):
+    return feed(small_learner(), stream)
+
+
+def test_it_learns_and_answers_as_a_bare_learner_does(tmp_path):
+    with serving(tmp_path) as client:
+        empty = client.post("/predict", json={"x": "any kind"}).json()
+        assert empty == {"label": None, "probabilities": {}}
+        assert client.post("/learn", json=RECORDS[0]).json() == {"accepted": 1, "duplicates": 0}
+        retried = client.post("/learn", json=RECORDS + RECORDS[-1:]).json()
+        assert (retried, learned(client)) == ({"accepted": 89, "duplicates": 2}, 90)
+        bare, x = unbroken(STREAM), STREAM[0][0]
+        expected = {"label": bare.predict_one(x), "probabilities": bare.predict_proba_one(x)}
+        assert client.post("/predict", json={"x": x}).json() == expected
+        assert client.post("/predict", json=[{"x": x}]).json() == [expected]
+        assert 'streamcl_samples_total{learner="default"} 90' in client.get("/metrics").text
+        routes = {"/learn", "/predict", "/status", "/metrics", "/healthz"}
+        assert set(client.get("/openapi.json").json()["paths"]) == routes
+
+
+def test_labels_come_late_early_or_twice(tmp_path):
+    with serving(tmp_path) as client:
+        for route, record in [
+            ("/learn", {"y": 0, "id": "early"}),
+            ("/predict", {"x": [1, 2], "id": "late"}),
+            ("/learn", {"x": [3, 4], "id": "early"}),
+            ("/predict", {"x": [5, 6], "id": "whole"}),
+            ("/learn", {"x": [5, 6], "y": 0, "id": "whole"}),
+        ]:
+            for _ in range(2):
+                assert client.post(route, json=record).is_success
+    with serving(tmp_path, {}) as client:
+        for _ in range(2):
+            assert client.post("/learn", json={"y": True, "id": "late"}).is_success
+        assert (learned(client), client.get("/status").json()["pending"]) == (3, 0)
+        assert list(client.post("/predict", json={"x": [0, 0]}).json()["probabilities"]) == [
+            *("0", "true")
+        ]
+
+
+def test_an_image_is_the_same_in_every_form(tmp_path):
+    stream = [(x, int(y[1])) for x, y in samples(7, classes=1)]
+    files = [encoded(x) for x, _ in stream]
+    text = [base64.b64encode(file).decode() for file in files]
+    with serving(tmp_path) as client:
+        for request in [
+            {"json": {"x": stream[0][0].tolist(), "y": 0}},
+            {"json": {"image": text[1], "y": 0}},
+            {"json": {"x": f"data:image/png;base64,{text[2]}", "y": 0}},
+            {"content": files[3], "params": {"y": "0"}, "headers": {"content-type": "image/png"}},
+            {"files": {"x": files[4]}, "data": {"y": "0"}},
+            {"files": [("x", files[5]), ("x", files[6])], "data": {"y": ["0", "0"]}},
+        ]:
+            assert client.post("/learn", **request).is_success
+        assert client.post("/predict", files={"x": files[0]}).json()["label"] == 0
+    assert state_of(client.runner.learner) == state_of(unbroken(stream))
+
+
+def test_a_photograph_gets_a_network_of_a_usual_size(tmp_path):
+    photo = encoded(np.zeros((1200, 1600, 3), np.uint8), "JPEG")
+    with serving(tmp_path, {}) as client:
+        for _ in range(2):
+            assert client.post("/learn", files={"x": photo}, data={"y": "cat"}).is_success
+        assert learned(client) == 2
+        assert len(list(client.journal.replay({}))[1].packed()) < 224 * 224 * 3 + 100
+
+
+def test_a_refused_request_names_its_cause_and_leaves_no_trace(tmp_path):
+    good = RECORDS[1]
+    huge = base64.b64encode(encoded(np.zeros((4100, 4100), np.uint8))).decode()
+    refusals = [
+        (422, "not JSON", b"{"),
+        (422, "not JSON", b"[" * 100_000),
+        (422, "a record is an object", [good, 5]),
+        (422, "record 1: the record has no y", [good, {"x": {"a": 1}}]),
+        (422, "unknown field 'label'", {"x": {}, "label": 1, "id": 1}),
+        (422, "a label must be", {"x": {}, "y": 0.5}),
+        (422, "at most 256 bytes", {"x": {}, "y": "a" * 300}),
+        (422, "NaN", {"x": {"a": float("nan")}, "y": "low"}),
+        (422, "not vectors", [good, {"x": [1], "y": "new"}]),
+        (422, "a nested x is an image", {"x": [[0.5, 1]], "y": "low"}),
+        (422, "none of: PNG", {"image": "AAAA", "y": "low"}),
+        (422, "confused", [{"x": {}, "y": 1}, {"x": {}, "y": "1"}]),
+        (422, "too small for 9", [{"x": {}, "y": f"{n:250}"} for n in range(900)]),
+        (413, "950 classes", [{"x": {}, "y": n} for n in range(1000)]),
+        (413, "1,000 records", [good] * 1001),
+        (413, "65,536 features", {"x": [0] * 70_000, "y": "low"}),
+        (413, "pixels", {"image": huge, "y": "low"}),
+        (413, "16 MiB", b" " * (bodies.MAX_BODY_NBYTES + 1)),
+    ]
+    with serving(tmp_path, max_classes=950) as client:
+        client.post("/learn", json=RECORDS[0])
+        for status, cause, body in refusals:
+            content = body if isinstance(body, bytes) else json.dumps(body)
+            answer = client.post("/learn", content=content)
+            assert (answer.status_code, cause in answer.json()["detail"]) == (status, True), cause
+        unannounced = iter([b" " * 2**20] * 17)
+        assert client.post("/learn", content=unannounced).status_code == 413
+        assert client.post("/predict", json={"x": [1]}).status_code == 422
+        assert client.post("/learn", json=RECORDS).json()["accepted"] == 89
+    assert state_of(client.runner.learner) == state_of(unbroken(STREAM))
+
+
+def test_a_full_queue_gives_429(tmp_path):
+    with serving(tmp_path, queue_size=4) as client:
+        client.post("/learn", json=RECORDS[:20])
+        client.runner.flush()
+        with client.runner._writer.turn:
+            answers = [client.post("/learn", json=record) for record in RECORDS[20:26]]
+        assert [answer.status_code for answer in answers] == [200] * 4 + [429] * 2
+        assert answers[-1].headers["Retry-After"] == "1"
+        assert learned(client) == 24
+        assert client.post("/learn", json=RECORDS[24]).is_success
+
+
+def test_a_refused_request_is_freed_without_the_cycle_collector(tmp_path, monkeypatch, request):
+    held = []
+
+    def refuse(intake, records):
+        held.append(weakref.ref(records[0].x))
+        raise ValueError("refused")
+
+    monkeypatch.setattr("streamcl.server.intake.Intake.accept", refuse)
+    with serving(tmp_path) as client:
+        request.addfinalizer(gc.enable)
+        gc.disable()
+        for _ in range(3):
+            assert client.post("/learn", json={"x": [1, 2], "y": "a"}).status_code == 422
+        assert held[0]() is None
+
+
+def test_a_full_disk_is_no_acknowledgement(tmp_path):
+    with serving(tmp_path) as client:
+        client.journal._db.execute("PRAGMA max_page_count = 1")
+        answer = client.post("/learn", json=RECORDS)
+        assert (answer.status_code, "disk is full" in answer.text) == (507, True)
+        assert (learned(client), client.runner.learner.plan) == (0, streamcl.create().plan)
+        client.journal._db.execute("PRAGMA max_page_count = 100000")
+        assert client.post("/learn", json=RECORDS).json()["accepted"] == learned(client) == 90
+
+
+def test_a_checkpoint_trims_the_journal_and_old_ids(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "REMEMBERED_RECORDS", 10)
+    with serving(tmp_path, checkpoint_seconds=0.05) as client:
+        client.post("/learn", json=RECORDS)
+        until(lambda: client.journal.fact("trimmed") == 90)
+        counts = "SELECT (SELECT count(*) FROM records), count(*) FROM ids"
+        assert client.journal._db.execute(counts).fetchone() == (0, 20)
+    with (
+        pytest.raises(ValueError, match="has --memory 256KiB"),
+        serving(tmp_path, {"memory": "1MB"}),
+    ):
+        pass
+    (tmp_path / "checkpoint.safetensors").unlink()
+    with pytest.raises(streamcl.CheckpointError, match="from record 90"), serving(tmp_path):
+        pass
+
+
+def test_a_token_guards_all_but_health(tmp_path):
+    with serving(tmp_path, token="sesame") as client:
+        for headers in ({}, {"Authorization": "Bearer wrong"}):
+            for route in ("/learn", "/predict"):
+                assert client.post(route, json=RECORDS[0], headers=headers).status_code == 401
+            for route in ("/status", "/metrics"):
+                assert client.get(route, headers=headers).status_code == 401
+        assert client.get("/healthz").is_success
+        assert client.get("/status", headers={"Authorization": "Bearer sesame"}).is_success
+    with serving(tmp_path) as client:
+        foreign = {"Origin": "https://example.org"}
+        assert client.post("/learn", json=RECORDS[0], headers=foreign).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--host 0.0.0.0", "needs a bearer token"), ("--method al-sra", "Did you mean 'al-sar'")],
+)
+def test_it_refuses_to_start(options, cause, tmp_path):
+    outcome = CliRunner().invoke(main, f"serve --state {tmp_path} --port 0 {options}")
+    assert (outcome.exit_code, cause in outcome.output) == (1, True)
+
+
+def test_a_version_1_folder_opens_whole(tmp_path):
+    """Its checkpoint has 30 samples and one that waits, and its journal 30 more."""
+    shutil.copytree(
+        Path(__file__).parents[1] / "fixtures" / "state-v1", tmp_path, dirs_exist_ok=True
+    )
+    with serving(tmp_path, {}) as client:
+        assert learned(client) == 60
+        answer = client.post("/learn", json=[*RECORDS[:60], {"y": "late", "id": "waiting"}]).json()
+        assert (answer["accepted"], learned(client)) == (1, 61)
+        assert client.runner.learner.classes[-1] == "late"
+
+
+@contextmanager
+def real_server(state, options=""):
+    command = f"-m streamcl serve --port 0 --device cpu {options}".split()
+    with started(sys.executable, *command, "--state", state, stderr=subprocess.PIPE) as process:
+        url = next(filter(None, (re.search(r"http://[\d.:]+", line) for line in process.stderr)))
+        with httpx.Client(base_url=url[0], timeout=60) as client:
+            yield process, client
+
+
+@needs("curl")
+def test_kill_9_loses_nothing_and_repeats_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    with real_server(tmp_path, "--flops-per-sample 100k --memory 256KiB") as (_, client):
+        assert client.post("/learn", json=RECORDS[:60]).is_success
+        with pytest.raises(OSError, match="another runner or server"), serving(tmp_path):
+            pass
+    with real_server(tmp_path) as (process, client):
+        assert client.get("/status").json()["samples"] == 60
+        assert client.post("/learn", json=RECORDS[50:]).json()["duplicates"] == 10
+        until(lambda: client.get("/status").json()["samples"] == 90)
+        answer = client.post("/predict", json={"x": STREAM[0][0]}).json()
+        assert answer["probabilities"] == unbroken(STREAM).predict_proba_one(STREAM[0][0])
+        example = Path(__file__).parents[2] / "examples" / "curl.sh"
+        subprocess.run(["sh", example, str(client.base_url)], check=True)
+        process.terminate()
+        assert process.wait(60) == 0
+    assert streamcl.load(tmp_path / "checkpoint.safetensors").usage.samples == 93
