@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+# PyTorch's own builds for CPUs. The usual ones for Linux bring 4 GB of CUDA libraries.
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint gpu install
+.PHONY: demo test lint docs gpu install
 
-demo: install
-	$(BIN)/streamcl run --out runs/demo --overwrite
+demo: .venv/demo
+	@$(BIN)/streamcl run --out runs/demo --overwrite
 
 test: install
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+	$(PYTEST) tests/second_device
+
+docs: install
+	$(BIN)/python docs/reference/generate.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -27,4 +34,13 @@ install: .venv/installed
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
-	touch $@
+	touch $@ .venv/demo
+
+.venv/demo: setup.cfg pyproject.toml
+	@echo "Installing streamcl and what it needs into .venv, without the development tools."
+	@$(PYTHON) -m venv .venv
+	@command -v nvidia-smi >/dev/null \
+		|| $(BIN)/pip install -q --retries 0 --index-url $(TORCH_CPU_INDEX) --no-deps torch torchvision 2>/dev/null \
+		|| echo "PyTorch's small build for CPUs is out of reach, so the usual one is installed."
+	@$(BIN)/pip install -q --editable .
+	@touch $@

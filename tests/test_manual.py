@@ -1,6 +1,8 @@
 """The manual's Python runs, its commands and study files parse, and its links lead somewhere."""
 
+import inspect
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -14,10 +16,10 @@ from helpers import feed, from_hub, samples
 
 import streamcl
 from streamcl.command.cli import main
-from streamcl.sweep.study import read_study
+from streamcl.experiment.sweep.study import read_study
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md")))}
 DINOV2 = "facebook/dinov2-small"
 DOWNLOADS = {"adapters": DINOV2, "artihippo": DINOV2, "text": "distilbert/distilbert-base-uncased"}
 
@@ -41,17 +43,33 @@ def taken_for_granted(page):
     return names
 
 
+@pytest.mark.filterwarnings("error:.* has no effect on")
 @pytest.mark.usefixtures("own_methods")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_a_pages_python_runs(page, tmp_path, monkeypatch):
+def test_a_pages_python_gives_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page in DOWNLOADS:
         from_hub(DOWNLOADS[page])
     names = taken_for_granted(page)
-    for code in blocks(page, "python"):
-        exec(code, names)
-    if page == "adapters":
-        assert names["logits"].shape == (1, len(names["learner"].classes))
+    code = "".join(blocks(page, "python"))
+    checked, claims = re.subn(r"^(\S.*)  # gives (.*)", r"assert (\1) == \2", code, flags=re.M)
+    assert claims, "a page's code must state a result, as in `1 + 1  # gives 2`"
+    exec(checked, names)
+
+
+def test_the_api_reference_is_what_the_docstrings_give():
+    generated = runpy.run_path(str(ROOT / "docs/reference/generate.py"))["page"]()
+    assert PAGES["api"].read_text("utf-8") == generated, "run make docs"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/[\w-]+/([\w-]+)\.md\)", PAGES["README"].read_text("utf-8")))
+    assert listed == PAGES.keys() - {"README"}
+
+
+def test_the_river_classifier_takes_the_arguments_of_create():
+    river, plain = map(inspect.signature, (streamcl.RiverClassifier, streamcl.create))
+    assert river.parameters.keys() == plain.parameters.keys()
 
 
 def test_the_commands_have_only_real_options():
