@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from streamcl.budget.ledger import Usage
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import BudgetError, CheckpointError
+from streamcl.core.prompt import Prompt
 
 if TYPE_CHECKING:
     from streamcl.experiment.evaluating import evaluate
@@ -30,6 +31,7 @@ __all__ = [
     "CheckpointError",
     "KafkaSource",
     "Learner",
+    "Prompt",
     "RedisSource",
     "RiverClassifier",
     "Runner",

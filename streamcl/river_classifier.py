@@ -19,8 +19,8 @@ from streamcl.learner.public import Learner
 class RiverClassifier(base.Classifier):
     """A River classifier over feature dicts, which learns within a budget.
 
-    The arguments are those of `streamcl.create`. `x` may also be an image, a text or a vector, or
-    a dict whose only value is an image.
+    The arguments are those of `streamcl.create`, without `target`. `x` may also be an image, a
+    text or a vector, or a dict whose only value is an image.
     """
 
     def __init__(

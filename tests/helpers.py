@@ -22,10 +22,11 @@ from streamcl.learner.public import session_of
 from streamcl.memory.codecs import Raw
 from streamcl.memory.store import Store
 from streamcl.samples.kind import INPUTS
-from streamcl.testing.contract import feed, state_of  # noqa: F401
+from streamcl.testing.subjects import feed, state_of  # noqa: F401
 from streamcl.testing.toys import image_of, network_for, samples, tiny_network, tiny_vit  # noqa: F401
 
 CLOSED_FORM = ("ncm", "slda", "ridge")
+WRITERS = ("default", "al-sar", "seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
 ADAPTERS = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
 _ADAPTING = {"layers": "all", "rank": 2, "segment_samples": 30, "learning_rate": 0.003}
 #: So that a few hundred samples cross boundaries, and use every kind of state.

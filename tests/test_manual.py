@@ -21,7 +21,12 @@ from streamcl.experiment.sweep.study import read_study
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md")))}
 DINOV2 = "facebook/dinov2-small"
-DOWNLOADS = {"adapters": DINOV2, "artihippo": DINOV2, "text": "distilbert/distilbert-base-uncased"}
+DOWNLOADS = {
+    "adapters": DINOV2,
+    "artihippo": DINOV2,
+    "text": "distilbert/distilbert-base-uncased",
+    "writing": "google/flan-t5-small",
+}
 
 
 def blocks(page, language):
@@ -69,7 +74,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_river_classifier_takes_the_arguments_of_create():
     river, plain = map(inspect.signature, (streamcl.RiverClassifier, streamcl.create))
-    assert river.parameters.keys() == plain.parameters.keys()
+    assert river.parameters.keys() == plain.parameters.keys() - {"target"}
 
 
 def test_the_commands_have_only_real_options():

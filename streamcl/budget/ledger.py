@@ -79,10 +79,24 @@ class Ledger:
             return self.budget.updates_per_sample * full_update_flops
         return Fraction(self.budget.flops_per_sample or 0)
 
-    def count_sample(self, full_update_flops: int, earns: bool = True) -> None:
+    def count_sample(self, full_update_flops: int, earns: bool = True, advanced: int = 0) -> None:
+        """An advance is part of an allowance in FLOPs, and comes on top of one in updates."""
         self.samples += 1
         if earns:
             self.allowance += self.rate(full_update_flops)
+            if advanced and self.budget.flops_per_sample:
+                self.allowance -= advanced
+
+    def advance(self, flops: int) -> None:
+        """Part of an arriving sample's allowance, for work that cannot wait."""
+        self.allowance += flops
+
+    def require_rate(self, flops: int, purpose: str) -> None:
+        if flops > (self.budget.flops_per_sample or flops):
+            raise BudgetError(
+                f"{purpose} take {flops:,} FLOPs, and flops_per_sample is "
+                f"{self.budget.flops_per_sample:,}; raise it, or lower image_size"
+            )
 
     def pay(self, bill: Bill) -> None:
         if not self.covers(sum(bill.price.values())):

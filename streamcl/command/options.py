@@ -9,7 +9,7 @@ from click.core import ParameterSource
 
 from streamcl.budget.spec import preset_names
 from streamcl.core.plugins import load_plugin
-from streamcl.experiment.config import RunConfig
+from streamcl.experiment.config import TARGETS, RunConfig
 from streamcl.recipes.catalog import METHODS
 
 DEFAULTS = RunConfig()
@@ -59,6 +59,12 @@ _OPTIONS = [
         default=DEFAULTS.method,
         metavar="NAME",
         help=f"{', '.join(METHODS)}; or a plugin's.",
+    ),
+    click.option(
+        "--target",
+        type=click.Choice(TARGETS, case_sensitive=False),
+        default=DEFAULTS.target,
+        help="With text, a language model learns to write answers to prompts.",
     ),
     click.option(
         "--backbone",

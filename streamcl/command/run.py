@@ -57,7 +57,8 @@ def run_command(
     )
     if columns := run.splits.train.columns:
         inputs = textwrap.shorten(", ".join(columns[:-1]), 300)
-        console.print(f"The label is {columns[-1]}, and the {run.kind} are from: {inputs}")
+        role = "answer" if config.target == "text" else "label"
+        console.print(f"The {role} is {columns[-1]}, and the {run.kind} are from: {inputs}")
     out.mkdir(parents=True, exist_ok=True)
 
     _drive(run, out, console, tensorboard)
@@ -137,7 +138,8 @@ def _drive(run: Run, out: Path, console: Console, tensorboard: bool) -> None:
             doing = "evaluating" if run.evaluates_next else "learning  "
             bar.update(task, completed=run.position, description=doing)
             if evaluated:
-                score = f"accuracy {run.evaluator.record.curve[-1]['accuracy']:.1%}"
+                name = "ROUGE-L" if run.config.target == "text" else "accuracy"
+                score = f"{name} {run.evaluator.record.curve[-1]['accuracy']:.1%}"
                 bar.update(task, score=score)
                 if not console.is_terminal:  # A log file shows no moving bar.
                     console.print(f"{run.position:,}/{run.length:,}: {score}")

@@ -32,8 +32,13 @@ def describe_freezing(steps_by_depth: Mapping[str, int]) -> str:
 def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
     if result["oracle_task_ids"]:
         yield "Oracle", "the learner was given task ids while learning"
+    if writes := result["score"] != "accuracy":
+        untouched, exact = _percent(result["untouched"]), _percent(result["exact_match"])
+        yield "Score", f"ROUGE-L; the untouched model scores {untouched}"
     yield "A_AUC", _percent(result["a_auc"])
     yield "A_last", _percent(result["a_last"])
+    if writes:
+        yield "Exact match", exact
     if prequential := result["prequential"]:
         baseline = _percent(prequential["last_label_accuracy"])
         yield "Prequential", f"{_percent(prequential['accuracy'])} (last label: {baseline})"
@@ -47,6 +52,10 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
             yield "Routed right", _mean_and_each(section["routing_accuracy"])
         keys = ("forgetting", "backward_transfer", "forward_transfer")
         names = {key: key.replace("_", " ") for key in keys}
+    elif writes:
+        rows = result["per_class_accuracy"]
+        yield "Tasks", ", ".join(f"{row['label']} {_percent(row['accuracy'])}" for row in rows)
+        return
     else:
         section, names = result["knowledge"], {"klr": "KLR", "kgr": "KGR"}
     figures = ", ".join(f"{name} {_percent(section[key])}" for key, name in names.items())
@@ -67,7 +76,9 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
         left_out = "{train:,} training and {test:,} test images were left out".format(**unreadable)
         yield "Unreadable", f"{left_out}. The first: {unreadable['causes'][0]}"
     if cut := result["cut_texts"]:
-        yield "Cut", f"{cut:,} texts were longer than {result['learner']['input_size'][0]} tokens"
+        limit = f"{result['learner']['input_size'][0]} tokens"
+        limit = limit if result["score"] == "accuracy" else "max_tokens or answer_tokens"
+        yield "Cut", f"{cut:,} texts were longer than {limit}"
     yield "Compute", f"{format_flops(result['flops'])} of {format_flops(result['flop_budget'])}"
     yield "", _items(result["flops_by_item"], format_flops)
     yield "", f"not billed: predictions {format_flops(result['prediction_flops'])}"

@@ -76,6 +76,18 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return precision == "bf16" or (precision == "auto" and has_native_bf16(device))
 
 
+def move(module: nn.Module, device: torch.device) -> None:
+    """On most devices `to` makes new parameters, and so would part those that are tied."""
+    first: dict[int, str] = {}
+    weights = module.named_parameters(remove_duplicate=False)
+    twins = {name: first.setdefault(id(weight), name) for name, weight in list(weights)}
+    module.to(device)
+    for name, twin in twins.items():
+        if name != twin:
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, module.get_parameter(twin))
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Never waits for the device. On a CPU the tensor shares the array's memory."""
     tensor = torch.from_numpy(array)

@@ -31,6 +31,8 @@ class Choice:
     #: With commas between them.
     inputs: str | None = None
     time: str | None = None
+    #: Whether the rows are prompts with written answers.
+    writes: bool = False
 
 
 def tidy(name: str) -> str:
@@ -41,8 +43,10 @@ def columns_named(columns: Sequence[str], *names: str) -> list[str]:
     return [column for column in columns if tidy(column) in names]
 
 
-def label_columns(columns: Sequence[str], asked: str | None) -> list[str]:
-    lots = [(tidy(asked),)] if asked else LABEL_NAMES
+def label_columns(
+    columns: Sequence[str], asked: str | None, usual: Sequence[Sequence[str]] = LABEL_NAMES
+) -> list[str]:
+    lots = [(tidy(asked),)] if asked else usual
     return next(filter(None, (columns_named(columns, *names) for names in lots)), [])
 
 

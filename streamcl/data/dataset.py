@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from streamcl.core.errors import DataError
+from streamcl.core.prompt import Prompt
 from streamcl.samples.images import DECODE_ERRORS, as_pixels
 from streamcl.samples.labels import Label
 
-Sample = np.ndarray | str | dict[str, Any] | list[Any]
+Sample = np.ndarray | str | Prompt | dict[str, Any] | list[Any]
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "test": ("test", "testing", "t10k"),
@@ -24,7 +25,7 @@ _SPLIT_WORDS = {
 class Source(Protocol):
     @property
     def kind(self) -> str:
-        """One of "images", "texts" and "features"."""
+        """One of "images", "texts", "features" and "prompts"."""
 
     def read(self, row: int) -> Sample: ...
 
@@ -62,6 +63,8 @@ class Dataset:
     times: np.ndarray | None = None
     #: From a table: the inputs' columns, then the label's.
     columns: tuple[str, ...] = ()
+    #: For prompts, each one's answer. Its class is then its task.
+    answers: np.ndarray | None = None
 
     @classmethod
     def of(cls, source: Source, labels: Sequence[Label]) -> Self:
@@ -84,12 +87,15 @@ class Dataset:
     def label(self, index: int) -> Label:
         return self.names[self.classes[index]]
 
+    def target(self, index: int) -> Label:
+        return self.label(index) if self.answers is None else self.answers[index]
+
     def sample(self, index: int) -> Sample:
         return self.source.read(int(self.rows[index]))
 
 
 def sample_nbytes(sample: Sample) -> int:
-    return sample.nbytes if isinstance(sample, np.ndarray) else len(sample)
+    return sample.nbytes if isinstance(sample, np.ndarray | Prompt) else len(sample)
 
 
 def split_named(words: Sequence[str]) -> str | None:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from streamcl.core.errors import DataError
 from streamcl.data.cells import TextCells
-from streamcl.data.columns import Choice, find_label_column, label_columns, tidy
+from streamcl.data.columns import LABEL_NAMES, Choice, find_label_column, label_columns, tidy
 from streamcl.data.dataset import Dataset
+from streamcl.data.prompts import ANSWER_NAMES, MESSAGES, read_prompts
 from streamcl.data.table import Rows, read_table
 
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -18,15 +19,17 @@ HEADER_LINES = 50
 
 
 def read_csv(paths: Sequence[Path], choice: Choice) -> Dataset:
-    rows = (row for path in paths for row in _rows(path, choice.label))
+    rows = (row for path in paths for row in _rows(path, choice))
+    if choice.writes:
+        return read_prompts(paths, rows, choice)
     return read_table(paths, rows, choice, TextCells())
 
 
-def _rows(path: Path, label: str | None) -> Rows:
+def _rows(path: Path, choice: Choice) -> Rows:
     number = 0
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            skipped, separator, header = _header(path, list(islice(file, HEADER_LINES)), label)
+            skipped, separator, header = _header(path, list(islice(file, HEADER_LINES)), choice)
             file.seek(0)
             lines = islice(file, skipped, None)
             reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -44,7 +47,7 @@ def _rows(path: Path, label: str | None) -> Rows:
         raise DataError(f"cannot read {path} after row {number}: {error}") from error
 
 
-def _header(path: Path, lines: list[str], label: str | None) -> tuple[int, str, list[str]]:
+def _header(path: Path, lines: list[str], choice: Choice) -> tuple[int, str, list[str]]:
     """The lines up to and including it, the separator, and its names."""
     readings = [
         (number, separator, [tidy(cell) for cell in cells])
@@ -52,11 +55,18 @@ def _header(path: Path, lines: list[str], label: str | None) -> tuple[int, str, 
         for separator in SEPARATORS
         for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
     ]
-    if not (readings := [reading for reading in readings if sum(map(bool, reading[2])) > 1]):
+    readings = [
+        r for r in readings if sum(map(bool, r[2])) > 1 or (choice.writes and r[2] == [MESSAGES])
+    ]
+    if not readings:
         raise DataError(f"{path} has no header of two or more columns")
     widest = max(readings, key=lambda reading: sum(map(bool, reading[2])))
-    found = next((reading for reading in readings if label_columns(reading[2], label)), widest)
-    find_label_column(path, found[2], label)
+    label, usual = choice.label, (*ANSWER_NAMES, (MESSAGES,)) if choice.writes else LABEL_NAMES
+    found = next(
+        (reading for reading in readings if label_columns(reading[2], label, usual)), widest
+    )
+    if not choice.writes:
+        find_label_column(path, found[2], label)
     if twice := [name for name, count in Counter(found[2]).items() if name and count > 1]:
         raise DataError(f"{path} has more than one column called {twice[0]!r}")
     return found

@@ -7,13 +7,15 @@ from pathlib import Path
 from streamcl.core.errors import DataError
 from streamcl.data.columns import Choice, Row, tidy
 from streamcl.data.dataset import Dataset
+from streamcl.data.prompts import read_prompts
 from streamcl.data.table import Rows, read_table
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
 
 
 def read_jsonl(paths: Sequence[Path], choice: Choice) -> Dataset:
-    return read_table(paths, (row for path in paths for row in _rows(path)), choice)
+    read = read_prompts if choice.writes else read_table
+    return read(paths, (row for path in paths for row in _rows(path)), choice)
 
 
 def _rows(path: Path) -> Rows:

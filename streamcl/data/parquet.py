@@ -25,6 +25,7 @@ from streamcl.data.columns import (
     tidy,
 )
 from streamcl.data.dataset import Dataset, ImageSource
+from streamcl.data.prompts import read_prompts
 from streamcl.data.spool import Spool
 from streamcl.data.table import Rows, read_table
 from streamcl.samples.labels import Label
@@ -71,6 +72,8 @@ class _Images(ImageSource):
 
 
 def read_parquet(paths: Sequence[Path], choice: Choice) -> Dataset:
+    if choice.writes:
+        return read_prompts(paths, (row for path in paths for row in _rows(path, None)), choice)
     with _opened(paths[0]) as file:
         schema = file.schema_arrow
         label = find_label_column(paths[0], schema.names, choice.label, list(_class_names(schema)))
@@ -106,13 +109,14 @@ def _encoded_images(shard: _Shard) -> Iterator[bytes]:
                 yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
-def _rows(path: Path, label: str) -> Rows:
+def _rows(path: Path, label: str | None) -> Rows:
     with _opened(path) as file:
-        label = asked_column(path, file.schema_arrow.names, label)
-        names = _class_names(file.schema_arrow).get(label)
+        label = label and asked_column(path, file.schema_arrow.names, label)
+        names = _class_names(file.schema_arrow).get(label or "")
         rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
         for number, row in enumerate(rows):
-            row[label] = _label(row[label], names, path, number)
+            if label:
+                row[label] = _label(row[label], names, path, number)
             yield path, f"row {number} of {path}", {tidy(name): cell for name, cell in row.items()}
 
 

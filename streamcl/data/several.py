@@ -10,6 +10,7 @@ import numpy as np
 
 from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset, Sample
+from streamcl.data.prompts import with_answers
 from streamcl.data.splits import Splits
 
 
@@ -61,4 +62,7 @@ def _joined(names: list[str], parts: list[Dataset]) -> Dataset:
         for index in range(len(part))
     ]
     data = Dataset.of(_Joined(parts, [0, *accumulate(sizes)]), labels)
+    if parts[0].answers is not None:
+        answers = [part.target(index) for part in parts for index in range(len(part))]
+        return with_answers(data.source, list(map(str, answers)), np.repeat(names, sizes).tolist())
     return replace(data, tasks=np.repeat(np.array(names, object), sizes))

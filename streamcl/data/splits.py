@@ -32,8 +32,9 @@ def open_splits(
     *,
     columns: str | None = None,
     time_column: str | None = None,
+    writes: bool = False,
 ) -> Splits:
-    readers = find_splits(located(path), Choice(label_column, columns, time_column))
+    readers = find_splits(located(path), Choice(label_column, columns, time_column, writes))
     return read_splits(readers, path, holdout, seed)
 
 
@@ -49,8 +50,8 @@ def read_splits(readers: Readers, path: Path | str, holdout: float | None, seed:
     test = readers[tested]()
     if set(train.names).isdisjoint(test.names):
         raise DataError(
-            f"the splits of {path} share no class: training has {train.names[:3]}, and "
-            f"{tested} has {test.names[:3]}"
+            f"the splits of {path} share no {'class' if train.answers is None else 'task'}: "
+            f"training has {train.names[:3]}, and {tested} has {test.names[:3]}"
         )
     if test.source.kind != train.source.kind:
         raise DataError(f"the splits of {path} hold {train.source.kind} and {test.source.kind}")

@@ -65,7 +65,7 @@ def read_table(
         if kind == "texts":
             inputs: object = _text(row, names, place)
         elif kind == "images":
-            inputs = [str(_image_path(path, row.get(names[0]))), place]
+            inputs = [str(image_path(path, row.get(names[0]))), place]
         else:  # A key may first appear after the rows that were looked at.
             wanted = [n for n in row if columns.may_be_input(n, label, choice)]
             chosen = {name: row.get(name) for name in (names if choice.inputs else wanted)}
@@ -73,11 +73,9 @@ def read_table(
         spool.append(json.dumps(inputs).encode())
         if time:
             times.append(columns.cell_time(row.get(time), place))
-        for mark, values in marks.items():
-            if row.get(mark) not in (None, "") and mark != label:
-                values.append(columns.tidy(str(cell_label(row[mark], place, mark))))
-            if len(values) not in (0, len(labels)):
-                raise DataError(f"{place}: either every line has a {mark}, or none has")
+        note_marks(
+            marks, {name: cell for name, cell in row.items() if name != label}, place, len(labels)
+        )
     typed.check()
     source: Source = _Paths(spool) if kind == "images" else _Cells(kind, spool)
     if cells and kind == "features":
@@ -88,6 +86,14 @@ def read_table(
     return replace(data, tasks=tasks, splits=splits, times=times_or_none, columns=(*names, label))
 
 
+def note_marks(marks: dict[str, list[str]], row: Row, place: str, rows: int) -> None:
+    for mark, values in marks.items():
+        if row.get(mark) not in (None, ""):
+            values.append(columns.tidy(str(cell_label(row[mark], place, mark))))
+        if len(values) not in (0, rows):
+            raise DataError(f"{place}: either every line has a {mark}, or none has")
+
+
 def _text(row: Row, names: list[str], place: str) -> str:
     parts = [cell for name in names if isinstance(cell := row.get(name), str) and cell.strip()]
     if not parts:
@@ -95,7 +101,7 @@ def _text(row: Row, names: list[str], place: str) -> str:
     return "\n".join(parts)
 
 
-def _image_path(table: Path, cell: object) -> Path:
+def image_path(table: Path, cell: object) -> Path:
     """Beside the table or, for a bare name, in a folder named like it or called images."""
     name = str(cell or "").strip().replace("\\", "/")
     places = [table.parent / folder / name for folder in ("", table.stem, "images")]

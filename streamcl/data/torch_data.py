@@ -7,6 +7,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from streamcl.core.errors import DataError, InvalidTypeError
 from streamcl.data.dataset import Dataset, Sample
+from streamcl.data.prompts import with_answers
 from streamcl.samples.images import DECODE_ERRORS, as_pixels
 from streamcl.samples.labels import as_label
 from streamcl.samples.registry import kind_of
@@ -25,13 +26,21 @@ class _Items:
             raise DataError(f"cannot read item {row}: {error}") from error
 
 
-def from_torch(items: Any) -> Dataset:
+def from_torch(items: Any, writes: bool = False) -> Dataset:
     if isinstance(items, IterableDataset):  # It has no order to rearrange, so all of it is held.
         items = list(items)
     if not (hasattr(items, "__getitem__") and hasattr(items, "__len__")):
         raise InvalidTypeError(f"data must be a path or a Dataset, not {type(items).__name__}")
     if not (len(items) and isinstance(first := items[0], tuple | list) and len(first) > 1):
         raise DataError("the data set must hold (x, y) pairs")
+    if writes:  # A third item is the task.
+        rows = [items[row][1:] for row in range(len(items))]
+        if not all(len(row) == len(rows[0]) and isinstance(row[0], str) for row in rows):
+            raise DataError(
+                "each item must be a prompt and a string, and all or none must add a task"
+            )
+        tasks = [str(row[1]).casefold() for row in rows if len(row) > 1]
+        return with_answers(_Items(items, "prompts"), [row[0] for row in rows], tasks)
     labels = _targets(items)
     if labels is None or as_label(labels[0]) != as_label(first[1]):
         labels = [items[row][1] for row in range(len(items))]

@@ -23,7 +23,7 @@ class Unreadable:
 
     def search(self, test: Dataset) -> None:
         """Before the run, so that every evaluation is on the same samples."""
-        for index in range(len(test) if test.source.kind == "images" else 0):
+        for index in range(len(test) if test.source.kind in ("images", "prompts") else 0):
             try:
                 test.sample(index)
             except DataError as error:

@@ -66,7 +66,8 @@ class Parts:
         keepers = [part for part in vars(self).values() if isinstance(part, StorePart)]
         columns = {name: dtype for part in keepers for name, dtype in part.columns.items()}
         class_columns = [name for part in keepers for name in part.class_columns]
-        codecs = {INPUTS: Raw(inputs.dtype)} | {n: Raw(*form) for n, form in target.fields.items()}
+        others = inputs.fields | target.fields
+        codecs = {INPUTS: Raw(inputs.dtype)} | {name: Raw(*form) for name, form in others.items()}
         store = Store(codecs, inputs.device, columns, class_columns)
         return self.memory(self.admission, self.stream_rows, store)
 

@@ -1,10 +1,12 @@
 """The engine: it stores each sample, and holds the one loop that turns credit into work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
-from streamcl.budget.ledger import Ledger
+import numpy as np
+
+from streamcl.budget.ledger import Bill, Ledger
 from streamcl.budget.spec import Budget
 from streamcl.core.host import ExactFloat32
 from streamcl.core.state import State
@@ -38,7 +40,16 @@ class Engine:
     def promise(self, samples: Sequence[Encoded], behind: Promise) -> Promise:
         """What these ask for, after those `behind`. It may be asked while another thread learns."""
         promise = self.space.raised(behind, samples)
-        arriving = (sample.task for sample in samples if sample.fields and sample.group is not None)
+        for sample in samples:
+            if INPUTS in sample.fields and (
+                flops := self.inputs.arrival_flops(sample.fields[INPUTS])
+            ):
+                self.ledger.require_rate(flops, "this sample's images")
+        arriving = (
+            sample.task
+            for sample in samples
+            if INPUTS in sample.fields and sample.group is not None
+        )
         tasks = self.schedule.tasks_with(behind.tasks, arriving)
         return promise if tasks == behind.tasks else replace(promise, tasks=tasks)
 
@@ -62,10 +73,13 @@ class Engine:
             self.weights.add_class(self.rng)
         group = labels.indices[sample.group]
         self.schedule.announce(group, sample.task, space, promise)
-        values = sample.fields | {INPUTS: self.inputs.observe(sample.fields[INPUTS])}
-        self.memory.offer(values, group, self.rng)
+        values: dict[str, np.ndarray] = {}
+        if flops := self.inputs.arrival_flops(sample.fields[INPUTS]):
+            ledger.advance(flops)
+            self._run(self._observing(sample, flops, values))
+        self.memory.offer(values or self.inputs.observe(sample), group, self.rng)
         ledger.cut_texts += sample.cut
-        ledger.count_sample(self.schedule.full_flops(), earns)
+        ledger.count_sample(self.schedule.full_flops(), earns, advanced=flops)
         self.spend()
 
     def spend(self) -> None:
@@ -76,9 +90,19 @@ class Engine:
         while (work := schedule.due()) and ledger.covers(work.most_flops):
             if floor is not None and ledger.credit <= floor:
                 return
-            with ExactFloat32(self.network.device):
-                for bill in work.run():
-                    ledger.pay(bill)
+            self._run(work.run())
+
+    def _run(self, bills: Iterator[Bill]) -> None:
+        with ExactFloat32(self.network.device):
+            for bill in bills:
+                self.ledger.pay(bill)
+
+    def _observing(
+        self, sample: Encoded, flops: int, into: dict[str, np.ndarray]
+    ) -> Iterator[Bill]:
+        yield Bill({"forward": flops})
+        with self.network.running(training=False):
+            into |= self.inputs.observe(sample)
 
     def state_dict(self) -> State:
         return {

@@ -1,6 +1,7 @@
 """A backbone and a head, from a batch's fields to logits."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from streamcl.core.draws import Draws
 from streamcl.networks.folding import Folded
 from streamcl.networks.heads import GrowingHead
-from streamcl.networks.trace import Trace, pool_features
-from streamcl.samples.kind import INPUTS, Fields, InputKind
+from streamcl.networks.trace import Trace
+from streamcl.samples.kind import Fields, InputKind
 
 
 class Network(nn.Module):
@@ -48,6 +49,11 @@ class Network(nn.Module):
 
     def features(self, fields: Fields, training: bool) -> Tensor:
         """In fp32, whatever the precision of the pass."""
+        with self.running(training):
+            return self.inputs.features(self.backbone, fields).float()
+
+    @contextmanager
+    def running(self, training: bool) -> Iterator[None]:
         if training != self.training:
             self.train(training)
             for layer in self._always_in_eval:
@@ -55,11 +61,10 @@ class Network(nn.Module):
         draws = ("training" if training else "evaluation") in self.trace.draws
         # Outside training the draws are always the same, so that predicting changes no state.
         source = Draws(self.device).seed(0) if draws and not training else self.draws
-        prepared = self.inputs.prepare(fields[INPUTS])
         # Cast weights must not be cached, or a CUDA graph could replay stale ones.
         autocast = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
         with source.own(draws), autocast() if self.bf16 else nullcontext():
-            return pool_features(self.backbone(prepared), len(prepared)).float()
+            yield
 
     def folded(self) -> Folded:
         return Folded(self._foldable, torch.bfloat16 if self.bf16 else torch.float32)

@@ -90,6 +90,9 @@ class Passes:
         count = self.network.trace.rows - memory.window
         if not count:
             return memory.newest(), None
+        if not (screening or memory.window) and self.network.inputs.buckets > 1:
+            batch = self._of_like_length(count)
+            return batch, batch.slots[: memory.store.size] if retriever.counts_uses else None
         wanted = screening.candidates if screening else count
         slots, labels = retriever.draw(memory.store, min(wanted, memory.store.size), self.rig.rng)
         batch = memory.replay(slots, labels, wanted)
@@ -102,14 +105,26 @@ class Passes:
             batch = newest.followed_by(batch)
         return batch, slots if retriever.counts_uses else None
 
+    def _of_like_length(self, count: int) -> Batch:
+        """One of several batches, at random, so that each drawn sample is as likely to be in it."""
+        store, inputs, rng = self.memory.store, self.network.inputs, self.rig.rng
+        buckets = max(1, min(inputs.buckets, store.size // count))
+        drawn = self.parts.retriever.draw(store, min(buckets * count, store.size), rng, buckets)
+        batch = self.memory.replay(*drawn, buckets * count)
+        if buckets == 1:
+            return batch
+        order = inputs.lengths(batch.fields).argsort(stable=True)
+        return batch.take(order.view(buckets, count)[rng.integers(buckets)])
+
     def _feed(self, batch: Batch, rate_scale: float) -> dict[str, Tensor]:
         parts, device = self.parts, self.network.device
         notes = parts.teacher.notes() if parts.teacher else {}
         if parts.freezer:
             notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
+        fields = self.network.inputs.collated(batch.fields)
         return {
-            **batch.fields,
-            INPUTS: parts.augment(self.network.inputs.trimmed(batch.fields[INPUTS]), self.rig.rng),
+            **fields,
+            INPUTS: parts.augment(fields[INPUTS], self.rig.rng),
             "targets": batch.targets,
             "slots": batch.slots,
             "active": self.active(batch.targets),
@@ -176,7 +191,7 @@ class Passes:
     def _squared_norms(self, gradients: Mapping[str, Tensor], depth: int) -> Tensor:
         blocks = self.blocks[depth:]
         # A weight that this batch did not reach has no gradient.
-        zero = gradients["head.weight"].new_zeros(1)
+        zero = self.network.head.weight.new_zeros(1)
         norms = torch._foreach_norm([gradients.get(n, zero) for block in blocks for n in block])
         by_block = torch.stack(norms).split([len(block) for block in blocks])
         return torch.stack(torch._foreach_norm(by_block)).square()

@@ -14,6 +14,7 @@ from streamcl.engine.roles import Readout
 from streamcl.engine.weights import Weights
 from streamcl.samples.kind import INPUTS
 from streamcl.samples.labels import Label
+from streamcl.samples.prompts import Prompts
 
 
 class Prediction:
@@ -48,6 +49,13 @@ class Prediction:
         """The probabilities for one of `batches`."""
         with self.working():
             return self.probabilities(self.features(inputs))
+
+    def written(self, inputs: list[np.ndarray]) -> list[str]:
+        """In place of `answer`, for a learner that writes."""
+        network = self.network
+        assert isinstance(network.inputs, Prompts)
+        with self.working(), network.running(training=False):
+            return network.inputs.written(network.backbone, inputs)
 
     def routes(self, inputs: list[np.ndarray]) -> list[Label | None] | None:
         """For a learner that sends each input to one task: that task's id."""

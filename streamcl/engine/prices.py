@@ -3,7 +3,8 @@
 from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import Optimizer
 from streamcl.engine.shadow import WeightAverage
-from streamcl.samples.kind import INPUTS, Fields
+from streamcl.networks.trace import Trace
+from streamcl.samples.kind import Fields
 
 
 class UpdatePrices:
@@ -11,17 +12,27 @@ class UpdatePrices:
 
     def __init__(self, rig: Rig, optimizer: Optimizer, average: WeightAverage | None) -> None:
         self.parts, self.store, self.trace = rig.parts, rig.memory.store, rig.weights.network.trace
+        self.inputs = rig.weights.network.inputs
         depths = range(len(self.trace.backward_by_depth))
         self.by_depth = [self._fixed(depth, optimizer, average) for depth in depths]
         self.flops_by_depth = [sum(price.values()) for price in self.by_depth]
 
     def most(self, depth: int) -> int:
+        if (longest := self.inputs.longest(self.trace)) is not self.trace:
+            return sum(self._at(depth, longest).values())
         return self.flops_by_depth[depth] + sum(self.varying(self.by_depth[0]["forward"]).values())
 
     def of(self, depth: int, fields: Fields) -> dict[str, int]:
-        """`by_depth` is for the longest inputs, and a batch pays for its own length."""
+        return self._at(depth, self.inputs.priced(self.trace, fields))
+
+    def typical(self) -> int:
+        """With nothing frozen."""
+        usual = self.inputs.typical(self.trace)
+        return self.most(0) if usual is self.trace else sum(self._at(0, usual).values())
+
+    def _at(self, depth: int, real: Trace) -> dict[str, int]:
+        """`by_depth` is for the longest inputs."""
         price, longest = dict(self.by_depth[depth]), self.trace
-        real = longest.at(fields[INPUTS].shape[1])
         price["forward"] -= longest.forward_flops - real.forward_flops
         price["backward"] -= longest.backward_by_depth[depth] - real.backward_by_depth[depth]
         return price | self.varying(price["forward"])

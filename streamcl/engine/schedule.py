@@ -95,7 +95,7 @@ class Updates(Schedule):
         return Work(self.flops_to_change(), self.passes.update)
 
     def full_flops(self) -> int:
-        return self.passes.prices.most(0)
+        return self.passes.prices.typical()
 
     def flops_to_change(self) -> int:
         return self.passes.prices.most(self.passes.forced_depth or 0)

@@ -20,6 +20,7 @@ from streamcl.core.files import replacing
 CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
 PLOT = "accuracy.png"
 STREAMS = ("gaussian", "disjoint", "blurry", "tasks", "as-is")
+TARGETS = ("class", "text")
 _AMOUNTS = ("flops_per_sample", "updates_per_sample", "memory")
 #: With the least that each may be.
 _COUNTS = {
@@ -69,11 +70,14 @@ class RunConfig:
     validation: float | None = None
     #: What a report calls the run's row; None for the method.
     name: str | None = None
+    target: str = "class"
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
         """With the stream that suits the data, where none is given."""
         config = cls(**given)
+        if config.target == "text" and "prequential" not in given:
+            config = replace(config, prequential=False)  # Writing takes longer than learning.
         if "stream" in given:
             return config
         usual = "as-is" if config.time_column else "tasks" if len(config.paths) > 1 else cls.stream
@@ -147,6 +151,8 @@ def checked_options(options: Mapping[str, Any], beside: Path = Path()) -> dict[s
             value = _of_type(name, value, bool if name == "prequential" else str)
         if name == "stream":
             check_choice("stream", value := value.lower(), STREAMS)
+        if name == "target":
+            check_choice("target", value := value.lower(), TARGETS)
         if name == "budget" and value.lower().endswith(".toml"):
             value = str((beside / value).resolve())
         checked[name] = value

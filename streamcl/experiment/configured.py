@@ -4,18 +4,18 @@ import torch
 
 from streamcl.budget.spec import as_budget, overridden
 from streamcl.experiment.config import RunConfig
-from streamcl.learner.factory import create, recipe_name
+from streamcl.learner.factory import create, recipe_for
 from streamcl.learner.public import Learner
-from streamcl.recipes.registry import RECIPES
 
 TEXT_BACKBONE = "hf:distilbert/distilbert-base-uncased"
 
 
 def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Learner:
-    """`kind` is what it will be given: "images", "texts" or "features"."""
+    """`kind` is what it will be given: "images", "texts", "features" or "prompts"."""
     overrides = config.flops_per_sample, config.updates_per_sample, config.memory
-    backbone = config.backbone or {"texts": TEXT_BACKBONE, "features": "auto"}.get(kind)
-    usual = RECIPES[recipe_name(config.method, backbone)].budget
+    backbones = {"texts": TEXT_BACKBONE, "features": "auto"} if config.target == "class" else {}
+    backbone = config.backbone or backbones.get(kind)
+    usual = recipe_for(config.method, backbone, config.target)[1].budget
     return create(
         config.method,
         backbone=backbone,
@@ -27,4 +27,5 @@ def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Lea
         settings=config.method_settings,
         max_tokens=config.max_tokens,
         max_features=config.max_features,
+        target=config.target,
     )

@@ -42,7 +42,11 @@ def evaluate(
     config, splits = RunConfig.of(checked_options(options | named)), None
     if not is_path:
         given = {"train": data, "test": test}
-        readers: Readers = {n: partial(from_torch, d) for n, d in given.items() if d is not None}
+        readers: Readers = {
+            n: partial(from_torch, d, config.target == "text")
+            for n, d in given.items()
+            if d is not None
+        }
         splits = read_splits(readers, "the data", config.holdout, config.holdout_seed)
     run = Run(config, device, splits=splits)
     try:

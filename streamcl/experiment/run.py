@@ -20,6 +20,7 @@ from streamcl.experiment.config import RunConfig
 from streamcl.experiment.configured import learner_for
 from streamcl.experiment.evaluation.anytime import AnytimeEvaluator
 from streamcl.experiment.evaluation.prequential import Prequential
+from streamcl.experiment.evaluation.writing import WritingEvaluator
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
 from streamcl.learner.checkpoint import write_checkpoint
 from streamcl.learner.factory import restore
@@ -66,9 +67,8 @@ class Run:
             self.unreadable.search(self.splits.test)
         self.position = self.learner.usage.samples + self.unreadable.train
         test = self.unreadable.readable(self.splits.test)
-        self.evaluator = AnytimeEvaluator(
-            test, self.stream, self.eval_every, progress.get("evaluator")
-        )
+        kind = WritingEvaluator if self.session.built.target.writes else AnytimeEvaluator
+        self.evaluator = kind(test, self.stream, self.eval_every, progress.get("evaluator"))
         self.prequential = Prequential(**progress.get("prequential", {}))
         self.seconds = progress.get("seconds", {"train": 0.0, "evaluation": 0.0})
 
@@ -125,6 +125,7 @@ class Run:
         the next evaluation, and every task's end is one.
         """
         learner, samples, start = self.learner, self.stream.samples, self.position
+        first = not learner.usage.samples
         known, inputs, labels, nbytes = set(learner.classes), [], [], 0
         for index in range(
             start, min(limit, start + min(learner.samples_until_update, _CHUNK_SAMPLES))
@@ -133,18 +134,19 @@ class Run:
                 inputs.append(self.inputs.sample(index))
             except DataError:  # Never the first. The next call skips it.
                 break
-            labels.append(samples.label(index))
+            labels.append(samples.target(index))
             nbytes += sample_nbytes(inputs[-1])
-            if labels[-1] not in known or nbytes > _CHUNK_NBYTES:
+            is_new = labels[-1] not in known and not self.session.built.target.writes
+            if is_new or nbytes > _CHUNK_NBYTES:
                 break
         with self._timed("evaluation"):
             predictions = learner.predict_many(inputs) if self.config.prequential else None
         with self._timed("train"):
             learner.learn_many(inputs, labels, task=self.stream.task_id(start))
         if predictions is not None:
-            self.prequential.score(predictions, labels, self.session.built.blueprint.target)
+            self.prequential.score(predictions, labels, self.session.built.target)
         self.position += len(inputs)
-        if not known:  # The first image fixes the price of an update.
+        if first:  # The first image fixes the price of an update.
             self._refuse_if_no_update_fits()
 
     def _refuse_if_no_update_fits(self) -> None:

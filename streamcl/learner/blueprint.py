@@ -1,7 +1,7 @@
 """Everything a learner was created with, and building its engine from that."""
 
 import warnings
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from streamcl.budget.spec import Budget, as_arguments
-from streamcl.core.devices import keep_freed_memory, uses_bf16
-from streamcl.core.errors import check_integer
+from streamcl.core.devices import keep_freed_memory, move, uses_bf16
+from streamcl.core.errors import InvalidValueError, check_integer
+from streamcl.core.state import State
 from streamcl.engine.kit import Rig
 from streamcl.engine.loop import Engine
 from streamcl.engine.network import Network
@@ -19,6 +20,7 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
 from streamcl.networks.low_rank import NothingToAdaptError
 from streamcl.networks.trace import Trace
+from streamcl.networks.writing.loading import Writing, make_writer
 from streamcl.recipes.default import ADAPTER_DEFAULT
 from streamcl.recipes.planning import (
     FEATURE_BATCH_SIZE,
@@ -31,7 +33,8 @@ from streamcl.recipes.recipe import AUTO, Model
 from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import Settings, StepSettings
 from streamcl.samples.images import Images
-from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.kind import InputKind
+from streamcl.samples.prompts import Prompts
 from streamcl.samples.registry import INPUT_KINDS, TARGET_KINDS
 from streamcl.samples.texts import Texts
 
@@ -39,7 +42,7 @@ from streamcl.samples.texts import Texts
 UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
 #: Where no batch size is set; batch norm needs two rows.
 _TRACE_ROWS = 2
-_traces_by_name: dict[tuple[str, Size, int], Trace] = {}
+_traces_by_name: dict[object, Trace] = {}
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,25 @@ class Blueprint:
     max_features: int | None = None
     #: "vectors" or "dicts", where the first sample was one.
     features: str | None = None
+    target: str = "class"
 
-    @property
-    def target(self) -> TargetKind:
-        return TARGET_KINDS["class"]()
+    def made(self, source: Any, size: Size | None, saved: State | None = None) -> Backbone:
+        """For a `saved` learner nothing is downloaded."""
+        description = saved and saved.get("description")
+        if TARGET_KINDS[self.target].writes:
+            given = vars(self) | vars(self.settings)
+            chosen = Writing(**{own.name: given[own.name] for own in fields(Writing)})
+            return make_writer(source, chosen, self.seed, description)
+        if source == AUTO:
+            return UNCHOSEN
+        return make_backbone(source, size, self.seed, not saved, description, self.max_tokens)
 
     def kind(self, backbone: Backbone) -> type[InputKind]:
         """Images, until a first sample says otherwise."""
         if self.features:
             return next(kind for kind in INPUT_KINDS if kind.variant == self.features)
+        if TARGET_KINDS[self.target].writes:
+            return Prompts
         return Texts if backbone.reader else Images
 
     def may_take_features(self, backbone: Backbone) -> bool:
@@ -84,7 +97,7 @@ class Blueprint:
             fitted, backbone = replace(self, backbone=name), make_backbone(name, size, self.seed)
         settings, trained = self.settings, self.trainable(backbone)
         if backbone.reader:
-            fitted = replace(fitted, max_tokens=size[0])
+            fitted = replace(fitted, max_tokens=backbone.reader.max_tokens)
         if isinstance(settings, StepSettings) and not self.kind(backbone).augments:
             settings = replace(settings, augment="none")
             if self.features and settings.batch_size == AUTO:
@@ -94,6 +107,10 @@ class Blueprint:
             names = (name for block in trace.blocks for name in block.parameters)
             rows = choose_batch_size(self.budget, trace, map(trained.module.get_parameter, names))
             settings = replace(settings, batch_size=rows)
+        if self.target == "text" and getattr(settings, "base_precision", "") == "bf16":
+            if settings.precision == "fp32":
+                raise InvalidValueError("base_precision=bf16 needs precision bf16 or auto")
+            settings = replace(settings, precision="bf16")
         if fit := RECIPES[self.recipe].fit:
             settings = fit(settings, self.budget, trained.module)
         return replace(fitted, settings=settings), backbone
@@ -106,8 +123,12 @@ class Blueprint:
 
     def build(self, backbone: Backbone, size: Size, device: torch.device) -> Engine:
         # It moves first, so that an altered copy shares its weights and leaves none on the host.
-        backbone.module.to(device)
-        recipe, target, backbone = RECIPES[self.recipe], self.target, self.trainable(backbone)
+        move(backbone.module, device)
+        recipe, target, backbone = (
+            RECIPES[self.recipe],
+            TARGET_KINDS[self.target](backbone),
+            self.trainable(backbone),
+        )
         trace = self._trace(backbone, size)
         if self.freeze_depth is not None:
             check_integer("freeze_depth", self.freeze_depth, 0, len(trace.blocks))
@@ -120,6 +141,10 @@ class Blueprint:
         rng, module = np.random.default_rng(self.seed), backbone.module
         module.to(device, memory_format=backbone.layout)  # type: ignore[call-overload]
         parts = recipe.parts(Model(module, trace, rng), self.settings)
+        if target.writes and parts.objective:
+            raise InvalidValueError(
+                f"{self.recipe} has a loss for classes, so it cannot learn to write"
+            )
         inputs = self.kind(backbone)(backbone, trace.input_shape, device)
         head = target.head(parts.head, parts.head_width or trace.feature_width)
         network = Network(module, head, trace, inputs, uses_bf16(self.settings.precision, device))
@@ -149,11 +174,14 @@ class Blueprint:
         rows = getattr(self.settings, "batch_size", AUTO)
         rows = rows if isinstance(rows, int) else _TRACE_ROWS
         tracer = self.kind(backbone).trace
+        if self.backbone is None:
+            return tracer(backbone, size, rows)
         # An `hf:` name may be a folder, whose contents can change.
-        if self.backbone is None or backbone.description or RECIPES[self.recipe].alter:
-            return tracer(backbone.module, size, rows)
-        if (key := (self.backbone, size, rows)) not in _traces_by_name:
-            _traces_by_name[key] = tracer(backbone.module, size, rows)
+        config = backbone.description and backbone.description["config"]
+        alter = RECIPES[self.recipe].alter
+        altered = alter and (alter, self.target, self.settings)
+        if (key := (self.backbone, config, altered, size, rows)) not in _traces_by_name:
+            _traces_by_name[key] = tracer(backbone, size, rows)
         return _traces_by_name[key]
 
     def as_data(self) -> dict[str, Any]:

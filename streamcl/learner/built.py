@@ -1,7 +1,7 @@
 """A learner as far as it has been built. Its engine comes once the input's size is known."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -14,8 +14,8 @@ from streamcl.learner.blueprint import Blueprint
 from streamcl.networks.catalog import Backbone
 from streamcl.recipes.registry import RECIPES
 from streamcl.samples.images import Images
-from streamcl.samples.kind import InputKind
-from streamcl.samples.registry import kind_of
+from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.registry import TARGET_KINDS, kind_of
 from streamcl.samples.vectors import Dicts, Vectors
 
 
@@ -37,6 +37,10 @@ class Built:
         if not self.engine and blueprint.may_take_features(backbone):
             return Images, Vectors, Dicts
         return (blueprint.kind(backbone),)
+
+    @cached_property
+    def target(self) -> TargetKind:
+        return TARGET_KINDS[self.blueprint.target](self.backbone)
 
     def read(self, x: object) -> tuple[type[InputKind], np.ndarray, bool]:
         """Its kind, its values, and whether they were cut. The caller may reuse its buffer."""
@@ -73,4 +77,16 @@ class Built:
             reasons["augment"] = "only images are augmented"
         if self.blueprint.features == Vectors.variant:
             reasons["max_features"] = "a vector's length is its width"
+        if self.target.writes:
+            reasons["head_rate"] = "a learner that writes has no head"
+            if engine and not engine.inputs.fields:
+                reasons["max_images"] = "its backbone takes no images"
+        else:
+            writing = ("answer_tokens", "max_images", "base_precision", "recompute")
+            own = [
+                field
+                for field in fields(settings)
+                if field.name in writing and not field.metadata["part"]
+            ]
+            reasons |= {field.name: "its target is not text" for field in own}
         return reasons

@@ -17,6 +17,7 @@ from streamcl.learner.built import Built
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import LOGIT_SCALE
 from streamcl.networks.low_rank import AdaptedLinear
+from streamcl.networks.writing.tokens import PromptReader
 from streamcl.recipes.registry import RECIPES
 
 FORMAT_VERSION = 1
@@ -47,10 +48,9 @@ def export(built: Built, folder: Path, kind: str) -> None:
             _write_peft(model, name, scratch)
         else:
             _write_merged(model, bool(backbone.description), scratch)
-        _save(
-            {"weight": network.head.weight[: len(engine.space.labels)]},
-            scratch / "head.safetensors",
-        )
+        if not built.target.writes:
+            rows = network.head.weight[: len(engine.space.labels)]
+            _save({"weight": rows}, scratch / "head.safetensors")
         _write_json(_card(engine, backbone, name, kind), scratch / "streamcl.json")
         if backbone.reader:
             backbone.reader.tokenizer.save(str(scratch / "tokenizer.json"))
@@ -59,6 +59,14 @@ def export(built: Built, folder: Path, kind: str) -> None:
 
 def _card(engine: Engine, backbone: Backbone, name: str | None, kind: str) -> dict[str, Any]:
     shape, (mean, std) = engine.inputs.shape, backbone.normalisation
+    if isinstance(reader := backbone.reader, PromptReader):
+        limits = {"max_tokens": reader.max_tokens, "answer_tokens": reader.answer_tokens}
+        return {
+            "format_version": FORMAT_VERSION,
+            "format": kind,
+            "backbone": name,
+            "target": "text",
+        } | limits
     image = {"image_size": shape[:2], "channels": shape.channels, "mean": mean, "std": std}
     return {
         "format_version": FORMAT_VERSION,
@@ -70,7 +78,7 @@ def _card(engine: Engine, backbone: Backbone, name: str | None, kind: str) -> di
     }
 
 
-def _write_peft(model: nn.Module, name: str | None, folder: Path) -> None:
+def _write_peft(model: Any, name: str | None, folder: Path) -> None:
     factors = {path: _whole_update(layer) for path, layer in _adapted_layers(model).items()}
     rank = max(len(down) for _, down in factors.values())
     tensors = {}
@@ -89,6 +97,8 @@ def _write_peft(model: nn.Module, name: str | None, folder: Path) -> None:
         "lora_alpha": rank,  # The scale is already in the factors.
         "inference_mode": True,
     }
+    if hasattr(model, "generation_config") and hasattr(model, "generate"):
+        config["task_type"] = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     _write_json(config, folder / "adapter_config.json")
 
 

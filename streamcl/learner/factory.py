@@ -17,18 +17,20 @@ from streamcl.core.shape import Shape
 from streamcl.core.state import State, load_module
 from streamcl.engine.loop import Engine
 from streamcl.engine.space import Demand
-from streamcl.learner.blueprint import UNCHOSEN, Blueprint
+from streamcl.learner.blueprint import Blueprint
 from streamcl.learner.built import Built
 from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Session
-from streamcl.networks.catalog import is_pretrained, make_backbone
+from streamcl.networks.catalog import is_pretrained
 from streamcl.recipes.default import PRETRAINED_DEFAULT
-from streamcl.recipes.recipe import AUTO
+from streamcl.recipes.recipe import AUTO, Recipe
 from streamcl.recipes.registry import RECIPES, methods
+from streamcl.recipes.writing import for_writing
 from streamcl.samples.columns import LEAST_COLUMNS
 from streamcl.samples.features import MAX_FEATURES
 from streamcl.samples.images import MAX_INPUT_SIDE
+from streamcl.samples.registry import TARGET_KINDS
 
 
 @own_modes()
@@ -44,6 +46,7 @@ def create(
     settings: Mapping[str, Any] | None = None,
     max_tokens: int | None = None,
     max_features: int | None = None,
+    target: str = "class",
 ) -> Learner:
     """Make a learner.
 
@@ -63,9 +66,10 @@ def create(
         max_tokens: for a text backbone, where longer texts are cut. The default is 128.
         max_features: for feature dicts, the network's inputs. Keys beyond them share inputs.
             Without it, the first dict sets the number.
+        target: "class", or "text" for a language model that learns to write its answers.
     """
-    recipe = recipe_name(method, backbone)
-    source = RECIPES[recipe].backbone if backbone is None else backbone
+    recipe, usual = recipe_for(method, backbone, target)
+    source = usual.backbone if backbone is None else backbone
     if image_size is not None:
         image_size = check_integer("image_size", image_size, 1, MAX_INPUT_SIDE)
     if freeze_depth is not None:
@@ -75,23 +79,23 @@ def create(
     blueprint = Blueprint(
         recipe=recipe,
         backbone=source if isinstance(source, str) else None,
-        budget=RECIPES[recipe].budget if budget is None else as_budget(budget),
+        budget=usual.budget if budget is None else as_budget(budget),
         image_size=image_size,
         freeze_depth=freeze_depth,
         seed=check_integer("seed", seed, 0, 2**63 - 1),
-        settings=RECIPES[recipe].settings.updated({} if settings is None else settings),
+        settings=usual.settings.updated({} if settings is None else settings),
+        max_tokens=max_tokens,
         max_features=max_features,
+        target=target,
     )
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
-    if recipe != method and blueprint.budget.flops_per_sample:
+    if recipe == PRETRAINED_DEFAULT != method and blueprint.budget.flops_per_sample:
         blueprint = replace(blueprint, may_adapt=set(settings or ()) <= {"precision"})
-    target = pick_device(device)
+    place = pick_device(device)
     size = (image_size, image_size) if image_size else None
-    made = UNCHOSEN
-    if source != AUTO:
-        made = make_backbone(source, size, blueprint.seed, max_tokens=max_tokens)
+    made = blueprint.made(source, size)
     if made.reader:
-        if size:
+        if size and target == "class":
             raise InvalidValueError(f"{source} takes text, so give max_tokens and not image_size")
         size = made.native_size
     elif max_tokens is not None:
@@ -107,22 +111,27 @@ def create(
     if arguments.get("augment") == "none":  # It asks for nothing.
         del arguments["augment"]
     given = tuple(name for name, value in arguments.items() if value is not None)
-    built, engine = Built(blueprint, made, target, given=given), None
+    built, engine = Built(blueprint, made, place, given=given), None
     if (likely_size := size or made.native_size) and not takes_features:
         fitted, sized = blueprint.fitted(made, likely_size)
-        engine = fitted.build(sized, likely_size, target)
+        engine = fitted.build(sized, likely_size, place)
         _refuse_if_no_image_fits(engine)
         if size:
-            built = Built(fitted, sized, target, engine, given)
+            built = Built(fitted, sized, place, engine, given)
     else:
         blueprint.trainable(made)  # It refuses a backbone with no layer to adapt.
         Ledger(blueprint.budget).require(made.nbytes_by_item(), "the backbone's weights alone")
     return Learner(Session(built.warned(engine)))
 
 
-def recipe_name(method: str, backbone: object) -> str:
+def recipe_for(method: str, backbone: object, target: str) -> tuple[str, Recipe]:
+    """What a method stands for, with the defaults that it then takes."""
     check_choice("method", method, methods())
-    return PRETRAINED_DEFAULT if method == "default" and is_pretrained(backbone) else method
+    check_choice("target", target, TARGET_KINDS)
+    if TARGET_KINDS[target].writes:
+        return for_writing(method)
+    name = PRETRAINED_DEFAULT if method == "default" and is_pretrained(backbone) else method
+    return name, RECIPES[name]
 
 
 def load(
@@ -145,13 +154,10 @@ def restore(saved: State, device: str | torch.device, module: nn.Module | None =
         raise CheckpointError("this learner was made with your own module; pass it as backbone=")
     if module is not None and module != source:
         raise CheckpointError(f"this learner's backbone is {source!r}; leave out backbone=")
-    target = pick_device(device)
+    place = pick_device(device)
     size = tuple(saved["input_size"]) if "state" in saved else None
-    made = UNCHOSEN
-    if source != AUTO:
-        description, tokens = saved.get("description"), blueprint.max_tokens
-        made = make_backbone(source, size, blueprint.seed, False, description, tokens)
-    engine = blueprint.build(made, size, target) if size else None
+    made = blueprint.made(source, size, saved)
+    engine = blueprint.build(made, size, place) if size else None
     try:
         if engine:
             engine.load_state_dict(saved["state"])
@@ -159,7 +165,7 @@ def restore(saved: State, device: str | torch.device, module: nn.Module | None =
             load_module(made.module, saved["backbone"])
     except KeyError as error:
         raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
-    return Built(blueprint, made, target, engine)
+    return Built(blueprint, made, place, engine)
 
 
 def restore_into(session: Session, saved: State) -> list[str]:
@@ -174,6 +180,7 @@ def restore_into(session: Session, saved: State) -> list[str]:
         "budget": given.budget == kept.budget,
         "image_size": given.image_size == kept.image_size,
         "seed": given.seed == kept.seed,
+        "target": given.target == kept.target,
     }
     if given.recipe == kept.recipe:
         usual, theirs = vars(RECIPES[given.recipe].settings), vars(kept.settings)

@@ -55,9 +55,9 @@ class Learner:
 
     @property
     def classes(self) -> list[Label]:
-        """The labels seen so far, in order of first appearance."""
-        engine = self._session.built.engine
-        return list(engine.space.labels.labels) if engine else []
+        """The labels seen so far, in order of first appearance. A learner that writes has none."""
+        engine, target = self._session.built.engine, self._session.built.target
+        return list(engine.space.labels.labels) if engine and not target.writes else []
 
     @property
     def usage(self) -> Usage:
@@ -95,7 +95,7 @@ class Learner:
         self._session.commit(self._session.check(self._several(xs), ys, repeat(task)))
 
     def predict_one(self, x: object, *, task: Label | None = None) -> Label | None:
-        """The likeliest label, or None before any learning."""
+        """The likeliest label, or None before any learning. With `target="text"`, the answer."""
         return self.predict_many([x], task=task)[0]
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
@@ -105,7 +105,10 @@ class Learner:
 
     def predict_many(self, xs: Iterable[Any], *, task: Label | None = None) -> list[Label | None]:
         """`predict_one` for each of `xs`, in batches."""
-        batches = self._session.probabilities(self._several(xs), _as_task(task))
+        xs, task = self._several(xs), _as_task(task)
+        if self._session.built.target.writes:
+            return list(self._session.written(xs))
+        batches = self._session.probabilities(xs, task)
         classes = self.classes
         if not classes:
             return [None for _ in batches]

@@ -8,6 +8,7 @@ import numpy as np
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.host import own_modes
+from streamcl.core.prompt import Prompt
 from streamcl.core.state import State
 from streamcl.engine.loop import NOTHING_PROMISED
 from streamcl.engine.predict import Prediction
@@ -78,18 +79,29 @@ class Session:
             raise
 
     def prediction(self, task: Label | None = None) -> Prediction | None:
-        """None before any learning."""
-        if not ((engine := self.built.engine) and engine.space.labels):
+        """None until a classifier has a class."""
+        if not (
+            (engine := self.built.engine) and (engine.space.labels or self.built.target.writes)
+        ):
             return None
         with own_modes():
             return engine.schedule.prediction(task)
 
     def probabilities(self, xs: Iterable[Any], task: Label | None) -> Iterator[np.ndarray]:
         """Samples × classes, a batch at a time."""
+        if self.built.target.writes:
+            raise InvalidTypeError("a learner that writes has no probabilities; use predict_one")
         inputs = map(self.read, xs)
         if not (current := self.prediction(task)):
             return (np.empty((1, 0)) for _ in inputs)
         return map(current.answer, current.batches(inputs))
+
+    def written(self, xs: Iterable[Any]) -> list[str]:
+        current = self.prediction()
+        assert current
+        return [
+            text for batch in current.batches(map(self.read, xs)) for text in current.written(batch)
+        ]
 
     def read(self, x: object) -> np.ndarray:
         return self.built.read(x)[1]
@@ -119,19 +131,18 @@ class Session:
             if self.choose and not (built.engine or firsts or x is ABSENT):
                 built = self.choose(x)
             kind, values, cut = (None, None, False) if x is ABSENT else built.read(x)
-            inputs.append(({} if values is None else {INPUTS: values}, cut))
+            text = x if isinstance(x, str | Prompt) else ""
+            inputs.append(({} if values is None else {INPUTS: values}, cut, text))
             if kind:
                 firsts.setdefault(kind.name, (kind, values))
-        target, samples = built.blueprint.target, []
-        targets = [
-            (*((None, {}) if y is ABSENT else target.read(y, task)), task)
-            for y, task in zip(ys, tasks, strict=False)
-        ]
-        if len(inputs) != len(targets):
-            noun = built.kinds[0].noun
-            raise InvalidValueError(f"got {len(inputs)} {noun}s but {len(targets)} labels")
-        for (own, cut), (group, more, task) in zip(inputs, targets, strict=True):
-            samples.append(Encoded(own | more, group, task, cut))
+        samples, count = [], 0
+        for count, (y, task) in enumerate(zip(ys, tasks, strict=False), start=1):
+            if count <= len(inputs):
+                own, cut, text = inputs[count - 1]
+                read = Encoded({}, None) if y is ABSENT else built.target.read(y, task, text)
+                samples.append(Encoded(own | read.fields, read.group, task, cut or read.cut))
+        if count != len(inputs):
+            raise InvalidValueError(f"got {len(inputs)} {built.kinds[0].noun}s but {count} labels")
         if len(firsts) > 1:
             raise InvalidTypeError(
                 "a learner takes images or features, and these samples hold both"

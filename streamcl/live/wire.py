@@ -4,12 +4,14 @@ import base64
 import binascii
 import io
 import json
+import math
 from typing import Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
+from streamcl.core.prompt import Prompt
 from streamcl.live.records import FIELDS, Record
 from streamcl.samples.images import DECODE_ERRORS, as_pixels
 
@@ -40,12 +42,20 @@ def from_json(data: object, most_pixels: int = MAX_PIXELS) -> dict[str, Any]:
             f'a record is an object such as {{"x": [1, 2], "y": "a"}}: {data!r:.40}'
         )
     for key in data:
-        check_choice("field", key[:40], (*FIELDS, "image"))
+        check_choice("field", key[:40], (*FIELDS, "image", "images"))
     fields = {name: data.get(name) for name in FIELDS}
     x, image = fields["x"], data.get("image")
-    if image is not None:
+    if (files := data.get("images")) is not None:
+        if not (isinstance(files, list) and isinstance(x, str | None) and image is None):
+            raise InvalidTypeError("images is a list of files in base64, and goes with a text as x")
+        images = []
+        for file in files:
+            images.append(decode_image(_from_base64(file), most_pixels))
+            most_pixels -= math.prod(images[-1].shape[:2])
+        fields["x"] = Prompt(x or "", images)
+    elif image is not None:
         if x is not None:
-            raise InvalidValueError("give x or image, not both")
+            raise InvalidValueError("give x or image, not both; a prompt takes a list, images")
         fields["x"] = decode_image(_from_base64(image), most_pixels)
     elif isinstance(x, str) and x.startswith("data:image/"):
         fields["x"] = decode_image(_from_base64(x), most_pixels)
@@ -63,8 +73,9 @@ def to_json(record: Record) -> dict[str, Any]:
     x: Any = record.x
     data = {"x": x, "y": record.y, "id": record.id, "task": record.task}
     if isinstance(x, np.ndarray) and x.ndim == 3:
-        Image.fromarray(x[:, :, 0] if x.shape[2] == 1 else x).save(file := io.BytesIO(), "PNG")
-        data |= {"x": None, "image": base64.b64encode(file.getvalue()).decode()}
+        data |= {"x": None, "image": _as_png(x)}
+    elif isinstance(x, Prompt):
+        data |= {"x": x.text, "images": list(map(_as_png, x.images))}
     elif isinstance(x, np.ndarray):
         data["x"] = x.tolist()
     elif isinstance(x, dict):
@@ -84,6 +95,11 @@ def decode_image(file: bytes, most_pixels: int = MAX_PIXELS) -> np.ndarray:
     except DECODE_ERRORS as error:
         raise InvalidValueError(f"cannot read the image: {error}") from error
     raise TooLargeError(f"a message holds at most {MAX_PIXELS:,} pixels")
+
+
+def _as_png(x: np.ndarray) -> str:
+    Image.fromarray(x[:, :, 0] if x.shape[2] == 1 else x).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _from_base64(text: object) -> bytes:

@@ -104,7 +104,7 @@ class Writer(threading.Thread):
 
     def _checked(self, record: Record) -> Checked | None:
         try:
-            checked = self.session.check(*columns_of([record]))
+            checked = self.session.check(*columns_of([record], self.session))
         except (TypeError, ValueError) as error:
             self._reject(record, str(error))
             return None
@@ -131,7 +131,7 @@ class Writer(threading.Thread):
         if self._scoring.seconds >= 0:
             assert record.y is not None
             answer = self.learner.predict_one(record.x, task=record.task)
-            self.monitor.score(self.session.built.blueprint.target.score(answer, record.y))
+            self.monitor.score(self.session.built.target.score(answer, record.y))
             self._scoring.add(now - time.perf_counter())
 
     def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:

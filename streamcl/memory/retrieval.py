@@ -28,8 +28,13 @@ class Retriever(StorePart, ABC):
     counts_uses: ClassVar[bool] = False
 
     @abstractmethod
-    def draw(self, store: Store, count: int, rng: Generator) -> tuple[Tensor, Tensor]:
-        """`count` different slots and their labels; `count` is at most the store's size."""
+    def draw(
+        self, store: Store, count: int, rng: Generator, one_in: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """`count` different slots and their labels; `count` is at most the store's size.
+
+        `one_in` says what share of them will be trained on.
+        """
 
     def count_uses(self, store: Store, slots: np.ndarray) -> None:
         """Take the slots of the last draw."""
@@ -43,7 +48,9 @@ class Retriever(StorePart, ABC):
 
 
 class Uniform(Retriever):
-    def draw(self, store: Store, count: int, rng: Generator) -> tuple[Tensor, Tensor]:
+    def draw(
+        self, store: Store, count: int, rng: Generator, one_in: int = 1
+    ) -> tuple[Tensor, Tensor]:
         slots = rng.choice(store.size, count, replace=False)
         labels = store.labels[slots].astype(np.int64)
         return upload(slots, store.device), upload(labels, store.device)
@@ -66,7 +73,9 @@ class Weighted(Retriever, ABC):
     columns: ClassVar[Columns] = {"uses": np.float32}
     counts_uses = True
 
-    def draw(self, store: Store, count: int, rng: Generator) -> tuple[Tensor, Tensor]:
+    def draw(
+        self, store: Store, count: int, rng: Generator, one_in: int = 1
+    ) -> tuple[Tensor, Tensor]:
         size, device = _pool_size(store, count), store.device
         if size == store.size:
             slots = np.arange(size)
@@ -79,7 +88,7 @@ class Weighted(Retriever, ABC):
             store.size,
         )
         chosen = draw_weighted(self.log_weights(pool, store), count, rng)
-        self.fade(store, slots, count)
+        self.fade(store, slots, count // one_in)
         return upload(slots, device)[chosen], pool.labels[chosen]
 
     def count_uses(self, store: Store, slots: np.ndarray) -> None:

@@ -15,6 +15,7 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choi
 from streamcl.networks import huggingface
 from streamcl.networks.builtin import BUILT_IN, Size, compact, mlp
 from streamcl.networks.text import TextReader
+from streamcl.networks.writing.tokens import PromptReader
 
 MAX_COMPACT_WIDTH, MAX_MLP_WIDTH = 256, 4096
 #: The backbone that leaves features as they are, so that the head alone learns.
@@ -34,7 +35,7 @@ class Backbone:
     #: What a checkpoint must hold, beside the weights, to build it again with no download.
     description: dict[str, Any] | None = None
     #: Set where it takes text. Its size is then the most tokens × 1.
-    reader: TextReader | None = None
+    reader: TextReader | PromptReader | None = None
     #: Set where it takes only vectors and dicts. Its size is then their width × 1.
     takes_features: bool = False
 

@@ -71,3 +71,13 @@ class CosineHead(GrowingHead):
         """Set each zero row to the mean unit feature of its class in this batch."""
         shares = ~self.weight[labels].any(1) / (labels[:, None] == labels).sum(1)
         self.weight.index_add_(0, labels, shares[:, None] * normalize(features))
+
+
+class NoHead(CosineHead):
+    """For a backbone that gives logits itself. Its rows have no width, and count the groups."""
+
+    def padded(self, features: Tensor, active: Tensor) -> Tensor:
+        return features
+
+    def start_rows(self, features: Tensor, labels: Tensor) -> None:
+        pass

@@ -43,7 +43,7 @@ class ImageEncoder(nn.Module):
 
 def describe(name: str) -> dict[str, Any]:
     """All but the weights, as plain data, so that a checkpoint opens without the hub."""
-    with _transformers(name) as transformers:
+    with transformers_for(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if not hasattr(config, "num_channels"):
             return _describe_text_model(transformers, name, config)
@@ -61,10 +61,7 @@ def _describe_text_model(transformers: Any, name: str, config: Any) -> dict[str,
         raise InvalidValueError(
             f"a {config.model_type} model takes neither images alone nor text alone"
         )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    # Where its files are missing, transformers makes up a tokenizer of the special tokens.
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise InvalidValueError(f"this {config.model_type} model has no tokenizer.json")
+    tokenizer = fast_tokenizer(transformers, name, config)
     positions = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
     return {
         "config": config.to_json_string(use_diff=False),
@@ -74,15 +71,9 @@ def _describe_text_model(transformers: Any, name: str, config: Any) -> dict[str,
 
 
 def build(name: str, description: dict[str, Any], download: bool) -> nn.Module:
-    with _transformers(name) as transformers:
+    with transformers_for(name) as transformers:
         config = transformers.AutoConfig.for_model(**json.loads(description["config"]))
-        options = {"dtype": torch.float32, "trust_remote_code": False}
-        if download:
-            # Kernels from the hub have no price, and a loaded checkpoint would not have them.
-            options |= {"config": config, "use_kernels": False}
-            model = transformers.AutoModel.from_pretrained(name, **options)
-        else:
-            model = transformers.AutoModel.from_config(config, **options)
+        model = load_model(transformers.AutoModel, name, config, torch.float32, download)
     # A ViT's pooler is a layer that classification checkpoints leave untrained.
     if isinstance(getattr(getattr(model, "pooler", None), "dense", None), nn.Linear):
         model.pooler = None
@@ -91,8 +82,24 @@ def build(name: str, description: dict[str, Any], download: bool) -> nn.Module:
     return ImageEncoder(model, {"mean": description["mean"], "std": description["std"]})
 
 
+def fast_tokenizer(transformers: Any, name: str, config: Any) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Where its files are missing, transformers makes up a tokenizer of the special tokens.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InvalidValueError(f"this {config.model_type} model has no tokenizer.json")
+    return tokenizer
+
+
+def load_model(auto: Any, name: str, config: Any, dtype: torch.dtype, download: bool) -> Any:
+    options = {"dtype": dtype, "trust_remote_code": False}
+    if not download:
+        return auto.from_config(config, **options)
+    # Kernels from the hub have no price, and a loaded checkpoint would not have them.
+    return auto.from_pretrained(name, config=config, use_kernels=False, **options)
+
+
 @contextmanager
-def _transformers(name: str) -> Iterator[Any]:
+def transformers_for(name: str) -> Iterator[Any]:
     transformers = import_extra("transformers", "hf")
     verbosity = transformers.logging.get_verbosity()
     # It would warn of every classifier weight that an encoder leaves out.

@@ -90,7 +90,10 @@ def adapted(backbone: nn.Module, form: Form) -> nn.Module:
     with seeded(0):  # The recipe draws the real start.
         for name in names:
             module.set_submodule(name, AdaptedLinear(linear_layers(module)[name], form))
-    return module.eval()
+    module.eval()
+    if ready := getattr(module, "ready_to_adapt", None):
+        ready()
+    return module
 
 
 def frozen_copy(backbone: nn.Module) -> nn.Module:
@@ -99,7 +102,8 @@ def frozen_copy(backbone: nn.Module) -> nn.Module:
 
 
 def matching_layers(backbone: nn.Module, wanted: str) -> list[str]:
-    names = list(linear_layers(backbone))
+    fixed = tuple(f"{name}." for name in getattr(backbone, "unadapted", ()))
+    names = [name for name in linear_layers(backbone) if not f"{name}.".startswith(fixed)]
     found: set[str] = set()
     for part in filter(None, map(str.strip, wanted.split(","))):
         if not (matches := [name for name in names if _matches(name, part)]):

@@ -96,18 +96,18 @@ def pool_features(output: object, rows: int) -> Tensor:
 def trace_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
     """Trace on colour images or, if the module takes none, on grey ones."""
     shapes = [Shape(*size, channels) for channels in (3, 1)]
-    return first_that_runs(partial(_trace, module, partial(_images, rows)), shapes)
+    return first_that_runs(partial(trace_module, module, partial(_images, rows)), shapes)
 
 
 def trace_text_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
     shapes = (Shape(length, 1, 1) for length in _TEXT_LENGTHS)
-    work = partial(_trace, module, partial(_token_ids, rows))
+    work = partial(trace_module, module, partial(token_ids, rows))
     short = tuple(first_that_runs(work, [shape], "token ids") for shape in shapes)
     return replace(short[-1], short=short).at(size[0])
 
 
 def trace_feature_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
-    work = partial(_trace, module, partial(_vectors, rows))
+    work = partial(trace_module, module, partial(_vectors, rows))
     return first_that_runs(work, [Shape(*size, 1)], f"vectors of {size[0]} numbers")
 
 
@@ -154,7 +154,7 @@ def _images(rows: int, shape: Shape) -> Tensor:
     return torch.rand(rows, shape.channels, shape.height, shape.width)
 
 
-def _token_ids(rows: int, shape: Shape) -> Tensor:
+def token_ids(rows: int, shape: Shape) -> Tensor:
     ids = torch.ones(rows, shape.height, dtype=torch.int64)
     ids[0, -1] = PADDING
     return ids
@@ -164,11 +164,25 @@ def _vectors(rows: int, shape: Shape) -> Tensor:
     return torch.rand(rows, shape.height)
 
 
-def _trace(
-    original: nn.Module, example: Callable[[Shape], Tensor], shape: Shape, device: str
+def copied(module: nn.Module, device: str) -> nn.Module:
+    """In fp32. A copy on meta tensors takes no memory, however large the model."""
+    twins: dict[int, Tensor] = {}
+    for weight in module.parameters() if device == "meta" else ():
+        twins[id(weight)] = nn.Parameter(weight.detach().to(device), weight.requires_grad)
+    return copy.deepcopy(module, twins).to(device).float()
+
+
+def trace_module(
+    original: nn.Module,
+    example: Callable[[Shape], Tensor],
+    shape: Shape,
+    device: str,
+    options: dict[str, Any] | None = None,
 ) -> Trace:
     with seeded(0), torch.inference_mode(False):
-        module = copy.deepcopy(original).to(device)
+        module = copied(original, device)
+        if options:
+            vars(module)["forward"] = partial(module.forward, **options)
         with torch.device(device):
             images = example(shape)
         rows = len(images)

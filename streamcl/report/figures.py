@@ -40,7 +40,9 @@ def curves(group: Group, styles: Styles) -> Figure:
         axes.fill_between(
             samples, mean - spread, mean + spread, fc=styles[name]["color"], alpha=0.12
         )
-    axes.set(xlabel="Samples seen", ylabel="Accuracy on the classes so far", ylim=(0, 1.02))
+    writes = group.runs[0].get("score", "accuracy") != "accuracy"
+    score = "ROUGE-L on the tasks so far" if writes else "Accuracy on the classes so far"
+    axes.set(xlabel="Samples seen", ylabel=score, ylim=(0, 1.02))
     axes.set_xlim(left=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _with_legend(figure, drawn)

@@ -159,9 +159,15 @@ def _insides(groups: list[Group], most: int, gallery: _Gallery) -> Iterator[dict
             drawn.append(gallery.add("similarity", "Class similarity.", figures.similarity(alike)))
         for key, picture in pictured(run):
             drawn.append(gallery.add(key, picture.CAPTION, picture.figure(run[key])))
-        if drawn or found.get("tree"):
+        examples = [list(row.values()) for row in run.get("examples", [])]
+        if drawn or examples or found.get("tree"):
             title = f"{name}, seed {run['settings']['seed']}, {budget_of(run)}"
-            yield {"title": title, "figures": drawn, "tree": found.get("tree")}
+            yield {
+                "title": title,
+                "figures": drawn,
+                "tree": found.get("tree"),
+                "examples": examples,
+            }
 
 
 def _choices(group: Group) -> list[list[str]]:

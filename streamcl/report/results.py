@@ -116,7 +116,8 @@ def stream_of(result: Result) -> str:
     options = [*_STREAM_OPTIONS.get(settings["stream"], ["tasks"]), *_DATA_OPTIONS]
     options += ["imbalance"] * (settings["imbalance"] != 1)
     told = (f"{key.replace('_', ' ')} {settings[key]}" for key in options if settings.get(key))
-    return ", ".join([" + ".join(names), f"{settings['stream']} stream", *told])
+    scored = ["scored by ROUGE-L"] if settings.get("target") == "text" else []
+    return ", ".join([" + ".join(names), f"{settings['stream']} stream", *told, *scored])
 
 
 def budget_of(result: Result) -> str:

@@ -1,23 +1,25 @@
 """Targets that are classes. A class is its own group."""
 
-import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from streamcl.networks.heads import GrowingHead
-from streamcl.samples.kind import Fields, TargetKind
+from streamcl.samples.kind import Encoded, Fields, TargetKind
 from streamcl.samples.labels import Label, as_label
 
 
 class Classes(TargetKind):
-    def read(self, y: object, task: Label | None) -> tuple[Label, dict[str, np.ndarray]]:
-        return as_label(y), {}
+    def read(self, y: object, task: Label | None, x: object) -> Encoded:
+        return Encoded({}, as_label(y), task)
 
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         return preferred(width)
 
-    def loss(self, logits: Tensor, groups: Tensor, fields: Fields) -> Tensor:
-        return cross_entropy(logits, groups)
+    def loss(
+        self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
+    ) -> Tensor:
+        return cross_entropy(logits, groups, reduction=reduction)
 
-    def score(self, answer: Label | None, truth: Label) -> float:
+    @staticmethod
+    def score(answer: Label | None, truth: Label) -> float:
         return answer == truth

@@ -8,10 +8,11 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, WrongKindError
+from streamcl.core.prompt import Prompt
 from streamcl.core.shape import Shape
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.networks.trace import trace_backbone
+from streamcl.networks.trace import Trace, trace_backbone
 from streamcl.samples.features import is_features
 from streamcl.samples.kind import InputKind
 
@@ -24,7 +25,6 @@ _ROUNDING_SLACK = 1e-3
 
 class Images(InputKind):
     name, noun, dtype, augments = "images", "image", torch.uint8, True
-    trace = staticmethod(trace_backbone)
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
@@ -36,7 +36,11 @@ class Images(InputKind):
 
     @staticmethod
     def recognises(x: object) -> bool:
-        return not (isinstance(x, str) or is_features(x))
+        return not (isinstance(x, str | Prompt) or is_features(x))
+
+    @staticmethod
+    def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
+        return trace_backbone(backbone.module, size, rows)
 
     @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:

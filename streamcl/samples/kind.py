@@ -14,7 +14,7 @@ from streamcl.core.state import Part
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead
-from streamcl.networks.trace import Trace
+from streamcl.networks.trace import Trace, pool_features
 from streamcl.samples.labels import Label
 
 #: The field that holds a sample's input. A kind of target may add others.
@@ -49,6 +49,8 @@ class InputKind(ABC):
     fixed_shapes: ClassVar[bool] = True
     #: Whether `observe` keeps statistics, which `refresh` then hands to the network.
     observes: ClassVar[bool] = False
+    #: A replayed batch is one of this many, which are drawn together and sorted by `lengths`.
+    buckets: ClassVar[int] = 1
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         #: The network's input.
@@ -57,6 +59,8 @@ class InputKind(ABC):
         #: Saved and counted: the first with the network's weights, and the second on their own.
         self.buffers: dict[str, Tensor] = {}
         self.tables: dict[str, Part] = {}
+        #: What it stores beside `INPUTS`.
+        self.fields: dict[str, tuple[torch.dtype, Shape]] = {}
 
     @staticmethod
     @abstractmethod
@@ -75,7 +79,7 @@ class InputKind(ABC):
 
     @staticmethod
     @abstractmethod
-    def trace(module: nn.Module, size: Size, rows: int) -> Trace: ...
+    def trace(backbone: Backbone, size: Size, rows: int) -> Trace: ...
 
     @abstractmethod
     def describe(self, shape: Shape) -> str:
@@ -93,9 +97,13 @@ class InputKind(ABC):
         """The slot that these need. It refuses values that do not suit this network."""
         return self.shape
 
-    def observe(self, values: np.ndarray) -> np.ndarray:
-        """The values to store, for a sample that is being learned."""
-        return values
+    def arrival_flops(self, values: np.ndarray) -> int:
+        """The price of `observe`."""
+        return 0
+
+    def observe(self, sample: Encoded) -> dict[str, np.ndarray]:
+        """The fields to store, for a sample that is being learned."""
+        return sample.fields
 
     def refresh(self) -> None:  # noqa: B027
         """Called only with an update, so that predictions hold between them."""
@@ -111,30 +119,58 @@ class InputKind(ABC):
         """An input that learns the same as `x`, and may take less room in a journal."""
         return x
 
-    def trimmed(self, batch: Tensor) -> Tensor:
-        """The batch without the padding that none of its rows needs."""
+    def collated(self, batch: Fields) -> Fields:
+        """The batch as it is run, without the padding that none of its rows needs."""
         return batch
+
+    def lengths(self, batch: Fields) -> Tensor:
+        """For a kind with `buckets`."""
+        raise NotImplementedError
+
+    def priced(self, trace: Trace, batch: Fields) -> Trace:
+        """`trace` is for the longest inputs, and a collated batch pays for its own length."""
+        return trace.at(batch[INPUTS].shape[1])
+
+    def longest(self, trace: Trace) -> Trace:
+        """The most that a batch of the samples so far can cost."""
+        return trace
+
+    def typical(self, trace: Trace) -> Trace:
+        """What a budget in updates is priced at."""
+        return trace
+
+    def features(self, backbone: nn.Module, batch: Fields) -> Tensor:
+        with torch._C._DisableAutocast():  # Inputs are prepared in fp32.
+            prepared = self.prepare(batch[INPUTS])
+        return pool_features(backbone(prepared), len(prepared))
 
     def _rows_for(self, values: int, on_cpu: int, elsewhere: int) -> int:
         return max(1, (on_cpu if self.device.type == "cpu" else elsewhere) // values)
 
 
 class TargetKind(ABC):
-    #: The fields that it stores beside each input.
-    fields: ClassVar[Mapping[str, tuple[torch.dtype, Shape]]] = {}
+    #: Whether its answers are generated text, in place of probabilities over the groups.
+    writes: ClassVar[bool] = False
+
+    def __init__(self, backbone: Backbone) -> None:
+        #: What it stores beside each input.
+        self.fields: dict[str, tuple[torch.dtype, Shape]] = {}
 
     @abstractmethod
-    def read(self, y: object, task: Label | None) -> tuple[Label, dict[str, np.ndarray]]:
-        """Check one target. Returns the group that the memory balances on, and its fields."""
+    def read(self, y: object, task: Label | None, x: object) -> Encoded:
+        """Check one target. The result has its fields, and the group that memory balances on."""
 
     @abstractmethod
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         """`preferred` is the recipe's choice among heads for classes."""
 
     @abstractmethod
-    def loss(self, logits: Tensor, groups: Tensor, fields: Fields) -> Tensor:
+    def loss(
+        self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
+    ) -> Tensor:
         """The plain loss, which a recipe's objective may replace."""
 
+    @staticmethod
     @abstractmethod
-    def score(self, answer: Label | None, truth: Label) -> float:
+    def score(answer: Label | None, truth: Label) -> float:
         """From 0 to 1."""

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from streamcl.core.shape import Shape
+from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.networks.text import PADDING
-from streamcl.networks.trace import trace_text_backbone
-from streamcl.samples.kind import InputKind
+from streamcl.networks.text import PADDING, TextReader
+from streamcl.networks.trace import Trace, trace_text_backbone
+from streamcl.samples.kind import INPUTS, Fields, InputKind
 
 #: Texts are predicted in groups of one length, rounded up to this.
 LENGTH_STEP = 8
@@ -19,15 +20,18 @@ Tokens = TypeVar("Tokens", np.ndarray, Tensor)
 
 class Texts(InputKind):
     name, noun, dtype, fixed_shapes = "texts", "text", torch.int32, False
-    trace = staticmethod(trace_text_backbone)
 
     @staticmethod
     def recognises(x: object) -> bool:
         return isinstance(x, str)
 
     @staticmethod
+    def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
+        return trace_text_backbone(backbone.module, size, rows)
+
+    @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
-        assert backbone.reader
+        assert isinstance(backbone.reader, TextReader)
         return backbone.reader.read(x)
 
     def describe(self, shape: Shape) -> str:
@@ -42,8 +46,8 @@ class Texts(InputKind):
     def reduced(self, values: np.ndarray) -> np.ndarray:
         return trimmed(values[None], LENGTH_STEP)[0]
 
-    def trimmed(self, batch: Tensor) -> Tensor:
-        return trimmed(batch)
+    def collated(self, batch: Fields) -> Fields:
+        return {**batch, INPUTS: trimmed(batch[INPUTS])}
 
 
 def trimmed(batch: Tokens, step: int = 1) -> Tokens:

@@ -11,10 +11,10 @@ from streamcl.core.devices import upload
 from streamcl.core.shape import Shape
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.networks.trace import trace_feature_backbone
+from streamcl.networks.trace import Trace, trace_feature_backbone
 from streamcl.samples.columns import Columns, KeyedColumns, columns_for
 from streamcl.samples.features import is_features, read_features
-from streamcl.samples.kind import InputKind
+from streamcl.samples.kind import INPUTS, Encoded, InputKind
 
 #: A standardised feature is clipped to this many standard deviations.
 MOST_SPREADS = 6
@@ -22,7 +22,6 @@ MOST_SPREADS = 6
 
 class Vectors(InputKind):
     name, noun, dtype, variant, observes = "features", "sample", torch.float32, "vectors", True
-    trace = staticmethod(trace_feature_backbone)
     columns_kind: ClassVar[type[Columns]] = Columns
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
@@ -34,6 +33,10 @@ class Vectors(InputKind):
     @staticmethod
     def recognises(x: object) -> bool:
         return is_features(x) and not isinstance(x, Mapping)
+
+    @staticmethod
+    def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
+        return trace_feature_backbone(backbone.module, size, rows)
 
     @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
@@ -57,8 +60,8 @@ class Vectors(InputKind):
         self.columns.check(values)
         return self.shape
 
-    def observe(self, values: np.ndarray) -> np.ndarray:
-        return self.columns.observe(values)
+    def observe(self, sample: Encoded) -> dict[str, np.ndarray]:
+        return sample.fields | {INPUTS: self.columns.observe(sample.fields[INPUTS])}
 
     def refresh(self) -> None:
         self.buffers["standardisation"].copy_(upload(self.columns.standardisation(), self.device))

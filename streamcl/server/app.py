@@ -153,6 +153,9 @@ async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
 def _answers(runner: Runner, records: list[Record]) -> list[dict[str, Any]]:
     with runner._predicting() as learner:
         session = session_of(learner)
+        if session.built.target.writes:
+            texts = session.written(record.x for record in records)
+            return [{"label": text, "probabilities": {}} for text in texts]
         classes, rows = learner.classes, [[] for _ in records]  # type: ignore[var-annotated]
         if session.built.engine:  # Until then, any kind of input may yet be the right one.
             rows = [

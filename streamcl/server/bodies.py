@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamcl.core.errors import InvalidValueError, check_choice
+from streamcl.core.prompt import Prompt
 from streamcl.live.records import FIELDS, Record, checked_name, plain_sample
 from streamcl.live.wire import MAX_PIXELS, TooLargeError, decode_image, from_json
 from streamcl.samples.features import MAX_FEATURES, is_features
@@ -74,6 +75,8 @@ def _within_batch(items: list[Any]) -> list[Any]:
 
 
 def _pixels(x: object) -> int:
+    if isinstance(x, Prompt):
+        return sum(map(_pixels, x.images))
     return x.shape[0] * x.shape[1] if isinstance(x, np.ndarray) else 0
 
 

@@ -72,6 +72,8 @@ class Intake:
             return len(records)
 
     def _with_labels(self, records: Sequence[Record]) -> dict[str, Label]:
+        if self.writer.session.built.target.writes:
+            return {}
         labels = self.labels
         for label in (record.y for record in records if record.y is not None):
             if (key := json_key(label)) not in labels:
@@ -93,7 +95,7 @@ class Intake:
         ]
         # Labels that came before there was a network have not been given room yet.
         early = [] if session.built.engine else list(waiting.values())
-        return session.promising(*columns_of(early + joined), self.writer.turn)
+        return session.promising(*columns_of(early + joined, session), self.writer.turn)
 
     def _follow(self, records: Sequence[Record]) -> None:
         for record in records:

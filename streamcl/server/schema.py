@@ -25,12 +25,15 @@ class Question(_Closed):
         None, description="A dict of features, a vector, a text, or an image as rows of pixels."
     )
     image: str | None = Field(None, description="In place of x: an image file in base64.")
+    images: list[str] | None = Field(
+        None, description="Beside a prompt as x: image files in base64."
+    )
     id: str | int | None = Field(None, description="Joins halves, and makes a retry safe.")
     task: Label | None = None
 
 
 class Lesson(Question):
-    y: Label | None = Field(None, description="The label.")
+    y: Label | None = Field(None, description="The label, or the answer to a prompt.")
 
 
 class Receipt(_Closed):
@@ -49,7 +52,7 @@ def _one_or_many(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def _operation(model: type[Question], example: object, answer: object) -> dict[str, Any]:
-    form = {name: {"type": "string"} for name in model.model_fields if name != "image"}
+    form = {name: {"type": "string"} for name in model.model_fields if not name.startswith("image")}
     form["x"]["format"] = "binary"
     bodies = {
         "application/json": {"schema": _one_or_many(model), "example": example},

@@ -89,8 +89,10 @@ def opened(
     # The runner closes first, since its last checkpoint trims the journal.
     with ExitStack() as afterwards, closing(runner):
         journal = afterwards.enter_context(closing(Journal(state / JOURNAL)))
-        config = _config(journal, given, runner, device)
-        runner._writer.session.choose = partial(_first_learner, config, device)
+        config, session = _config(journal, given, runner, device), runner._writer.session
+        session.choose = partial(_first_learner, config, device)
+        if config.target == "text" and not session.built.engine:  # It answers before it learns.
+            session.built = session.choose("")
         yield runner, Intake(runner, journal, max_classes)
 
 

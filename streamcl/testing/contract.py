@@ -3,8 +3,6 @@
 import random
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import check_choice
-from streamcl.learner.factory import create, load
-from streamcl.learner.public import Learner
-from streamcl.recipes.registry import RECIPES, methods
-from streamcl.testing.toys import image_of, network_for, samples
+from streamcl.recipes.registry import methods
+from streamcl.testing.subjects import SUBJECTS, Subject, feed, state_of
 
-CAP = 48 * 1024
 #: Labels and counters are billed, and not held as tensors.
 _UNHELD_NBYTES = 2048
-
-
-def feed(learner: Learner, stream: list[Any]) -> Learner:
-    for x, y in stream:
-        learner.learn_one(x, y)
-    return learner
-
-
-def state_of(learner: Learner) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        learner.save(path := Path(folder, "state"))
-        return path.read_bytes()
 
 
 def tensor_nbytes(root: object) -> int:
@@ -63,43 +46,10 @@ def tensor_nbytes(root: object) -> int:
     return sum(found.values())
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A method, and what it is tried on."""
-
-    method: str
-    changes: Mapping[str, Any]
-    device: str = "cpu"
-
-    @property
-    def short_rate(self) -> int:
-        return RECIPES[self.method].toy.short_rate
-
-    @cached_property
-    def stream(self) -> list[Any]:
-        """More classes than the head's first rows, and more samples than the memory has slots."""
-        return samples(200, classes=20)
-
-    @cached_property
-    def unbroken(self) -> bytes:
-        return state_of(feed(self.make(), self.stream))
-
-    def make(self, budget: Budget | None = None) -> Learner:
-        return create(
-            self.method,
-            backbone=network_for(self.method),
-            budget=budget or Budget(updates_per_sample=0.3, memory=CAP),
-            seed=1,
-            device=self.device,
-            settings={**RECIPES[self.method].toy.settings, **self.changes},
-        )
-
-
 def it_learns(subject: Subject) -> None:
-    learner = feed(subject.make(Budget(updates_per_sample=1)), samples(100) * 3)
-    rng = np.random.default_rng(5)
-    answers = learner.predict_many(image_of(index, rng) for index in range(4))
-    _require(answers == ["c0", "c1", "c2", "c3"], f"it mistakes four plain colours: {answers}")
+    learner, questions, expected = subject.taught()
+    answers = learner.predict_many(questions)
+    _require(answers == expected, f"on a plain lesson it answers {answers}, and not {expected}")
 
 
 def the_seed_alone_decides(subject: Subject) -> None:
@@ -113,45 +63,46 @@ def the_seed_alone_decides(subject: Subject) -> None:
 
 def resuming_equals_an_unbroken_run(subject: Subject) -> None:
     learner, start = subject.make(), 0
-    for stop in (0, 1, 137, 190):
+    for stop in (0, 1, subject.length * 137 // 200, subject.length * 19 // 20):
         with tempfile.TemporaryDirectory() as folder:
             feed(learner, subject.stream[start:stop]).save(path := Path(folder, "saved"))
-            learner, start = (
-                load(path, backbone=network_for(subject.method), device=subject.device),
-                stop,
-            )
+            learner, start = subject.loaded(path), stop
     same = state_of(feed(learner, subject.stream[start:])) == subject.unbroken
     _require(same, "a resumed run differs; list all state in arrays or class_arrays")
 
 
 def prediction_changes_nothing(subject: Subject) -> None:
     learner = subject.make()
-    for image, label in subject.stream:
-        usage, probabilities = learner.usage, learner.predict_proba_one(image)
-        _require(learner.usage == usage, "predicting changes the ledger")
-        _require(list(probabilities) == learner.classes, "a label has no probability")
-        _require(
-            abs(sum(probabilities.values()) - bool(usage.samples)) < 1e-9, "they do not sum to 1"
-        )
-        learner.learn_one(image, label)
+    for x, y in subject.stream:
+        usage = learner.usage
+        if subject.target == "class":
+            probabilities = learner.predict_proba_one(x)
+            _require(list(probabilities) == learner.classes, "a label has no probability")
+            _require(
+                abs(sum(probabilities.values()) - bool(usage.samples)) < 1e-9,
+                "they do not sum to 1",
+            )
         if usage.samples % 10 == 0:
             learner.predict_many(x for x, _ in subject.stream[:3])
+        _require(learner.usage == usage, "predicting changes the ledger")
+        learner.learn_one(x, y)
     _require(state_of(learner) == subject.unbroken, "predicting changes what is learned")
 
 
 def learn_many_equals_a_loop(subject: Subject) -> None:
     learner = subject.make()
-    for part in (subject.stream[:70], subject.stream[70:]):
-        learner.learn_many(np.stack([x for x, _ in part]), np.array([y for _, y in part]))
+    third = subject.length // 3
+    for part in (subject.stream[:third], subject.stream[third:]):
+        learner.learn_many(np.array([x for x, _ in part]), np.array([y for _, y in part]))
     _require(state_of(learner) == subject.unbroken, "learn_many differs from a loop")
 
 
 def budgets_hold_at_every_sample(subject: Subject) -> None:
     """Checked from outside: by torch's operator counter, and by the tensors really held."""
-    learner = subject.make(Budget(subject.short_rate, CAP))
-    with FlopCounterMode(display=False) as counter:
-        for count, (image, label) in enumerate(subject.stream, start=1):
-            learner.learn_one(image, label)
+    learner = subject.make(Budget(subject.short_rate, subject.cap))
+    with subject.countable(), FlopCounterMode(display=False) as counter:
+        for count, (x, y) in enumerate(subject.stream, start=1):
+            learner.learn_one(x, y)
             usage, counted, held = learner.usage, counter.get_total_flops(), tensor_nbytes(learner)
             _require(counted <= usage.flops, f"{counted} FLOPs ran, and {usage.flops} were billed")
             _require(
@@ -161,8 +112,10 @@ def budgets_hold_at_every_sample(subject: Subject) -> None:
             _require(
                 0 <= billed - held < _UNHELD_NBYTES, f"it holds {held} bytes, and bills {billed}"
             )
-            _require(billed <= usage.peak_nbytes <= CAP, "it passes the cap on bytes")
-    _require(usage.flops > 0.97 * usage.flop_budget, "it leaves its budget unspent")
+            _require(billed <= usage.peak_nbytes <= subject.cap, "it passes the cap on bytes")
+    _require(
+        usage.flop_budget - usage.flops < 6 * subject.short_rate, "it leaves its budget unspent"
+    )
     _require(counted > 0.85 * usage.flops, f"{usage.flops} FLOPs were billed, and {counted} ran")
 
 
@@ -177,11 +130,16 @@ CHECKS: list[Callable[[Subject], None]] = [
 
 
 def check_method(
-    method: str, settings: Mapping[str, Any] | None = None, *, device: str = "cpu"
+    method: str,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    device: str = "cpu",
+    target: str = "class",
 ) -> None:
     """Raise an AssertionError that lists each promise which the method breaks on that device."""
     check_choice("method", method, methods())
-    subject, broken = Subject(method, settings or {}, device), []
+    check_choice("target", target, SUBJECTS)
+    subject, broken = SUBJECTS[target](method, settings or {}, device), []
     for check in CHECKS:
         try:
             check(subject)

@@ -51,6 +51,15 @@ def test_a_stored_learner_opens_whole_and_goes_on(name, tmp_path):
     assert feed(learner, stream).usage.steps > expected["usage"]["steps"]
 
 
+def test_a_stored_writer_opens_whole_without_its_models_folder(tmp_path):
+    learner = streamcl.load(path := FIXTURES / "writer-v4.safetensors", device="cpu")
+    learner.save(tmp_path / "again")
+    assert_holds(read_checkpoint(tmp_path / "again"), read_checkpoint(path))
+    assert learner.predict_many(["red cat", "blue dog"]) == ["one two", "three"]
+    steps = learner.usage.steps
+    assert feed(learner, [(streamcl.Prompt("red", [IMAGE]), "fox")] * 5).usage.steps > steps
+
+
 def test_a_version_1_learner_keeps_a_mean_gradient_for_every_class():
     learner = streamcl.load(FIXTURES / "learner-v1.safetensors", backbone=tiny_network())
     assert learner.settings["similarity_groups"] == 0

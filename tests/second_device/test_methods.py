@@ -5,6 +5,7 @@ import pytest
 from helpers import (
     CLOSED_FORM,
     SHORT_STREAM_SETTINGS,
+    WRITERS,
     events,
     feed,
     make,
@@ -15,6 +16,9 @@ from stand_in import NAME, waits
 from tiny_models import save_text_model, texts
 
 import streamcl
+from streamcl.testing.contract import CHECKS
+from streamcl.testing.subjects import Subject, WritingSubject
+from streamcl.testing.writers import lessons
 
 METHODS = streamcl.methods()
 DRAWING_BY_USE = ("default", "al-sar", "al", "sar", "tree-sar", "artihippo")
@@ -25,9 +29,45 @@ def text_backbone(tmp_path_factory):
     return save_text_model("distilbert", tmp_path_factory.mktemp("model"))
 
 
+def test_the_whole_contract_by_its_public_name():
+    streamcl.check_method("seq-lora", device=NAME)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_the_contract(method):
-    streamcl.check_method(method, device=NAME)
+    """A long lesson is slow here, so it must learn just what the CPU does, which passes it."""
+    length = 140 if method == "artihippo" else 80  # It catches up with its budget slowly.
+    here, on_cpu = (Subject(method, {"precision": "fp32"}, name, length) for name in (NAME, "cpu"))
+    for check in CHECKS[1:]:
+        check(here)
+    learners = [feed(subject.make(), subject.stream[:40]) for subject in (here, on_cpu)]
+    answers = [learner.predict_proba_one(here.stream[0][0]) for learner in learners]
+    assert answers[0] == pytest.approx(answers[1], abs=0.01)
+    assert learners[0].usage == learners[1].usage
+
+
+@pytest.mark.parametrize("method", WRITERS)
+def test_the_contract_for_written_answers(method):
+    subject = WritingSubject(method, {}, NAME, 24)
+    for check in CHECKS if method == "default" else CHECKS[1:]:
+        check(subject)
+
+
+@pytest.mark.parametrize("architecture", ["t5", "idefics3"])
+def test_other_writers_answer_as_on_the_cpu(architecture):
+    stream = lessons(12)
+    if architecture == "idefics3":
+        stream = [
+            (streamcl.Prompt(x, [image]), y)
+            for (x, y), (image, _) in zip(stream, samples(12), strict=True)
+        ]
+    subjects = (
+        WritingSubject("al-sar", {"precision": "fp32"}, name, 0, architecture)
+        for name in (NAME, "cpu")
+    )
+    here, on_cpu = (feed(subject.make(), stream) for subject in subjects)
+    assert here.usage == on_cpu.usage
+    assert here.predict_many(x for x, _ in stream) == on_cpu.predict_many(x for x, _ in stream)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -25,7 +25,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
-from streamcl.testing.contract import CHECKS, Subject, tensor_nbytes
+from streamcl.testing.contract import CHECKS, tensor_nbytes
+from streamcl.testing.subjects import Subject
 
 pytestmark = pytest.mark.parametrize("method", streamcl.methods())
 

@@ -27,13 +27,15 @@ class _Record:
     predictions: int = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
     #: At each task's end, the number of right answers for each group of test samples.
-    task_rows: list[list[int]] = field(default_factory=list)
+    task_rows: list[list[float]] = field(default_factory=list)
     knowledge: list[dict[str, Any]] = field(default_factory=list)
     #: Predictions at the last knowledge point, and right answers at the last evaluation.
     last_predicted: list[int] = field(default_factory=list)
-    last_correct: list[int] = field(default_factory=list)
+    last_correct: list[float] = field(default_factory=list)
     #: At the end, for a learner that routes: each task's accuracy given its id, and of its routing.
     routed: list[list[float]] = field(default_factory=list)
+    #: For written answers: exact matches, examples, and the untouched model's scores.
+    written: dict[str, Any] = field(default_factory=dict)
 
 
 class AnytimeEvaluator:
@@ -62,7 +64,7 @@ class AnytimeEvaluator:
 
     def evaluate(self, learner: Learner, position: int) -> None:
         """Measure at `next_point`. If a test image is unreadable, nothing is recorded."""
-        usage, record = learner.usage, self.record
+        record = self.record
         seen = self.class_first_seen[self.test.classes] <= position
         # KGR asks how much was already known about classes that had yet to arrive.
         asked = np.arange(len(seen)) if position in self.knowledge_points else np.flatnonzero(seen)
@@ -82,16 +84,8 @@ class AnytimeEvaluator:
         by_group = np.bincount(self.groups[right], minlength=self.members.shape[1]).tolist()
         record.task_rows += [by_group for task in self.tasks if task.end == position]
         if position in self.curve_points and seen.any():
-            record.curve.append(
-                {
-                    "samples": position,
-                    "accuracy": float(right[seen].mean()),
-                    "classes": len(learner.classes),
-                    "steps": usage.steps,
-                    "flops": usage.flops,
-                    "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
-                }
-            )
+            accuracy = float(right[seen].mean())
+            record.curve.append(curve_point(learner, position, accuracy, len(learner.classes)))
         if position in self.knowledge_points:
             self._compare_knowledge(predicted, seen)
 
@@ -100,6 +94,7 @@ class AnytimeEvaluator:
         accuracies = [point["accuracy"] for point in curve]
         scored = (self.class_first_seen <= self.record.position) & (self.class_sizes > 0)
         return {
+            "score": "accuracy",
             "a_auc": metrics.area_under_curve([point["samples"] for point in curve], accuracies),
             "a_last": accuracies[-1],
             "curve": curve,
@@ -189,6 +184,18 @@ class AnytimeEvaluator:
             **{f.__name__: f(matrix) if len(matrix) > 1 else None for f in formulas},
             "undefined": None if len(matrix) > 1 else "there is only one task",
         }
+
+
+def curve_point(learner: Learner, position: int, accuracy: float, classes: int) -> dict[str, Any]:
+    usage = learner.usage
+    return {
+        "samples": position,
+        "accuracy": accuracy,
+        "classes": classes,
+        "steps": usage.steps,
+        "flops": usage.flops,
+        "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
+    }
 
 
 def _spread(points: list[int]) -> set[int]:

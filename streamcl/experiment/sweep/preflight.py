@@ -26,6 +26,7 @@ class Preflight:
             config.label_column,
             config.columns,
             config.time_column,
+            config.target,
         ]
         try:
             if (key := repr(data)) not in self._data:
@@ -42,7 +43,7 @@ class Preflight:
 
 def _rate(config: RunConfig, samples: Dataset) -> int:
     session = session_of(learner_for(config, samples.source.kind, "cpu"))
-    engine = session.check([_first_readable(samples)], [0], [None]).built.engine
+    engine = session.check([_first_readable(samples)], [samples.target(0)], [None]).built.engine
     assert engine
     return int(engine.rate)
 

@@ -17,7 +17,6 @@ from streamcl.engine.schedule import Schedule, Work
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.heads import ClosedForm
-from streamcl.samples.kind import INPUTS
 
 #: Samples wait here for credit. One that is still waiting after this many more is skipped.
 WAITING_SLOTS = 16
@@ -74,9 +73,12 @@ class Solves(Schedule):
         """Rare classes go first, so a short budget cannot fall into step with the labels."""
         recent = self.memory.recent
         slot = waiting[self.form.counts[recent.labels[waiting]].argmin()]
-        sample = self.network.inputs.trimmed(recent.read(slot[None])[INPUTS])
-        yield Bill(self._sample_price(self.trace.at(sample.shape[1])), len(self.trace.blocks))
-        features = self.network.features({INPUTS: sample}, training=False)
+        sample = self.network.inputs.collated(recent.read(slot[None]))
+        yield Bill(
+            self._sample_price(self.network.inputs.priced(self.trace, sample)),
+            len(self.trace.blocks),
+        )
+        features = self.network.features(sample, training=False)
         self.form.observe(self.form.lift(features)[0].double(), int(recent.labels[slot]))
         recent.column("learned")[slot] = True
         self.progress.unsolved_samples += 1

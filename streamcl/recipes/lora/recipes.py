@@ -51,6 +51,11 @@ class AdapterSettings(SarSettings):
     replay: str = setting("none", check_choice, choices=("none", "uniform", "fresh", "sar"))
     freshness: float = setting(0.5, check_number, "retriever", least=0)
     freezing: bool = setting(False, check_switch, "freezer")
+    # For a learner that writes.
+    answer_tokens: int = setting(64, check_integer, least=2, most=4096)
+    max_images: int = setting(2, check_integer, least=1, most=32)
+    base_precision: str = setting("fp32", check_choice, choices=("fp32", "bf16"))
+    recompute: bool = setting(False, check_switch)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,7 +13,9 @@ from streamcl.core.state import Counters, Part
 from streamcl.engine.kit import Rig
 from streamcl.engine.schedule import Updates, Work
 from streamcl.engine.space import Promise, Space
+from streamcl.memory.episodic import Batch
 from streamcl.networks.low_rank import LowRank
+from streamcl.networks.trace import Trace
 from streamcl.recipes.lora.adapter import Adapter
 from streamcl.samples.labels import Label
 
@@ -24,6 +27,7 @@ class Renewals(Updates):
         super().__init__(rig)
         assert isinstance(rig.parts.adapter, Adapter)
         assert rig.parts.segments
+        self.target = rig.target
         self.adapter, self.segments = rig.parts.adapter, rig.parts.segments
         #: The first two are since the last renewal, and the third since a boundary that is unpaid.
         self.progress = Counters("updates", "ended_samples", "waited")
@@ -48,8 +52,10 @@ class Renewals(Updates):
         return None if lacks_seeds else Work(self.flops_to_change(), self._update)
 
     def flops_to_change(self) -> int:
-        renewal_flops = sum(self._renewal_price().values()) if self.progress.waited else 0
-        return super().flops_to_change() + renewal_flops
+        if not self.progress.waited:
+            return super().flops_to_change()
+        renewal = self._renewal_price(self.network.inputs.longest(self.trace))
+        return super().flops_to_change() + sum(renewal.values())
 
     def renew(self) -> None:
         restarts, average = self.adapter.restarts, self.passes.average
@@ -65,7 +71,7 @@ class Renewals(Updates):
             counter[...] = 0
 
     def try_seeds(self) -> list[tuple[Tensor, Tensor]]:
-        seeds = self.memory.latest(self.adapter.seed_samples)
+        seeds = self._seeds()
         passing: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
         def keep(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -77,23 +83,32 @@ class Renewals(Updates):
             features = self.network.features(seeds.fields, training=False)
         self.network.head.start_rows(features, seeds.targets)
         logits = self.network.head.padded(features, self.passes.active(seeds.targets))
-        loss = nn.functional.cross_entropy(logits, seeds.targets, reduction="sum")
+        loss = self.target.loss(logits, seeds.targets, seeds.fields, "sum")
         inputs, outputs = zip(*(passing[site.layer] for site in self.adapter.sites), strict=True)
         gradients = torch.autograd.grad(loss, outputs, materialize_grads=True)
-        by_sample = partial(_by_sample, len(features))
+        by_sample = partial(_by_sample, len(seeds.targets))
         return list(zip(map(by_sample, inputs), map(by_sample, gradients), strict=True))
 
     def _update(self) -> Iterator[Bill]:
         if self.progress.waited:
-            yield Bill(self._renewal_price())
+            trace = self.trace
+            if self.adapter.seed_samples and self.target.writes:
+                trace = self.network.inputs.priced(trace, self._seeds().fields)
+            yield Bill(self._renewal_price(trace))
             self.renew()
         yield from self.passes.update()
         self.progress.updates += 1
 
-    def _renewal_price(self) -> dict[str, int]:
+    def _seeds(self) -> Batch:
+        """A classifier's texts run at their full length, and are billed for it."""
+        seeds = self.memory.latest(self.adapter.seed_samples)
+        fields = self.network.inputs.collated(seeds.fields) if self.target.writes else seeds.fields
+        return replace(seeds, fields=fields)
+
+    def _renewal_price(self, trace: Trace) -> dict[str, int]:
         price = {"adapters": self.adapter.renewal_flops()}
         if rows := self.adapter.seed_samples:
-            passes = self.trace.forward_flops_of(rows) + self.trace.backward_flops_of(rows)
+            passes = trace.forward_flops_of(rows) + trace.backward_flops_of(rows)
             price["trials"] = passes + 4 * rows * self.network.head.weight.numel()
         return price
 

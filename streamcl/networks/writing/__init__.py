@@ -1,0 +1,1 @@
+"""Language and vision-language models, which write their answers."""

@@ -1,0 +1,67 @@
+"""The price of a language model's passes at any lengths, from traces at a few short ones."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import torch
+
+from streamcl.core.shape import Shape
+from streamcl.networks.operators import OperatorCounter
+from streamcl.networks.trace import Trace, copied, first_that_runs, token_ids, trace_module
+from streamcl.networks.writing.model import LanguageModel
+
+#: Costs are quadratic in the encoder's length and the decoder's. These steps of 2 tokens fix them.
+_STEPS = ((0, 0), (0, 1), (0, 2), (1, 0), (2, 0), (1, 1))
+
+
+def trace_writer(module: LanguageModel, prompt: int, answer: int, rows: int) -> Trace:
+    """For a batch of the longest samples."""
+    short = []
+    for across, down in _STEPS[: 6 if module.has_encoder else 3]:
+        split = 2 + 2 * across if module.has_encoder else 0
+        work = partial(trace_module, module, partial(token_ids, rows), options={"split": split})
+        short.append(first_that_runs(work, [Shape(split + 2 + 2 * down, 1, 1)], "token ids"))
+    trace = replace(short[0], short=tuple(short), input_shape=Shape(prompt, 1, 1), feature_width=0)
+    lengths = (prompt, answer) if module.has_encoder else (0, prompt + answer)
+    return at_lengths(trace, *lengths, rows * answer, module.token_flops)
+
+
+def at_lengths(
+    trace: Trace, encoder: float, decoder: float, tokens: float, token_flops: int
+) -> Trace:
+    """`tokens` is how many of the batch's positions are projected onto the vocabulary."""
+    x, y, short = encoder / 2 - 1, decoder / 2 - 1, trace.short
+
+    def fit(*values: int) -> int:
+        first, down, further, *rest = values
+        cost = first + y * (down - first) + y * (y - 1) / 2 * (further - 2 * down + first)
+        if rest:
+            across, beyond, both = rest
+            cost += x * (across - first) + x * (x - 1) / 2 * (beyond - 2 * across + first)
+            cost += x * y * (both - across - down + first)
+        return math.ceil(cost)
+
+    vocabulary = math.ceil((tokens - trace.rows) * token_flops)  # The traces have one a row.
+    backward = map(fit, *(one.backward_by_depth for one in short))
+    return replace(
+        trace,
+        forward_flops=fit(*(one.forward_flops for one in short)) + vocabulary,
+        fixed_forward_flops=fit(*(one.fixed_forward_flops for one in short)),
+        backward_by_depth=[flops and flops + vocabulary for flops in backward],
+        probeable={name: fit(*(one.probeable[name] for one in short)) for name in trace.probeable},
+    )
+
+
+def tower_flops(module: LanguageModel, side: int) -> int:
+    """For one image."""
+
+    def count(shape: Shape, device: str) -> int:
+        with torch.no_grad(), OperatorCounter() as counter:
+            cast(LanguageModel, copied(module, device)).look(
+                torch.zeros(1, 3, side, side, device=device)
+            )
+        return counter.flops
+
+    return first_that_runs(count, [Shape(side, side, 3)])

@@ -1,0 +1,83 @@
+"""Targets that are texts, and their scores."""
+
+import zlib
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.core.extras import import_extra
+from streamcl.core.prompt import Prompt
+from streamcl.core.shape import Shape
+from streamcl.networks.catalog import Backbone
+from streamcl.networks.heads import GrowingHead, NoHead
+from streamcl.samples.kind import Encoded, Fields, TargetKind
+from streamcl.samples.labels import Label
+from streamcl.samples.prompts import ANSWER, NEXT, parts_of
+
+#: Without task ids, prompts that open alike form a group, and there are at most this many.
+MOST_FOUND_GROUPS = 64
+_OPENING_WORDS = 3
+
+
+class Answers(TargetKind):
+    writes = True
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__(backbone)
+        _, self.reader = parts_of(backbone)
+        self.fields[ANSWER] = torch.int32, Shape(self.reader.answer_tokens, 1, 1)
+
+    def read(self, y: object, task: Label | None, x: object) -> Encoded:
+        if not isinstance(y, str):
+            raise InvalidTypeError(f"an answer must be a string, not {y!r:.80}")
+        if not y.strip():
+            raise InvalidValueError("the answer is empty")
+        ids, cut = self.reader.answer(y)
+        return Encoded({ANSWER: ids}, found_group(x) if task is None else task, task, cut)
+
+    def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
+        return NoHead(0)
+
+    def loss(
+        self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
+    ) -> Tensor:
+        return cross_entropy(logits, fields[NEXT], reduction=reduction)
+
+    @staticmethod
+    def score(answer: Label | None, truth: Label) -> float:
+        """ROUGE-L's F1. It sees only a to z and digits, so other answers must match exactly."""
+        if not is_scorable(str(truth)):
+            return exact_match(str(answer or ""), str(truth))
+        return _rouge().score(str(truth), str(answer or ""))["rougeL"].fmeasure
+
+
+def found_group(x: object) -> str:
+    """By the instruction: a first line that others follow, or else the first few words."""
+    first, more, _ = str(x.text if isinstance(x, Prompt) else x).strip()[:1000].partition("\n")
+    words = first.casefold().split()[: None if more else _OPENING_WORDS]
+    return f"\0{zlib.crc32(ascii(words).encode()) % MOST_FOUND_GROUPS}"
+
+
+def is_scorable(truth: str) -> bool:
+    """Whether most of its letters and digits are ones that ROUGE-L sees."""
+    marks = [mark for mark in truth if mark.isalnum()]
+    return 2 * sum(map(str.isascii, marks)) > len(marks)
+
+
+def exact_match(answer: str, truth: str) -> bool:
+    """Ignoring case, spacing and a final full stop."""
+    one, other = (text.casefold().strip().removesuffix(".").split() for text in (answer, truth))
+    return one == other
+
+
+@cache
+def _rouge() -> Any:
+    tokenizer = import_extra("rouge_score.tokenizers", "hf").DefaultTokenizer(use_stemmer=True)
+    # Without a tokenizer it logs through absl, which gives the root logger a handler.
+    return import_extra("rouge_score.rouge_scorer", "hf").RougeScorer(
+        ["rougeL"], tokenizer=tokenizer
+    )

@@ -1,0 +1,184 @@
+"""Prompts for a model that writes. Images go through its tower once, and are stored as tokens."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from streamcl.core.devices import download, upload
+from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.core.prompt import Prompt
+from streamcl.core.shape import Shape
+from streamcl.core.state import Counters
+from streamcl.networks.builtin import Size
+from streamcl.networks.catalog import Backbone
+from streamcl.networks.text import PADDING
+from streamcl.networks.trace import Trace
+from streamcl.networks.writing.model import LanguageModel
+from streamcl.networks.writing.prices import at_lengths, tower_flops, trace_writer
+from streamcl.networks.writing.tokens import PromptReader
+from streamcl.samples.images import as_pixels, conform
+from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
+
+#: Stored: the answer's ids, and the tower's output.
+ANSWER, SEEN = "answer", "seen"
+#: In a collated batch: each projected position, the token due there, and the encoder's columns.
+PLACES, NEXT, ENCODED = "places", "next", "encoded"
+_HALF_MAX = 65_504
+
+
+class Prompts(InputKind):
+    name, noun, dtype, fixed_shapes, buckets = "prompts", "prompt", torch.int32, False, 4
+
+    def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
+        super().__init__(backbone, shape, device)
+        self.model, self.reader = parts_of(backbone)
+        self.totals = self.tables["lengths"] = Counters(
+            "samples", "prompt", "answer", "longest_prompt", "longest_answer"
+        )
+        self.normalisation, self.image_flops = backbone.normalisation, 0
+        if side := self.model.side:
+            self.image_flops = tower_flops(self.model, side)
+            tokens = (len(self.reader.around) - 1) * self.model.image_tokens
+            width = self.model.model.get_input_embeddings().embedding_dim
+            self.fields[SEEN] = torch.float16, Shape(tokens, width, 1)
+
+    @staticmethod
+    def recognises(x: object) -> bool:
+        return isinstance(x, str | Prompt)
+
+    @staticmethod
+    def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
+        model, reader = parts_of(backbone)
+        return trace_writer(model, reader.length, reader.answer_tokens, rows)
+
+    @staticmethod
+    def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
+        """One record, of its ids and its images."""
+        if not isinstance(x, str | Prompt):
+            raise InvalidTypeError(
+                f"a prompt is a string or a streamcl.Prompt, not {type(x).__name__}"
+            )
+        (model, reader), prompt = parts_of(backbone), Prompt(x) if isinstance(x, str) else x
+        if len(prompt.images) > (most := len(reader.around) - 1):
+            raise InvalidValueError(
+                f"the prompt has {len(prompt.images)} images, and the setting max_images is {most}"
+                if model.side
+                else "this backbone takes no images; choose a vision-language model"
+            )
+        ids, cut = reader.prompt(prompt.text, len(prompt.images))
+        shape = Shape(model.side, model.side, 3)
+        pixels = np.array([conform(as_pixels(image), shape) for image in prompt.images], np.uint8)
+        form = [("ids", np.int32, ids.shape), ("pixels", np.uint8, (len(pixels), *shape))]
+        return np.array((ids, pixels.reshape(len(pixels), *shape)), form), cut
+
+    def describe(self, shape: Shape) -> str:
+        return f"prompts of {self.shape.height} tokens"
+
+    def prediction_rows(self) -> int:
+        return self._rows_for(self.shape.height, 2**14, 2**15)
+
+    def prepare(self, batch: Tensor) -> Tensor:
+        return batch.long()
+
+    def arrival_flops(self, values: np.ndarray) -> int:
+        return len(values["pixels"]) * self.image_flops
+
+    def observe(self, sample: Encoded) -> dict[str, np.ndarray]:
+        values, totals = sample.fields[INPUTS], self.totals
+        totals.samples += 1
+        for name, ids in (("prompt", values["ids"]), ("answer", sample.fields[ANSWER])):
+            length, longest = np.count_nonzero(ids != PADDING), getattr(totals, f"longest_{name}")
+            getattr(totals, name)[...] += length
+            longest[...] = max(longest, length, 2)
+        seen = {SEEN: download(self._seen(values))[..., None]} if self.fields else {}
+        return sample.fields | {INPUTS: values["ids"]} | seen
+
+    def lengths(self, batch: Fields) -> Tensor:
+        return (torch.cat([batch[INPUTS], batch[ANSWER]], 1) != PADDING).flatten(1).sum(1)
+
+    def collated(self, batch: Fields) -> Fields:
+        """It reads the device once. A decoder gets each answer but its last token."""
+        ids = download(torch.cat([batch[INPUTS], batch[ANSWER]], 1).flatten(1))
+        prompts, answers = map(_unpadded, np.split(ids, [self.shape.height], 1))
+        has_encoder = self.model.has_encoder
+        starts = [np.array([self.model.start])] * len(ids) if has_encoder else prompts
+        decoded = _padded([np.append(*pair)[:-1] for pair in zip(starts, answers, strict=True)])
+        encoded = _padded(prompts) if has_encoder else decoded[:, :0]
+        places = [
+            row * decoded.shape[1] + len(start) - 1 + np.arange(len(answer))
+            for row, (start, answer) in enumerate(zip(starts, answers, strict=True))
+        ]
+        arrays = {
+            INPUTS: np.hstack([encoded, decoded]),
+            ENCODED: encoded,
+            PLACES: np.concatenate(places),
+            NEXT: np.concatenate(answers).astype(np.int64),
+        }
+        return {**batch, **{name: upload(array, self.device) for name, array in arrays.items()}}
+
+    def priced(self, trace: Trace, batch: Fields) -> Trace:
+        (rows, length), split = batch[INPUTS].shape, batch[ENCODED].shape[1]
+        tokens = len(batch[NEXT]) * trace.rows / rows
+        return at_lengths(trace, split, length - split, tokens, self.model.token_flops)
+
+    def longest(self, trace: Trace) -> Trace:
+        return self._at(trace, int(self.totals.longest_prompt), int(self.totals.longest_answer))
+
+    def typical(self, trace: Trace) -> Trace:
+        """A batch of samples of the mean length so far."""
+        samples = max(1, int(self.totals.samples))
+        return self._at(trace, int(self.totals.prompt) / samples, int(self.totals.answer) / samples)
+
+    def _at(self, trace: Trace, prompt: float, answer: float) -> Trace:
+        encoded, decoded = (prompt, answer) if self.model.has_encoder else (0, prompt + answer - 1)
+        tokens, token_flops = trace.rows * answer, self.model.token_flops
+        return at_lengths(trace, encoded, decoded, tokens, token_flops) if prompt else trace
+
+    def features(self, backbone: nn.Module, batch: Fields) -> Tensor:
+        seen = batch[SEEN][..., 0] if self.fields else None
+        return backbone(self.prepare(batch[INPUTS]), batch[ENCODED].shape[1], batch[PLACES], seen)
+
+    def written(self, backbone: Any, inputs: list[np.ndarray]) -> list[str]:
+        """In groups of like length, so that little of the work is padding."""
+        prompts = _unpadded(np.array([values["ids"].ravel() for values in inputs]))
+        order, texts = np.argsort(list(map(len, prompts)), kind="stable"), [""] * len(inputs)
+        for rows in np.array_split(order, math.ceil(len(order) / self._rows_for(1, 32, 256))):
+            ids = _padded([prompts[row] for row in rows], first=not self.model.has_encoder)
+            seen = torch.stack([self._seen(inputs[row]) for row in rows]) if self.fields else None
+            answers = backbone.write(upload(ids, self.device), seen, self.reader.answer_tokens)
+            for row, answer in zip(rows, answers, strict=True):
+                texts[row] = self.reader.text(answer)
+        return texts
+
+    @torch.no_grad()
+    def _seen(self, values: np.ndarray) -> Tensor:
+        """Tokens × width, with zeros for the images that it lacks."""
+        dtype, shape = self.fields[SEEN]
+        seen = torch.zeros(shape[:2], dtype=dtype, device=self.device)
+        if len(values["pixels"]):
+            mean, std = self.normalisation
+            pixels = ((values["pixels"] / 255 - mean) / std).astype(np.float32)
+            tokens = self.model.look(upload(pixels, self.device).permute(0, 3, 1, 2)).flatten(0, 1)
+            seen[: len(tokens)] = tokens.clamp(-_HALF_MAX, _HALF_MAX)
+        return seen
+
+
+def parts_of(backbone: Backbone) -> tuple[LanguageModel, PromptReader]:
+    assert isinstance(backbone.module, LanguageModel)
+    assert isinstance(backbone.reader, PromptReader)
+    return backbone.module, backbone.reader
+
+
+def _unpadded(rows: np.ndarray) -> list[np.ndarray]:
+    return [row[row != PADDING] for row in rows]
+
+
+def _padded(rows: list[np.ndarray], first: bool = False) -> np.ndarray:
+    # Attention over one token takes other operators than those that were priced.
+    padded = np.full((len(rows), max(2, *map(len, rows))), PADDING, np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        line[slice(-len(row), None) if first else slice(len(row))] = row
+    return padded

@@ -1,0 +1,116 @@
+"""A method, with the toy that it is tried on."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from streamcl.budget.spec import Budget
+from streamcl.learner.factory import create, load
+from streamcl.learner.public import Learner
+from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.writing import for_writing
+from streamcl.testing.toys import image_of, network_for, samples
+from streamcl.testing.writers import lessons, tiny_writer
+
+
+def feed(learner: Learner, stream: list[Any]) -> Learner:
+    for x, y in stream:
+        learner.learn_one(x, y)
+    return learner
+
+
+def state_of(learner: Learner) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        learner.save(path := Path(folder, "state"))
+        return path.read_bytes()
+
+
+@dataclass(frozen=True)
+class Subject:
+    method: str
+    changes: Mapping[str, Any]
+    device: str = "cpu"
+    #: The samples in its stream.
+    length: int = 200
+
+    target: ClassVar[str] = "class"
+    cap: ClassVar[int] = 48 * 1024
+
+    @property
+    def short_rate(self) -> int:
+        return RECIPES[self.method].toy.short_rate
+
+    @cached_property
+    def stream(self) -> list[Any]:
+        """More classes than the head's first rows, and more samples than the memory has slots."""
+        return samples(self.length, classes=20)
+
+    @cached_property
+    def unbroken(self) -> bytes:
+        return state_of(feed(self.make(), self.stream))
+
+    def make(self, budget: Budget | None = None) -> Learner:
+        budget = budget or Budget(updates_per_sample=0.3, memory=self.cap)
+        return create(self.method, budget=budget, seed=1, device=self.device, **self._options())
+
+    def loaded(self, path: Path) -> Learner:
+        return load(path, backbone=network_for(self.method), device=self.device)
+
+    def taught(self) -> tuple[Learner, list[Any], list[str]]:
+        """After a plain lesson, with questions on it and their answers."""
+        learner = feed(self.make(Budget(updates_per_sample=1)), samples(100) * 3)
+        rng = np.random.default_rng(5)
+        return learner, [image_of(index, rng) for index in range(4)], ["c0", "c1", "c2", "c3"]
+
+    def countable(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _options(self) -> dict[str, Any]:
+        settings = {**RECIPES[self.method].toy.settings, **self.changes}
+        return {"backbone": network_for(self.method), "settings": settings}
+
+
+@dataclass(frozen=True)
+class WritingSubject(Subject):
+    length: int = 40
+    architecture: str = "llama"
+
+    target, cap = "text", 400 * 1024
+
+    @property
+    def short_rate(self) -> int:
+        return 400_000
+
+    @cached_property
+    def stream(self) -> list[Any]:
+        return lessons(self.length)
+
+    def loaded(self, path: Path) -> Learner:
+        return load(path, device=self.device)
+
+    def taught(self) -> tuple[Learner, list[Any], list[str]]:
+        lesson = [("red cat", "one two"), ("blue dog", "three")]
+        learner = feed(self.make(Budget(updates_per_sample=1)), lesson * 25)
+        return learner, [x for x, _ in lesson], [y for _, y in lesson]
+
+    def countable(self) -> AbstractContextManager[object]:
+        """torch's counter misses fused attention on a CPU."""
+        return sdpa_kernel(SDPBackend.MATH)
+
+    def _options(self) -> dict[str, Any]:
+        toy = {"layers": "all", "rank": 2, "alpha": 4, "learning_rate": 0.02, "batch_size": 4}
+        toy |= {"segment_samples": 15, "answer_tokens": 4, "kept_segments": 2, "seed_samples": 2}
+        usual = for_writing(self.method)[1].settings
+        settings = {name: value for name, value in toy.items() if hasattr(usual, name)}
+        backbone, settings = tiny_writer(self.architecture), settings | dict(self.changes)
+        return {"backbone": backbone, "target": "text", "max_tokens": 8, "settings": settings}
+
+
+SUBJECTS = {kind.target: kind for kind in (Subject, WritingSubject)}
