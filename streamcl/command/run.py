@@ -96,7 +96,8 @@ def _network(run: Run) -> str:
         network = "a network sized to the budget"
     rows = run.learner.settings.get("batch_size", AUTO)
     batches = "" if rows == AUTO else f", in batches of {rows}"
-    return f"the method {blueprint.recipe!r} and {network}{batches}"
+    stands_for = "" if blueprint.recipe == run.config.method else f" (here {blueprint.recipe})"
+    return f"the method {run.config.method!r}{stands_for} and {network}{batches}"
 
 
 def _saved_run(out: Path, config: RunConfig, resume: bool) -> State | None:

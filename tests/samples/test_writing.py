@@ -1,6 +1,7 @@
 """Learning to write, on tiny models. transformers and peft are the oracles."""
 
 import json
+import shutil
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 from helpers import WRITERS, engine_of, feed, samples, state_of
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
@@ -136,6 +138,16 @@ def test_the_passes_are_billed_as_torch_counts_them(architecture, settings):
     trace = engine_of(learner).network.trace
     assert (trace.backward_by_depth[0] > 1.5 * trace.forward_flops) == ("recompute" in settings)
     assert 1 <= billed / counter.get_total_flops() < 1.005
+
+
+def test_a_model_that_parts_the_weights_that_its_configuration_ties_resumes(tmp_path):
+    shutil.copytree(tiny_writer("t5")[3:], tmp_path / "model")
+    weights = load_file(path := tmp_path / "model/model.safetensors")
+    save_file(weights | {"lm_head.weight": weights["shared.weight"].flip(0)}, path)
+    learner = streamcl.create(target="text", backbone=f"hf:{tmp_path / 'model'}", max_tokens=8)
+    feed(learner, lessons(6)).save(tmp_path / "saved")
+    assert b"lm_head.weight" in (state := state_of(learner))
+    assert state_of(streamcl.load(tmp_path / "saved")) == state
 
 
 def test_recomputing_costs_flops_and_bf16_saves_bytes_and_neither_changes_the_lesson():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from streamcl.core.draws import seeded
 from streamcl.core.errors import InvalidValueError, check_integer
@@ -48,10 +49,12 @@ def make_writer(
         auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else auto
         dtype = torch.bfloat16 if chosen.base_precision == "bf16" else torch.float32
         model = load_model(auto, name, config, dtype, download)
-    if download:  # A checkpoint must bring back the end tokens too.
-        usual = model.generation_config
-        description["ends"] = [usual.decoder_start_token_id, usual.eos_token_id]
-    usual = model.generation_config
+    usual, vocabulary = model.generation_config, model.get_output_embeddings()
+    tied = vocabulary.weight is model.get_input_embeddings().weight
+    if download:  # A configuration alone tells neither, as flan-t5's shows.
+        description |= {"ends": [usual.decoder_start_token_id, usual.eos_token_id], "tied": tied}
+    elif tied and not description["tied"]:
+        vocabulary.weight = nn.Parameter(torch.empty_like(vocabulary.weight))
     usual.decoder_start_token_id, usual.eos_token_id = description["ends"]
     module = LanguageModel(model, description["form"]["end"], chosen.recompute)
     vars(module).update(
