@@ -1,6 +1,7 @@
-"""A vision-language model learns to name 20 concepts of CIFAR-100, which arrive in four groups."""
+"""A vision-language model learns to name concepts of CIFAR-100, which arrive in four groups."""
 
 import argparse
+import hashlib
 import json
 import random
 from pathlib import Path
@@ -11,6 +12,7 @@ from common import RESULTS, percent, print_table
 import streamcl
 from streamcl.data.dataset import Dataset
 from streamcl.data.splits import open_splits
+from streamcl.networks.writing.model import LanguageModel
 from streamcl.samples.answers import exact_match
 
 GROUPS = (
@@ -19,8 +21,9 @@ GROUPS = (
     "bottle camel clock mushroom rocket",
     "bridge keyboard lobster telephone tractor",
 )
+SIZES = ("image_size", "concepts", "images", "tested")
 QUESTION = "What is this? Answer with one word."
-CASES = {"al-sar": "al-sar", "plain replay": "balanced-er", "no replay": "seq-lora"}
+CASES = {"al-sar": "al-sar", "no replay": "seq-lora", "plain replay": "balanced-er"}
 SETTINGS = {"batch_size": 4, "learning_rate": 5e-4, "answer_tokens": 6, "max_images": 1}
 
 
@@ -30,6 +33,20 @@ def samples(data: Dataset, group: str, each: int) -> list[tuple[streamcl.Prompt,
         for concept in group.split()
         for index in [n for n in range(len(data)) if data.label(n) == concept][:each]
     ]
+
+
+def share_the_tower() -> None:
+    """It is frozen, so the cases reuse its outputs. That saves time, and each is billed in full."""
+    look, outputs = LanguageModel.look, {}
+
+    def remembered(model: LanguageModel, pixels: torch.Tensor) -> torch.Tensor:
+        if pixels.is_meta or not pixels.any():  # It is being priced.
+            return look(model, pixels)
+        if (key := hashlib.sha256(pixels.cpu().numpy().tobytes()).digest()) not in outputs:
+            outputs[key] = look(model, pixels)
+        return outputs[key]
+
+    LanguageModel.look = remembered
 
 
 def scores(learner: streamcl.Learner, test: list[list]) -> dict:
@@ -46,14 +63,18 @@ def scores(learner: streamcl.Learner, test: list[list]) -> dict:
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--data", type=Path, required=True, help="the folder cifar100-small")
-    arguments.add_argument("--image-size", type=int, default=128)
-    arguments.add_argument("--images", type=int, default=20, help="training images a concept")
+    arguments.add_argument("--image-size", type=int, default=512)
+    arguments.add_argument("--concepts", type=int, default=3, help="in each group, up to 5")
+    arguments.add_argument("--tested", type=int, default=5, help="test images a concept")
+    arguments.add_argument("--images", type=int, default=10, help="training images a concept")
     arguments.add_argument("--threads", type=int, default=torch.get_num_threads())
     given = arguments.parse_args()
     torch.set_num_threads(given.threads)
     splits, rng, rows = open_splits(given.data), random.Random(1), []
-    test = [samples(splits.test, group, 10) for group in GROUPS]
-    groups = [samples(splits.train, group, given.images) for group in GROUPS]
+    share_the_tower()
+    chosen = [" ".join(group.split()[: given.concepts]) for group in GROUPS]
+    test = [samples(splits.test, group, given.tested) for group in chosen]
+    groups = [samples(splits.train, group, given.images) for group in chosen]
     stream = [sample for group in groups for sample in rng.sample(group, len(group))]
     for case, method in CASES.items():
         learner = streamcl.create(
@@ -68,6 +89,7 @@ def main() -> None:
         )
         if not rows:
             rows.append({"case": "untouched", "steps": 0, "flops": 0} | scores(learner, test))
+            print(rows[-1], flush=True)
         for prompt, concept in stream:  # With replay, the memory balances on the concept.
             learner.learn_one(prompt, concept, task=concept)
         usage = learner.usage
@@ -75,7 +97,7 @@ def main() -> None:
             {"case": case, "steps": usage.steps, "flops": usage.flops} | scores(learner, test)
         )
         print(rows[-1], flush=True)
-    common = {"format_version": 1, "image_size": given.image_size, "images": given.images}
+    common = {"format_version": 1} | {name: getattr(given, name) for name in SIZES}
     (RESULTS / "concepts.jsonl").write_text(
         "".join(json.dumps(common | row) + "\n" for row in rows)
     )

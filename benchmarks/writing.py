@@ -32,6 +32,10 @@ STUDIES = {
         "layers=attention": _TUNING | {"settings": {"layers": "attention"}},
         "learning_rate=3e-4": _TUNING | {"settings": {"learning_rate": 3e-4}},
     },
+    "tune-lb-cl": {
+        f"alpha={alpha}": _TUNING | {"method": "lb-cl", "limit": 360, "settings": {"alpha": alpha}}
+        for alpha in (32, 320)
+    },
     "default": {
         "default": {"eval_every": 600},
         "one shuffled pass": _ONE_PASS | {"eval_every": 2400},

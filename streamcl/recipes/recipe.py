@@ -63,4 +63,6 @@ class Recipe:
     #: The parts that a user's method may replace.
     replaceable: tuple[str, ...] = ("retriever", "objective", "freezer")
     freezes: bool = True
+    #: Its own defaults where the answers are texts.
+    writing: Mapping[str, Any] = field(default_factory=dict)
     toy: Toy = field(default_factory=Toy)

@@ -64,6 +64,8 @@ RECIPES = {
         TripletSettings(penalty=0.1),
         alter=partial(with_pairs, singular_values=True),
         unread=_unread,
+        # A singular value's step changes a layer about a tenth as much as a plain pair's.
+        writing={"alpha": 320.0},
         findings=FINDINGS | {"sensitivity": _sensitivity},
     )
 }
