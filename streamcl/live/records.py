@@ -47,7 +47,7 @@ class Record:
             raise InvalidValueError(f"the record has no {missing}, and no id to wait for it by")
         return cls(
             None if x is None else plain_sample(x),
-            checked_name(y, "label or an answer", MAX_ANSWER_NBYTES),
+            checked_name(y, "label", MAX_ANSWER_NBYTES),
             None if id is None else str(checked_name(id, "record's id")),
             checked_name(task, "task"),
         )

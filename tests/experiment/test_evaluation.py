@@ -62,8 +62,8 @@ def test_knowledge_ratios_against_their_definitions(seed):
 
 def test_prequential_by_hand():
     score = Prequential()
-    score.score([None, "b"], ["a", "a"], Classes())
-    score.score(["b", "b"], ["a", "b"], Classes())
+    score.score([None, "b"], ["a", "a"], Classes(None))
+    score.score(["b", "b"], ["a", "b"], Classes(None))
     assert score.summary() == {"accuracy": 0.25, "last_label_accuracy": 0.5}
 
 

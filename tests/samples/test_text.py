@@ -72,7 +72,7 @@ def test_padding_changes_no_feature(kind, backbones):
     batch = state.memory.latest(4).fields[INPUTS]
     together = network.features({INPUTS: batch}, False).detach()
     for row, features in zip(batch.split(1), together, strict=True):
-        alone = network.features({INPUTS: network.inputs.trimmed(row)}, False)[0].detach()
+        alone = network.features(network.inputs.collated({INPUTS: row}), False)[0].detach()
         np.testing.assert_allclose(alone, features, atol=1e-5)
 
 
