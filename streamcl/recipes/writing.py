@@ -30,7 +30,7 @@ def for_writing(method: str) -> tuple[str, Recipe]:
         raise InvalidValueError(f"{method} cannot learn to write. Choose from: {', '.join(able)}")
     settings = recipe.settings
     if method in METHODS:  # A plugin keeps the defaults that it was given.
-        settings = settings.updated(_SHARED | _OVER_ONE_LORA.get(method, {}) | recipe.writing)
+        settings = settings.updated(_SHARED | _OVER_ONE_LORA.get(method, {}) | {**recipe.writing})
     # Padding takes about a quarter of a batch, so without replay this is one pass over the stream.
     updates = "1/6" if getattr(settings, "replay", "none") == "none" else "1/3"
     return name, replace(
