@@ -11,7 +11,7 @@ from PIL import Image
 
 from streamcl.core.errors import DataError
 from streamcl.core.prompt import Prompt
-from streamcl.data.columns import Choice, Row, asked_column, cell_time, tidy
+from streamcl.data.columns import Choice, Row, asked_column, cell_time, label_columns, tidy
 from streamcl.data.dataset import Dataset, Sample, Source
 from streamcl.data.spool import Spool
 from streamcl.data.table import Rows, image_path, note_marks
@@ -85,11 +85,10 @@ def _prompt_columns(row: Row, choice: Choice, place: str) -> list[str]:
 def _column(
     row: Row, asked: str | None, usual: Sequence[Sequence[str]], place: str, flag: str
 ) -> str:
-    lots = [[tidy(asked)]] if asked else usual
-    found = next(filter(None, ([name for name in names if name in row] for names in lots)), [])
-    if len(found) != 1:
+    if len(found := label_columns(list(row), asked, usual)) != 1:
+        wanted = tidy(asked) if asked else usual[0][0]
         raise DataError(
-            f"{place} has no column {lots[0][0]!r}; give --{flag} one of: {', '.join(row):.400}"
+            f"{place} has no column {wanted!r}; give --{flag} one of: {', '.join(row):.400}"
         )
     return found[0]
 

@@ -73,9 +73,7 @@ def read_table(
         spool.append(json.dumps(inputs).encode())
         if time:
             times.append(columns.cell_time(row.get(time), place))
-        note_marks(
-            marks, {name: cell for name, cell in row.items() if name != label}, place, len(labels)
-        )
+        note_marks(marks, row, place, len(labels), label)
     typed.check()
     source: Source = _Paths(spool) if kind == "images" else _Cells(kind, spool)
     if cells and kind == "features":
@@ -86,9 +84,11 @@ def read_table(
     return replace(data, tasks=tasks, splits=splits, times=times_or_none, columns=(*names, label))
 
 
-def note_marks(marks: dict[str, list[str]], row: Row, place: str, rows: int) -> None:
+def note_marks(
+    marks: dict[str, list[str]], row: Row, place: str, rows: int, label: str = ""
+) -> None:
     for mark, values in marks.items():
-        if row.get(mark) not in (None, ""):
+        if row.get(mark) not in (None, "") and mark != label:
             values.append(columns.tidy(str(cell_label(row[mark], place, mark))))
         if len(values) not in (0, rows):
             raise DataError(f"{place}: either every line has a {mark}, or none has")
