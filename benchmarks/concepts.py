@@ -21,7 +21,7 @@ GROUPS = (
     "bottle camel clock mushroom rocket",
     "bridge keyboard lobster telephone tractor",
 )
-SIZES = ("image_size", "concepts", "images", "tested")
+SIZES = ("image_size", "concepts", "images", "tested", "updates")
 QUESTION = "What is this? Answer with one word."
 CASES = {"al-sar": "al-sar", "no replay": "seq-lora", "plain replay": "balanced-er"}
 SETTINGS = {"batch_size": 4, "learning_rate": 5e-4, "answer_tokens": 6, "max_images": 1}
@@ -67,6 +67,7 @@ def main() -> None:
     arguments.add_argument("--concepts", type=int, default=3, help="in each group, up to 5")
     arguments.add_argument("--tested", type=int, default=5, help="test images a concept")
     arguments.add_argument("--images", type=int, default=10, help="training images a concept")
+    arguments.add_argument("--updates", default="1", help="updates a sample")
     arguments.add_argument("--threads", type=int, default=torch.get_num_threads())
     given = arguments.parse_args()
     torch.set_num_threads(given.threads)
@@ -81,7 +82,7 @@ def main() -> None:
             method,
             target="text",
             backbone="hf:HuggingFaceTB/SmolVLM-256M-Instruct",
-            budget=streamcl.Budget(updates_per_sample="1/2"),
+            budget=streamcl.Budget(updates_per_sample=given.updates),
             image_size=given.image_size,
             max_tokens=16,
             seed=1,

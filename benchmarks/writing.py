@@ -25,16 +25,24 @@ KEPT = ("a_auc", "a_last", "exact_match", "untouched", "steps", "flops", "train_
 _TUNING = {"validation": 0.15, "limit": 720, "seed": 101, "eval_every": 720}
 #: `tested` is how many of each task's test samples are used.
 _SHORT = {"limit": 900, "tested": 40, "eval_every": 900}
-_ONE_PASS = {"method": "seq-lora", "stream": "as-is", "shuffled": True, "updates_per_sample": "1/5"}
+_ONE_PASS = {"method": "seq-lora", "stream": "as-is", "shuffled": True, "updates_per_sample": "1/7"}
 STUDIES = {
     "tune": {
         "as shipped": _TUNING,
         "layers=attention": _TUNING | {"settings": {"layers": "attention"}},
         "learning_rate=3e-4": _TUNING | {"settings": {"learning_rate": 3e-4}},
+        "learning_rate=2e-3": _TUNING | {"settings": {"learning_rate": 2e-3}},
+        "rank=32": _TUNING | {"settings": {"rank": 32, "alpha": 128.0}},
     },
     "tune-lb-cl": {
         f"alpha={alpha}": _TUNING | {"method": "lb-cl", "limit": 360, "settings": {"alpha": alpha}}
         for alpha in (32, 320)
+    },
+    "tune-tree": {
+        f"penalty={penalty}": _TUNING
+        | {"method": "tree-lora", "stream": "tasks", "validation": 0.075}
+        | {"settings": {"penalty": penalty}}
+        for penalty in (1, 30, 300)
     },
     "default": {
         "default": {"eval_every": 600},

@@ -72,6 +72,7 @@ def seeded(seed: int) -> AbstractContextManager[object]:
     return Draws().seed(seed).own()
 
 
+@cache
 def may_draw(operator: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in operator.tags
 

@@ -1,8 +1,9 @@
 """A labelled data set whose samples are read only when they are asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Protocol, Self
 
@@ -41,12 +42,16 @@ class ImageSource(ABC):
         """Where a user would find this image."""
 
     def read(self, row: int) -> np.ndarray:
-        try:
-            with Image.open(self.open(row)) as image:
-                return as_pixels(image)
-        except DECODE_ERRORS as error:
-            cause = "not an image file" if isinstance(error, UnidentifiedImageError) else error
-            raise DataError(f"cannot read {self.describe(row)}: {cause}") from error
+        return read_image(self.open(row), partial(self.describe, row))
+
+
+def read_image(file: Path | IO[bytes], describe: Callable[[], str]) -> np.ndarray:
+    try:
+        with Image.open(file) as image:
+            return as_pixels(image)
+    except DECODE_ERRORS as error:
+        cause = "not an image file" if isinstance(error, UnidentifiedImageError) else error
+        raise DataError(f"cannot read {describe()}: {cause}") from error
 
 
 @dataclass(frozen=True)

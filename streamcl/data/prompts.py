@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from streamcl.core.errors import DataError
 from streamcl.core.prompt import Prompt
 from streamcl.data.columns import Choice, Row, asked_column, cell_time, label_columns, tidy
-from streamcl.data.dataset import Dataset, Sample, Source
+from streamcl.data.dataset import Dataset, Sample, Source, read_image
 from streamcl.data.spool import Spool
 from streamcl.data.table import Rows, image_path, note_marks
-from streamcl.samples.images import DECODE_ERRORS, as_pixels
 
 PROMPT_NAMES = (("prompt",), ("instruction", "question"), ("input", "text"))
 ANSWER_NAMES = (("target",), ("answer", "response", "completion", "output"))
@@ -119,8 +117,4 @@ def _from_messages(messages: Any, place: str) -> tuple[str, str]:
 
 
 def _pixels(path: str, place: str) -> np.ndarray:
-    try:
-        with Image.open(path) as image:
-            return as_pixels(image)
-    except DECODE_ERRORS as error:
-        raise DataError(f"cannot read {path}, named in {place}: {error}") from error
+    return read_image(Path(path), lambda: f"{path}, named in {place}")

@@ -7,6 +7,7 @@ backward pass by its number of groups.
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -76,6 +77,14 @@ _FREE_NAMES = frozenset(
 _FREE_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.reduction}
 
 
+@cache
+def _facts(operator: Any) -> tuple[Price | None, bool, bool]:
+    """Its price; whether it should have one and does not; and whether it draws."""
+    name = operator.overloadpacket.__name__.removesuffix("_")
+    unpriced = name not in PRICES and not _is_free(operator, name)
+    return PRICES.get(name), unpriced, may_draw(operator) and "attention" not in name
+
+
 def _is_free(operator: Any, name: str) -> bool:
     return bool(
         operator.is_view
@@ -98,12 +107,11 @@ class OperatorCounter(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         output = operator(*args, **(kwargs or {}))
-        name = operator.overloadpacket.__name__.removesuffix("_")
-        flops = PRICES[name](args, output) if name in PRICES else 0
-        if name not in PRICES and not _is_free(operator, name):
+        price, unpriced, draws = _facts(operator)
+        if unpriced:
             self.unpriced.add(str(operator.overloadpacket))
-        self.draws |= may_draw(operator) and "attention" not in name
-        self.record(args, flops)
+        self.draws |= draws
+        self.record(args, price(args, output) if price else 0)
         return output
 
     def record(self, args: Sequence[Any], flops: int) -> None:

@@ -7,7 +7,7 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -54,6 +54,8 @@ class Trace:
     draws: frozenset[str]
     #: For text, the traces at `_TEXT_LENGTHS`. This one is then for the longest that is allowed.
     short: tuple["Trace", ...] = ()
+    #: For a writer's encoder and decoder, what one padded position saves: forward, then by depth.
+    savings: tuple[tuple[int, ...], ...] = ()
 
     def at(self, length: int) -> "Trace":
         """For a batch of texts padded to `length` tokens. An image's trace is its own."""
@@ -190,7 +192,12 @@ def trace_module(
             features = pool_features(module(images), rows)
         used = list(forward.flops_by_parameter) if features.requires_grad else []
         blocks = split_blocks(module, used)
-        backward = [_count_backward(module, features, blocks[n:]) for n in range(len(blocks))]
+        backward = [_count_backward(module, features, blocks)] if blocks else []
+        # Where the whole pass drew nothing, the shorter ones are spared the cost of redirecting.
+        with nullcontext() if backward and backward[0].draws else _disable_current_modes():
+            backward += [
+                _count_backward(module, features, blocks[n:]) for n in range(1, len(blocks))
+            ]
         fixed_flops = _fixed_forward_flops(module, images, forward.flops)
         probeable = _probeable_layers(module, images, set(used))
         with OperatorCounter() as evaluation:

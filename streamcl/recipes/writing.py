@@ -31,8 +31,8 @@ def for_writing(method: str) -> tuple[str, Recipe]:
     settings = recipe.settings
     if method in METHODS:  # A plugin keeps the defaults that it was given.
         settings = settings.updated(_SHARED | _OVER_ONE_LORA.get(method, {}) | {**recipe.writing})
-    # Padding takes about a quarter of a batch, so without replay this is one pass over the stream.
-    updates = "1/6" if getattr(settings, "replay", "none") == "none" else "1/3"
+    # Without replay, this is a little over one pass over the stream.
+    updates = "1/7" if getattr(settings, "replay", "none") == "none" else "1/3"
     return name, replace(
         recipe, settings=settings, backbone=BACKBONE, budget=Budget(updates_per_sample=updates)
     )

@@ -17,7 +17,7 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.text import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.networks.writing.model import LanguageModel
-from streamcl.networks.writing.prices import at_lengths, tower_flops, trace_writer
+from streamcl.networks.writing.prices import at_lengths, tower_flops, trace_writer, without_padding
 from streamcl.networks.writing.tokens import PromptReader
 from streamcl.samples.images import as_pixels, conform
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
@@ -26,6 +26,8 @@ from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
 ANSWER, SEEN = "answer", "seen"
 #: In a collated batch: each projected position, the token due there, and the encoder's columns.
 PLACES, NEXT, ENCODED = "places", "next", "encoded"
+#: Likewise the encoder's and the decoder's positions that are no padding.
+REAL = ("real_encoded", "real_decoded")
 _HALF_MAX = 65_504
 
 
@@ -111,7 +113,11 @@ class Prompts(InputKind):
             row * decoded.shape[1] + len(start) - 1 + np.arange(len(answer))
             for row, (start, answer) in enumerate(zip(starts, answers, strict=True))
         ]
+        real = [part != PADDING for part in (encoded, decoded)]
+        if encoded.shape == decoded.shape:  # A layer's input is told by its shape alone.
+            real = [real[0] | real[1]] * 2
         arrays = {
+            **dict(zip(REAL, map(np.flatnonzero, real), strict=True)),
             INPUTS: np.hstack([encoded, decoded]),
             ENCODED: encoded,
             PLACES: np.concatenate(places),
@@ -122,7 +128,10 @@ class Prompts(InputKind):
     def priced(self, trace: Trace, batch: Fields) -> Trace:
         (rows, length), split = batch[INPUTS].shape, batch[ENCODED].shape[1]
         tokens = len(batch[NEXT]) * trace.rows / rows
-        return at_lengths(trace, split, length - split, tokens, self.model.token_flops)
+        whole = at_lengths(trace, split, length - split, tokens, self.model.token_flops)
+        sides = zip((split, length - split), REAL, strict=True)
+        padded = [(rows * side - len(batch[real])) * trace.rows // rows for side, real in sides]
+        return without_padding(whole, padded)
 
     def longest(self, trace: Trace) -> Trace:
         return self._at(trace, int(self.totals.longest_prompt), int(self.totals.longest_answer))
@@ -139,7 +148,8 @@ class Prompts(InputKind):
 
     def features(self, backbone: nn.Module, batch: Fields) -> Tensor:
         seen = batch[SEEN][..., 0] if self.fields else None
-        return backbone(self.prepare(batch[INPUTS]), batch[ENCODED].shape[1], batch[PLACES], seen)
+        ids, real = self.prepare(batch[INPUTS]), [batch[name] for name in REAL]
+        return backbone(ids, batch[ENCODED].shape[1], batch[PLACES], seen, real)
 
     def written(self, backbone: Any, inputs: list[np.ndarray]) -> list[str]:
         """In groups of like length, so that little of the work is padding."""

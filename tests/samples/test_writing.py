@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import streamcl
 from streamcl import Budget, Prompt
 from streamcl.samples.answers import Answers, exact_match
+from streamcl.samples.prompts import REAL
 from streamcl.testing.subjects import WritingSubject
 from streamcl.testing.writers import WORDS, lessons, tiny_writer
 
@@ -262,3 +263,15 @@ def test_scores_by_hand():
         0,
     )
     assert (exact_match(" A  Bus.", "a bus"), exact_match("a bus!", "a bus")) == (True, False)
+
+
+@pytest.mark.parametrize("architecture", ["t5", "llama"])
+def test_padding_that_skips_the_frozen_layers_changes_no_logit_and_costs_less(architecture):
+    learner = feed(WritingSubject("seq-lora", {}, architecture=architecture).make(), lessons(4))
+    engine = engine_of(learner)
+    batch = engine.inputs.collated(engine.memory.newest().fields)
+    sides = batch["encoded"].numel(), batch["inputs"].numel() - batch["encoded"].numel()
+    padded = batch | dict(zip(REAL, map(torch.arange, sides), strict=True))
+    torch.testing.assert_close(*(engine.network.features(b, False) for b in (batch, padded)))
+    lean, whole = (engine.inputs.priced(engine.network.trace, b) for b in (batch, padded))
+    assert lean.forward_flops < 0.95 * whole.forward_flops

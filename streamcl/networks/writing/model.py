@@ -1,14 +1,18 @@
 """A transformers model that writes: its passes for training, its vision tower, and generation."""
 
 import re
+from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from streamcl.networks.low_rank import AdaptedLinear
 from streamcl.networks.text import PADDING
+from streamcl.networks.writing.padding import RealTokensOnly
 
 
 class LanguageModel(nn.Module):
@@ -18,7 +22,7 @@ class LanguageModel(nn.Module):
 
     def __init__(self, model: Any, end: int, recomputes: bool) -> None:
         super().__init__()
-        self.model, self.end = model, end
+        self.model, self.end, self.recomputes = model, end, recomputes
         self.sees = hasattr(model.config, "vision_config")
         self.has_encoder = model.config.is_encoder_decoder
         names = {layer: f"model.{name}" for name, layer in model.named_modules()}
@@ -47,23 +51,32 @@ class LanguageModel(nn.Module):
         """transformers recomputes only the blocks that are in training mode. Dropout stays off."""
         from transformers.modeling_layers import GradientCheckpointingLayer
 
-        for layer in self.modules():
+        for layer in list(self.modules()):
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.training = layer.gradient_checkpointing
             # Merges would be lost in a bf16 weight's rounding.
             if isinstance(layer, AdaptedLinear):
                 layer.float()
+            # The same formula, in one operator instead of eight.
+            if type(getattr(layer, "act", None)).__name__ == "NewGELUActivation":
+                layer.act = nn.GELU("tanh").eval()
 
     def block_of(self, weight: str) -> str:
         numbered = re.match(r".*?\.\d+(?=\.)", weight)
         return numbered[0] if numbered else weight
 
     def forward(
-        self, ids: Tensor, split: int = 0, places: Tensor | None = None, seen: Tensor | None = None
+        self,
+        ids: Tensor,
+        split: int = 0,
+        places: Tensor | None = None,
+        seen: Tensor | None = None,
+        real: Sequence[Tensor | slice] = (),
     ) -> Tensor:
         """Logits at `places` alone, which count along the decoder's rows; by default, their first.
 
-        With an encoder, the decoder's ids start at column `split`.
+        With an encoder, the decoder's ids start at column `split`. `real` has the encoder's and
+        the decoder's positions that are no padding.
         """
 
         def at_places(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -74,7 +87,14 @@ class LanguageModel(nn.Module):
         if self.has_encoder:
             given["attention_mask"] = (ids[:, :split] != PADDING).long()
             given["decoder_input_ids"] = ids[:, split:].clamp(min=0)
-        with self.model.get_output_embeddings().register_forward_pre_hook(at_places):
+        vocabulary, shapes = self.model.get_output_embeddings(), (ids[:, :split], ids[:, split:])
+        positions = {
+            tuple(part.shape): torch.arange(part.numel(), device=ids.device)[kept]
+            for part, kept in zip(shapes, real, strict=False)
+        }
+        # A block that is recomputed would run again outside the mode.
+        skipping = RealTokensOnly(positions, vocabulary.weight) if not self.recomputes else None
+        with vocabulary.register_forward_pre_hook(at_places), skipping or nullcontext():
             return self.model(**given, use_cache=False).logits[0]
 
     def look(self, pixels: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """The price of a language model's passes at any lengths, from traces at a few short ones."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 
 from streamcl.core.shape import Shape
@@ -18,12 +21,19 @@ _STEPS = ((0, 0), (0, 1), (0, 2), (1, 0), (2, 0), (1, 1))
 
 def trace_writer(module: LanguageModel, prompt: int, answer: int, rows: int) -> Trace:
     """For a batch of the longest samples."""
-    short = []
-    for across, down in _STEPS[: 6 if module.has_encoder else 3]:
+
+    def traced(across: int, down: int, real: tuple[slice, ...] = ()) -> Trace:
         split = 2 + 2 * across if module.has_encoder else 0
-        work = partial(trace_module, module, partial(token_ids, rows), options={"split": split})
-        short.append(first_that_runs(work, [Shape(split + 2 + 2 * down, 1, 1)], "token ids"))
-    trace = replace(short[0], short=tuple(short), input_shape=Shape(prompt, 1, 1), feature_width=0)
+        options = {"split": split, "real": real}
+        work = partial(trace_module, module, partial(token_ids, rows), options=options)
+        return first_that_runs(work, [Shape(split + 2 + 2 * down, 1, 1)], "token ids")
+
+    short = tuple(traced(*steps) for steps in _STEPS[: 6 if module.has_encoder else 3])
+    every, but_one = slice(None), slice(1, None)
+    encoder = traced(0, 1, (but_one, every)) if module.has_encoder else short[1]
+    savings = tuple(_saved(short[1], less) for less in (encoder, traced(0, 1, (every, but_one))))
+    shape = Shape(prompt, 1, 1)
+    trace = replace(short[0], short=short, savings=savings, input_shape=shape, feature_width=0)
     lengths = (prompt, answer) if module.has_encoder else (0, prompt + answer)
     return at_lengths(trace, *lengths, rows * answer, module.token_flops)
 
@@ -52,6 +62,21 @@ def at_lengths(
         backward_by_depth=[flops and flops + vocabulary for flops in backward],
         probeable={name: fit(*(one.probeable[name] for one in short)) for name in trace.probeable},
     )
+
+
+def without_padding(trace: Trace, padded: Sequence[int]) -> Trace:
+    """`padded` counts the encoder's and the decoder's positions that skip the frozen layers."""
+    forward, *backward = (np.array(padded) @ np.array(trace.savings)).tolist()
+    return replace(
+        trace,
+        forward_flops=trace.forward_flops - forward,
+        backward_by_depth=list(map(operator.sub, trace.backward_by_depth, backward)),
+    )
+
+
+def _saved(whole: Trace, less: Trace) -> tuple[int, ...]:
+    backward = map(operator.sub, whole.backward_by_depth, less.backward_by_depth)
+    return whole.forward_flops - less.forward_flops, *backward
 
 
 def tower_flops(module: LanguageModel, side: int) -> int:
