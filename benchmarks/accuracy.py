@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import json
 import os
+import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ from studies import STUDIES
 
 FORMAT_VERSION = 1
 KEPT = ("a_auc", "a_last", "steps", "flops", "peak_nbytes", "memory_slots", "train_seconds")
-KEPT_OF_TASKS = ("average_accuracy", "backward_transfer", "accuracy_matrix")
+KEPT_OF_TASKS = ("average_accuracy", "backward_transfer", "accuracy_matrix", "accuracy_given_id")
 
 
 def whole(options: str, seed: int) -> str:
@@ -41,6 +42,7 @@ def run(options: str, seed: int, data: Path | None, out: Path) -> dict:
         "method": result["learner"]["recipe"],
         "backbone": result["learner"]["backbone"],
         "stream": result["settings"]["stream"],
+        "storage": result["learner"]["settings"].get("storage"),
         "seed": seed,
         **{name: result[name] for name in KEPT},
         "frozen_steps": result["steps"] - result["steps_by_freeze_depth"].get("0", 0),
@@ -91,12 +93,15 @@ def print_tasks(records: list[dict]) -> None:
             *(record["case"], record["seed"]),
             percent([record["average_accuracy"]]),
             percent([record["backward_transfer"]], "+"),
+            percent([statistics.mean(given)]) if (given := record.get("accuracy_given_id")) else "",
         ]
         for record in records
-        if record["backward_transfer"] is not None
+        if record.get("backward_transfer") is not None
     ]
     if rows:
-        print_table(["Case", "Seed", "Average accuracy", "Backward transfer"], rows)
+        print_table(
+            ["Case", "Seed", "Average accuracy", "Backward transfer", "Given the task"], rows
+        )
 
 
 def main() -> None:
@@ -105,18 +110,25 @@ def main() -> None:
     options.add_argument("--data", type=Path, help="without it, the bundled Fashion-MNIST subset")
     options.add_argument("--out", type=Path, default=Path("runs"), help="finished runs are reused")
     options.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
+    options.add_argument("--cases", nargs="+", help="only these; the others' figures are kept")
     arguments = options.parse_args()
 
     def record(name: str, options: str, seed: int) -> dict:
         return {"case": name} | run(options, seed, arguments.data, arguments.out)
 
-    cases = STUDIES[arguments.study]().items()
+    every = STUDIES[arguments.study]()
+    cases = [(name, every[name]) for name in arguments.cases or every]
     runs = [(name, case.options, seed) for name, case in cases for seed in case.seeds]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         records = list(pool.map(record, *zip(*runs, strict=True)))
     RESULTS.mkdir(exist_ok=True)
+    path = RESULTS / f"{arguments.study}.{data_name(arguments.data)}.jsonl"
+    if arguments.cases and path.exists():
+        stored = map(json.loads, path.read_text().splitlines())
+        records += [row for row in stored if row["case"] in every.keys() - arguments.cases]
+        records.sort(key=lambda row: list(every).index(row["case"]))
     lines = (json.dumps({"format_version": FORMAT_VERSION} | record) + "\n" for record in records)
-    (RESULTS / f"{arguments.study}.{data_name(arguments.data)}.jsonl").write_text("".join(lines))
+    path.write_text("".join(lines))
     print_study(records)
     print_tasks(records)
 

@@ -24,7 +24,9 @@ GROUPS = (
 SIZES = ("image_size", "concepts", "images", "tested", "updates")
 QUESTION = "What is this? Answer with one word."
 CASES = {"al-sar": "al-sar", "no replay": "seq-lora", "plain replay": "balanced-er"}
+#: As in the paper, there is no weight average. On so short a stream it would lag by a whole group.
 SETTINGS = {"batch_size": 4, "learning_rate": 5e-4, "answer_tokens": 6, "max_images": 1}
+SETTINGS |= {"weight_average": 0}
 
 
 def samples(data: Dataset, group: str, each: int) -> list[tuple[streamcl.Prompt, str]]:

@@ -5,13 +5,10 @@ It needs scikit-learn, for its digits.
 
 import argparse
 import json
-import os
-import struct
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from accuracy import FORMAT_VERSION, finished
+from accuracy import FORMAT_VERSION
 from common import RESULTS, percent, print_table
 from studies import TEST_SEEDS, VALIDATION_SEEDS
 
@@ -23,16 +20,16 @@ TRAIN_SAMPLES, TEST_SAMPLES = 600, 200
 #: The last is the near repeat: other images of the first one's classes.
 TASKS = ("cifar10", "fashion", "cifar100-a", "digits", "cifar100-b", "cifar10-again")
 LEARNER = {"backbone": "hf:facebook/dinov2-small", "image_size": 56}
-BASE = (
-    "--method artihippo --backbone {backbone} --image-size {image_size} --flops-per-sample 6G "
-    "--memory 256MiB --eval-every 100000"
-).format(**LEARNER)
+BASE = LEARNER | {"method": "artihippo", "flops_per_sample": "6G", "memory": "256MiB"}
+BASE |= {"stream": "tasks", "eval_every": 100_000, "prequential": False}
 CASES = {
-    "artihippo": "",
-    "a LoRA for each task": "--set path=adapt",
-    "a head for each task": "--set path=reuse",
-    "uniform sampling": "--set sampling=uniform",
+    "artihippo": {},
+    "a LoRA for each task": {"path": "adapt"},
+    "a head for each task": {"path": "reuse"},
+    "uniform sampling": {"sampling": "uniform"},
+    "routed by centroids": {"router": "centroids"},
 }
+Samples = list[tuple[np.ndarray, str, str]]
 Arrays = tuple[np.ndarray, np.ndarray]
 
 
@@ -44,13 +41,14 @@ def drawn(data: Dataset, count: int, part: int = 0, classes: range | None = None
     return np.stack([data.sample(row) for row in rows]), data.classes[rows]
 
 
-def write_tasks(cifar10: Path, cifar100: Path, root: Path) -> list[Path]:
+def six_tasks(cifar10: Path, cifar100: Path) -> dict[str, Samples]:
+    """The near repeat has its twin's labels: no router could tell their images apart."""
     from sklearn.datasets import load_digits
 
     ten, hundred, fashion = map(open_splits, (cifar10, cifar100, BUNDLED))
-    digits = load_digits()
+    digits, splits = load_digits(), {}
     # Its first and last images are by different writers.
-    pixels = np.round(digits.images * 255 / 16)
+    pixels = np.round(digits.images * 255 / 16).astype(np.uint8)
     for split, count, rows in (
         ("train", TRAIN_SAMPLES, slice(TRAIN_SAMPLES)),
         ("test", TEST_SAMPLES, slice(-TEST_SAMPLES, None)),
@@ -63,29 +61,28 @@ def write_tasks(cifar10: Path, cifar100: Path, root: Path) -> list[Path]:
             drawn(getattr(hundred, split), count, classes=range(50, 60)),
             drawn(getattr(ten, split), count, part=1),
         )
-        for name, arrays in zip(TASKS, sources, strict=True):
-            (root / name).mkdir(parents=True, exist_ok=True)
-            for kind, array in zip(("images", "labels"), arrays, strict=True):
-                header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
-                path = root / name / f"{split}-{kind}-idx{array.ndim}-ubyte"
-                path.write_bytes(header + array.astype(np.uint8).tobytes())
-    return [root / name for name in TASKS]
+        splits[split] = [
+            (image, f"{task.removesuffix('-again')}/{label}", task)
+            for task, arrays in zip(TASKS, sources, strict=True)
+            for image, label in zip(*arrays, strict=True)
+        ]
+    return splits
 
 
-def run(case: str, options: str, seed: int, tasks: list[Path], out: Path) -> dict:
-    result = finished(f"{BASE} {options}", seed, tasks, out / "growth")
-    scores, growth = result["tasks"], result["growth"]
+def run(case: str, settings: dict, seed: int, splits: dict[str, Samples], tunes: bool) -> dict:
+    options = BASE | {"settings": settings, "seed": seed, "validation": 0.2 if tunes else None}
+    result = streamcl.evaluate(splits["train"], splits["test"], **options)
+    scores = result["tasks"]
     return {
         "format_version": FORMAT_VERSION,
         "case": case,
-        "options": f"{BASE} {options}".strip(),
+        "settings": settings,
         "seed": seed,
         "given_id": scores["accuracy_given_id"],
-        "routing": scores["routing_accuracy"],
         "routed": scores["accuracy_matrix"][-1],
         "flops": result["flops"],
         "search_flops": result["flops_by_item"]["search"],
-        "growth": growth,
+        "growth": result["growth"],
         "cpu": "{cpu}, {cpu_instructions}".format(**result["hardware"]),
     }
 
@@ -94,11 +91,11 @@ def print_records(records: list[dict]) -> None:
     rows = []
     for case in dict.fromkeys(record["case"] for record in records):
         runs = [record for record in records if record["case"] == case]
-        scores = ([np.mean(r[key]) for r in runs] for key in ("given_id", "routing", "routed"))
+        scores = ([np.mean(r[key]) for r in runs] for key in ("given_id", "routed"))
         added = np.mean([sum(task["added_weights"] for task in r["growth"]) for r in runs])
         flops = (np.mean([r[key] for r in runs]) / 1e12 for key in ("flops", "search_flops"))
         rows.append([case, *map(percent, scores), f"{added:,.0f}", *(f"{x:.1f}" for x in flops)])
-    header = ["Case", "Given the id", "Routed right", "Without ids", "Added weights"]
+    header = ["Case", "Given the id", "Without ids", "Added weights"]
     print_table([*header, "TFLOPs", "Of them, search"], rows)
     rows = [
         [record["case"], record["seed"]]
@@ -111,21 +108,19 @@ def print_records(records: list[dict]) -> None:
     print_table(["Case", "Seed", *TASKS], rows)
 
 
-def old_answers_stay(tasks: list[Path]) -> bool:
+def old_answers_stay(splits: dict[str, Samples]) -> bool:
     """Each task's probabilities at its end and after all the others, on shortened tasks."""
     budget = streamcl.Budget("6G", "256MiB")
     learner = streamcl.create(
         "artihippo", budget=budget, settings={"search_samples": 40}, **LEARNER
     )
     asked = {}
-    for path in tasks:
-        splits = open_splits(path)
-        for row in range(120):
-            label = f"{path.name}/{splits.train.label(row)}"
-            learner.learn_one(splits.train.sample(row), label, task=path.name)
-        for image in map(splits.test.sample, range(5)):
-            answer = learner.predict_proba_one(image, task=path.name)
-            asked[path.name, len(asked)] = image, answer
+    for task in TASKS:
+        train, test = ([row for row in rows if row[2] == task] for rows in splits.values())
+        for image, label, _ in train[:120]:
+            learner.learn_one(image, label, task=task)
+        for image, *_ in test[:5]:
+            asked[task, len(asked)] = image, learner.predict_proba_one(image, task=task)
     return all(
         answer.items() <= learner.predict_proba_one(image, task=task).items()
         for (task, _), (image, answer) in asked.items()
@@ -135,23 +130,21 @@ def old_answers_stay(tasks: list[Path]) -> bool:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--data", type=Path, required=True, help="has cifar10 and cifar100-small")
-    options.add_argument("--out", type=Path, default=Path("runs"), help="finished runs are reused")
     options.add_argument("--seeds", type=int, default=1, help="how many")
-    options.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
-    options.add_argument("--tune", nargs="+", metavar="OPTIONS", help="try these on held-out data")
-    arguments = options.parse_args()
-    data, out = arguments.data, arguments.out
-    tasks = write_tasks(data / "cifar10", data / "cifar100-small", out / "growth-tasks")
-
-    runs = [(*case, seed) for seed in TEST_SEEDS[: arguments.seeds] for case in CASES.items()]
-    if arguments.tune:
-        runs = [(x, f"{x} --holdout 0.2", VALIDATION_SEEDS[0]) for x in arguments.tune]
-    with ThreadPoolExecutor(arguments.jobs) as pool:
-        records = list(pool.map(lambda case: run(*case, tasks, out), runs))
-    print_records(records)
-    if not arguments.tune:
+    options.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    options.add_argument("--tune", type=json.loads, help="settings, as JSON, for held-out data")
+    options.add_argument("--identical", action="store_true", help="check that old answers stay")
+    given = options.parse_args()
+    splits = six_tasks(given.data / "cifar10", given.data / "cifar100-small")
+    if given.identical:
+        print("Old tasks' probabilities are bit-identical:", old_answers_stay(splits))
+    elif given.tune is not None:
+        print_records([run("tried", given.tune, VALIDATION_SEEDS[0], splits, True)])
+    else:
+        seeds = TEST_SEEDS[: given.seeds]
+        records = [run(c, CASES[c], seed, splits, False) for seed in seeds for c in given.cases]
+        print_records(records)
         (RESULTS / "growth.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
-        print("Old tasks' probabilities are bit-identical:", old_answers_stay(tasks))
 
 
 if __name__ == "__main__":

@@ -134,10 +134,18 @@ def text() -> dict[str, Case]:
     names = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora")
     return {
         **{m: Case(f"{TEXT} --method {m} --task-order {first}") for m in names},
-        **{
-            f"{m}, second order": Case(f"{TEXT} --method {m} --task-order {second}")
-            for m in ("o-lora", "lb-cl")
-        },
+        **{f"{m}, second order": Case(f"{TEXT} --method {m} --task-order {second}") for m in names},
+    }
+
+
+def similarity() -> dict[str, Case]:
+    """SAR's similarity term on many classes, paired by seed. Run it on cifar100-small."""
+    base = f"--budget cifar10-tiny --eval-every 800 --method sar {AVERAGED}"
+    base += " --set prior_adjusted=true"
+    return {
+        f"{name}{title}": Case(f"{base} --set temperature={temperature} {tail}", TEST_SEEDS)
+        for title, tail in (("", ""), (", long tail", "--imbalance 10"))
+        for name, temperature in (("no similarity", 1e9), ("T = 0.125", 0.125), ("T = 0.03", 0.03))
     }
 
 
@@ -158,6 +166,26 @@ def tune_default() -> dict[str, Case]:
         "small network": "--backbone small",
     }
     return _validated(TINY, changes)
+
+
+def tune_storage() -> dict[str, Case]:
+    """How short a code may get. Run it on lossless images too."""
+    changes = {f"compression {x}": f"--set compression={x}" for x in (4, 8, 12, 16)}
+    return _validated(TINY, {"raw": "--set storage=raw"} | changes)
+
+
+def tune_prefix() -> dict[str, Case]:
+    """tree-sar in small: 2,400 images of cifar100-small at 56 pixels."""
+    base = (
+        "--method tree-sar --backbone hf:facebook/dinov2-small --image-size 56 --limit 2400 "
+        "--flops-per-sample 3G --memory 256MiB --holdout 0.1 --eval-every 2400"
+    )
+    changes = {
+        "as shipped": "",
+        "a fixed prefix": "--set fix_after=60",
+        "fresh replay, rate 0.001": "--set replay=fresh --set learning_rate=0.001",
+    }
+    return {name: Case(f"{base} {change}", VALIDATION_SEEDS) for name, change in changes.items()}
 
 
 def tune_baselines() -> dict[str, Case]:
@@ -215,5 +243,6 @@ STUDIES = {
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
         *(adapters, text, tune_default, tune_baselines, tune_sar, tune_tree),
+        *(tune_storage, tune_prefix, similarity),
     )
 }

@@ -14,6 +14,7 @@ from streamcl.core.errors import BudgetError
 FLOP_ITEMS = (
     *("forward", "backward", "optimizer", "weight_average", "probes", "retrieval"),
     *("trials", "teacher", "herding", "statistics", "solves", "adapters", "search"),
+    *("encoding", "watching"),
 )
 Items = Mapping[str, int]
 

@@ -49,7 +49,8 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "Task average", _percent(section["average_accuracy"])
         if given := section["accuracy_given_id"]:
             yield "Given the id", _mean_and_each(given)
-            yield "Routed right", _mean_and_each(section["routing_accuracy"])
+        if routed := section["routing_accuracy"]:
+            yield "Routed right", _mean_and_each(routed)
         keys = ("forgetting", "backward_transfer", "forward_transfer")
         names = {key: key.replace("_", " ") for key in keys}
     elif writes:

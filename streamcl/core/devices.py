@@ -99,6 +99,17 @@ def download(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
 
 
+def download_all(*tensors: Tensor | None) -> list[np.ndarray]:
+    """In one wait, each flattened. None gives an empty array."""
+    flat = [tensor.view(-1) for tensor in tensors if tensor is not None]
+    if all(tensor.is_cpu for tensor in flat):
+        found = (tensor.numpy() for tensor in flat)
+    else:  # float64 holds slots and counts exactly.
+        joined = download(torch.cat([tensor.double() for tensor in flat]))
+        found = (part for part in np.split(joined, np.cumsum(list(map(len, flat)))))
+    return [np.zeros(0) if tensor is None else next(found) for tensor in tensors]
+
+
 @cache
 def keep_freed_memory() -> None:
     """Stop glibc handing activations back to the kernel, to fault them in again a step later.

@@ -1,8 +1,9 @@
-"""A torch `Dataset` of (x, y) pairs."""
+"""A torch `Dataset` of (x, y) pairs. A third item that is a string names the task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from streamcl.core.errors import DataError, InvalidTypeError
@@ -44,7 +45,11 @@ def from_torch(items: Any, writes: bool = False) -> Dataset:
     labels = _targets(items)
     if labels is None or as_label(labels[0]) != as_label(first[1]):
         labels = [items[row][1] for row in range(len(items))]
-    return Dataset.of(_Items(items, kind_of(first[0]).name), [as_label(label) for label in labels])
+    data = Dataset.of(_Items(items, kind_of(first[0]).name), [as_label(label) for label in labels])
+    if len(first) == 3 and isinstance(first[2], str):
+        names = [str(items[row][2]).casefold() for row in range(len(items))]
+        return replace(data, tasks=np.array(names, object))
+    return data
 
 
 def _targets(items: Any) -> Any:

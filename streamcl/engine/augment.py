@@ -29,6 +29,17 @@ def shift(images: Tensor, rng: Generator, reach: float, flip: bool) -> Tensor:
     return kept.gather(2, upload(places, images.device).expand(-1, height, -1)).view(images.shape)
 
 
+def cut_out(images: Tensor, rng: Generator, reach: float, share: float) -> Tensor:
+    """After a shift and a flip, grey out a box of `share` of each side (DeVries and Taylor)."""
+    count, height, width, channels = images.shape
+    down, across = (
+        np.abs(np.arange(side) - rng.integers(side, size=(count, 1))) < share * side / 2
+        for side in (height, width)
+    )
+    box = upload(down[:, :, None] & across.repeat(channels, 1)[:, None], images.device)
+    return shift(images, rng, reach, flip=True).masked_fill_(box.view(images.shape), 128)
+
+
 def unchanged(images: Tensor, rng: Generator) -> Tensor:
     return images
 
@@ -46,5 +57,6 @@ AUGMENTS: dict[str, Augment] = {
     "shift": partial(shift, reach=1 / 16, flip=False),
     "shift-flip": partial(shift, reach=1 / 16, flip=True),
     "crop-flip": partial(shift, reach=1 / 8, flip=True),
+    "cutout": partial(cut_out, reach=1 / 8, share=3 / 8),
     "randaugment": randaugment,
 }

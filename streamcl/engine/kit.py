@@ -9,7 +9,17 @@ from numpy.random import Generator
 from streamcl.core.state import Part
 from streamcl.engine.augment import Augment, unchanged
 from streamcl.engine.optimizer import Rates
-from streamcl.engine.roles import Freezer, Objective, Probe, Readout, Screening, Steering, Teacher
+from streamcl.engine.roles import (
+    Freezer,
+    Objective,
+    Probe,
+    Readout,
+    Rester,
+    Screening,
+    Shortcut,
+    Steering,
+    Teacher,
+)
 from streamcl.engine.segments import Segments
 from streamcl.engine.weights import Weights
 from streamcl.memory.admission import Admission
@@ -35,6 +45,8 @@ class Parts:
     memory: Callable[[Admission | None, int, Store], Memory] = Memory
     #: None for no episodic memory.
     admission: Admission | None = None
+    #: The most that the memory may compress images by; 0 keeps them raw.
+    compression: float = 0
     #: How many of a batch's rows are the newest arrivals. The rest are replayed.
     stream_rows: int = 0
     retriever: Retriever = field(default_factory=Uniform)
@@ -42,6 +54,8 @@ class Parts:
     augment: Augment = unchanged
     probe: Probe | None = None
     freezer: Freezer | None = None
+    shortcut: Shortcut | None = None
+    rester: Rester | None = None
     #: None for the target's own loss.
     objective: Objective | None = None
     teacher: Teacher | None = None

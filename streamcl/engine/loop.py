@@ -1,16 +1,19 @@
 """The engine: it stores each sample, and holds the one loop that turns credit into work."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from fractions import Fraction
 
-import numpy as np
-
-from streamcl.budget.ledger import Bill, Ledger
+from streamcl.budget.ledger import Bill, Items, Ledger
 from streamcl.budget.spec import Budget
 from streamcl.core.host import ExactFloat32
+from streamcl.core.shape import Shape
 from streamcl.core.state import State
 from streamcl.engine.kit import Rig
+from streamcl.engine.packing import Packing
+from streamcl.engine.schedule import Work
 from streamcl.engine.space import Demand, Promise, Space
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import LabelMap
@@ -30,6 +33,8 @@ class Engine:
         self.network, self.inputs = schedule.network, schedule.network.inputs
         self.ledger = Ledger(budget)
         self.space = Space(schedule, self.ledger)
+        ratio = rig.parts.compression if self.inputs.compresses else 0
+        self.packing = Packing(self.space, ratio) if ratio else None
         self.ledger.size_auto_cap(self.space.least_nbytes(Demand(1, 0, self.inputs.shape)))
 
     @property
@@ -73,11 +78,15 @@ class Engine:
             self.weights.add_class(self.rng)
         group = labels.indices[sample.group]
         self.schedule.announce(group, sample.task, space, promise)
-        values: dict[str, np.ndarray] = {}
-        if flops := self.inputs.arrival_flops(sample.fields[INPUTS]):
+        if self.packing:
+            self.packing.make_way()
+        price = {"forward": self.inputs.arrival_flops(sample.fields[INPUTS])}
+        price["encoding"] = self.memory.store.decoding_flops
+        if flops := sum(price.values()):
             ledger.advance(flops)
-            self._run(self._observing(sample, flops, values))
-        self.memory.offer(values or self.inputs.observe(sample), group, self.rng)
+            self._run(self._storing(sample, group, price))
+        else:
+            self.memory.offer(self.inputs.observe(sample), group, self.rng)
         ledger.cut_texts += sample.cut
         ledger.count_sample(self.schedule.full_flops(), earns, advanced=flops)
         self.spend()
@@ -87,22 +96,31 @@ class Engine:
         if self.inputs.observes and ledger.covers(schedule.flops_to_change()):
             self.inputs.refresh()
         floor = None if schedule.catch_up is None else ledger.credit - schedule.catch_up * self.rate
-        while (work := schedule.due()) and ledger.covers(work.most_flops):
+        while (work := self._due()) and ledger.covers(work.most_flops):
             if floor is not None and ledger.credit <= floor:
                 return
             self._run(work.run())
+
+    def samples_until_change(self) -> int:
+        """At least 1. Predictions stay as they are until then, unless a class arrives."""
+        missing, rate = self.schedule.flops_to_change() - self.ledger.credit, self.rate
+        if self.ledger.budget.flops_per_sample:
+            rate -= self.memory.store.decoding_flops
+        return max(1, math.ceil(missing / rate))
+
+    def _due(self) -> Work | None:
+        return (self.packing and self.packing.due(lambda: self.rate)) or self.schedule.due()
 
     def _run(self, bills: Iterator[Bill]) -> None:
         with ExactFloat32(self.network.device):
             for bill in bills:
                 self.ledger.pay(bill)
 
-    def _observing(
-        self, sample: Encoded, flops: int, into: dict[str, np.ndarray]
-    ) -> Iterator[Bill]:
-        yield Bill({"forward": flops})
-        with self.network.running(training=False):
-            into |= self.inputs.observe(sample)
+    def _storing(self, sample: Encoded, group: int, price: Items) -> Iterator[Bill]:
+        yield Bill(price)
+        with self.network.running(training=False) if price["forward"] else nullcontext():
+            values = self.inputs.observe(sample)
+        self.memory.offer(values, group, self.rng)
 
     def state_dict(self) -> State:
         return {
@@ -111,6 +129,7 @@ class Engine:
             "ledger": self.ledger.state_dict(),
             **self.weights.state_dict(),
             **self.schedule.state_dict(),
+            "packing": self.packing.state_dict() if self.packing else {},
             "tables": {name: table.state_dict() for name, table in self.space.tables.items()},
         }
 
@@ -123,5 +142,8 @@ class Engine:
         self.ledger.load_state_dict(state["ledger"])
         self.schedule.load_state_dict(state)
         self.weights.load_state_dict(state)
+        if self.packing and state["packing"]:
+            shape = Shape(*state["tables"]["store"]["shape"])
+            self.packing.load_state_dict(state["packing"], shape)
         for name, table in space.tables.items():
             table.load_state_dict(state["tables"][name])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from streamcl.budget.ledger import Bill, Items
-from streamcl.core.devices import download, upload
+from streamcl.core.devices import download_all, upload
 from streamcl.engine.augment import randaugment
 from streamcl.engine.graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
 from streamcl.engine.kit import Rig
@@ -44,11 +44,21 @@ class Passes:
             rig.weights.predictor = self.average.network
         device = network.device
         graphed = self.parts.cuda_graphs and network.inputs.fixed_shapes and device.type == "cuda"
-        graphed = graphed and not network.draws.borrows
+        varies = network.draws.borrows or self.parts.rester or self.parts.shortcut
+        graphed = graphed and not varies
         self.graphs = Graphs(
             partial(CudaRecorder, network.draws) if graphed else None, network.draws
         )
         self.reprice()
+
+    @property
+    def fixed_depth(self) -> int:
+        return int(self.parts.shortcut.depth) if self.parts.shortcut else 0
+
+    def most_flops(self) -> int:
+        shortcut, depth = self.parts.shortcut, max(self.forced_depth or 0, self.fixed_depth)
+        saved = shortcut.saved_flops(self.network.trace.rows) if shortcut else 0
+        return self.prices.most(depth) - saved
 
     def train_also(self, names: list[str]) -> None:
         """Beside the blocks: these weights, which never freeze. The optimizer starts afresh."""
@@ -69,10 +79,16 @@ class Passes:
         with draws.own(parts.draws or parts.augment is randaugment):
             batch, drawn = self._draw()
             feed = self._feed(batch, rate_scale)
+        saved = 0
+        if parts.shortcut and parts.shortcut.depth:
+            outputs, missing = parts.shortcut.lower_outputs(self.network, batch, self.memory.store)
+            feed, saved = feed | outputs, parts.shortcut.saved_flops(missing)
         forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
-        depth = self._read_back(forward, drawn)
-        yield Bill((pricing or self.prices.of)(depth, feed), depth)
-        self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
+        depth, resting = self._read_back(forward, drawn)
+        price = (pricing or self.prices.of)(depth, feed)
+        yield Bill(self.prices.without(price, resting, saved), depth)
+        backward = partial(self._backward, forward, depth, resting)
+        self.graphs.backward(backward, depth, self._changing)
         if self.average:
             self.average.update()
 
@@ -120,7 +136,9 @@ class Passes:
         parts, device = self.parts, self.network.device
         notes = parts.teacher.notes() if parts.teacher else {}
         if parts.freezer:
-            notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
+            flops = np.array(self.prices.flops_by_depth, np.float64)
+            saved = parts.shortcut.saved_flops(0) if parts.shortcut else 0
+            notes["flops_by_depth"] = flops.clip(max=flops[self.fixed_depth]) - saved
         fields = self.network.inputs.collated(batch.fields)
         return {
             **fields,
@@ -134,7 +152,9 @@ class Passes:
 
     def _forward(self, feed: Feed) -> Forward:
         probe, freezer, depth = self.parts.probe, self.parts.freezer, None
-        with probe.recording() if probe else nullcontext() as probed:
+        shortcut = self.parts.shortcut
+        skipping = shortcut.skipping(self.network, feed) if shortcut else nullcontext()
+        with skipping, probe.recording() if probe else nullcontext() as probed:
             features = self.network.features(feed, training=True)
         with self.network.draws.own(self.parts.draws):
             loss = self._loss(features, feed)
@@ -152,27 +172,26 @@ class Passes:
         batch = Batch(feed, targets, feed["slots"], self.memory.window)
         return self.parts.objective.loss(logits, active, batch, self.memory.store)
 
-    def _read_back(self, forward: Forward, drawn: Tensor | None) -> int:
-        """The update's one read from the device. Returns the freeze depth."""
-        segments, depth = self.parts.segments, forward.depth
-        loss = forward.loss.detach() if segments and segments.watches_loss else None
-        # float64 holds all three exactly.
-        wanted = [tensor.view(-1).double() for tensor in (drawn, loss, depth) if tensor is not None]
-        values = download(torch.cat(wanted)) if wanted else np.zeros(0)
-        slots, values = np.split(values, [0 if drawn is None else len(drawn)])
-        if drawn is not None:
+    def _read_back(self, forward: Forward, drawn: Tensor | None) -> tuple[int, Items]:
+        """The update's one read from the device. Returns the freeze depth, and what rests."""
+        segments, rester = self.parts.segments, self.parts.rester
+        watched = forward.loss.detach() if segments and segments.watches_loss else None
+        gains = rester.gains if rester else None
+        slots, loss, chosen, known = download_all(drawn, watched, forward.depth, gains)
+        if len(slots):
             self.parts.retriever.count_uses(self.memory.store, slots.astype(np.int64))
-        if segments and loss is not None:
-            segments.observe(float(values[0]))
-        if self.forced_depth is not None:
-            return self.forced_depth
-        return 0 if depth is None else int(values[-1])
+        if segments and len(loss):
+            segments.observe(float(loss[0]))
+        depth = int(chosen.sum()) if self.forced_depth is None else self.forced_depth
+        depth = max(depth, self.fixed_depth)
+        return depth, rester.choose(known) if rester and not depth else {}
 
-    def _backward(self, forward: Forward, depth: int, keep_graph: bool) -> None:
+    def _backward(self, forward: Forward, depth: int, resting: Items, keep_graph: bool) -> None:
         parts, targets = self.parts, forward.feed["targets"]
         # Autograd prunes the graph below these weights. Clearing `requires_grad` after the
         # forward pass would skip nothing.
-        gradients = self.optimizer.gradients(forward.loss, self._live_weights(depth), keep_graph)
+        live = [name for name in self._live_weights(depth) if name not in resting]
+        gradients = self.optimizer.gradients(forward.loss, live, keep_graph)
         with self.network.draws.own(parts.draws):
             if parts.probe and forward.probed is not None:
                 parts.retriever.observe(targets, parts.probe.sketch(forward.probed, depth))
@@ -181,9 +200,17 @@ class Passes:
             parts.readout.observe(forward.features.detach(), targets)
             if parts.adapter:
                 parts.adapter.steer(gradients)
-            self.optimizer.step(gradients, forward.feed["rate_scale"])
+            self._step(gradients, forward.feed["rate_scale"])
             if parts.adapter:
                 parts.adapter.settle(gradients)
+
+    @torch.no_grad()
+    def _step(self, gradients: Mapping[str, Tensor], rate_scale: Tensor) -> None:
+        rester, weights = self.parts.rester, self.optimizer.parameters
+        before = {n: weights[n].clone() for n in gradients if rester and n in rester.costs}
+        self.optimizer.step(gradients, rate_scale)
+        if rester:
+            rester.observe(gradients, {n: old.sub_(weights[n]) for n, old in before.items()})
 
     def _live_weights(self, depth: int) -> list[str]:
         return [name for block in self.blocks[depth:] for name in block] + self.never_frozen

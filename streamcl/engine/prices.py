@@ -1,5 +1,6 @@
 """What one update costs at each freeze depth, item by item."""
 
+from streamcl.budget.ledger import Items
 from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import Optimizer
 from streamcl.engine.shadow import WeightAverage
@@ -13,6 +14,7 @@ class UpdatePrices:
     def __init__(self, rig: Rig, optimizer: Optimizer, average: WeightAverage | None) -> None:
         self.parts, self.store, self.trace = rig.parts, rig.memory.store, rig.weights.network.trace
         self.inputs = rig.weights.network.inputs
+        self.step_flops = optimizer.flops
         depths = range(len(self.trace.backward_by_depth))
         self.by_depth = [self._fixed(depth, optimizer, average) for depth in depths]
         self.flops_by_depth = [sum(price.values()) for price in self.by_depth]
@@ -24,6 +26,17 @@ class UpdatePrices:
 
     def of(self, depth: int, fields: Fields) -> dict[str, int]:
         return self._at(depth, self.inputs.priced(self.trace, fields))
+
+    def without(self, price: Items, resting: Items, saved: int) -> Items:
+        """`resting` has the FLOPs of skipped weight gradients, and `saved` of blocks."""
+        if not (resting or saved):
+            return price
+        return {
+            **price,
+            "forward": price["forward"] - saved,
+            "backward": price["backward"] - sum(resting.values()),
+            "optimizer": price["optimizer"] - sum(map(self.step_flops, resting)),
+        }
 
     def typical(self) -> int:
         """With nothing frozen."""
@@ -38,9 +51,10 @@ class UpdatePrices:
         return price | self.varying(price["forward"])
 
     def varying(self, forward_flops: int) -> dict[str, int]:
-        parts, rows = self.parts, self.trace.rows
+        parts, store, rows = self.parts, self.store, self.trace.rows
+        replayed = parts.screening.candidates if parts.screening else rows - parts.stream_rows
         return {
-            "retrieval": parts.retriever.flops(self.store, rows) + rows * self.store.decoding_flops,
+            "retrieval": parts.retriever.flops(store, rows) + replayed * store.decoding_flops,
             "teacher": parts.teacher.passes * forward_flops if parts.teacher else 0,
         }
 
@@ -57,6 +71,8 @@ class UpdatePrices:
             signal_flops = head_flops + 2 * rows * trace.feature_width
             live_weights = sum(weights[name].numel() for name in live)
             probes += signal_flops + 2 * live_weights + parts.freezer.flops()
+        if parts.rester:
+            probes += 3 * sum(weights[name].numel() for name in parts.rester.costs)
         screening, objective = parts.screening, parts.objective
         return {
             "forward": trace.forward_flops + head_flops,

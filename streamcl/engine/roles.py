@@ -6,7 +6,7 @@ Parts return values. None of them sees the learner, steps the optimizer or bills
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -62,6 +62,44 @@ class Freezer(Part, ABC):
         """The cost of one `depth` and one `observe`."""
 
 
+class Rester(Part, ABC):
+    """Chooses, for each update, single layers whose weight gradients are skipped."""
+
+    #: By weight that may rest, the FLOPs of its gradient.
+    costs: dict[str, int]
+    #: A number for each of them, which comes to the host with the update's one read.
+    gains: Tensor
+
+    @abstractmethod
+    def choose(self, gains: np.ndarray) -> dict[str, int]:
+        """The part of `costs` that rests."""
+
+    @abstractmethod
+    def observe(self, gradients: Mapping[str, Tensor], steps: Mapping[str, Tensor]) -> None:
+        """Take the steps of those that trained. It may cost 3 FLOPs a weight."""
+
+
+class Shortcut(StorePart, ABC):
+    """Stands in for the lowest blocks, once they are fixed for good."""
+
+    #: How many they are.
+    depth: np.ndarray
+
+    @abstractmethod
+    def lower_outputs(
+        self, network: Network, batch: Batch, store: Store
+    ) -> tuple[dict[str, Tensor], int]:
+        """More fields for the batch, and for how many of its rows the blocks had to run."""
+
+    @abstractmethod
+    def skipping(self, network: Network, feed: Any) -> AbstractContextManager[None]:
+        """Around the forward pass."""
+
+    @abstractmethod
+    def saved_flops(self, missing: int) -> int:
+        """Of a batch's forward pass. With many rows `missing`, it is below 0."""
+
+
 class Steering(Part):
     """Shapes a step. Its methods are part of the update, and keep its rules for CUDA graphs."""
 
@@ -104,6 +142,10 @@ class Readout(Part):
 
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
         return head(features)
+
+    def head_rows(self, head: Any) -> Tensor:
+        """The weights that `logits` reads, a row for each class."""
+        return head.weight[: head.classes]
 
     def observe(self, features: Tensor, labels: Tensor) -> None:
         """Learn from a training batch."""

@@ -98,7 +98,7 @@ class Updates(Schedule):
         return self.passes.prices.typical()
 
     def flops_to_change(self) -> int:
-        return self.passes.prices.most(self.passes.forced_depth or 0)
+        return self.passes.most_flops()
 
     def reprice(self) -> None:
         self.passes.reprice()

@@ -60,6 +60,8 @@ class Space:
         }
         for table in self.tables.values():
             table.move_to(self.inputs.device)
+        #: What a compressed store could not grow to at once. Until it does, images are reduced.
+        self.wanted_shape: Shape | None = None
         #: A store must hold a batch.
         self.least_slots = schedule.trace.rows if self.memory.admission else 0
 
@@ -113,14 +115,17 @@ class Space:
             "labels": max(rows * LABEL_NBYTES_PER_ROW, demand.label_nbytes),
         }
         for table in self.tables.values():
-            held[table.item] += table.nbytes(rows)
+            held[table.item] = held.get(table.item, 0) + table.nbytes(rows)
         return held
 
     def make_room(self, demand: Demand) -> None:
         """The memory gives up its bytes first; only then do the other tables grow."""
         least, slots = self.least_slots, 0
+        if self.store.decoding_flops and demand.slot_shape != self.store.shape:
+            self.wanted_shape = demand.slot_shape.covering(self.wanted_shape or demand.slot_shape)
+            demand = replace(demand, slot_shape=self.store.shape)
         if least:
-            slots = self.memory.wanted_slots(least, self._affordable_slots(demand))
+            slots = self.memory.wanted_slots(least, self.affordable_slots(demand))
         self.memory.resize(slots, demand.slot_shape, self.schedule.rng)
         self.grow(demand.class_rows)
         self.ledger.hold(self.nbytes_by_item(demand, slots))
@@ -132,7 +137,7 @@ class Space:
             for table in self.tables.values():
                 table.grow(class_rows)
 
-    def _affordable_slots(self, demand: Demand) -> int | None:
+    def affordable_slots(self, demand: Demand) -> int | None:
         if (cap := self.ledger.byte_cap) is None:
             return None
         fixed, with_one = (self.ledger.counted(self.nbytes_by_item(demand, n)) for n in (0, 1))

@@ -26,7 +26,7 @@ def evaluate(
 
     Args:
         data: a torch `Dataset` or any sequence of (x, y) pairs, or what `--data` takes: a
-            path, or a list of paths that are a task each.
+            path, or a list of paths that are a task each. A string after y names the task.
         test: beside a data set, its test samples. Without it, a seeded tenth is held out.
         out: a folder to write `result.json` to, for `streamcl report`.
         options: those of `streamcl run`, such as `method="er"` or `flops_per_sample="50M"`,

@@ -24,6 +24,7 @@ from streamcl.networks.writing.loading import Writing, make_writer
 from streamcl.recipes.default import ADAPTER_DEFAULT
 from streamcl.recipes.planning import (
     FEATURE_BATCH_SIZE,
+    choose_augment,
     choose_batch_size,
     choose_mlp,
     choose_network,
@@ -31,7 +32,7 @@ from streamcl.recipes.planning import (
 )
 from streamcl.recipes.recipe import AUTO, Model
 from streamcl.recipes.registry import RECIPES
-from streamcl.recipes.settings import Settings, StepSettings
+from streamcl.recipes.settings import Settings, StepSettings, StorageSettings
 from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind
 from streamcl.samples.prompts import Prompts
@@ -42,6 +43,8 @@ from streamcl.samples.texts import Texts
 UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
 #: Where no batch size is set; batch norm needs two rows.
 _TRACE_ROWS = 2
+#: What a checkpoint from before these settings did.
+_ONCE_FIXED = {"storage": "raw", "readout": "head", "recall": False, "router": "centroids"}
 _traces_by_name: dict[object, Trace] = {}
 
 
@@ -107,6 +110,12 @@ class Blueprint:
             names = (name for block in trace.blocks for name in block.parameters)
             rows = choose_batch_size(self.budget, trace, map(trained.module.get_parameter, names))
             settings = replace(settings, batch_size=rows)
+        if isinstance(settings, StorageSettings) and settings.storage == AUTO:
+            compresses = self.kind(backbone).compresses and self.budget.memory is not None
+            settings = replace(settings, storage="compressed" if compresses else "raw")
+        if isinstance(settings, StepSettings) and settings.augment == AUTO:
+            trace = replace(fitted, settings=settings)._trace(trained, size)
+            settings = replace(settings, augment=choose_augment(self.budget, trace, settings))
         if self.target == "text" and getattr(settings, "base_precision", "") == "bf16":
             if settings.precision == "fp32":
                 raise InvalidValueError("base_precision=bf16 needs precision bf16 or auto")
@@ -140,7 +149,7 @@ class Blueprint:
         keep_freed_memory()
         rng, module = np.random.default_rng(self.seed), backbone.module
         module.to(device, memory_format=backbone.layout)  # type: ignore[call-overload]
-        parts = recipe.parts(Model(module, trace, rng), self.settings)
+        parts = recipe.parts(Model(module, trace, rng, self.target == "class"), self.settings)
         if target.writes and parts.objective:
             raise InvalidValueError(
                 f"{self.recipe} has a loss for classes, so it cannot learn to write"
@@ -189,5 +198,7 @@ class Blueprint:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        settings = RECIPES[data["recipe"]].settings.updated(data["settings"])
+        usual = RECIPES[data["recipe"]].settings
+        lacked = {name: value for name, value in _ONCE_FIXED.items() if hasattr(usual, name)}
+        settings = usual.updated(lacked | data["settings"])
         return replace(cls(**data), budget=Budget(**data["budget"]), settings=settings)

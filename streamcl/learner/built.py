@@ -75,6 +75,12 @@ class Built:
             reasons["average_span"] = "weight_average is 0"
         if not any(kind.augments for kind in self.kinds):
             reasons["augment"] = "only images are augmented"
+        if not any(kind.compresses for kind in self.kinds):
+            reasons["compression"] = "only images are compressed"
+            if getattr(settings, "storage", "raw") != "raw":
+                reasons["storage"] = reasons["compression"]
+        elif getattr(settings, "storage", None) == "raw":
+            reasons["compression"] = "storage is raw"
         if self.blueprint.features == Vectors.variant:
             reasons["max_features"] = "a vector's length is its width"
         if self.target.writes:

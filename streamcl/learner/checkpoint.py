@@ -21,7 +21,7 @@ from streamcl.core.files import replacing
 from streamcl.core.host import own_modes
 from streamcl.core.state import State
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _HEADER_KEY = "streamcl"
 _TENSOR_MARK = "$tensor"
 

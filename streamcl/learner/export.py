@@ -49,7 +49,7 @@ def export(built: Built, folder: Path, kind: str) -> None:
         else:
             _write_merged(model, bool(backbone.description), scratch)
         if not built.target.writes:
-            rows = network.head.weight[: len(engine.space.labels)]
+            rows = engine.parts.readout.head_rows(network.head)
             _save({"weight": rows}, scratch / "head.safetensors")
         _write_json(_card(engine, backbone, name, kind), scratch / "streamcl.json")
         if backbone.reader:

@@ -1,6 +1,5 @@
 """The public learner: a thin front on a session."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -76,10 +75,8 @@ class Learner:
 
         Until then only a new class changes predictions, so they can be made in one batch.
         """
-        if not (engine := self._session.built.engine):
-            return 1
-        missing = engine.schedule.flops_to_change() - engine.ledger.credit
-        return max(1, math.ceil(missing / engine.rate))
+        engine = self._session.built.engine
+        return engine.samples_until_change() if engine else 1
 
     def learn_one(self, x: object, y: object, *, task: Label | None = None) -> None:
         """Store a sample, then take as many updates as the budget has saved up for."""

@@ -24,11 +24,11 @@ class Codec(ABC):
     def decode(self, held: Tensor, shape: Shape) -> Tensor:
         """A whole batch, on its device."""
 
-    def nbytes(self, shape: Shape) -> int:
+    def slot_nbytes(self, shape: Shape) -> int:
         return math.prod(self.held_shape(shape)) * self.dtype.itemsize
 
     def flops(self, shape: Shape) -> int:
-        """Of decoding one slot."""
+        """Of decoding one slot, or of encoding one."""
         return 0
 
 

@@ -102,19 +102,22 @@ class Memory:
     def resize(self, slots: int, shape: Shape, rng: Generator) -> None:
         store, recent = self.store, self.recent
         if (slots, shape) != (store.capacity, store.shape):
-            keep = np.arange(store.size)
-            if self.admission and slots < store.size:
-                keep = self.admission.survivors(store, slots, rng)
-                recent.column("stored_at")[:] = NOT_STORED
-            store.reallocate(slots, shape, keep)
+            store.reallocate(slots, shape, self.survivors(slots, rng))
         if self.window and (self.window, shape) != (recent.capacity, recent.shape):
             recent.reallocate(self.window, shape, np.arange(recent.size))
 
+    def survivors(self, slots: int, rng: Generator) -> np.ndarray:
+        """What stays when the store gets this many slots."""
+        if not self.admission or slots >= self.store.size:
+            return np.arange(self.store.size)
+        self.recent.column("stored_at")[:] = NOT_STORED
+        return self.admission.survivors(self.store, slots, rng)
+
     def nbytes_by_item(self, slots: int, shape: Shape, class_rows: int) -> dict[str, int]:
-        sample_nbytes = self.store.sample_nbytes(shape)
+        raw_nbytes, as_held = self.recent.sample_nbytes(shape), shape == self.store.shape
         return {
-            "samples": slots * sample_nbytes,
-            "recent_samples": self.window * sample_nbytes,
+            "samples": slots * (self.store.sample_nbytes(shape) if as_held else raw_nbytes),
+            "recent_samples": self.window * raw_nbytes,
             "slot_metadata": slots * self.store.metadata_nbytes_per_slot
             + self.window * self.recent.metadata_nbytes_per_slot,
             "logits": slots * class_rows * self.store.nbytes_per_slot_and_class,

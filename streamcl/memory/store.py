@@ -19,6 +19,7 @@ from streamcl.samples.kind import INPUTS, Fields
 POOL_SLOTS = 4096
 #: A numpy type puts a column on the host, where admission can see it; a torch type, on the device.
 Columns = Mapping[str, DTypeLike | torch.dtype]
+Codecs = Mapping[str, Codec]
 Values = Mapping[str, np.ndarray]
 #: Checkpoints hold every kind of input under this name.
 _SAVED_AS = {INPUTS: "images"}
@@ -29,6 +30,9 @@ class StorePart(Part):
 
     columns: ClassVar[Columns] = {}
     class_columns: ClassVar[tuple[str, ...]] = ()
+
+    def erase(self, store: "Store") -> None:
+        """Drop whatever it holds of samples that have left the store."""
 
 
 class Store(Part):
@@ -43,7 +47,7 @@ class Store(Part):
 
     def __init__(
         self,
-        codecs: Mapping[str, Codec],
+        codecs: Codecs,
         device: torch.device,
         columns: Columns,
         class_columns: Collection[str] = (),
@@ -54,7 +58,7 @@ class Store(Part):
         self.arrivals = np.zeros((), np.int64)
         self.class_sizes = np.zeros(0, np.int32)
         self.capacity, self.shape = 0, Shape(1, 1, 1)
-        self.fields = self._allocate(0, self.shape)
+        self.fields = self._allocate(0, self.shape, codecs)
         self.columns: dict[str, Any] = {"label": np.zeros(0, np.int32)}
         for name, dtype in columns.items():
             if isinstance(dtype, torch.dtype):
@@ -80,7 +84,7 @@ class Store(Part):
         return sum(codec.flops(self.shape) for codec in self.codecs.values())
 
     def sample_nbytes(self, shape: Shape) -> int:
-        return sum(codec.nbytes(shape) for codec in self.codecs.values())
+        return sum(codec.slot_nbytes(shape) for codec in self.codecs.values())
 
     def grow(self, class_rows: int) -> None:
         super().grow(class_rows)
@@ -93,7 +97,7 @@ class Store(Part):
 
     def write(self, slot: int, sample: Values, label: int) -> None:
         """Fill the next free slot, or overwrite a filled one."""
-        self._put(self.fields, slot, sample, self.shape)
+        self._put(self.fields, self.codecs, slot, sample, self.shape)
         labels = self.columns["label"]
         if slot == self.size:
             self.size += 1
@@ -124,32 +128,47 @@ class Store(Part):
         for slot in slots:
             yield {name: download(batch[0]) for name, batch in self.read(slot[None]).items()}
 
+    def recode(self, codec: Codec, shape: Shape, capacity: int, keep: np.ndarray) -> None:
+        """Like `reallocate`, with the inputs held by another codec from now on."""
+        codecs = {**self.codecs, INPUTS: codec}
+        fields = self._allocate(capacity, shape, codecs)
+        for slot, sample in enumerate(self.samples(keep)):
+            self._put(fields, codecs, slot, sample, shape)
+        self._take(keep, capacity, fields=fields, shape=shape, codecs=codecs)
+
     def reallocate(self, capacity: int, shape: Shape, keep: np.ndarray) -> None:
         """Move the slots in `keep` to new storage. Slicing would leave the old bytes held."""
-        fields, places = self._allocate(capacity, shape), upload(keep, self.device)
-        if shape == self.shape:
-            for name, held in self.fields.items():
-                torch.index_select(held, 0, places, out=fields[name][: len(keep)])
-        else:
-            for slot, sample in enumerate(self.samples(keep)):
-                self._put(fields, slot, sample, shape)
-        self.fields, self.capacity, self.shape, self.size = fields, capacity, shape, len(keep)
-        self.columns = {name: with_rows(c[keep], capacity) for name, c in self.columns.items()}
+        if shape != self.shape:
+            self.recode(self.codecs[INPUTS], shape, capacity, keep)
+            return
+        fields, places = self._allocate(capacity, shape, self.codecs), upload(keep, self.device)
+        for name, held in self.fields.items():
+            kept = fields[name][: len(keep)]  # A code may have been shortened.
+            torch.index_select(held[..., : kept.shape[-1]], 0, places, out=kept)
+        self._take(keep, capacity, fields=fields)
+
+    def _take(self, keep: np.ndarray, capacity: int, **changes: Any) -> None:
+        """In one step, so that an interrupt leaves the old store or the new one."""
+        columns = {name: with_rows(c[keep], capacity) for name, c in self.columns.items()}
+        vars(self).update(changes, columns=columns, capacity=capacity, size=len(keep))
+        self.recount()
+
+    def recount(self) -> None:
         self.class_sizes[:] = np.bincount(self.labels, minlength=len(self.class_sizes))
 
-    def _put(self, fields: Fields, slot: int, sample: Values, shape: Shape) -> None:
+    def _put(self, fields: Fields, codecs: Codecs, slot: int, sample: Values, shape: Shape) -> None:
         for name, held in fields.items():
-            values = self.codecs[name].encode(sample[name], shape)
+            values = codecs[name].encode(sample[name], shape)
             if held.is_cpu:  # numpy's indexing takes a tenth of the time
                 held.numpy()[slot] = values
             else:
                 held[slot] = upload(values.copy(), self.device)
 
-    def _allocate(self, capacity: int, shape: Shape) -> dict[str, Tensor]:
+    def _allocate(self, capacity: int, shape: Shape, codecs: Codecs) -> dict[str, Tensor]:
         try:
             return {
                 name: torch.empty(capacity, *c.held_shape(shape), dtype=c.dtype, device=self.device)
-                for name, c in self.codecs.items()
+                for name, c in codecs.items()
             }
         except RuntimeError as error:
             raise BudgetError(
@@ -160,6 +179,7 @@ class Store(Part):
     def state_dict(self) -> State:
         return super().state_dict() | {
             "capacity": self.capacity,
+            "shape": list(self.shape),
             **{_SAVED_AS.get(name, name): held[: self.size] for name, held in self.fields.items()},
             "columns": {name: self.column(name) for name in self.columns},
         }
@@ -167,8 +187,8 @@ class Store(Part):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.size, *shape = state[_SAVED_AS[INPUTS]].shape
-        self.capacity, self.shape = state["capacity"], Shape(*shape)
-        self.fields = self._allocate(self.capacity, self.shape)
+        self.capacity, self.shape = state["capacity"], Shape(*state.get("shape", shape))
+        self.fields = self._allocate(self.capacity, self.shape, self.codecs)
         for name, held in self.fields.items():
             copy_saved(held[: self.size], state[_SAVED_AS.get(name, name)], name)
         for name, column in self.columns.items():

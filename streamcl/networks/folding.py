@@ -4,8 +4,8 @@ The folded weights last for one call, so they take nothing from the byte budget.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from streamcl.networks.layers import replaced_forwards
 
 
 class _Readers(TorchDispatchMode):
@@ -70,16 +72,8 @@ class Folded:
             bias = norm.bias.addcmul(mean, scale, value=-1).to(dtype)
             self.forwards[conv] = partial(conv._conv_forward, weight=weight, bias=bias)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Changes the layers themselves, which reaches them however their parent holds them."""
-        for layer, forward in self.forwards.items():
-            vars(layer)["forward"] = forward
-        try:
-            yield
-        finally:
-            for layer in self.forwards:
-                del vars(layer)["forward"]
+    def applied(self) -> AbstractContextManager[None]:
+        return replaced_forwards(self.forwards)
 
 
 def _unchanged(x: Tensor) -> Tensor:

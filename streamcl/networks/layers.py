@@ -1,5 +1,9 @@
 """Stock layers in forms that are faster on channels-last maps. Each gives the stock result."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -26,3 +30,15 @@ class HalvingMaxPool(nn.Module):
             return nn.functional.max_pool2d(x, 2, ceil_mode=True)
         lines = torch.maximum(x[:, :, ::2], x[:, :, 1::2])
         return torch.maximum(lines[..., ::2], lines[..., 1::2])
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Changes the layers themselves, which reaches them however their parent holds them."""
+    try:
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = forward
+        yield
+    finally:
+        for layer in forwards:
+            vars(layer).pop("forward", None)

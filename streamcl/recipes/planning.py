@@ -11,6 +11,7 @@ from streamcl.budget.spec import Budget
 from streamcl.engine.muon import muon_flops, takes_muon
 from streamcl.networks.builtin import Size, compact
 from streamcl.networks.trace import Trace
+from streamcl.recipes.settings import StepSettings
 
 WIDTHS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 #: The width for this many FLOPs a sample, and for budgets that are given in updates.
@@ -30,6 +31,9 @@ BATCH_SHARE = 0.125
 ADAPTER_ROWS_PER_SAMPLE = 1.5
 #: They also need room for this many copies of their weights, and for this many samples.
 ADAPTER_COPIES, ADAPTER_SLOTS = 16, 256
+#: The plan expects a stream at least this long, whose oldest classes live on in the memory.
+PLANNED_SAMPLES = 50_000
+AUGMENT_BY_REPLAYS = ((150, "cutout"), (75, "crop-flip"), (0, "shift-flip"))
 
 
 def choose_network(budget: Budget, size: Size) -> str:
@@ -70,6 +74,17 @@ def choose_batch_size(budget: Budget, trace: Trace, trained: Iterable[Tensor]) -
         if step_flops <= MUON_SHARE * rows * row_flops or larger > most_rows:
             return rows
     return BATCH_SIZES[-1]
+
+
+def choose_augment(budget: Budget, trace: Trace, settings: StepSettings) -> str:
+    """By how often a stored sample will be replayed, so that no budget overfits its memory."""
+    rows = (budget.updates_per_sample or 0) * trace.rows
+    replays = rows or (budget.flops_per_sample or 0) / _row_flops(trace)
+    if isinstance(budget.memory, int):
+        ratio = getattr(settings, "most_compression", 0) or 1
+        slots = ratio * budget.memory / math.prod(trace.input_shape)
+        replays *= max(1, PLANNED_SAMPLES / slots)
+    return next(name for least, name in AUGMENT_BY_REPLAYS if replays >= least)
 
 
 def pays_for_adapters(budget: Budget, trace: Trace, adapted: nn.Module) -> bool:

@@ -25,6 +25,8 @@ class Model:
     backbone: nn.Module
     trace: Trace
     rng: Generator
+    #: Whether its targets are classes.
+    classifies: bool = True
 
     def one_part_in(self, parts: int) -> int:
         """That share of a batch's rows."""

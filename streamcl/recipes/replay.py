@@ -28,7 +28,8 @@ def finetune(model: Model, settings: AverageSettings) -> Parts:
 
 def balanced_er(model: Model, settings: ReplaySettings) -> Parts:
     """Store every arrival in a class-balanced memory, and train on uniform draws from it."""
-    return replace(averaged(settings), admission=ADMISSIONS[settings.admission]())
+    admission, compression = ADMISSIONS[settings.admission](), settings.most_compression
+    return replace(averaged(settings), admission=admission, compression=compression)
 
 
 def er(model: Model, settings: ReplaySettings) -> Parts:

@@ -67,7 +67,7 @@ class StepSettings(Settings):
     batch_size: int | Literal["auto"] = setting(16, check_count_or_auto)
     learning_rate: float = setting(1e-3, check_positive)
     muon_rate: float = setting(0.0, check_number, least=0)
-    augment: str = setting("shift-flip", check_choice, choices=AUGMENTS)
+    augment: str = setting("shift-flip", check_choice, choices=(*AUGMENTS, "auto"))
     cuda_graphs: bool = setting(True, check_switch)
 
 
@@ -78,5 +78,15 @@ class AverageSettings(StepSettings):
 
 
 @dataclass(frozen=True)
-class ReplaySettings(AverageSettings):
+class StorageSettings(Settings):
+    storage: str = setting("raw", check_choice, choices=("auto", "raw", "compressed"))
+    compression: float = setting(8.0, check_number, least=3)
+
+    @property
+    def most_compression(self) -> float:
+        return 0 if self.storage == "raw" else self.compression
+
+
+@dataclass(frozen=True)
+class ReplaySettings(StorageSettings, AverageSettings):
     admission: str = setting("balanced", check_choice, choices=ADMISSIONS)

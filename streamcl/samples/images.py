@@ -24,7 +24,7 @@ _ROUNDING_SLACK = 1e-3
 
 
 class Images(InputKind):
-    name, noun, dtype, augments = "images", "image", torch.uint8, True
+    name, noun, dtype, augments, compresses = "images", "image", torch.uint8, True, True
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)

@@ -45,6 +45,7 @@ class InputKind(ABC):
     #: What a checkpoint stores, where the backbone alone does not tell the kind.
     variant: ClassVar[str | None] = None
     augments: ClassVar[bool] = False
+    compresses: ClassVar[bool] = False
     #: Whether every batch has one shape, as CUDA graphs need.
     fixed_shapes: ClassVar[bool] = True
     #: Whether `observe` keeps statistics, which `refresh` then hands to the network.

@@ -32,7 +32,7 @@ class _Record:
     #: Predictions at the last knowledge point, and right answers at the last evaluation.
     last_predicted: list[int] = field(default_factory=list)
     last_correct: list[float] = field(default_factory=list)
-    #: At the end, for a learner that routes: each task's accuracy given its id, and of its routing.
+    #: At the end: each task's accuracy given its id and, for a learner that routes, of its routing.
     routed: list[list[float]] = field(default_factory=list)
     #: For written answers: exact matches, examples, and the untouched model's scores.
     written: dict[str, Any] = field(default_factory=dict)
@@ -118,11 +118,12 @@ class AnytimeEvaluator:
         for task, members in enumerate(self.members):
             if not len(asked := np.flatnonzero(members[self.groups])):
                 continue
-            if (routes := self.examiner.routes(learner, asked)) is None:
-                break
-            predicted = as_tested[self.examiner.answers(learner, asked, task)]
-            accuracy = float(np.mean(predicted == self.test.classes[asked]))
-            figures.append([accuracy, routes.count(task) / len(routes)])
+            own = np.array([label in self.tasks[task].labels for label in learner.classes])
+            batches = self.examiner.probabilities(learner, asked, task)
+            chosen = np.concatenate([np.where(own, batch, -1).argmax(1) for batch in batches])
+            figures.append([float(np.mean(as_tested[chosen] == self.test.classes[asked]))])
+            if (routes := self.examiner.routes(learner, asked)) is not None:
+                figures[-1].append(routes.count(task) / len(routes))
         return figures
 
     def _grouped(self) -> tuple[np.ndarray, np.ndarray]:
@@ -180,7 +181,8 @@ class AnytimeEvaluator:
             "accuracy_matrix": matrix.tolist(),
             "average_accuracy": float(matrix[-1].mean()),
             "accuracy_given_id": [figures[0] for figures in self.record.routed] or None,
-            "routing_accuracy": [figures[1] for figures in self.record.routed] or None,
+            "routing_accuracy": [share for _, *rest in self.record.routed for share in rest]
+            or None,
             **{f.__name__: f(matrix) if len(matrix) > 1 else None for f in formulas},
             "undefined": None if len(matrix) > 1 else "there is only one task",
         }

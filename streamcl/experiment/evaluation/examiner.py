@@ -29,18 +29,22 @@ class Examiner:
 
     def answers(self, learner: Learner, asked: np.ndarray, task: Label | None = None) -> np.ndarray:
         """For each test image asked about, its likeliest class's place in `learner.classes`."""
+        found = (batch.argmax(1) for batch in self.probabilities(learner, asked, task))
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def probabilities(
+        self, learner: Learner, asked: np.ndarray, task: Label | None = None
+    ) -> Iterator[np.ndarray]:
         current = session_of(learner).prediction(task)
         if current is None:
             raise InvalidValueError("the learner has learned nothing yet")
         if current.features_are_fixed:
             self._embed(learner, current, asked[~self._embedded[asked]])
-            batches = map(
+            return map(
                 partial(self._from_features, current),
                 np.split(asked, range(4096, len(asked), 4096)),
             )
-        else:
-            batches = map(current.answer, self._batches(learner, current, asked))
-        return np.concatenate([np.zeros(0, np.int64), *(batch.argmax(1) for batch in batches)])
+        return map(current.answer, self._batches(learner, current, asked))
 
     def routes(self, learner: Learner, asked: np.ndarray) -> list[Label | None] | None:
         """The task that each is sent to without an id; None if the learner sends them nowhere."""

@@ -9,9 +9,10 @@ from streamcl.engine.loop import Engine
 from streamcl.recipes.al_sar.freezing import AdaptiveFreezer
 from streamcl.recipes.al_sar.probe import GradientProbe
 from streamcl.recipes.al_sar.retrieval import FREQUENCIES, SimilarityAware
+from streamcl.recipes.priors import PriorAdjusted
 from streamcl.recipes.recipe import Model, Recipe
 from streamcl.recipes.replay import balanced_er
-from streamcl.recipes.settings import ReplaySettings, setting
+from streamcl.recipes.settings import ReplaySettings, check_switch, setting
 
 #: The report shows the similarity of this many classes, the first to arrive.
 MOST_SHOWN = 30
@@ -22,6 +23,7 @@ class SarSettings(ReplaySettings):
     frequency: str = setting("stratified", check_choice, "retriever", choices=FREQUENCIES)
     temperature: float = setting(1.0, check_positive, "retriever")
     similarity_groups: int = setting(128, check_integer, "retriever", least=0)
+    prior_adjusted: bool = setting(False, check_switch, "objective")
 
 
 def sar(model: Model, settings: SarSettings) -> Parts:
@@ -29,7 +31,9 @@ def sar(model: Model, settings: SarSettings) -> Parts:
     retriever = SimilarityAware(
         probe.coordinates, settings.similarity_groups, settings.frequency, settings.temperature
     )
-    return replace(balanced_er(model, settings), retriever=retriever, probe=probe)
+    objective = PriorAdjusted(smoothing=0) if settings.prior_adjusted else None
+    parts = balanced_er(model, settings)
+    return replace(parts, retriever=retriever, probe=probe, objective=objective)
 
 
 def al(model: Model, settings: ReplaySettings) -> Parts:

@@ -26,6 +26,7 @@ class GrowthRules:
     validation_samples: int
     search_samples: int
     tolerance: float
+    router: str
 
     @property
     def held_slots(self) -> int:

@@ -28,7 +28,7 @@ from streamcl.recipes.artihippo.placement import PLACEMENTS, with_experts
 from streamcl.recipes.artihippo.plan import PATH_RULES, GrowthRules
 from streamcl.recipes.artihippo.schedule import Grower
 from streamcl.recipes.artihippo.search import SAMPLINGS
-from streamcl.recipes.artihippo.tasks import describe
+from streamcl.recipes.artihippo.tasks import CENTROID_SAMPLES, describe
 from streamcl.recipes.recipe import Model, Recipe, Toy
 from streamcl.recipes.settings import Settings, check_share, check_switch, setting
 from streamcl.samples.images import Images
@@ -54,6 +54,7 @@ class GrowthSettings(Settings):
     validation_samples: int = setting(32, check_integer, least=1, most=1024)
     search_samples: int = setting(130, check_integer, least=1)
     tolerance: float = setting(0.01, check_share)
+    router: str = setting("discriminant", check_choice, choices=CENTROID_SAMPLES)
 
     def __post_init__(self) -> None:
         super().__post_init__()

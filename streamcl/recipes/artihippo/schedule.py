@@ -25,6 +25,7 @@ from streamcl.recipes.artihippo.buffer import TaskBuffer
 from streamcl.recipes.artihippo.layers import PRETRAINED, Path
 from streamcl.recipes.artihippo.plan import GrowthRules, Room, add_if_it_fits, plan_search
 from streamcl.recipes.artihippo.prices import Prices
+from streamcl.recipes.artihippo.router import Router
 from streamcl.recipes.artihippo.routing import RoutedPrediction
 from streamcl.recipes.artihippo.search import Search
 from streamcl.recipes.artihippo.tasks import OpenTask, Task
@@ -51,7 +52,8 @@ class Grower(Updates):
         assert rig.parts.segments
         self.bank, self.rules, self.segments = bank, rules, rig.parts.segments
         self.finished: list[Task] = []
-        self.open = OpenTask(bank.token_shape, self.trace.feature_width)
+        self.open = OpenTask(bank.token_shape, self.trace.feature_width, rules.router)
+        self.router = Router(self.trace.feature_width) if self.open.keeps_lengths else None
         self.task_id: Label | None = None
         self.search: Search | None = None
         self.path: Path | None = None
@@ -129,21 +131,23 @@ class Grower(Updates):
 
     def flops_to_change(self) -> int:
         """No piece of work costs more, and it never falls."""
-        return self.path_prices.most + FreshFirst.flops_per_slot * self.rules.buffer
+        most = self.path_prices.most + self._router_flops(self.trace.rows)
+        return most + FreshFirst.flops_per_slot * self.rules.buffer
 
     def prediction(self, task: Label | None) -> Prediction:
-        return RoutedPrediction(self.weights, self.bank, self.tasks(), task)
+        return RoutedPrediction(self.weights, self.bank, self.tasks(), task, self.router)
 
     def prediction_flops(self) -> int:
-        """Without a task id, at the dearest task's price."""
+        """Without a task id, at the price of the dearest paths that one sample can take."""
         tasks = self.tasks()
         centroids = sum(task.centroids.numel() for task in tasks)
         routing = self.trace.forward_flops_of(1) + 2 * centroids if self.finished else 0
         forward = self.bank.costs.forward
-        return routing + max(forward(self.bank.uses(t.path), 1) + 2 * t.head.numel() for t in tasks)
+        paths = sorted(forward(self.bank.uses(t.path), 1) + 2 * t.head.numel() for t in tasks)
+        return routing + sum(paths[-2 if self.router else -1 :])
 
     def tables(self) -> dict[str, Part]:
-        return {"open_task": self.open}
+        return {"open_task": self.open} | ({"router": self.router} if self.router else {})
 
     def itemised(self, held: dict[str, int]) -> dict[str, int]:
         experts, notes = self.bank.nbytes, self.search.nbytes if self.search else 0
@@ -256,6 +260,7 @@ class Grower(Updates):
             centroids,
             centroids,
             tokens,
+            self.router and state.means_of(np.flatnonzero(state.counts)).norm(dim=1, keepdim=True),
         )
         rows = self.network.head.weight.detach()
         if search and search.paths:
@@ -284,10 +289,16 @@ class Grower(Updates):
 
     def _embed(self, slots: np.ndarray) -> Iterator[Bill]:
         store, path = self.memory.store, self.bank.pretrained_path
-        yield Bill({"statistics": self.path_prices.of_pass(path, len(slots))})
+        flops = self.path_prices.of_pass(path, len(slots)) + self._router_flops(len(slots))
+        yield Bill({"statistics": flops})
         features, tokens = self._pass(store.read(slots), path)
         self.open.observe_pretrained(features, store.labels[slots], tokens)
+        if self.router:
+            self.router.observe(normalize(features) - self.open.means_of(store.labels[slots]))
         store.column("embedded")[slots] = True
+
+    def _router_flops(self, rows: int) -> int:
+        return self.router.flops(rows) if self.router else 0
 
     def _compare(self, search: Search) -> Iterator[Bill]:
         task = self.finished[search.to_compare.pop(0)]

@@ -15,8 +15,8 @@ from streamcl.recipes.artihippo.bank import Bank
 from streamcl.recipes.artihippo.layers import PRETRAINED, SKIP, Path
 from streamcl.samples.labels import Label, label_nbytes
 
-#: A class's centroid is the mean of this many of its samples in the task.
-CENTROID_SAMPLES = 16
+#: By router, the most of a class's samples in the task that make its centroid.
+CENTROID_SAMPLES = {"discriminant": 128, "centroids": 16}
 #: The least weight of one batch in the task's mean tokens, which drift as it trains.
 TOKEN_RATE = 0.05
 
@@ -35,6 +35,8 @@ class Task:
     centroids: Tensor
     #: The mean class token at each plastic layer of its path.
     tokens: Tensor
+    #: For the discriminant router, each centroid's length before it was made a unit.
+    lengths: Tensor | None = None
 
     @classmethod
     def from_data(cls, data: State, device: torch.device) -> Self:
@@ -45,7 +47,7 @@ class Task:
 
     @property
     def nbytes(self) -> int:
-        tensors = (self.classes, self.head, self.centroids, self.tokens)
+        tensors = (value for value in vars(self).values() if isinstance(value, Tensor))
         return sum(tensor.nbytes for tensor in tensors) + _plain_nbytes(self.id, len(self.path))
 
 
@@ -55,7 +57,8 @@ class OpenTask(Part):
     arrays = ("samples", "updates", "pretrained_tokens", "tokens", "first_tokens")
     class_arrays = ("arrived", "counts", "sums")
 
-    def __init__(self, token_shape: tuple[int, int], width: int) -> None:
+    def __init__(self, token_shape: tuple[int, int], width: int, router: str) -> None:
+        self.most, self.keeps_lengths = CENTROID_SAMPLES[router], router != "centroids"
         self.samples = np.zeros((), np.int64)
         #: Of its chosen path.
         self.updates = np.zeros((), np.int64)
@@ -71,9 +74,9 @@ class OpenTask(Part):
         """Slots to embed: a whole batch, or fewer if a class has no centroid yet."""
         counts = self.counts.copy()
         chosen: list[int] = []
-        waiting = np.flatnonzero(~embedded & (counts[labels] < CENTROID_SAMPLES))
+        waiting = np.flatnonzero(~embedded & (counts[labels] < self.most))
         for slot in waiting[np.argsort(counts[labels[waiting]], kind="stable")]:
-            if counts[labels[slot]] < CENTROID_SAMPLES and len(chosen) < rows:
+            if counts[labels[slot]] < self.most and len(chosen) < rows:
                 counts[labels[slot]] += 1
                 chosen.append(slot)
         slots = np.array(chosen, np.int64)
@@ -84,13 +87,17 @@ class OpenTask(Part):
         self.sums.index_add_(0, upload(labels, features.device), normalize(features))
         self.pretrained_tokens.lerp_(tokens, len(labels) / int(self.counts.sum()))
 
+    def means_of(self, labels: np.ndarray) -> Tensor:
+        device = self.sums.device
+        return self.sums[upload(labels, device)] / upload(self.counts[labels, None], device)
+
     def observe_update(self, tokens: Tensor) -> None:
         self.updates += 1
         self.tokens.lerp_(tokens, max(TOKEN_RATE, 1 / int(self.updates)))
 
     def record_nbytes(self, task: Label | None, classes: int | None = None) -> int:
         """The most that its `Task` can take, or one of that many classes."""
-        row_nbytes = 8 + 2 * self.sums.shape[1] * self.sums.itemsize
+        row_nbytes = 8 + 4 * self.keeps_lengths + 2 * self.sums.shape[1] * self.sums.itemsize
         fixed = self.tokens.nbytes + _plain_nbytes(task, len(self.tokens))
         return (classes or int(self.arrived.sum())) * row_nbytes + fixed
 

@@ -13,7 +13,7 @@ from streamcl.engine.schedule import Updates, Work
 from streamcl.memory.admission import Greedy
 from streamcl.recipes.recipe import Model, Recipe, Toy
 from streamcl.recipes.replay import stepped
-from streamcl.recipes.settings import StepSettings, setting
+from streamcl.recipes.settings import StepSettings, StorageSettings, setting
 
 
 class Refits(Updates):
@@ -51,12 +51,13 @@ class Refits(Updates):
 
 
 @dataclass(frozen=True)
-class RefitSettings(StepSettings):
+class RefitSettings(StorageSettings, StepSettings):
     epochs: float = setting(5, check_positive)
 
 
 def gdumb(model: Model, settings: RefitSettings) -> Parts:
-    return replace(stepped(settings), admission=Greedy(), schedule=partial(Refits, settings.epochs))
+    parts = replace(stepped(settings), admission=Greedy(), compression=settings.most_compression)
+    return replace(parts, schedule=partial(Refits, settings.epochs))
 
 
 #: It starts afresh so often that it needs a high rate.

@@ -11,11 +11,11 @@ from streamcl.recipes.icarl.means import MovingMeans
 from streamcl.recipes.icarl.schedule import Distillation, Herding
 from streamcl.recipes.recipe import Model, Recipe, Toy
 from streamcl.recipes.replay import averaged
-from streamcl.recipes.settings import AverageSettings, setting
+from streamcl.recipes.settings import AverageSettings, StorageSettings, setting
 
 
 @dataclass(frozen=True)
-class SegmentSettings(AverageSettings):
+class SegmentSettings(StorageSettings, AverageSettings):
     segment_samples: int = setting(5000, check_integer, least=1)
 
 
@@ -25,6 +25,7 @@ def icarl(model: Model, settings: SegmentSettings) -> Parts:
         averaged(settings),
         schedule=partial(Herding, loss, exemplars),
         admission=exemplars,
+        compression=settings.most_compression,
         stream_rows=model.one_part_in(2),
         segments=loss.segments,
         objective=loss,

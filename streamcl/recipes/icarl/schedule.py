@@ -85,6 +85,7 @@ class Herding(Updates):
         batches = [slots[start : start + rows] for start in range(0, len(slots), rows)]
         flops = herding_flops(len(slots), self.trace.feature_width)
         flops += sum(self.trace.forward_flops_of(len(batch)) for batch in batches)
+        flops += len(slots) * self.memory.store.decoding_flops
         return Work(flops, partial(self._herd, label, batches, flops))
 
     def _update(self, flops: int) -> Iterator[Bill]:

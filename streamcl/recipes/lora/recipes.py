@@ -9,6 +9,7 @@ from torch import nn
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import (
     InvalidTypeError,
+    InvalidValueError,
     check_choice,
     check_integer,
     check_number,
@@ -21,6 +22,8 @@ from streamcl.networks.heads import CosineHead
 from streamcl.networks.low_rank import MAX_RANK, Form, adapted
 from streamcl.recipes.al_sar.recipes import FINDINGS, SarSettings, adaptive_freezer, sar
 from streamcl.recipes.lora.adapter import Adapter, Incremental, sites_of
+from streamcl.recipes.lora.discriminant import Discriminant
+from streamcl.recipes.lora.prefix import FixedPrefix
 from streamcl.recipes.lora.schedule import Renewals
 from streamcl.recipes.planning import weight_nbytes
 from streamcl.recipes.recipe import AUTO, Model, Recipe, Toy
@@ -31,6 +34,8 @@ from streamcl.recipes.settings import Settings, check_count_or_auto, check_switc
 SEGMENT_SHARE = 0.2
 #: Stored segments where the cap is not a number, and the most where it is.
 USUAL_SEGMENTS, MOST_SEGMENTS = 16, 64
+#: Likewise for the outputs of fixed blocks.
+CACHE_SHARE, USUAL_CACHE_NBYTES = 0.55, 64 * 2**20
 
 
 def _check_layers(name: str, value: object) -> None:
@@ -51,6 +56,9 @@ class AdapterSettings(SarSettings):
     replay: str = setting("none", check_choice, choices=("none", "uniform", "fresh", "sar"))
     freshness: float = setting(0.5, check_number, "retriever", least=0)
     freezing: bool = setting(False, check_switch, "freezer")
+    readout: str = setting("discriminant", check_choice, choices=("discriminant", "head"))
+    fix_after: int = setting(0, check_integer, least=0)
+    cache_bytes: int | Literal["auto"] = setting("auto", check_count_or_auto)
     # For a learner that writes.
     answer_tokens: int = setting(64, check_integer, least=2, most=4096)
     max_images: int = setting(2, check_integer, least=1, most=32)
@@ -69,6 +77,15 @@ def adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Parts
     parts = {"none": finetune, "sar": sar}.get(settings.replay, balanced_er)(model, settings)
     if settings.replay == "fresh":
         parts = replace(parts, retriever=FreshFirst(settings.freshness))
+    if settings.replay == "none" and settings.readout == "discriminant" and model.classifies:
+        parts = replace(parts, readout=Discriminant(model.trace.feature_width))
+    if settings.fix_after:
+        if settings.replay == "none" or not settings.freezing or adapter.restarts:
+            raise InvalidValueError(
+                "fix_after needs replay and freezing, and a method that merges no adapters"
+            )
+        prefix = FixedPrefix(model, settings.fix_after, int(settings.cache_bytes))
+        parts = replace(parts, shortcut=prefix)
     return replace(
         parts,
         schedule=Renewals,
@@ -98,19 +115,24 @@ def with_pairs(
 def unread_by_replay(settings: AdapterSettings) -> dict[str, str]:
     readers = {"admission": ("uniform", "fresh", "sar"), "freshness": ("fresh",)}
     readers |= dict.fromkeys(("frequency", "temperature", "similarity_groups"), ("sar",))
-    reason = f"replay is {settings.replay}"
-    return {name: reason for name in readers if settings.replay not in readers[name]}
+    readers |= {"prior_adjusted": ("sar",), "storage": readers["admission"]}
+    readers["readout"], reason = ("none",), f"replay is {settings.replay}"
+    unread = {name: reason for name in readers if settings.replay not in readers[name]}
+    return unread | ({} if settings.fix_after else {"cache_bytes": "fix_after is 0"})
 
 
-def _fit(settings: Settings, budget: Budget, module: nn.Module) -> Settings:
+def _fit(settings: AdapterSettings, budget: Budget, module: nn.Module) -> Settings:
     """A stored segment is at most its weights and their mean gradient."""
-    if not (isinstance(settings, KeepingSettings) and settings.kept_segments == AUTO):
-        return settings
-    if not isinstance(budget.memory, int):
-        return replace(settings, kept_segments=USUAL_SEGMENTS)
-    fixed, trained = weight_nbytes(module)
-    kept = int(SEGMENT_SHARE * (budget.memory - fixed) / (2 * trained))
-    return replace(settings, kept_segments=min(max(2, kept), MOST_SEGMENTS))
+    kept, cache = USUAL_SEGMENTS, USUAL_CACHE_NBYTES
+    if isinstance(budget.memory, int):
+        fixed, trained = weight_nbytes(module)
+        kept = int(SEGMENT_SHARE * (budget.memory - fixed) / (2 * trained))
+        cache = max(2, int(CACHE_SHARE * (budget.memory - fixed)))
+    if isinstance(settings, KeepingSettings) and settings.kept_segments == AUTO:
+        settings = replace(settings, kept_segments=min(max(2, kept), MOST_SEGMENTS))
+    if settings.fix_after and settings.cache_bytes == AUTO:
+        settings = replace(settings, cache_bytes=cache)
+    return settings
 
 
 def adapter_recipe(

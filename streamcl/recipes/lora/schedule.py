@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from streamcl.budget.ledger import Bill
+from streamcl.core.devices import download
 from streamcl.core.state import Counters, Part
 from streamcl.engine.kit import Rig
 from streamcl.engine.schedule import Updates, Work
@@ -16,7 +18,9 @@ from streamcl.engine.space import Promise, Space
 from streamcl.memory.episodic import Batch
 from streamcl.networks.low_rank import LowRank
 from streamcl.networks.trace import Trace
+from streamcl.recipes.al_sar.freezing import AdaptiveFreezer
 from streamcl.recipes.lora.adapter import Adapter
+from streamcl.recipes.lora.prefix import FixedPrefix
 from streamcl.samples.labels import Label
 
 
@@ -62,7 +66,10 @@ class Renewals(Updates):
         if restarts and average:  # What predicts is what gets merged.
             average.copy_to_live()
         with self.network.draws.seed(int(self.segments.closed)).own(self.parts.draws):
+            tries = self.adapter.tried_starts()
             self.adapter.renew(int(self.progress.ended_samples), self.rng, self.try_seeds)
+            if tries and self.adapter.choose_start(tries, self.seed_loss):
+                self.passes.optimizer.reset()
         if restarts:
             self.passes.optimizer.reset()
             if average:
@@ -70,8 +77,14 @@ class Renewals(Updates):
         for counter in self.progress.state_dict().values():
             counter[...] = 0
 
-    def try_seeds(self) -> list[tuple[Tensor, Tensor]]:
+    def seed_loss(self) -> Tensor:
         seeds = self._seeds()
+        features = self.network.features(seeds.fields, training=False)
+        self.network.head.start_rows(features, seeds.targets)
+        logits = self.network.head.padded(features, self.passes.active(seeds.targets))
+        return self.target.loss(logits, seeds.targets, seeds.fields, "sum")
+
+    def try_seeds(self) -> list[tuple[Tensor, Tensor]]:
         passing: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
         def keep(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -80,36 +93,45 @@ class Renewals(Updates):
         with ExitStack() as hooks:
             for site in self.adapter.sites:
                 hooks.enter_context(site.layer.register_forward_hook(keep))
-            features = self.network.features(seeds.fields, training=False)
-        self.network.head.start_rows(features, seeds.targets)
-        logits = self.network.head.padded(features, self.passes.active(seeds.targets))
-        loss = self.target.loss(logits, seeds.targets, seeds.fields, "sum")
+            loss = self.seed_loss()
         inputs, outputs = zip(*(passing[site.layer] for site in self.adapter.sites), strict=True)
         gradients = torch.autograd.grad(loss, outputs, materialize_grads=True)
-        by_sample = partial(_by_sample, len(seeds.targets))
+        by_sample = partial(_by_sample, self.adapter.seed_samples)
         return list(zip(map(by_sample, inputs), map(by_sample, gradients), strict=True))
 
     def _update(self) -> Iterator[Bill]:
         if self.progress.waited:
             trace = self.trace
-            if self.adapter.seed_samples and self.target.writes:
+            if self.adapter.seed_samples:
                 trace = self.network.inputs.priced(trace, self._seeds().fields)
             yield Bill(self._renewal_price(trace))
             self.renew()
         yield from self.passes.update()
         self.progress.updates += 1
+        if isinstance(prefix := self.parts.shortcut, FixedPrefix) and prefix.is_due():
+            self._fix(prefix)
+
+    @torch.no_grad()
+    def _fix(self, prefix: FixedPrefix) -> None:
+        freezer, passes = self.parts.freezer, self.passes
+        assert isinstance(freezer, AdaptiveFreezer)
+        prefix.fix(download(freezer.fisher()), passes.prices.flops_by_depth)
+        freezer.sums[: int(prefix.depth)].zero_()
+        for name in chain(*passes.blocks[: prefix.depth]):  # What predicts is what gets fixed.
+            self.network.get_parameter(name).copy_(self.weights.predictor.get_parameter(name))
 
     def _seeds(self) -> Batch:
-        """A classifier's texts run at their full length, and are billed for it."""
         seeds = self.memory.latest(self.adapter.seed_samples)
-        fields = self.network.inputs.collated(seeds.fields) if self.target.writes else seeds.fields
-        return replace(seeds, fields=fields)
+        return replace(seeds, fields=self.network.inputs.collated(seeds.fields))
 
     def _renewal_price(self, trace: Trace) -> dict[str, int]:
         price = {"adapters": self.adapter.renewal_flops()}
         if rows := self.adapter.seed_samples:
-            passes = trace.forward_flops_of(rows) + trace.backward_flops_of(rows)
-            price["trials"] = passes + 4 * rows * self.network.head.weight.numel()
+            head_flops = 2 * rows * self.network.head.weight.numel()
+            forward = trace.forward_flops_of(rows) + head_flops
+            backward = trace.backward_flops_of(rows) + head_flops
+            starts = self.adapter.tried_starts()
+            price["trials"] = (forward + backward) if starts is None else starts * forward
         return price
 
 

@@ -76,7 +76,7 @@ class TreeGuided(Adapter):
         self.pulls[live].scatter_add_(1, arms[:, None], counts)
 
         strength = self.penalty * counts * (updates / RAMP_UPDATES).clamp(max=1)
-        pull = self._rows(_factors(sites)).sub_(self.weights[:, live][chosen]).sign_()
+        pull = self._rows(factors_of(sites)).sub_(self.weights[:, live][chosen]).sign_()
         pull *= strength / self.sizes[live, None]
         flat = [gradient.view(-1) for pair in found for gradient in pair]
         pieces = pull.view(-1).split([n for pair in found for n in self._lengths(pair)])
@@ -88,17 +88,23 @@ class TreeGuided(Adapter):
 
     @torch.no_grad()
     def renew(self, samples: int, rng: Generator, trial: Trial) -> None:
-        leaves, closed = np.count_nonzero(self.segments), self.segments.sum()
-        leaf = leaves if leaves < len(self.segments) else self._fuse_closest()
-        self.weights[leaf] = self._rows(_factors(self.sites))
+        closed, leaf = self.segments.sum(), self.place_segment()
+        self.weights[leaf] = self._rows(factors_of(self.sites))
         self.signatures[leaf] = self.signature
         self.stored[leaf].fill_(True)
-        self.samples[leaf], self.segments[leaf], self.newest[leaf] = samples, 1, closed + 1
+        self.samples[leaf] += samples
+        self.segments[leaf] += 1
+        self.newest[leaf] = closed + 1
         cells, deltas = grow_tree(self.signatures[: np.count_nonzero(self.segments)], self.depth)
         self.cells[: len(cells)] = upload(cells, self.cells.device)
         self.deltas.copy_(upload(deltas, self.deltas.device))
         for table in (self.signature, self.updates, self.costs, self.pulls):
             table.zero_()
+
+    def place_segment(self) -> int:
+        """The leaf for the segment that is ending."""
+        leaves = int(np.count_nonzero(self.segments))
+        return leaves if leaves < len(self.segments) else self._fuse_closest()
 
     def renewal_flops(self) -> int:
         (kept, layers, width), leaves = self.weights.shape, int(np.count_nonzero(self.segments))
@@ -131,6 +137,7 @@ class TreeGuided(Adapter):
         self.samples[kept] += self.samples[freed]
         self.segments[kept] += self.segments[freed]
         self.newest[kept] = max(self.newest[kept], self.newest[freed])
+        self.samples[freed] = self.segments[freed] = 0
         return freed
 
     def _rows(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -147,7 +154,7 @@ class TreeGuided(Adapter):
         return down, up, self.signature.shape[1] - down - up
 
 
-def _factors(sites: Sequence[Site]) -> list[tuple[Tensor, Tensor]]:
+def factors_of(sites: Sequence[Site]) -> list[tuple[Tensor, Tensor]]:
     return [(site.pair.down.weight, site.pair.up.weight) for site in sites]
 
 

@@ -1,0 +1,45 @@
+"""Telling a sample's task from its pretrained features, by linear discriminant analysis."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from streamcl.core.state import Part
+from streamcl.recipes.artihippo.tasks import Task
+
+#: The weight of a sphere in the covariance.
+SHRINKAGE = 0.3
+#: The discriminant is surer of itself than it is right.
+TEMPERATURE = 4
+
+
+class Router(Part):
+    """One covariance within classes, shared by all tasks. Each task keeps its classes' means."""
+
+    arrays = ("scatter", "samples", "factor")
+
+    def __init__(self, width: int) -> None:
+        self.scatter, self.samples = torch.zeros(width, width), torch.zeros(())
+        #: The Cholesky factor of the shrunk covariance.
+        self.factor = torch.eye(width)
+
+    def observe(self, offsets: Tensor) -> None:
+        """Unit features, less their classes' means."""
+        self.scatter.addmm_(offsets.T, offsets)
+        self.samples += len(offsets)
+        shrunk = (1 - SHRINKAGE) * self.scatter
+        shrunk.diagonal().add_(SHRINKAGE * self.scatter.diagonal().mean() + 1e-6)
+        self.factor.copy_(torch.linalg.cholesky_ex(shrunk / self.samples).L)
+
+    def flops(self, rows: int) -> int:
+        """Of one `observe`."""
+        return len(self.scatter) ** 3 // 3 + (2 * rows + 3) * self.scatter.numel()
+
+    def shares(self, units: Tensor, tasks: Sequence[Task]) -> Tensor:
+        """Samples × tasks: each task's probability."""
+        means = torch.cat([t.centroids * t.lengths for t in tasks if t.lengths is not None])
+        weights = torch.cholesky_solve(means.T, self.factor)
+        scores = (units @ weights - (weights * means.T).sum(0) / 2) / TEMPERATURE
+        by_task = scores.split([len(task.centroids) for task in tasks], 1)
+        return torch.stack([own.logsumexp(1) for own in by_task], 1).softmax(1)
