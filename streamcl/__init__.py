@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from streamcl.budget.ledger import Usage
 from streamcl.budget.spec import Budget
-from streamcl.core.errors import BudgetError, CheckpointError
+from streamcl.core.errors import BudgetError, CheckpointError, DivergedError
 from streamcl.core.prompt import Prompt
 
 if TYPE_CHECKING:
     from streamcl.experiment.evaluating import evaluate
     from streamcl.learner.factory import create, load
+    from streamcl.learner.neighbours import Neighbour
     from streamcl.learner.public import Learner
     from streamcl.live.kafka import KafkaSource
     from streamcl.live.metrics import serve_metrics
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from streamcl.live.runner import Runner
     from streamcl.parts import register
     from streamcl.recipes.registry import methods
-    from streamcl.river_classifier import RiverClassifier
+    from streamcl.river_classifier import RiverClassifier, RiverRegressor
     from streamcl.testing.contract import check_method
 
 __version__ = "0.1.0"
@@ -29,11 +30,14 @@ __all__ = [
     "Budget",
     "BudgetError",
     "CheckpointError",
+    "DivergedError",
     "KafkaSource",
     "Learner",
+    "Neighbour",
     "Prompt",
     "RedisSource",
     "RiverClassifier",
+    "RiverRegressor",
     "Runner",
     "Usage",
     "check_method",
@@ -49,8 +53,10 @@ __all__ = [
 _LAZY = {
     "KafkaSource": "live.kafka",
     "Learner": "learner.public",
+    "Neighbour": "learner.neighbours",
     "RedisSource": "live.redis",
     "RiverClassifier": "river_classifier",
+    "RiverRegressor": "river_classifier",
     "Runner": "live.runner",
     "check_method": "testing.contract",
     "create": "learner.factory",

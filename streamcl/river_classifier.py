@@ -1,9 +1,9 @@
-"""A learner behind River's classifier interface."""
+"""A learner behind River's interfaces."""
 
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,12 +16,8 @@ from streamcl.learner.factory import create, load
 from streamcl.learner.public import Learner
 
 
-class RiverClassifier(base.Classifier):
-    """A River classifier over feature dicts, which learns within a budget.
-
-    The arguments are those of `streamcl.create`, without `target`. `x` may also be an image, a
-    text or a vector, or a dict whose only value is an image.
-    """
+class _Wrapped:
+    _target: ClassVar[str]
 
     def __init__(
         self,
@@ -57,6 +53,7 @@ class RiverClassifier(base.Classifier):
             seed=seed or 0,
             device=device,
             freeze_depth=freeze_depth,
+            target=self._target,
         )
 
     @property
@@ -67,14 +64,6 @@ class RiverClassifier(base.Classifier):
     def learn_one(self, x: Any, y: Any) -> None:
         """As `Learner.learn_one`."""
         self._learner.learn_one(_unwrapped(x), y)
-
-    def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
-        """A probability for each label seen so far."""
-        return self._learner.predict_proba_one(_unwrapped(x))
-
-    @property
-    def _multiclass(self) -> bool:
-        return True
 
     @property
     def _raw_memory_usage(self) -> int:
@@ -94,6 +83,34 @@ class RiverClassifier(base.Classifier):
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "learner")).write_bytes(state["_learner"])
             self._learner = load(path, device=self.device, backbone=module)
+
+
+class RiverClassifier(_Wrapped, base.Classifier):
+    """A River classifier over feature dicts, which learns within a budget.
+
+    The arguments are those of `streamcl.create`, without `target`. `x` may also be an image, a
+    text or a vector, or a dict whose only value is an image.
+    """
+
+    _target = "class"
+
+    def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
+        """A probability for each label seen so far."""
+        return self._learner.predict_proba_one(_unwrapped(x))
+
+    @property
+    def _multiclass(self) -> bool:
+        return True
+
+
+class RiverRegressor(_Wrapped, base.Regressor):
+    """Like `RiverClassifier`, for targets that are numbers."""
+
+    _target = "number"
+
+    def predict_one(self, x: Any) -> float:
+        """0 before any learning, as River's own regressors give."""
+        return self._learner.predict_one(_unwrapped(x)) or 0.0
 
 
 def _unwrapped(x: Any) -> Any:

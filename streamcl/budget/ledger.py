@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ FLOP_ITEMS = (
     *("trials", "teacher", "herding", "statistics", "solves", "adapters", "search"),
     *("encoding", "watching"),
 )
+_COUNTS = ("cut_texts", "skipped_steps", "rule_changes", "correction_flops")
 Items = Mapping[str, int]
 
 
@@ -23,6 +24,15 @@ class Bill(NamedTuple):
     price: Items
     #: For work that counts as a step: the blocks that it froze.
     depth: int | None = None
+    #: Which of the ledger's counts it adds one to.
+    event: str | None = None
+
+
+class Work(NamedTuple):
+    #: It starts only when this much is saved up.
+    most_flops: int
+    #: Yields each bill before it does what the bill is for.
+    run: Callable[[], Iterator[Bill]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,12 @@ class Usage:
     flops_per_prediction: int
     #: How many of the samples were texts longer than `max_tokens`.
     cut_texts: int = 0
+    #: Updates that were left out, because their numbers were not finite.
+    skipped_steps: int = 0
+    #: How often it found that the rule behind the labels had changed.
+    rule_changes: int = 0
+    #: Spent on `relabel`, `forget` and `rename`. They cannot wait, so no budget covers them.
+    correction_flops: int = 0
 
 
 class Ledger:
@@ -59,20 +75,27 @@ class Ledger:
         self.budget = budget
         self.byte_cap = None if budget.memory == "auto" else budget.memory
         self.samples = 0
-        self.cut_texts = 0
-        self.allowance = Fraction(0)
+        #: Those of `Usage` that are plain counts.
+        self.counts = dict.fromkeys(_COUNTS, 0)
+        rate = budget.updates_per_sample or Fraction(0)
+        self._updates, self._unit = rate.as_integer_ratio()
+        #: The allowance, in 1/`_unit` of a FLOP. Fractions would take longer than a small sample.
+        self._allowed = 0
+        self._spent = 0
         self.flops_by_item = dict.fromkeys(FLOP_ITEMS, 0)
         self.steps_by_depth: Counter[int] = Counter()
         self.peak_nbytes = 0
 
     @property
+    def allowance(self) -> Fraction:
+        return Fraction(self._allowed, self._unit)
+
+    @property
     def credit(self) -> Fraction:
-        return self.allowance - sum(self.flops_by_item.values())
+        return self.allowance - self._spent
 
     def covers(self, flops: int) -> bool:
-        """`credit >= flops` in whole numbers, since every sample asks."""
-        needed = sum(self.flops_by_item.values()) + flops
-        return self.allowance.numerator >= needed * self.allowance.denominator
+        return self._allowed >= (self._spent + flops) * self._unit
 
     def rate(self, full_update_flops: int) -> Fraction:
         """The FLOPs that one more sample brings."""
@@ -83,14 +106,14 @@ class Ledger:
     def count_sample(self, full_update_flops: int, earns: bool = True, advanced: int = 0) -> None:
         """An advance is part of an allowance in FLOPs, and comes on top of one in updates."""
         self.samples += 1
-        if earns:
-            self.allowance += self.rate(full_update_flops)
-            if advanced and self.budget.flops_per_sample:
-                self.allowance -= advanced
+        if earns and self.budget.flops_per_sample:
+            self._allowed += (self.budget.flops_per_sample - advanced) * self._unit
+        elif earns:
+            self._allowed += self._updates * full_update_flops
 
     def advance(self, flops: int) -> None:
         """Part of an arriving sample's allowance, for work that cannot wait."""
-        self.allowance += flops
+        self._allowed += flops * self._unit
 
     def require_rate(self, flops: int, purpose: str) -> None:
         if flops > (self.budget.flops_per_sample or flops):
@@ -100,12 +123,18 @@ class Ledger:
             )
 
     def pay(self, bill: Bill) -> None:
-        if not self.covers(sum(bill.price.values())):
+        if not self.covers(total := sum(bill.price.values())):
             raise RuntimeError("work was started without the credit to finish it")
+        self._spent += total
         for item, flops in bill.price.items():
             self.flops_by_item[item] += flops
         if bill.depth is not None:
             self.steps_by_depth[bill.depth] += 1
+        if bill.event:
+            self.counts[bill.event] += 1
+
+    def add_up(self) -> None:
+        self._spent = sum(self.flops_by_item.values())
 
     def counted(self, held: Items) -> int:
         return sum(nbytes for item, nbytes in held.items() if item not in self.budget.exempt)
@@ -154,14 +183,14 @@ class Ledger:
             memory_slots=slots,
             steps_by_freeze_depth=dict(sorted(self.steps_by_depth.items())),
             flops_per_prediction=flops_per_prediction,
-            cut_texts=self.cut_texts,
+            **self.counts,
         )
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "byte_cap": self.byte_cap,
             "samples": self.samples,
-            "cut_texts": self.cut_texts,
+            **self.counts,
             "allowance": str(self.allowance),
             "flops_by_item": dict(self.flops_by_item),
             "steps_by_depth": sorted(self.steps_by_depth.items()),
@@ -171,8 +200,9 @@ class Ledger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.byte_cap = state["byte_cap"]
         self.samples = state["samples"]
-        self.cut_texts = state.get("cut_texts", 0)
-        self.allowance = Fraction(state["allowance"])
+        self.counts = {name: state.get(name, 0) for name in _COUNTS}
+        self._allowed = int(Fraction(state["allowance"]) * self._unit)
         self.flops_by_item.update(state["flops_by_item"])
+        self.add_up()
         self.steps_by_depth = Counter(dict(state["steps_by_depth"]))
         self.peak_nbytes = state["peak_nbytes"]

@@ -179,6 +179,9 @@ def run(
     "--max-pending", type=COUNT, default=10_000, metavar="N", help="Samples awaiting a label."
 )
 @click.option("--max-classes", type=COUNT, default=1000, metavar="N", help="Beyond it, 413.")
+@click.option(
+    "--skip-damaged", is_flag=True, help="Go on without acknowledged records that the journal lost."
+)
 @click.option("--name", default="default", help="The learner label of the metrics.")
 def serve(state: Path, device: str, **options: Any) -> None:
     """Learn and predict over HTTP. The first input decides the network.
@@ -189,7 +192,7 @@ def serve(state: Path, device: str, **options: Any) -> None:
         import_extra(module, "serve")
     from streamcl.server.serve import Access, serve
 
-    access = Access(*map(options.pop, ("host", "port", "token", "max_classes")))
+    access = Access(*map(options.pop, ("host", "port", "token", "max_classes", "skip_damaged")))
     names = ("seconds_per_sample", "checkpoint_seconds", "queue_size", "max_pending", "name")
     running = {name: options.pop(name) for name in names}
     serve(state, access, typed(options), device, running)

@@ -101,7 +101,7 @@ def download(tensor: Tensor) -> np.ndarray:
 
 def download_all(*tensors: Tensor | None) -> list[np.ndarray]:
     """In one wait, each flattened. None gives an empty array."""
-    flat = [tensor.view(-1) for tensor in tensors if tensor is not None]
+    flat = [tensor.detach().reshape(-1) for tensor in tensors if tensor is not None]
     if all(tensor.is_cpu for tensor in flat):
         found = (tensor.numpy() for tensor in flat)
     else:  # float64 holds slots and counts exactly.

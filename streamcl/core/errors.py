@@ -1,6 +1,7 @@
 """Error types, and the argument checks that raise them."""
 
 import math
+import reprlib
 from collections.abc import Collection
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -34,16 +35,33 @@ class SourceError(StreamclError):
     """A whole file fails when one of its samples is asked for. Skipping that one is no cure."""
 
 
+class DivergedError(StreamclError, ArithmeticError):
+    """The network's numbers are no longer finite."""
+
+
 class WrongKindError(InvalidTypeError, InvalidValueError):
     """A vector or a dict where an image is due: a wrong type or, for an array, a wrong shape."""
+
+
+def shown(value: object, most: int = 80) -> str:
+    """The start of its `repr`, which itself raises for a huge integer or a very deep list."""
+    short = reprlib.Repr()
+    vars(short).update(maxlevel=3, maxlist=20, maxtuple=20, maxdict=min(most // 8, 100))
+    vars(short).update(maxstring=2 * most, maxother=2 * most)
+    try:
+        return short.repr(value)[:most]
+    except ValueError:
+        return f"a {type(value).__name__} with a huge integer"
 
 
 def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
     if isinstance(name, str) and name in choices:
         return
-    close = get_close_matches(str(name).lower(), choices, n=1)
+    close = get_close_matches((name if isinstance(name, str) else "")[:200].lower(), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise InvalidValueError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}")
+    raise InvalidValueError(
+        f"unknown {kind} {shown(name, 200)}.{hint} Choose from: {', '.join(choices)}"
+    )
 
 
 def check_integer(name: str, value: object, least: int, most: float = math.inf) -> int:

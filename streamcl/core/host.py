@@ -1,26 +1,69 @@
 """Working in someone else's process: the caller's torch settings are set aside, then put back."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import ContextDecorator, ExitStack, suppress
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 _REDUCED = ("tf32", "bf16")
+_FLOAT_FACTORIES = ("empty", "zeros", "ones", "eye", "rand", "randn", "linspace")
+_CASTS = ("double", "half", "bfloat16")
 
 
-@contextmanager
-def own_modes() -> Iterator[None]:
-    """Gradients on, autocast off and the CPU as the default device, for this thread alone."""
-    # A device context slows every call, so it is entered only to undo another.
-    elsewhere = torch._C._len_torch_function_stack() and torch.get_default_device().type != "cpu"
-    with (
-        torch.inference_mode(False),
-        torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else nullcontext(),
-        torch.device("cpu") if elsewhere else nullcontext(),
-    ):
-        yield
+class _Float32ByDefault(TorchFunctionMode):
+    """Setting torch's default type would set it for the host's other threads too."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if name in _FLOAT_FACTORIES and not kwargs.get("dtype"):
+            return function(*args, **kwargs | {"dtype": torch.float32})
+        found, given = function(*args, **kwargs), tree_leaves((args, kwargs))
+        is_default = isinstance(found, Tensor) and found.dtype == torch.get_default_dtype()
+        if not is_default or name in _CASTS or any(map(_names_a_type, given)):
+            return found
+        if any(isinstance(value, Tensor) for value in given):  # Whole numbers were promoted.
+            return found.float()
+        return function(*args, **kwargs | {"dtype": torch.float32})
+
+
+def _names_a_type(value: object) -> bool:
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return is_float or isinstance(value, torch.dtype | np.ndarray)
+
+
+class own_modes(ContextDecorator):
+    """Gradients on, autocast off, and the CPU and float32 as defaults, for this thread alone."""
+
+    _undo: ExitStack | None = None
+
+    def _recreate_cm(self) -> "own_modes":
+        return own_modes()
+
+    def __enter__(self) -> None:
+        casts, modes = torch._C._is_any_autocast_enabled(), torch._C._len_torch_function_stack()
+        other_type = torch.get_default_dtype() != torch.float32
+        no_gradients = not torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        if casts or modes or other_type or no_gradients:
+            self._undo = undo = ExitStack()
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch._C._DisableAutocast())
+            # A device context slows every call, so it is entered only to undo another.
+            if modes and torch.get_default_device().type != "cpu":
+                undo.enter_context(torch.device("cpu"))
+            if other_type:
+                undo.enter_context(_Float32ByDefault())
+
+    def __exit__(self, *_: object) -> None:
+        if self._undo:
+            self._undo.close()
 
 
 class ExactFloat32:

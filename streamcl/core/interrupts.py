@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -32,3 +33,19 @@ def stop_requests() -> Iterator[threading.Event]:
 
     with handling(STOP_SIGNALS, request_stop):
         yield stop
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for the block's end. A second one does not."""
+    before, pending = signal.getsignal(signal.SIGINT), []
+
+    def hold(*arguments: Any) -> None:
+        pending.append(arguments)
+        if len(pending) > 1:
+            before(*pending.pop())  # type: ignore[misc, operator]
+
+    with handling([signal.SIGINT] * callable(before), hold):
+        yield
+    if pending:
+        before(*pending[0])  # type: ignore[misc, operator]

@@ -39,6 +39,11 @@ class Part:
         for name in self.class_arrays:
             setattr(self, name, with_rows(getattr(self, name), self.rows(name, class_rows)))
 
+    def drop_class(self, index: int, into: int | None) -> None:
+        """Later classes move down a row. With `into`, that class takes over this one's samples."""
+        for name in self.class_arrays:
+            drop_row(getattr(self, name), index)
+
     def move_to(self, device: torch.device) -> None:
         for name in self.arrays + self.class_arrays:
             if isinstance(table := getattr(self, name), Tensor):
@@ -71,6 +76,16 @@ def with_rows(table: Table, rows: int) -> Table:
     padded = table.new_zeros(shape) if isinstance(table, Tensor) else np.zeros(shape, table.dtype)
     padded[: len(table)] = table
     return padded
+
+
+def drop_row(table: np.ndarray | Tensor, index: int) -> None:
+    """In place. The last row becomes zeros."""
+    if isinstance(table, Tensor):
+        table.detach()[index:] = table.detach()[index:].roll(-1, 0)
+        table.detach()[-1].zero_()
+    else:
+        table[index:-1] = table[index + 1 :]
+        table[-1] = 0
 
 
 def copy_saved(table: np.ndarray | Tensor, saved: Tensor, name: str) -> None:

@@ -2,36 +2,83 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from streamcl.core.errors import DataError
-from streamcl.data.columns import Row, cell_time, iso_time, tidy
-from streamcl.samples.features import MAX_MAGNITUDE
+from streamcl.data.columns import Row, cell_time, tidy
+from streamcl.data.readings import looks_like_a_date, readings
 from streamcl.samples.labels import Label
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"))
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
-#: 1,234 is a little over one to some, and over a thousand to others.
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-#: Amounts with units or grouped digits, and dates in a local order, would pass for categories.
+#: Amounts with units would pass for categories.
 _DRESSED = re.compile(
     r"[+-]?inf(inity)?|[(+-]*[$€£¥][\d.,()+ -]+|[+-]?[\d., ]+[$€£¥%]|\([\d.,]+\)"
-    r"|[+-]?\d{1,3}([,.' ]\d{3})+([.,]\d+)?|\d{1,4}[/.-]\d{1,2}[/.-]\d{2,4}([ t].*)?"
-    r"|([a-z]+,? )?(\d\d?[a-z]{0,2}[ .-]+)?(jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec)[a-z]*"
-    r"[ .,-]+(\d\d?[a-z]{0,2},? )?\d{2,4}([ ,].*)?"
+    r"|[+-]?\d{1,3}([,.' ]\d{3})+([.,]\d+)?|[+-]?[\d.,]+e[+-]?\d+"
 )
+_DOUBTS = {
+    "point": "whose comma may mark decimals or thousands",
+    "day first": "whose day and month may stand either way round",
+}
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})(?:[.,]0+)?")
+
+
+@dataclass
+class _Column:
+    """What its cells have shown so far. An example is a cell and its place."""
+
+    words: int = 0
+    others: int = 0
+    #: The conventions that all its numbers or dates fit; None before the first.
+    fitting: set[str] | None = None
+    examples: dict[str, tuple[object, str]] = field(default_factory=dict)
+
+    def see(self, cell: str, example: tuple[object, str]) -> None:
+        found = readings(cell)
+        is_word = not (found or _DRESSED.fullmatch(cell) or looks_like_a_date(cell))
+        self.words, self.others = self.words + is_word, self.others + (not is_word)
+        if not found:
+            problem = "among numbers" if is_word else "which is no plain number or full date"
+            self.examples.setdefault(problem, example)
+            return
+        self.fitting = {*found} if self.fitting is None else self.fitting & {*found}
+        if not self.fitting:
+            self.examples.setdefault("which is not written as those above it are", example)
+        # A lone point is a decimal one, unless the column's other cells show that it is not.
+        elif len({*found.values()}) > 1 and ("point" not in found or "," in cell):
+            self.examples.setdefault(_DOUBTS["point" if "point" in found else "day first"], example)
+
+    def convention(self, name: object) -> str | None:
+        """None for categories."""
+        if self.words >= self.others:
+            return None
+        for problem, (cell, place) in self.examples.items():
+            if problem not in _DOUBTS.values() or len(self.fitting or ()) > 1:
+                raise DataError(
+                    f"{place} has {cell!r:.40} in column {name!r}, {problem}; mend it, or leave "
+                    "the column out of --columns"
+                )
+        return max(self.fitting or ())  # "point", where it fits
+
+
+def _spaced(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", cell).split())
+
+
+def _tidied(cell: str) -> str:
+    return _spaced(cell).casefold().replace("−", "-")
 
 
 class TextCells:
     """Surveys every row, since any one of them can show that a column is not what it seemed."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[str, str]] = Counter()
-        #: For each column and form of cell, the first one and its place.
-        self.examples: dict[tuple[str, str], tuple[str, str]] = {}
+        self.columns: defaultdict[Any, _Column] = defaultdict(_Column)
         self.spellings: dict[str, str] = {}
 
     def label(self, cell: str, place: str) -> str:
@@ -51,78 +98,73 @@ class TextCells:
     def survey(self, row: Row, place: str) -> Row:
         present = {}
         for name, raw in row.items():
-            cell = tidy(unicodedata.normalize("NFKC", raw or "")).replace("−", "-")
-            if cell not in MISSING:
-                present[name], form = cell, _form(cell)
-                self.counts[name, form] += 1
-                self.examples.setdefault((name, form), (raw, place))
+            if (cell := _tidied(raw or "")) not in MISSING:
+                present[name] = cell
+                self.columns[name].see(cell, (raw, place))
         return present
 
     def converter(self) -> Callable[[Row], Row]:
-        numeric = {name for name in {name for name, _ in self.counts} if self._is_numeric(name)}
-        return lambda row: {n: _number(cell) if n in numeric else cell for n, cell in row.items()}
-
-    def _is_numeric(self, name: str) -> bool:
-        forms = ("plain", "point", "comma", "either", "dressed", "word")
-        count = {form: self.counts[name, form] for form in forms}
-        if 2 * count["word"] >= sum(count.values()):
-            return False
-        problems = {
-            "word": "among numbers",
-            "dressed": "which is no plain number or ISO date",
-            "either": "" if count["comma"] else "whose comma may mark decimals or thousands",
-            "comma": "among numbers with a decimal point" if count["point"] else "",
-        }
-        for form, problem in problems.items():
-            if count[form] and problem:
-                cell, place = self.examples[name, form]
-                raise DataError(
-                    f"{place} has {cell!r:.40} in column {name!r}, {problem}; mend it, or leave "
-                    "the column out of --columns"
-                )
-        return True
+        chosen = {name: column.convention(name) for name, column in self.columns.items()}
+        return partial(_converted, {name: way for name, way in chosen.items() if way})
 
 
 class TypedCells:
-    """In JSON a string is a category, so a number in quotes would pass for one."""
+    """In JSON a string is a category or a date, so a number in quotes would pass for a category."""
 
     def __init__(self) -> None:
-        #: For each column and form of cell, the first one and its place.
-        self.examples: dict[tuple[object, str], tuple[object, str]] = {}
+        self.strings = TextCells()
+        self.numeric: set[object] = set()
+        #: For each column, its first string, and its first that has a decimal point.
+        self.first: dict[object, tuple[str, str]] = {}
+        self.decimal: dict[object, tuple[str, str]] = {}
+        self.dated: set[object] = set()
 
     def survey(self, features: dict[Any, float | str], place: str) -> dict[Any, float | str]:
-        present = {}
-        for name, cell in features.items():
-            form = "number"
-            if isinstance(cell, str):
-                cell, tidied = cell.strip(), tidy(cell)
-                form = "missing" if tidied in MISSING else _form(tidied)
-            if form != "missing":
-                present[name] = cell
-                self.examples.setdefault((name, form), (cell, place))
-        return present
+        strings = {name: cell for name, cell in features.items() if isinstance(cell, str)}
+        self.numeric |= features.keys() - strings.keys()
+        for name, cell in (present := self.strings.survey(strings, place)).items():
+            self.first.setdefault(name, (strings[name], place))
+            if "day first" in (found := readings(cell)) or looks_like_a_date(cell):
+                self.dated.add(name)
+            elif "point" in found and "." in cell:
+                self.decimal.setdefault(name, (strings[name], place))
+        # They keep their case, as they would in a dict that is later predicted on.
+        kept = {name: _spaced(strings[name]) for name in present}
+        return {name: cell for name, cell in features.items() if name not in strings} | kept
 
-    def check(self) -> None:
-        for (name, form), (cell, place) in self.examples.items():
-            among = form != "number" and (name, "number") in self.examples
-            if among or (form == "point" and (name, "word") not in self.examples):
-                raise DataError(
-                    f"{place} has the string {cell!r:.40} in {name!r}, which holds numbers; write "
-                    "numbers without quotes, or leave it out of --columns"
-                )
-
-
-def _form(cell: str) -> str:
-    if _NUMBER.fullmatch(cell):
-        if abs(_number(cell)) > MAX_MAGNITUDE:
-            return "dressed"
-        if "," in cell:
-            return "either" if _EITHER.fullmatch(cell) else "comma"
-        return "point" if "." in cell else "plain"
-    if iso_time(cell.upper()):
-        return "plain"
-    return "dressed" if _DRESSED.fullmatch(cell) else "word"
+    def converter(self) -> Callable[[Any], Any]:
+        columns = self.strings.columns
+        quoted = {n: e for n, e in self.decimal.items() if not columns[n].words}
+        quoted |= {n: example for n, example in self.first.items() if n in self.numeric}
+        for name, (cell, place) in quoted.items():
+            raise DataError(
+                f"{place} has the string {cell!r:.40} in {name!r}, which holds numbers; write "
+                "numbers without quotes, or leave it out of --columns"
+            )
+        chosen = {name: columns[name].convention(name) for name in self.dated}
+        return partial(_converted, {name: way for name, way in chosen.items() if way})
 
 
-def _number(cell: str) -> float:
-    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else cell_time(cell.upper(), "")
+class Times:
+    """The column that orders a stream."""
+
+    def __init__(self) -> None:
+        self.column, self.cells = _Column(), list[float | str]()
+
+    def add(self, cell: object, place: str) -> None:
+        if isinstance(cell, str) and readings(text := _tidied(cell)):
+            self.column.see(text, (cell, place))
+            self.cells.append(text)
+        else:
+            self.cells.append(cell_time(cell, place))
+
+    def seconds(self) -> np.ndarray | None:
+        way = self.column.convention("of times") or ""
+        found = [readings(cell)[way] if isinstance(cell, str) else cell for cell in self.cells]
+        return np.array(found) if found else None
+
+
+def _converted(conventions: dict[Any, str], row: Any) -> Any:
+    if not (conventions and isinstance(row, dict)):
+        return row
+    return row | {n: readings(_tidied(row[n]))[conventions[n]] for n in row.keys() & conventions}

@@ -36,8 +36,18 @@ def subfolders(root: Path) -> list[Path]:
 
 def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
     """Each folder with its files' names, as strings: a `Path` for each would take far longer."""
-    for folder, inside, names in os.walk(root):
+    above: dict[str, frozenset[str]] = {}
+    for folder, inside, names in os.walk(root, followlinks=True, onerror=_refuse):
+        # A link to a folder above it would never end.
+        real, outer = os.path.realpath(folder), above.pop(folder, frozenset())
+        if any(f"{other}{os.sep}".startswith(f"{real}{os.sep}") for other in outer):
+            raise DataError(f"{folder} is a link to {real}, a folder that holds it")
+        # A link to a folder that is gone is listed as a file, and its images would be left out.
+        for path in (os.path.join(folder, name) for name in names if "." not in name):
+            if not os.path.exists(path):
+                raise DataError(f"{path} is a link to {os.readlink(path)}, which does not exist")
         inside[:] = filter(_is_visible, inside)
+        above |= {os.path.join(folder, name): outer | {real} for name in inside}
         yield folder, list(filter(_is_visible, names))
 
 
@@ -59,6 +69,12 @@ def read_class_folders(root: Path) -> Dataset:
             f"images, such as {root / 'cat' / '1.png'}"
         )
     return Dataset.of(_Files(root, files), labels)
+
+
+def _refuse(error: OSError) -> None:
+    """`os.walk` would pass over a folder that it may not read."""
+    if os.path.basename(error.filename) != "lost+found":
+        raise DataError(f"cannot list {error.filename}: {error.strerror}") from error
 
 
 def _is_visible(name: str) -> bool:

@@ -1,6 +1,7 @@
 """JSON Lines files: an object on each line."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,10 +30,20 @@ def _rows(path: Path) -> Rows:
             except UnicodeDecodeError as error:
                 raise DataError(f"{place} is not UTF-8; save the file as UTF-8") from error
             except (ValueError, RecursionError) as error:
+                _refuse_array(text, place)
                 raise DataError(f"{place} is not one JSON object: {error}") from error
             if not isinstance(row, dict):
+                _refuse_array(text, place)
                 raise DataError(f"{place} is not one JSON object: {text:.40}")
             yield path, place, _tidied(row, place)
+
+
+def _refuse_array(text: str, place: str) -> None:
+    if re.match(r"\[\s*(\{|$)", text):
+        raise DataError(
+            f"{place} starts a JSON array, and JSON Lines has one object on each line; with "
+            'pandas, save it by to_json(path, orient="records", lines=True)'
+        )
 
 
 def _tidied(row: Row, place: str) -> Row:

@@ -10,7 +10,8 @@ import numpy as np
 
 from streamcl.core.errors import DataError
 from streamcl.core.prompt import Prompt
-from streamcl.data.columns import Choice, Row, asked_column, cell_time, label_columns, tidy
+from streamcl.data.cells import Times
+from streamcl.data.columns import Choice, Row, asked_column, label_columns, tidy
 from streamcl.data.dataset import Dataset, Sample, Source, read_image
 from streamcl.data.spool import Spool
 from streamcl.data.table import Rows, image_path, note_marks
@@ -33,7 +34,7 @@ class _Prompts:
 
 
 def read_prompts(paths: Sequence[Path], rows: Rows, choice: Choice) -> Dataset:
-    spool, answers, times, columns = Spool(), [], [], tuple[str, ...]()
+    spool, answers, times, columns = Spool(), [], Times(), tuple[str, ...]()
     marks: dict[str, list[str]] = {"task": [], "split": []}
     for path, place, row in rows:
         if MESSAGES in row and not (choice.label or choice.inputs):
@@ -55,13 +56,13 @@ def read_prompts(paths: Sequence[Path], rows: Rows, choice: Choice) -> Dataset:
         spool.append(json.dumps([text, images, place]).encode())
         answers.append(answer)
         if choice.time:
-            times.append(cell_time(row[asked_column(path, list(row), choice.time)], place))
+            times.add(row[asked_column(path, list(row), choice.time)], place)
         note_marks(marks, row, place, len(answers))
     if not answers:
         raise DataError(f"{paths[0]} has no rows")
     data = with_answers(_Prompts(spool), answers, marks["task"])
     splits = np.array(marks["split"], object) if marks["split"] else None
-    return replace(data, splits=splits, times=np.array(times) if times else None, columns=columns)
+    return replace(data, splits=splits, times=times.seconds(), columns=columns)
 
 
 def with_answers(source: Source, answers: list[str], tasks: list[str]) -> Dataset:

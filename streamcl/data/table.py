@@ -11,7 +11,7 @@ import numpy as np
 
 from streamcl.core.errors import DataError
 from streamcl.data import columns
-from streamcl.data.cells import TextCells, TypedCells
+from streamcl.data.cells import TextCells, Times, TypedCells
 from streamcl.data.columns import Choice, Row, cell_label
 from streamcl.data.dataset import Dataset, ImageSource, Sample, Source
 from streamcl.data.spool import Spool
@@ -54,7 +54,7 @@ def read_table(
     label = columns.find_label_column(first[0][1], list(first[0][2]), choice.label)
     kind, names = columns.find_inputs(paths[0], [row for *_, row in first], label, choice)
     time = choice.time and columns.asked_column(paths[0], list(first[0][2]), choice.time)
-    spool, times, typed = Spool(), [], TypedCells()
+    spool, times, typed = Spool(), Times(), TypedCells()
     labels: list[Label] = []
     marks: dict[str, list[str]] = {"task": [], "split": []}
     for path, place, row in chain(first, rows):
@@ -72,16 +72,14 @@ def read_table(
             inputs = cells.survey(chosen, place) if cells else _features(chosen, place, typed)
         spool.append(json.dumps(inputs).encode())
         if time:
-            times.append(columns.cell_time(row.get(time), place))
+            times.add(row.get(time), place)
         note_marks(marks, row, place, len(labels), label)
-    typed.check()
     source: Source = _Paths(spool) if kind == "images" else _Cells(kind, spool)
-    if cells and kind == "features":
-        source = _Cells(kind, spool, cells.converter())
+    if kind == "features":
+        source = _Cells(kind, spool, (cells or typed).converter())
     tasks, splits = (np.array(values, object) if values else None for values in marks.values())
     data = Dataset.of(source, cells.typed_labels(labels) if cells else labels)
-    times_or_none = np.array(times) if times else None
-    return replace(data, tasks=tasks, splits=splits, times=times_or_none, columns=(*names, label))
+    return replace(data, tasks=tasks, splits=splits, times=times.seconds(), columns=(*names, label))
 
 
 def note_marks(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 from numpy.random import Generator
 
 from streamcl.core.state import Part
@@ -26,7 +27,7 @@ from streamcl.memory.admission import Admission
 from streamcl.memory.codecs import Raw
 from streamcl.memory.episodic import Memory
 from streamcl.memory.retrieval import Retriever, Uniform
-from streamcl.memory.store import Store, StorePart
+from streamcl.memory.store import ARRIVED, DOUBTED, Store, StorePart
 from streamcl.networks.heads import GrowingHead
 from streamcl.samples.kind import INPUTS, InputKind, TargetKind
 
@@ -62,6 +63,9 @@ class Parts:
     readout: Readout = field(default_factory=Readout)
     adapter: Steering | None = None
     segments: Segments | None = None
+    #: The share of the FLOPs for predicting on arrivals; 0 for no watcher.
+    watching: float = 0.0
+    follows_drift: bool = False
     rates: Rates = field(default_factory=Rates)
     #: The decay of the weight average that predicts; 0 for none.
     weight_average: float = 0.0
@@ -83,7 +87,13 @@ class Parts:
         others = inputs.fields | target.fields
         codecs = {INPUTS: Raw(inputs.dtype)} | {name: Raw(*form) for name, form in others.items()}
         store = Store(codecs, inputs.device, columns, class_columns)
-        return self.memory(self.admission, self.stream_rows, store)
+        memory = self.memory(self.admission, self.stream_rows, store)
+        if self.watching:
+            for table in memory.tables().values():
+                table.columns[ARRIVED] = np.zeros(0, np.uint32)
+        if self.follows_drift:
+            memory.store.columns[DOUBTED] = np.zeros(0, np.bool_)
+        return memory
 
 
 @dataclass(frozen=True)
@@ -97,3 +107,7 @@ class Rig:
     rng: Generator
     #: The user's freeze depth, in place of the method's choice.
     forced_depth: int | None
+    #: Where the budget gives a number; else what the optional tables may be sized for.
+    byte_cap: int
+    #: Whether it may keep bytes for folded weights. A learner from before they were kept has none.
+    prepares: bool

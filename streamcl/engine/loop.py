@@ -5,20 +5,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
+from typing import Any
 
-from streamcl.budget.ledger import Bill, Items, Ledger
+from streamcl.budget.ledger import Bill, Ledger, Work
 from streamcl.budget.spec import Budget
 from streamcl.core.host import ExactFloat32
+from streamcl.core.interrupts import uninterrupted
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
 from streamcl.engine.kit import Rig
 from streamcl.engine.packing import Packing
-from streamcl.engine.schedule import Work
+from streamcl.engine.shadow import Shadow
 from streamcl.engine.space import Demand, Promise, Space
+from streamcl.memory.store import ARRIVED, KEY
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import LabelMap
 
 NOTHING_PROMISED = Promise()
+#: The most of the cap that folded weights may take, to make single predictions quicker.
+PREPARED_SHARE = 0.04
 
 
 class Engine:
@@ -31,7 +37,9 @@ class Engine:
             rig.rng,
         )
         self.network, self.inputs = schedule.network, schedule.network.inputs
-        self.ledger = Ledger(budget)
+        self.watcher, self.ledger = schedule.watcher, Ledger(budget)
+        if rig.prepares:
+            self.weights.prepare(PREPARED_SHARE * rig.byte_cap)
         self.space = Space(schedule, self.ledger)
         ratio = rig.parts.compression if self.inputs.compresses else 0
         self.packing = Packing(self.space, ratio) if ratio else None
@@ -68,59 +76,103 @@ class Engine:
 
         Without `earns` it brings no FLOPs, which is how a wall-clock budget saves time.
         """
-        space, labels, ledger = self.space, self.space.labels, self.ledger
+        try:
+            self._take(sample, promise, earns)
+            self.spend()
+        except BaseException:
+            self.space.mend()
+            raise
+
+    def _take(self, sample: Encoded, promise: Promise, earns: bool) -> None:
+        space, ledger = self.space, self.ledger
         assert sample.group is not None
         asked = space.raised(NOTHING_PROMISED, [sample])
         if asked is not NOTHING_PROMISED or space.outgrown:
-            space.make_room(space.demand(asked))
-        if asked.labels:
-            labels.add(sample.group)
-            self.weights.add_class(self.rng)
-        group = labels.indices[sample.group]
-        self.schedule.announce(group, sample.task, space, promise)
+            with uninterrupted():
+                space.make_room(space.demand(asked))
+                if asked.labels:
+                    space.add_class(sample.group)
+        group = space.labels.indices[sample.group]
+        with uninterrupted() if self.parts.segments else nullcontext():
+            self.schedule.announce(group, sample.task, space, promise)
         if self.packing:
             self.packing.make_way()
         price = {"forward": self.inputs.arrival_flops(sample.fields[INPUTS])}
         price["encoding"] = self.memory.store.decoding_flops
-        if flops := sum(price.values()):
+        if flops := price["forward"] + price["encoding"]:
             ledger.advance(flops)
-            self._run(self._storing(sample, group, price))
+            ledger.pay(Bill(price))
+        self._store(sample, group, runs=bool(price["forward"]))
+        ledger.counts["cut_texts"] += sample.cut
+        updates = ledger.budget.updates_per_sample
+        ledger.count_sample(self.schedule.full_flops() if updates else 0, earns, advanced=flops)
+
+    def _store(self, sample: Encoded, group: int, runs: bool) -> None:
+        if runs:
+            with ExactFloat32(self.network.device), self.network.running(training=False):
+                values = self.inputs.observe(sample)
         else:
-            self.memory.offer(self.inputs.observe(sample), group, self.rng)
-        ledger.cut_texts += sample.cut
-        ledger.count_sample(self.schedule.full_flops(), earns, advanced=flops)
-        self.spend()
+            values = self.inputs.observe(sample)
+        self.schedule.target.observe(sample)
+        arrival = (self.ledger.samples + 1) % 2**32
+        slot = self.memory.offer(values, group, self.rng, {KEY: sample.key, ARRIVED: arrival})
+        if self.watcher and slot is not None:
+            self.watcher.note(slot, arrival)
 
     def spend(self) -> None:
         ledger, schedule = self.ledger, self.schedule
-        if self.inputs.observes and ledger.covers(schedule.flops_to_change()):
-            self.inputs.refresh()
         floor = None if schedule.catch_up is None else ledger.credit - schedule.catch_up * self.rate
         while (work := self._due()) and ledger.covers(work.most_flops):
             if floor is not None and ledger.credit <= floor:
                 return
-            self._run(work.run())
+            with uninterrupted(), ExactFloat32(self.network.device):
+                for bill in work.run():
+                    ledger.pay(bill)
+
+    def share(self, turn: Any) -> None:
+        """Let other threads predict during updates, holding the lock `turn`; None ends that.
+
+        A network that both trains and answers needs a copy for it, if the bytes allow one.
+        """
+        weights, space = self.weights, self.space
+        weights.turn, weights.published = turn, None
+        trains = weights.optimizer and weights.predictor is self.network
+        if turn and weights.optimizer and trains and self.memory.correctable:
+            weights.published = Shadow(self.network, weights.optimizer.parameters)
+            if not self.ledger.fits(space.least_nbytes(space.demand())):
+                weights.published = None
+            elif space.labels:
+                space.make_room(space.demand())
 
     def samples_until_change(self) -> int:
         """At least 1. Predictions stay as they are until then, unless a class arrives."""
-        missing, rate = self.schedule.flops_to_change() - self.ledger.credit, self.rate
-        if self.ledger.budget.flops_per_sample:
+        ledger, rate = self.ledger, self.rate
+        watching = self.watcher.most_flops(ledger.samples) if self.watcher else 0
+        if ledger.budget.flops_per_sample:
             rate -= self.memory.store.decoding_flops
+        missing = self.schedule.flops_to_change() + watching - ledger.credit
         return max(1, math.ceil(missing / rate))
 
     def _due(self) -> Work | None:
-        return (self.packing and self.packing.due(lambda: self.rate)) or self.schedule.due()
+        if self.packing and (packing := self.packing.due(lambda: self.rate)):
+            return packing
+        if self.memory.is_empty or not (work := self.schedule.due()):
+            return None
+        if self.watcher and self.ledger.covers(work.most_flops):
+            watching = self.watcher.most_flops(self.ledger.samples)
+            return Work(work.most_flops + watching, partial(self._do, work))
+        return Work(work.most_flops, partial(self._do, work))
 
-    def _run(self, bills: Iterator[Bill]) -> None:
-        with ExactFloat32(self.network.device):
-            for bill in bills:
-                self.ledger.pay(bill)
-
-    def _storing(self, sample: Encoded, group: int, price: Items) -> Iterator[Bill]:
-        yield Bill(price)
-        with self.network.running(training=False) if price["forward"] else nullcontext():
-            values = self.inputs.observe(sample)
-        self.memory.offer(values, group, self.rng)
+    def _do(self, work: Work) -> Iterator[Bill]:
+        if self.watcher:
+            yield from self.watcher.look(self.ledger.samples, work.most_flops, lambda: self.rate)
+        if self.schedule.refreshes:
+            self.inputs.refresh()
+            self.schedule.target.refresh()
+        try:
+            yield from work.run()
+        finally:
+            self.weights.prepared_is_stale = True
 
     def state_dict(self) -> State:
         return {
@@ -136,7 +188,7 @@ class Engine:
     def load_state_dict(self, state: State) -> None:
         space = self.space
         space.labels = LabelMap(state["labels"])
-        space.grow(space.demand().class_rows)
+        space.grow(len(state["network"]["head.weight"]))
         self.network.head.classes = len(space.labels)
         self.rng.bit_generator.state = state["rng"]
         self.ledger.load_state_dict(state["ledger"])

@@ -25,7 +25,11 @@ def muon_flops(weight: Tensor) -> int:
 
 
 def muon_step(
-    weights: list[Tensor], gradients: list[Tensor], means: list[Tensor], rate: Tensor, decay: float
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    rate: Tensor | float,
+    decay: float,
 ) -> None:
     """The three lists must share each tensor's memory layout, and it must be a dense one."""
     torch._foreach_lerp_(means, gradients, 1 - MOMENTUM)
@@ -37,7 +41,7 @@ def muon_step(
         torch.addmm(view, whitener, matrix, alpha=-1, out=view)
 
 
-def whiteners(matrices: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
+def whiteners(matrices: Sequence[Tensor], scale: Tensor | float) -> list[Tensor]:
     """For each wide matrix, `scale` times the square one that makes it nearly orthogonal.
 
     Newton-Schulz iteration runs on the small Gram matrices, all of one size at once.
@@ -50,7 +54,7 @@ def whiteners(matrices: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
     return [found[place] for place in range(len(matrices))]
 
 
-def _inverse_roots(grams: Tensor, scale: Tensor) -> Tensor:
+def _inverse_roots(grams: Tensor, scale: Tensor | float) -> Tensor:
     # In float64, where the squares of tiny gradients' products do not vanish.
     norms = torch.linalg.vector_norm(grams.double(), dim=(1, 2), keepdim=True)
     norms = norms.clamp_(min=1e-30).float()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from streamcl.core.draws import Draws
 from streamcl.networks.folding import Folded
 from streamcl.networks.heads import GrowingHead
+from streamcl.networks.lean import LeanMlp
 from streamcl.networks.trace import Trace
 from streamcl.samples.kind import Fields, InputKind
 
@@ -28,6 +29,7 @@ class Network(nn.Module):
         self.head = head.to(self.device)
         for name, buffer in inputs.buffers.items():
             self.register_buffer(name, buffer)
+        self.lean: LeanMlp | None = None
         self._always_in_eval = [layer for layer in self.modules() if not layer.training]
         self._foldable = [
             (backbone.get_submodule(conv), backbone.get_submodule(norm))
@@ -44,6 +46,10 @@ class Network(nn.Module):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
+    def make_lean(self) -> None:
+        """Call it again whenever the head grows."""
+        self.lean = LeanMlp(self.backbone, self.head)
+
     def forward(self, fields: Fields, training: bool = True) -> Tensor:
         return self.head(self.features(fields, training))
 
@@ -59,6 +65,9 @@ class Network(nn.Module):
             for layer in self._always_in_eval:
                 layer.training = False
         draws = ("training" if training else "evaluation") in self.trace.draws
+        if not (draws or self.bf16):
+            yield
+            return
         # Outside training the draws are always the same, so that predicting changes no state.
         source = Draws(self.device).seed(0) if draws and not training else self.draws
         # Cast weights must not be cached, or a CUDA graph could replay stale ones.
@@ -66,5 +75,7 @@ class Network(nn.Module):
         with source.own(draws), autocast() if self.bf16 else nullcontext():
             yield
 
-    def folded(self) -> Folded:
-        return Folded(self._foldable, torch.bfloat16 if self.bf16 else torch.float32)
+    def folded(self) -> Folded | None:
+        """Still to be refreshed. None where nothing folds."""
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        return Folded(self._foldable, dtype) if self._foldable else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from streamcl.core.state import State, copy_saved
+from streamcl.core.state import State, copy_saved, drop_row
 from streamcl.engine.muon import muon_flops, muon_step, takes_muon
 
 #: Two moment updates, the bias corrections, a root, a division and the step.
@@ -61,7 +61,7 @@ class Optimizer:
         }
 
     @torch.no_grad()
-    def step(self, gradients: Mapping[str, Tensor], rate_scale: Tensor) -> None:
+    def step(self, gradients: Mapping[str, Tensor], rate_scale: Tensor | float) -> None:
         """Update the weights that have a gradient. Frozen ones do not coast."""
         tables = (self.parameters, gradients, self.means, self.squares, self.steps)
         by_rate: dict[float, list[str]] = {}
@@ -94,6 +94,12 @@ class Optimizer:
         for table in self.state_dict().values():
             for tensor in table.values():
                 tensor.zero_()
+
+    def drop_class(self, index: int) -> None:
+        for table in (self.means, self.squares):
+            for name in table:
+                if name.startswith("head."):
+                    drop_row(table[name], index)
 
     def adopt(self, name: str, parameter: nn.Parameter) -> None:
         """Follow a parameter that gained rows: old rows keep their moments, new ones start at 0."""

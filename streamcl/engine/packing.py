@@ -8,10 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from streamcl.budget.ledger import Bill
+from streamcl.budget.ledger import Bill, Work
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
-from streamcl.engine.schedule import Work
 from streamcl.engine.space import Space
 from streamcl.memory.transform import LEAST_NBYTES, Tiling, TransformCode
 from streamcl.samples.kind import INPUTS

@@ -4,27 +4,34 @@ An update draws a batch, runs forward, reads the device once, and runs backward.
 `_backward` keep fixed shapes and never wait for the device, so that CUDA graphs can hold them.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from streamcl.budget.ledger import Bill, Items
 from streamcl.core.devices import download_all, upload
+from streamcl.core.errors import DivergedError
 from streamcl.engine.augment import randaugment
 from streamcl.engine.graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
 from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import Optimizer
 from streamcl.engine.prices import UpdatePrices
 from streamcl.engine.shadow import Shadow, WeightAverage
+from streamcl.engine.watch.familiarity import Familiarity
 from streamcl.memory.episodic import Batch
 from streamcl.samples.kind import INPUTS, Fields
 
 #: From the freeze depth and the batch that ran, to the update's price.
 Pricing = Callable[[int, Fields], Items]
+#: After this many updates in a row that were not finite, learning raises.
+MOST_SKIPPED = 10
 
 
 class Passes:
@@ -37,6 +44,10 @@ class Passes:
         ]
         self.train_also([name for name, _ in network.head.named_parameters("head")])
         self.average = None
+        #: Told where each batch's samples lie.
+        self.watcher: Familiarity | None = None
+        buffers = network.named_buffers()
+        self._variances = [buffer for name, buffer in buffers if name.endswith(".running_var")]
         if decay := self.parts.weight_average:
             trained, span = self.optimizer.parameters, self.parts.average_span
             self.average = WeightAverage(network, trained, decay, span)
@@ -76,21 +87,46 @@ class Passes:
     def update(self, rate_scale: float = 1.0, pricing: Pricing | None = None) -> Iterator[Bill]:
         """The bill comes between the passes, when the freeze depth is known."""
         parts, draws = self.parts, self.network.draws.seed(int(self.rig.rng.integers(2**63)))
-        with draws.own(parts.draws or parts.augment is randaugment):
-            batch, drawn = self._draw()
-            feed = self._feed(batch, rate_scale)
-        saved = 0
-        if parts.shortcut and parts.shortcut.depth:
-            outputs, missing = parts.shortcut.lower_outputs(self.network, batch, self.memory.store)
-            feed, saved = feed | outputs, parts.shortcut.saved_flops(missing)
-        forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
-        depth, resting = self._read_back(forward, drawn)
-        price = (pricing or self.prices.of)(depth, feed)
-        yield Bill(self.prices.without(price, resting, saved), depth)
-        backward = partial(self._backward, forward, depth, resting)
-        self.graphs.backward(backward, depth, self._changing)
+        with self.rig.weights.unobserved():
+            with draws.own(parts.draws or parts.augment is randaugment):
+                batch, drawn = self._draw()
+                feed, saved = self._feed(batch, rate_scale), 0
+            if parts.shortcut and parts.shortcut.depth:
+                store = self.memory.store
+                lower, missing = parts.shortcut.lower_outputs(self.network, batch, store)
+                feed, saved = feed | lower, parts.shortcut.saved_flops(missing)
+            forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
+            is_finite, depth, resting = self._read_back(forward, drawn)
+            price = self.prices.without((pricing or self.prices.of)(depth, feed), resting, saved)
+            if is_finite:
+                yield Bill(price, depth)
+                backward = partial(self._backward, forward, depth, resting)
+                self.graphs.backward(backward, depth, self._changing)
+        if not is_finite:
+            yield from self._skip(price)
+            return
+        with self.network.draws.own(parts.draws):
+            parts.readout.observe(forward.features.detach(), forward.feed["targets"])
+        self._finish()
+
+    def _finish(self) -> None:
         if self.average:
             self.average.update()
+        self.rig.weights.skipped_in_a_row = 0
+
+    def _skip(self, price: Items) -> Iterator[Bill]:
+        """Whatever the forward pass has spoilt is made finite again."""
+        done = {item: price.get(item, 0) for item in ("forward", "retrieval", "teacher", "search")}
+        yield Bill(done, event="skipped_steps")
+        for tensor in chain(*self._changing()):
+            if tensor.is_floating_point():
+                tensor.detach().nan_to_num_(0, 1, -1)
+        self.rig.weights.skipped_in_a_row += 1
+        if self.rig.weights.skipped_in_a_row >= MOST_SKIPPED:
+            raise DivergedError(
+                f"the last {MOST_SKIPPED} updates were not finite, and were skipped; lower the "
+                "learning rate, and start from an earlier checkpoint or afresh"
+            )
 
     def active(self, targets: Tensor) -> Tensor:
         """The classes that compete in the loss."""
@@ -108,9 +144,10 @@ class Passes:
             return memory.newest(), None
         if not (screening or memory.window) and self.network.inputs.buckets > 1:
             batch = self._of_like_length(count)
-            return batch, batch.slots[: memory.store.size] if retriever.counts_uses else None
+            return batch, batch.slots[: memory.store.drawable] if retriever.counts_uses else None
         wanted = screening.candidates if screening else count
-        slots, labels = retriever.draw(memory.store, min(wanted, memory.store.size), self.rig.rng)
+        held = min(wanted, memory.store.drawable)
+        slots, labels = retriever.draw(memory.store, held, self.rig.rng)
         batch = memory.replay(slots, labels, wanted)
         if memory.window:
             newest = memory.newest()
@@ -172,19 +209,27 @@ class Passes:
         batch = Batch(feed, targets, feed["slots"], self.memory.window)
         return self.parts.objective.loss(logits, active, batch, self.memory.store)
 
-    def _read_back(self, forward: Forward, drawn: Tensor | None) -> tuple[int, Items]:
-        """The update's one read from the device. Returns the freeze depth, and what rests."""
-        segments, rester = self.parts.segments, self.parts.rester
-        watched = forward.loss.detach() if segments and segments.watches_loss else None
-        gains = rester.gains if rester else None
-        slots, loss, chosen, known = download_all(drawn, watched, forward.depth, gains)
+    def _read_back(self, forward: Forward, drawn: Tensor | None) -> tuple[bool, int, Items]:
+        """The update's one read from the device: if it is finite, its depth, and what rests."""
+        segments, rester, labels = self.parts.segments, self.parts.rester, forward.feed["targets"]
+        # A variance can overflow and leave the loss finite.
+        variances = torch.cat(self._variances).sum() if self._variances else None
+        places = normalize(forward.features.detach()) if self.watcher else None
+        loss, variance, slots, chosen, gains, seen, of = download_all(
+            *(forward.loss, variances, drawn, forward.depth, rester.gains if rester else None),
+            *(places, labels if self.watcher else None),
+        )
         if len(slots):
             self.parts.retriever.count_uses(self.memory.store, slots.astype(np.int64))
-        if segments and len(loss):
+        if not math.isfinite(loss[0] + variance.sum()):
+            return False, 0, {}
+        if segments and segments.watches_loss:
             segments.observe(float(loss[0]))
+        if self.watcher:
+            self.watcher.observe(seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int64))
         depth = int(chosen.sum()) if self.forced_depth is None else self.forced_depth
         depth = max(depth, self.fixed_depth)
-        return depth, rester.choose(known) if rester and not depth else {}
+        return True, depth, rester.choose(gains) if rester and not depth else {}
 
     def _backward(self, forward: Forward, depth: int, resting: Items, keep_graph: bool) -> None:
         parts, targets = self.parts, forward.feed["targets"]
@@ -192,12 +237,12 @@ class Passes:
         # forward pass would skip nothing.
         live = [name for name in self._live_weights(depth) if name not in resting]
         gradients = self.optimizer.gradients(forward.loss, live, keep_graph)
+        _make_finite(list(gradients.values()))
         with self.network.draws.own(parts.draws):
             if parts.probe and forward.probed is not None:
                 parts.retriever.observe(targets, parts.probe.sketch(forward.probed, depth))
             if parts.freezer and depth < len(self.blocks):
                 parts.freezer.observe(depth, self._squared_norms(gradients, depth))
-            parts.readout.observe(forward.features.detach(), targets)
             if parts.adapter:
                 parts.adapter.steer(gradients)
             self._step(gradients, forward.feed["rate_scale"])
@@ -228,8 +273,7 @@ class Passes:
         store, teacher = self.memory.store, self.parts.teacher
         return (
             len(self.network.head.weight),
-            store.capacity,
-            store.shape,
+            store.generation,
             teacher.passes if teacher else 0,
         )
 
@@ -243,3 +287,12 @@ class Passes:
             *(list(table.values()) for table in self.optimizer.state_dict().values()),
             [tensor for tensor in statistics if isinstance(tensor, Tensor)],
         ]
+
+
+def _make_finite(gradients: list[Tensor]) -> None:
+    """A finite loss can have a gradient that is not. Only a CPU can ask first, without a wait."""
+    on_cpu = gradients and gradients[0].is_cpu
+    if on_cpu and math.isfinite(torch.stack(torch._foreach_norm(gradients)).sum()):
+        return
+    for gradient in gradients:
+        gradient.nan_to_num_(0, 0, 0)

@@ -1,35 +1,63 @@
 """Predicting: inputs in batches, through a backbone with its batch norms folded."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.core.devices import download, upload
+from streamcl.core.devices import download, download_all, upload
+from streamcl.core.errors import DivergedError
 from streamcl.core.host import ExactFloat32, own_modes
 from streamcl.engine.roles import Readout
 from streamcl.engine.weights import Weights
-from streamcl.samples.kind import INPUTS
+from streamcl.networks.folding import Folded
+from streamcl.networks.trace import pool_features
+from streamcl.samples.kind import INPUTS, Fields, TargetKind
 from streamcl.samples.labels import Label
+from streamcl.samples.numbers import VALUE, Numbers
 from streamcl.samples.prompts import Prompts
+from streamcl.samples.vectors import Vectors
+
+if TYPE_CHECKING:
+    from streamcl.engine.watch.watcher import Watcher
+
+FOLDED_ROWS = 4
+
+
+class Examined(NamedTuple):
+    """A batch, on the host."""
+
+    places: np.ndarray
+    #: The head's, before any calibration.
+    outputs: np.ndarray
+    #: Where the targets are numbers, a column of them.
+    values: np.ndarray | None = None
 
 
 class Prediction:
-    """For one call: it holds weights derived from the learner's present ones."""
+    """For one call: it may hold weights derived from the learner's present ones."""
 
-    def __init__(self, weights: Weights, readout: Readout) -> None:
-        self.weights = weights
-        self.readout = readout
+    def __init__(
+        self,
+        weights: Weights,
+        readout: Readout,
+        target: TargetKind | None = None,
+        watcher: "Watcher | None" = None,
+    ) -> None:
+        self.weights, self.readout, self.target = weights, readout, target
         self.network = network = weights.predictor
+        self.factor = float(watcher.calibration.factor) if watcher else 1.0
         # A network that also trains might cache an inference tensor, which autograd refuses. And
         # in inference mode, dropout could not be given a generator.
         plain = network is weights.network or "evaluation" in network.trace.draws
         self.mode = torch.no_grad if plain else torch.inference_mode
-        with torch.no_grad():
-            self.folded = network.folded()
+        self.places: Callable[[Fields, Tensor], Tensor] = network.inputs.places
+        self._folded: Folded | None = None
 
     @property
     def features_are_fixed(self) -> bool:
@@ -46,9 +74,49 @@ class Prediction:
             yield batch
 
     def answer(self, inputs: list[np.ndarray]) -> np.ndarray:
-        """The probabilities for one of `batches`."""
+        """For one of `batches`: the probabilities, or a column of numbers."""
+        return self.finished(self.outputs(inputs))
+
+    def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
+        network = self.network
+        if network.lean and type(self.readout) is Readout and len(inputs) == 1:
+            assert isinstance(network.inputs, Vectors)
+            return network.lean.outputs_of_one(network.inputs.prepared_on_host(inputs[0][None]))
         with self.working():
-            return self.probabilities(self.features(inputs))
+            return self.read_out(self.features(inputs))
+
+    def read_out(self, features: Tensor) -> np.ndarray:
+        return download(self.readout.logits(self.network.head, features))
+
+    def finished(self, outputs: np.ndarray) -> np.ndarray:
+        """In float64, so that each row of probabilities sums to 1 within 1e-9."""
+        outputs = outputs.astype(np.float64)
+        if not math.isfinite(outputs.sum()):
+            raise DivergedError("the network's answer is not finite; lower its learning rate")
+        if isinstance(self.target, Numbers):
+            return self.target.numbers(outputs)
+        weights = np.exp((outputs - outputs.max(1, keepdims=True)) * self.factor)
+        return weights / weights.sum(1, keepdims=True)
+
+    def examine(self, batch: Fields) -> Examined:
+        network, inputs = self.network, self.network.inputs
+        if network.lean and type(self.readout) is Readout:
+            assert isinstance(inputs, Vectors)
+            places = inputs.prepared_on_host(batch[INPUTS].numpy())
+            values = batch[VALUE].numpy().reshape(-1, 1) if VALUE in batch else None
+            return Examined(places, network.lean.forward(places)[0], values)
+        with self.working(), self._folding(len(batch[INPUTS])):
+            features = network.features(batch, training=False)
+            outputs = self.readout.logits(network.head, features)
+            found = download_all(self.places(batch, features), outputs, batch.get(VALUE))
+        places, outputs, values = (part.reshape(len(features), -1) for part in found)
+        return Examined(places.astype(np.float32), outputs, values if VALUE in batch else None)
+
+    def examined(self, inputs: list[np.ndarray]) -> Examined:
+        """`examine` for one of `batches`."""
+        batches, order = self._by_shape(inputs)
+        places, outputs, _ = zip(*(self.examine({INPUTS: b}) for b in batches), strict=True)
+        return Examined(np.concatenate(places)[order], np.concatenate(outputs)[order])
 
     def written(self, inputs: list[np.ndarray]) -> list[str]:
         """In place of `answer`, for a learner that writes."""
@@ -61,26 +129,38 @@ class Prediction:
         """For a learner that sends each input to one task: that task's id."""
         return None
 
+    def traced(self, batch: Tensor) -> Tensor:
+        """`answer` in tensor operations alone, for export. It takes what the backbone does."""
+        network = self.network
+        features = pool_features(network.backbone(batch), batch.shape[0])
+        outputs = self.readout.logits(network.head, features)
+        if isinstance(self.target, Numbers):
+            return self.target.numbers(outputs.double())
+        return (outputs * self.factor).softmax(1)
+
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Around `features` and `probabilities`."""
-        with own_modes(), ExactFloat32(self.network.device), self.mode(), self.folded.applied():
+        """Around `features` and `read_out`."""
+        with own_modes(), ExactFloat32(self.network.device), self.mode():
             yield
 
-    def probabilities(self, features: Tensor) -> np.ndarray:
-        """In float64, so that each row sums to 1 within 1e-9."""
-        return download(self.readout.logits(self.network.head, features).double().softmax(1))
-
     def features(self, inputs: list[np.ndarray]) -> Tensor:
-        network = self.network
+        batches, order = self._by_shape(inputs)
+        with self._folding(len(inputs)):
+            found = [self.network.features({INPUTS: batch}, training=False) for batch in batches]
+        return found[0] if len(found) == 1 else torch.cat(found)[upload(order, self.network.device)]
+
+    def _folding(self, rows: int) -> AbstractContextManager[object]:
+        """A few rows take less time than folding would, unless it is already done."""
+        if not self._folded:
+            self._folded = self.weights.folded(afresh=rows >= FOLDED_ROWS)
+        return self._folded.applied() if self._folded else nullcontext()
+
+    def _by_shape(self, inputs: list[np.ndarray]) -> tuple[list[Tensor], np.ndarray]:
+        """A batch for each shape, and where each input lies in them."""
         by_shape: dict[tuple[int, ...], list[int]] = {}
         for row, values in enumerate(inputs):
             by_shape.setdefault(values.shape, []).append(row)
-        found = []
-        for rows in by_shape.values():
-            batch = upload(np.array([inputs[row] for row in rows]), network.device)
-            found.append(network.features({INPUTS: batch}, training=False))
-        if len(found) == 1:
-            return found[0]
-        order = np.argsort(np.concatenate(list(by_shape.values())))
-        return torch.cat(found)[upload(order, network.device)]
+        batches = (np.array([inputs[row] for row in rows]) for rows in by_shape.values())
+        order = np.array([row for rows in by_shape.values() for row in rows]).argsort()
+        return [upload(batch, self.network.device) for batch in batches], order

@@ -14,6 +14,8 @@ class UpdatePrices:
     def __init__(self, rig: Rig, optimizer: Optimizer, average: WeightAverage | None) -> None:
         self.parts, self.store, self.trace = rig.parts, rig.memory.store, rig.weights.network.trace
         self.inputs = rig.weights.network.inputs
+        #: Whether a watcher follows the features of each batch.
+        self.moves = not self.inputs.observes
         self.step_flops = optimizer.flops
         depths = range(len(self.trace.backward_by_depth))
         self.by_depth = [self._fixed(depth, optimizer, average) for depth in depths]
@@ -26,6 +28,10 @@ class UpdatePrices:
 
     def of(self, depth: int, fields: Fields) -> dict[str, int]:
         return self._at(depth, self.inputs.priced(self.trace, fields))
+
+    def at_full_length(self) -> Items:
+        """With nothing frozen."""
+        return self._at(0, self.trace)
 
     def without(self, price: Items, resting: Items, saved: int) -> Items:
         """`resting` has the FLOPs of skipped weight gradients, and `saved` of blocks."""
@@ -81,6 +87,7 @@ class UpdatePrices:
             "weight_average": average.flops if average else 0,
             "probes": probes,
             "trials": screening.flops(trace, weights, parts.stream_rows) if screening else 0,
+            "watching": 2 * rows**2 * trace.feature_width if parts.watching and self.moves else 0,
             "statistics": parts.readout.flops(rows)
             + (objective.flops(rows, len(weights["head.weight"])) if objective else 0),
             "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,

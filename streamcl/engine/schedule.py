@@ -1,30 +1,32 @@
 """Schedules: what work is due, and the most that it can cost. The engine alone runs and bills."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar
 
-from streamcl.budget.ledger import Bill
+import numpy as np
+
+from streamcl.budget.ledger import Work
 from streamcl.core.state import Part, State
 from streamcl.engine.kit import Rig
+from streamcl.engine.lean import LeanPasses
 from streamcl.engine.passes import Passes
-from streamcl.engine.predict import Prediction
+from streamcl.engine.predict import Examined, Prediction
+from streamcl.engine.watch.watcher import Watcher
+from streamcl.memory.store import Store
 from streamcl.samples.labels import Label, TaskIds
 
 if TYPE_CHECKING:
     from streamcl.engine.space import Promise, Space
 
 
-class Work(NamedTuple):
-    #: It starts only when this much is saved up.
-    most_flops: int
-    #: Yields each bill before it does what the bill is for.
-    run: Callable[[], Iterator[Bill]]
-
-
 class Schedule(ABC):
     #: Saved credit is spent at no more than this many times the budget's rate.
     catch_up: ClassVar[int | None] = None
+    #: Whether its own work gives the watcher its predictions.
+    watches_itself: ClassVar[bool] = False
+    #: Whether running statistics are handed to the network before each piece of its work.
+    refreshes: ClassVar[bool] = True
 
     def __init__(self, rig: Rig) -> None:
         self.parts, self.weights, self.memory, self.rng = (
@@ -34,6 +36,8 @@ class Schedule(ABC):
             rig.rng,
         )
         self.network, self.trace = rig.weights.network, rig.weights.network.trace
+        self.target = rig.target
+        self.watcher = Watcher(self, rig.byte_cap) if rig.parts.watching else None
 
     @abstractmethod
     def due(self) -> Work | None:
@@ -60,7 +64,37 @@ class Schedule(ABC):
         """Refuse a promise that its own state would have no bytes for."""
 
     def prediction(self, task: Label | None) -> Prediction:
-        return Prediction(self.weights, self.parts.readout)
+        return Prediction(self.weights, self.parts.readout, self.target, self.watcher)
+
+    def examine(self, store: Store, slots: np.ndarray) -> Examined:
+        batch = self.network.inputs.collated(store.read(slots))
+        return self.prediction(None).examine(batch)
+
+    def examining_flops(self, rows: int) -> int:
+        """Texts are billed at the longest that they may be."""
+        each = self.prediction_flops() - self.trace.forward_flops_of(1)
+        return self.trace.forward_flops_of(rows) + rows * (each + self.memory.store.decoding_flops)
+
+    def withdraw(self, slots: np.ndarray) -> None:  # noqa: B027
+        """Take these stored samples out of what was learned, where that can be done."""
+
+    def restore(self, slots: np.ndarray) -> None:  # noqa: B027
+        """The reverse, under their present labels."""
+
+    def withdrawal_flops(self, samples: int) -> int:
+        """Of either."""
+        return 0
+
+    def start_over(self, classes: list[int]) -> None:  # noqa: B027
+        """The rule behind these classes has changed."""
+
+    def correcting(self, positions: np.ndarray) -> int:
+        """Hear that these samples of the window will be changed. Returns the FLOPs that it took."""
+        return 0
+
+    def corrected(self) -> int:
+        """Bring predictions up to date with a correction. Returns the FLOPs that it took."""
+        return 0
 
     def prediction_flops(self) -> int:
         return self.trace.forward_flops_of(1) + 2 * self.network.head.weight.numel()
@@ -89,7 +123,9 @@ class Updates(Schedule):
 
     def __init__(self, rig: Rig) -> None:
         super().__init__(rig)
-        self.passes = Passes(rig)
+        self.passes = LeanPasses(rig) if LeanPasses.suits(rig) else Passes(rig)
+        if self.watcher and self.watcher.places_move:
+            self.passes.watcher = self.watcher.familiarity
 
     def due(self) -> Work | None:
         return Work(self.flops_to_change(), self.passes.update)
@@ -99,6 +135,11 @@ class Updates(Schedule):
 
     def flops_to_change(self) -> int:
         return self.passes.most_flops()
+
+    def start_over(self, classes: list[int]) -> None:
+        """The average would go on answering by the old rule."""
+        if self.passes.average:
+            self.passes.average.steps = 0
 
     def reprice(self) -> None:
         self.passes.reprice()

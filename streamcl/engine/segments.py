@@ -47,6 +47,11 @@ class Segments(Part):
         self.arriving[label] = True
         return boundary
 
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None:
+            self.arriving[into] |= self.arriving[index]
+        super().drop_class(index, into)
+
     def observe(self, loss: float) -> None:
         """Take a batch's loss, from before the update on it."""
 
@@ -64,6 +69,10 @@ class BurstSegments(Segments):
         super().__init__(length)
         self.classes = np.zeros((), np.int64)
         self.since_new_class = np.zeros((), np.int64)
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        super().drop_class(index, into)
+        self.classes -= index < self.classes
 
     def _sign_of_change(self, label: int) -> bool:
         self.since_new_class += 1

@@ -47,8 +47,12 @@ class Shadow:
     def add_class(self) -> None:
         """Start the newest class from its live row."""
         head = self.network.head
-        head.weight.detach()[head.classes] = self.live.head.weight.detach()[head.classes]
-        head.classes += 1
+        while head.classes < self.live.head.classes:
+            head.weight.detach()[head.classes] = self.live.head.weight.detach()[head.classes]
+            head.classes += 1
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        self.network.head.drop_class(index, into)
 
     def state_dict(self) -> State:
         return {"tensors": dict(zip(self.names, self._own, strict=True))}
@@ -60,8 +64,8 @@ class Shadow:
 
     def _pair_up(self) -> None:
         own, sources = _named_tensors(self.network), _named_tensors(self.live)
-        self._own = [own[name] for name in self.names]
-        self._sources = [sources[name] for name in self.names]
+        self._own = [own[name].detach() for name in self.names]
+        self._sources = [sources[name].detach() for name in self.names]
 
 
 class WeightAverage(Shadow):
@@ -77,7 +81,6 @@ class WeightAverage(Shadow):
     def flops(self) -> int:
         return FLOPS_PER_VALUE * sum(tensor.numel() for tensor in self._own)
 
-    @torch.no_grad()
     def update(self) -> None:
         """At first it reaches back over `span` of the updates, and never to the initial weights."""
         self.steps += 1

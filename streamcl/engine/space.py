@@ -8,6 +8,7 @@ from streamcl.budget.ledger import Ledger
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.engine.schedule import Schedule
+from streamcl.samples.keys import key_width
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label, LabelMap, TaskIds, label_nbytes
 
@@ -29,6 +30,7 @@ class Promise:
     tasks: TaskIds = ()
     #: Whether its samples wait in a queue, so that others may be learned before the newest.
     queued: bool = False
+    key_width: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Demand:
     classes: int
     label_nbytes: int
     slot_shape: Shape
+    key_width: int = 0
 
     @property
     def class_rows(self) -> int:
@@ -57,6 +60,8 @@ class Space:
             **schedule.parts.stateful(),
             **schedule.tables(),
             **self.inputs.tables,
+            **schedule.target.tables,
+            **(schedule.watcher.tables() if schedule.watcher else {}),
         }
         for table in self.tables.values():
             table.move_to(self.inputs.device)
@@ -74,7 +79,10 @@ class Space:
     def raised(self, promise: Promise, samples: Iterable[Encoded]) -> Promise:
         """With what these ask for. Few samples ask for more, and then it is the same object."""
         shape, held, new = promise.shape, self.store.shape, set()
+        width = promise.key_width
         for sample in samples:
+            if len(sample.key) > self.store.key_width and self.memory.correctable:
+                width = max(width, key_width(sample.key))
             if INPUTS in sample.fields:
                 needed = self.inputs.slot_shape(sample.fields[INPUTS])
                 if needed != held and held.covering(needed) != held:
@@ -82,8 +90,8 @@ class Space:
             group = sample.group
             if not (group is None or group in self.labels.indices or group in promise.labels):
                 new.add(group)
-        if new or shape != promise.shape:
-            return replace(promise, labels=promise.labels | new, shape=shape)
+        if new or shape != promise.shape or width != promise.key_width:
+            return replace(promise, labels=promise.labels | new, shape=shape, key_width=width)
         return promise
 
     def demand(self, promise: Promise | None = None) -> Demand:
@@ -91,7 +99,8 @@ class Space:
         promise = promise or Promise()
         new = [label for label in promise.labels if label not in self.labels.indices]
         nbytes = self.labels.nbytes + sum(map(label_nbytes, new))
-        return Demand(len(self.labels) + len(new), nbytes, self.store.shape.covering(promise.shape))
+        shape, width = self.store.shape.covering(promise.shape), self.store.key_width
+        return Demand(len(self.labels) + len(new), nbytes, shape, max(width, promise.key_width))
 
     def check_room(self, demand: Demand) -> None:
         """Refuse a demand that would leave the memory less than a batch of slots."""
@@ -107,13 +116,15 @@ class Space:
         return self.nbytes_by_item(self.demand(), self.store.capacity)
 
     def nbytes_by_item(self, demand: Demand, slots: int) -> dict[str, int]:
-        rows = demand.class_rows
+        rows = max(demand.class_rows, len(self.weights.network.head.weight))  # They never shrink.
         held = {
             **self.memory.nbytes_by_item(slots, demand.slot_shape, rows),
             **self.schedule.itemised(self.weights.nbytes_by_item(rows)),
             "statistics": COUNTER_NBYTES,
             "labels": max(rows * LABEL_NBYTES_PER_ROW, demand.label_nbytes),
         }
+        if demand.key_width:
+            held["keys"] = (slots + self.memory.window) * demand.key_width
         for table in self.tables.values():
             held[table.item] = held.get(table.item, 0) + table.nbytes(rows)
         return held
@@ -127,14 +138,34 @@ class Space:
         if least:
             slots = self.memory.wanted_slots(least, self.affordable_slots(demand))
         self.memory.resize(slots, demand.slot_shape, self.schedule.rng)
+        for store in (self.store, self.memory.recent):
+            store.widen_keys(demand.key_width)
         self.grow(demand.class_rows)
         self.ledger.hold(self.nbytes_by_item(demand, slots))
 
+    def mend(self) -> None:
+        """After an exception at any point: bring what belongs together into agreement again."""
+        heads = [self.weights.network, *(copy.network for copy in self.weights.copies().values())]
+        rows = max(len(table) for network in heads for table in network.head.parameters())
+        self.grow(rows)
+        for network in heads:
+            network.head.classes = min(network.head.classes, len(self.labels))
+        self.labels = LabelMap(self.labels.labels)
+        for store in self.memory.tables().values():
+            store.recount()
+        self.ledger.add_up()
+
+    def add_class(self, label: Label) -> None:
+        """There must be room for it."""
+        self.weights.add_classes(len(self.labels) + 1, self.schedule.rng)
+        self.labels.add(label)
+
     def grow(self, class_rows: int) -> None:
-        if class_rows > len(self.weights.network.head.weight):
+        """The store's table grows last, so that an interrupted call is done again."""
+        if class_rows > len(self.store.class_sizes):
             self.weights.grow(class_rows)
             self.schedule.reprice()
-            for table in self.tables.values():
+            for table in reversed(self.tables.values()):
                 table.grow(class_rows)
 
     def affordable_slots(self, demand: Demand) -> int | None:

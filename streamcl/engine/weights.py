@@ -1,6 +1,8 @@
 """A network's weights, with all that follows their shape as classes arrive."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 from numpy.random import Generator
 
@@ -8,6 +10,7 @@ from streamcl.core.state import State, load_module
 from streamcl.engine.network import Network
 from streamcl.engine.optimizer import Optimizer
 from streamcl.engine.shadow import Shadow
+from streamcl.networks.folding import Folded
 
 
 class Weights:
@@ -18,19 +21,71 @@ class Weights:
         #: None where nothing learns by gradients.
         self.optimizer: Optimizer | None = None
         self.shadows: dict[str, Shadow] = {}
+        self.skipped_in_a_row = 0
+        #: The predictor's folded weights, where they have bytes of their own, and are kept.
+        self.prepared: Folded | None = None
+        self.prepared_is_stale = True
+        #: A lock that is held while the learner is used, where other threads predict.
+        self.turn: Any = None
+        #: What answers during an update, where the live network would otherwise.
+        self.published: Shadow | None = None
+
+    def prepare(self, most_nbytes: float) -> None:
+        """Keep folded weights between predictions, if they take no more than this."""
+        if (folded := self.predictor.folded()) and folded.nbytes <= most_nbytes:
+            self.prepared = folded
+
+    def folded(self, afresh: bool) -> Folded | None:
+        """Without kept ones, they are made only `afresh`, and last for one call."""
+        if self.turn and self.predictor is self.network and not self.optimizer:
+            return None  # Folding changes the layers, which the learning thread may be running.
+        if self.prepared and not (self.published and self.predictor is self.published.network):
+            if self.prepared_is_stale:
+                self.prepared.refresh()
+                self.prepared_is_stale = False
+            return self.prepared
+        return folded.refresh() if afresh and (folded := self.predictor.folded()) else None
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Around long work that changes nothing but the live network. Others predict meanwhile."""
+        usual, trains = self.predictor, self.predictor is self.network and self.optimizer
+        if not self.turn or (trains and not self.published):
+            yield
+            return
+        if trains and self.published:
+            self.published.copy_from_live()
+            self.predictor = self.published.network
+        try:
+            with self.turn.lent():
+                yield
+        finally:
+            self.predictor = usual
 
     def grow(self, class_rows: int) -> None:
         self.network.head.grow(class_rows)
         if self.optimizer:
             for name, parameter in self.network.head.named_parameters("head"):
                 self.optimizer.adopt(name, parameter)
-        for shadow in self.shadows.values():
+        for shadow in self.copies().values():
             shadow.grow(class_rows)
 
-    def add_class(self, rng: Generator) -> None:
-        self.network.head.add_class(rng)
-        for shadow in self.shadows.values():
+    def add_classes(self, classes: int, rng: Generator) -> None:
+        """Until there are that many."""
+        while self.network.head.classes < classes:
+            self.network.head.add_class(rng)
+        for shadow in self.copies().values():
             shadow.add_class()
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        self.network.head.drop_class(index, into)
+        if self.optimizer:
+            self.optimizer.drop_class(index)
+        for shadow in self.copies().values():
+            shadow.drop_class(index, into)
+
+    def copies(self) -> dict[str, Shadow]:
+        return self.shadows | ({"published": self.published} if self.published else {})
 
     def nbytes_by_item(self, class_rows: int) -> dict[str, int]:
         """Held, or to be held with `class_rows` classes."""
@@ -39,6 +94,10 @@ class Weights:
             for table in self.network.head.parameters()
         )
         held = {"weights": self.network.nbytes + more}
+        if self.prepared:
+            held["predictor"] = self.prepared.nbytes
+        if self.published:
+            held["published"] = self.published.nbytes + more
         if not self.optimizer:
             return held
         copies = {name: shadow.nbytes + more for name, shadow in self.shadows.items()}
@@ -50,10 +109,12 @@ class Weights:
 
     def state_dict(self) -> State:
         followers = {name: part.state_dict() for name, part in self._followers().items()}
-        return {"network": dict(self.network.state_dict())} | followers
+        own = {"network": dict(self.network.state_dict()), "skipped": self.skipped_in_a_row}
+        return own | followers
 
     def load_state_dict(self, state: State) -> None:
         load_module(self.network, state["network"])
+        self.skipped_in_a_row = state.get("skipped", 0)
         for name, part in self._followers().items():
             part.load_state_dict(state[name])
 

@@ -20,7 +20,7 @@ from streamcl.core.files import replacing
 CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
 PLOT = "accuracy.png"
 STREAMS = ("gaussian", "disjoint", "blurry", "tasks", "as-is")
-TARGETS = ("class", "text")
+TARGETS = ("class", "text", "number")
 _AMOUNTS = ("flops_per_sample", "updates_per_sample", "memory")
 #: With the least that each may be.
 _COUNTS = {

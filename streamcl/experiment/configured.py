@@ -13,7 +13,7 @@ TEXT_BACKBONE = "hf:distilbert/distilbert-base-uncased"
 def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Learner:
     """`kind` is what it will be given: "images", "texts", "features" or "prompts"."""
     overrides = config.flops_per_sample, config.updates_per_sample, config.memory
-    backbones = {"texts": TEXT_BACKBONE, "features": "auto"} if config.target == "class" else {}
+    backbones = {"texts": TEXT_BACKBONE, "features": "auto"} if config.target != "text" else {}
     backbone = config.backbone or backbones.get(kind)
     usual = recipe_for(config.method, backbone, config.target)[1].budget
     return create(

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from streamcl.core.devices import CPU, download, pick_device
-from streamcl.core.errors import BudgetError, DataError
+from streamcl.core.errors import BudgetError, DataError, InvalidValueError
 from streamcl.core.state import State
 from streamcl.data.dataset import sample_nbytes
 from streamcl.data.readahead import ReadAhead
@@ -42,6 +42,11 @@ class Run:
         splits: Splits | None = None,
     ) -> None:
         """`saved` is the content of a checkpoint that `save` wrote. `splits` replace its data."""
+        if config.target == "number":
+            raise InvalidValueError(
+                "a run scores classes and texts; for numbers, use streamcl.RiverRegressor with "
+                "River's own evaluation, or streamcl serve"
+            )
         self.config = config
         self.device = pick_device(device)
         path = ", ".join(map(str, config.paths)) or "the data"

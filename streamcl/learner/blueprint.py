@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from streamcl.budget.spec import Budget, as_arguments
+from streamcl.budget.spec import AUTO_SAMPLE_NBYTES, Budget, as_arguments
 from streamcl.core.devices import keep_freed_memory, move, uses_bf16
 from streamcl.core.errors import InvalidValueError, check_integer
 from streamcl.core.state import State
-from streamcl.engine.kit import Rig
+from streamcl.engine.kit import Parts, Rig
 from streamcl.engine.loop import Engine
 from streamcl.engine.network import Network
 from streamcl.engine.weights import Weights
@@ -21,7 +21,7 @@ from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
 from streamcl.networks.low_rank import NothingToAdaptError
 from streamcl.networks.trace import Trace
 from streamcl.networks.writing.loading import Writing, make_writer
-from streamcl.recipes.default import ADAPTER_DEFAULT
+from streamcl.recipes.default import ADAPTER_DEFAULT, WATCHFUL
 from streamcl.recipes.planning import (
     FEATURE_BATCH_SIZE,
     choose_augment,
@@ -32,6 +32,7 @@ from streamcl.recipes.planning import (
 )
 from streamcl.recipes.recipe import AUTO, Model
 from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.replay import watched
 from streamcl.recipes.settings import Settings, StepSettings, StorageSettings
 from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind
@@ -45,6 +46,7 @@ UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
 _TRACE_ROWS = 2
 #: What a checkpoint from before these settings did.
 _ONCE_FIXED = {"storage": "raw", "readout": "head", "recall": False, "router": "centroids"}
+_ONCE_FIXED |= dict.fromkeys(("watching", "drift", "keeps_features"), False)
 _traces_by_name: dict[object, Trace] = {}
 
 
@@ -67,6 +69,8 @@ class Blueprint:
     #: "vectors" or "dicts", where the first sample was one.
     features: str | None = None
     target: str = "class"
+    #: 1 for a learner from before checkpoint version 5, whose bytes must stay laid out as before.
+    layout: int = 2
 
     def made(self, source: Any, size: Size | None, saved: State | None = None) -> Backbone:
         """For a `saved` learner nothing is downloaded."""
@@ -103,6 +107,8 @@ class Blueprint:
             fitted = replace(fitted, max_tokens=backbone.reader.max_tokens)
         if isinstance(settings, StepSettings) and not self.kind(backbone).augments:
             settings = replace(settings, augment="none")
+            if self.features and self.backbone and settings.precision == AUTO:
+                settings = replace(settings, precision="fp32")  # Casts would take longer.
             if self.features and settings.batch_size == AUTO:
                 settings = replace(settings, batch_size=FEATURE_BATCH_SIZE)
         if isinstance(settings, StepSettings) and settings.batch_size == AUTO:
@@ -149,17 +155,29 @@ class Blueprint:
         keep_freed_memory()
         rng, module = np.random.default_rng(self.seed), backbone.module
         module.to(device, memory_format=backbone.layout)  # type: ignore[call-overload]
-        parts = recipe.parts(Model(module, trace, rng, self.target == "class"), self.settings)
-        if target.writes and parts.objective:
-            raise InvalidValueError(
-                f"{self.recipe} has a loss for classes, so it cannot learn to write"
-            )
+        backbone = replace(backbone, rounds_features=self.layout < 2)
         inputs = self.kind(backbone)(backbone, trace.input_shape, device)
+        is_table = inputs.dtype == torch.float64 and isinstance(module, nn.Identity)
+        parts = self._parts(Model(module, trace, rng, target.classifies, is_table))
         head = target.head(parts.head, parts.head_width or trace.feature_width)
         network = Network(module, head, trace, inputs, uses_bf16(self.settings.precision, device))
         memory, depth = parts.memory_for(inputs, target), self.freeze_depth
-        rig = Rig(parts, Weights(network), memory, target, rng, depth if recipe.freezes else None)
-        return Engine(rig, self.budget)
+        cap = self.budget.memory if isinstance(self.budget.memory, int) else AUTO_SAMPLE_NBYTES
+        limits = depth if recipe.freezes else None, cap, self.layout > 1
+        return Engine(Rig(parts, Weights(network), memory, target, rng, *limits), self.budget)
+
+    def _parts(self, model: Model) -> Parts:
+        settings = self.settings
+        parts = RECIPES[self.recipe].parts(model, settings)
+        needs_classes = parts.objective or parts.screening or not parts.rates.adam
+        if not model.classifies and (needs_classes or not RECIPES[self.recipe].freezes):
+            wish = "to write" if self.target == "text" else "numbers"
+            raise InvalidValueError(
+                f"{self.recipe} has a loss for classes, so it cannot learn {wish}"
+            )
+        if isinstance(settings, StepSettings) and self.target != "text":
+            return watched(parts, settings.watching, settings.drift)
+        return parts
 
     def _choose_network(self, size: Size) -> str:
         if not self.features:
@@ -169,7 +187,8 @@ class Blueprint:
 
     def _best_for_pretrained(self, backbone: Backbone, size: Size) -> Self:
         closed_form = replace(self, may_adapt=False)
-        settings = replace(RECIPES[ADAPTER_DEFAULT].settings, precision=self.settings.precision)
+        kept = {"precision": self.settings.precision, "drift": vars(self.settings)["drift"]}
+        settings = RECIPES[ADAPTER_DEFAULT].settings.updated(WATCHFUL | kept)
         adapting = replace(closed_form, recipe=ADAPTER_DEFAULT, settings=settings)
         try:
             trained = adapting.trainable(backbone)
@@ -199,6 +218,9 @@ class Blueprint:
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         usual = RECIPES[data["recipe"]].settings
-        lacked = {name: value for name, value in _ONCE_FIXED.items() if hasattr(usual, name)}
+        now = vars(usual)
+        lacked = {name: type(now[name])(old) for name, old in _ONCE_FIXED.items() if name in now}
         settings = usual.updated(lacked | data["settings"])
-        return replace(cls(**data), budget=Budget(**data["budget"]), settings=settings)
+        return replace(
+            cls(**{"layout": 1} | data), budget=Budget(**data["budget"]), settings=settings
+        )

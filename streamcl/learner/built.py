@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from streamcl.engine.loop import Engine
 from streamcl.learner.blueprint import Blueprint
 from streamcl.networks.catalog import Backbone
 from streamcl.recipes.registry import RECIPES
+from streamcl.samples.features import holds_plain_values, read_features
+from streamcl.samples.frames import from_row
 from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind, TargetKind
 from streamcl.samples.registry import TARGET_KINDS, kind_of
@@ -40,13 +42,30 @@ class Built:
 
     @cached_property
     def target(self) -> TargetKind:
+        """For reading. The engine has its own, which keeps any state."""
         return TARGET_KINDS[self.blueprint.target](self.backbone)
 
     def read(self, x: object) -> tuple[type[InputKind], np.ndarray, bool]:
         """Its kind, its values, and whether they were cut. The caller may reuse its buffer."""
+        if type(x) is dict and self.kinds[-1] is Dicts:
+            return Dicts, self._read_dict(x), False
+        x = from_row(x, of_text=bool(self.backbone.reader))
         kind = kind_of(x, self.kinds)
         values, cut = kind.read(x, self.backbone)
         return kind, values.copy(), cut
+
+    def _read_dict(self, x: dict[Any, Any]) -> np.ndarray:
+        """A dict that was just predicted on is not encoded again, to be learned."""
+        last = self._last_dict
+        if last and holds_plain_values(x) and x == last[0]:
+            return last[1]
+        entries = read_features(x)
+        last[:] = (dict(x), entries) if holds_plain_values(x) else ()
+        return entries
+
+    @cached_property
+    def _last_dict(self) -> list[Any]:
+        return []
 
     @own_modes()
     def settled(self, kind: type[InputKind], first: np.ndarray) -> Self:
@@ -84,6 +103,7 @@ class Built:
         if self.blueprint.features == Vectors.variant:
             reasons["max_features"] = "a vector's length is its width"
         if self.target.writes:
+            reasons |= dict.fromkeys(("watching", "drift", "readout"), "it writes its answers")
             reasons["head_rate"] = "a learner that writes has no head"
             if engine and not engine.inputs.fields:
                 reasons["max_images"] = "its backbone takes no images"

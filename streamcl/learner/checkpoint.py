@@ -68,6 +68,12 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
     return state
 
 
+def as_tensors(state: State) -> State:
+    """What writing and reading it would give."""
+    tensors: dict[str, Tensor] = {}
+    return _join(_split(state, "", tensors), tensors)
+
+
 def _add_similarity_groups(learner: State) -> None:
     """In version 1 every class had its own mean gradient, however many there were."""
     if learner["blueprint"]["recipe"] in ("sar", "al-sar"):

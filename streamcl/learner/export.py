@@ -1,8 +1,10 @@
-"""Writing an adapted model for use without streamcl, as docs/reference/formats.md describes."""
+"""Writing a model for use without streamcl, as docs/reference/formats.md describes."""
 
 import copy
 import json
 import tempfile
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,24 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from streamcl.core.devices import CPU
 from streamcl.core.errors import InvalidValueError, check_choice
 from streamcl.core.host import ExactFloat32, own_modes
 from streamcl.engine.loop import Engine
 from streamcl.learner.built import Built
+from streamcl.learner.checkpoint import as_tensors
+from streamcl.learner.onnx import write_onnx
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import LOGIT_SCALE
 from streamcl.networks.low_rank import AdaptedLinear
 from streamcl.networks.writing.tokens import PromptReader
 from streamcl.recipes.registry import RECIPES
+from streamcl.samples.columns import KeyedColumns
+from streamcl.samples.labels import Label
+from streamcl.samples.vectors import Vectors
 
 FORMAT_VERSION = 1
-FORMATS = ("peft", "merged")
+FORMATS = ("peft", "merged", "onnx")
 #: Singular values below this share of the largest are the rounding of the merges.
 _RANK_TOLERANCE = 1e-6
 
@@ -30,52 +38,77 @@ _RANK_TOLERANCE = 1e-6
 @torch.no_grad()
 def export(built: Built, folder: Path, kind: str) -> None:
     engine, backbone, name = built.engine, built.backbone, built.blueprint.backbone
-    if "adapter" not in RECIPES[recipe := built.blueprint.recipe].replaceable:
-        raise InvalidValueError(f"only adapter methods export, and this is {recipe}")
+    check_choice("export format", kind, FORMATS)
+    if kind != "onnx" and "adapter" not in RECIPES[recipe := built.blueprint.recipe].replaceable:
+        raise InvalidValueError(
+            f'only adapter methods export as {kind}, and this is {recipe}; give format="onnx"'
+        )
+    if kind == "onnx" and built.target.writes:
+        raise InvalidValueError('a learner that writes exports as "peft" or "merged"')
+    if kind != "onnx" and built.blueprint.target == "number":
+        raise InvalidValueError('a learner of numbers exports as "onnx"')
     if not (engine and engine.space.labels):
         raise InvalidValueError("the learner has learned nothing yet")
-    check_choice("export format", kind, FORMATS)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not an empty folder; export to a new one")
-    network = engine.weights.predictor
-    # The user will load the transformers model itself, and not our wrapper around it.
-    model = network.backbone.get_submodule("model" if backbone.description else "")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as parent, ExactFloat32(built.device):
         scratch = Path(parent) / "export"
         scratch.mkdir()
-        if kind == "peft":
-            _write_peft(model, name, scratch)
+        if kind == "onnx":
+            write_onnx(_portable(built, engine), scratch / "model.onnx")
+            _write_json(_labels(engine), scratch / "labels.json")
         else:
-            _write_merged(model, bool(backbone.description), scratch)
-        if not built.target.writes:
-            rows = engine.parts.readout.head_rows(network.head)
-            _save({"weight": rows}, scratch / "head.safetensors")
-        _write_json(_card(engine, backbone, name, kind), scratch / "streamcl.json")
+            _write_adapted(built, engine, kind, scratch)
+        card = {"format_version": FORMAT_VERSION, "format": kind, "backbone": name}
+        _write_json(card | _card(engine, backbone), scratch / "streamcl.json")
         if backbone.reader:
             backbone.reader.tokenizer.save(str(scratch / "tokenizer.json"))
         scratch.replace(folder)
 
 
-def _card(engine: Engine, backbone: Backbone, name: str | None, kind: str) -> dict[str, Any]:
-    shape, (mean, std) = engine.inputs.shape, backbone.normalisation
+def _portable(built: Built, engine: Engine) -> Engine:
+    """A twin on the CPU and in fp32. Tracing then cannot disturb the learner either."""
+    blueprint, module = built.blueprint, copy.deepcopy(built.backbone.module)
+    blueprint = replace(blueprint, settings=replace(blueprint.settings, precision="fp32"))
+    with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        twin = blueprint.build(replace(built.backbone, module=module), engine.inputs.shape[:2], CPU)
+    twin.load_state_dict(as_tensors(engine.state_dict()))
+    return twin
+
+
+def _write_adapted(built: Built, engine: Engine, kind: str, folder: Path) -> None:
+    network, from_transformers = engine.weights.predictor, bool(built.backbone.description)
+    # The user will load the transformers model itself, and not our wrapper around it.
+    model = network.backbone.get_submodule("model" if from_transformers else "")
+    if kind == "peft":
+        _write_peft(model, built.blueprint.backbone, folder)
+    else:
+        _write_merged(model, from_transformers, folder)
+    if not built.target.writes:
+        _save({"weight": engine.parts.readout.head_rows(network.head)}, folder / "head.safetensors")
+
+
+def _labels(engine: Engine) -> list[Label]:
+    return engine.space.labels.labels if engine.schedule.target.classifies else []
+
+
+def _card(engine: Engine, backbone: Backbone) -> dict[str, Any]:
     if isinstance(reader := backbone.reader, PromptReader):
         limits = {"max_tokens": reader.max_tokens, "answer_tokens": reader.answer_tokens}
-        return {
-            "format_version": FORMAT_VERSION,
-            "format": kind,
-            "backbone": name,
-            "target": "text",
-        } | limits
-    image = {"image_size": shape[:2], "channels": shape.channels, "mean": mean, "std": std}
-    return {
-        "format_version": FORMAT_VERSION,
-        "format": kind,
-        "backbone": name,
-        "labels": engine.space.labels.labels,
-        "logit_scale": LOGIT_SCALE,
-        **({"max_tokens": shape.height} if backbone.reader else image),
-    }
+        return {"target": "text"} | limits
+    inputs, (mean, std) = engine.inputs, backbone.normalisation
+    factor = engine.schedule.prediction(None).factor
+    card: dict[str, Any] = {"labels": _labels(engine), "logit_scale": LOGIT_SCALE * factor}
+    if isinstance(inputs, Vectors):
+        card["features"] = inputs.shape.height
+        card["standardisation"] = inputs.standardisation.tolist()
+        if isinstance(columns := inputs.columns, KeyedColumns):
+            hashes = list(map(str, columns.keys[: columns.taken].tolist()))
+            card |= {"column_hashes": hashes, "first_shared_column": len(columns.keys)}
+        return card
+    image = {"image_size": inputs.shape[:2], "channels": inputs.shape[2], "mean": mean, "std": std}
+    return card | ({"max_tokens": inputs.shape.height} if reader else image)
 
 
 def _write_peft(model: Any, name: str | None, folder: Path) -> None:
@@ -134,5 +167,5 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
     save_file({k: t.to("cpu", memory_format=plain, copy=True) for k, t in tensors.items()}, path)
 
 
-def _write_json(data: dict[str, Any], path: Path) -> None:
+def _write_json(data: object, path: Path) -> None:
     path.write_text(json.dumps(data, indent=2) + "\n")

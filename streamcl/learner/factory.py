@@ -23,7 +23,7 @@ from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Session
 from streamcl.networks.catalog import is_pretrained
-from streamcl.recipes.default import PRETRAINED_DEFAULT
+from streamcl.recipes.default import ADAPTER_DEFAULT, PRETRAINED_DEFAULT, WATCHFUL
 from streamcl.recipes.recipe import AUTO, Recipe
 from streamcl.recipes.registry import RECIPES, methods
 from streamcl.recipes.writing import for_writing
@@ -66,7 +66,7 @@ def create(
         max_tokens: for a text backbone, where longer texts are cut. The default is 128.
         max_features: for feature dicts, the network's inputs. Keys beyond them share inputs.
             Without it, the first dict sets the number.
-        target: "class", or "text" for a language model that learns to write its answers.
+        target: "class"; "number"; or "text", for a language model that writes its answers.
     """
     recipe, usual = recipe_for(method, backbone, target)
     source = usual.backbone if backbone is None else backbone
@@ -90,12 +90,12 @@ def create(
     )
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
     if recipe == PRETRAINED_DEFAULT != method and blueprint.budget.flops_per_sample:
-        blueprint = replace(blueprint, may_adapt=set(settings or ()) <= {"precision"})
+        blueprint = replace(blueprint, may_adapt=set(settings or ()) <= {"precision", "drift"})
     place = pick_device(device)
     size = (image_size, image_size) if image_size else None
     made = blueprint.made(source, size)
     if made.reader:
-        if size and target == "class":
+        if size and target != "text":
             raise InvalidValueError(f"{source} takes text, so give max_tokens and not image_size")
         size = made.native_size
     elif max_tokens is not None:
@@ -130,8 +130,12 @@ def recipe_for(method: str, backbone: object, target: str) -> tuple[str, Recipe]
     check_choice("target", target, TARGET_KINDS)
     if TARGET_KINDS[target].writes:
         return for_writing(method)
-    name = PRETRAINED_DEFAULT if method == "default" and is_pretrained(backbone) else method
-    return name, RECIPES[name]
+    if method != "default" or not is_pretrained(backbone):
+        return method, RECIPES[method]
+    name, changes = (
+        (PRETRAINED_DEFAULT, {"drift": True}) if target == "class" else (ADAPTER_DEFAULT, WATCHFUL)
+    )
+    return name, replace(RECIPES[name], settings=RECIPES[name].settings.updated(changes))
 
 
 def load(
@@ -185,6 +189,8 @@ def restore_into(session: Session, saved: State) -> list[str]:
     if given.recipe == kept.recipe:
         usual, theirs = vars(RECIPES[given.recipe].settings), vars(kept.settings)
         same |= {n: value in (usual[n], theirs[n]) for n, value in vars(given.settings).items()}
+        if kept.layout < given.layout:  # Nobody chose these: they came with the later release.
+            same |= dict.fromkeys(WATCHFUL, True)
     return [name for name in same if not same[name]]
 
 

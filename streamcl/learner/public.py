@@ -1,23 +1,28 @@
 """The public learner: a thin front on a session."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import nn
 
 from streamcl.budget.ledger import Ledger, Usage
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.files import save_figure
 from streamcl.learner.checkpoint import write_checkpoint
+from streamcl.learner.corrections import Correction
 from streamcl.learner.export import export
-from streamcl.learner.session import Session
+from streamcl.learner.neighbours import Neighbour, neighbours
+from streamcl.learner.refit import refitted
+from streamcl.learner.session import Row, Session
 from streamcl.recipes.catalog import PICTURED, module
+from streamcl.samples.frames import from_frame, one_column
+from streamcl.samples.keys import Key, as_key
 from streamcl.samples.labels import Label, as_label
 
 
@@ -54,9 +59,9 @@ class Learner:
 
     @property
     def classes(self) -> list[Label]:
-        """The labels seen so far, in order of first appearance. A learner that writes has none."""
+        """The labels seen so far, in order of first appearance. Only a classifier has any."""
         engine, target = self._session.built.engine, self._session.built.target
-        return list(engine.space.labels.labels) if engine and not target.writes else []
+        return list(engine.space.labels.labels) if engine and target.classifies else []
 
     @property
     def usage(self) -> Usage:
@@ -78,45 +83,95 @@ class Learner:
         engine = self._session.built.engine
         return engine.samples_until_change() if engine else 1
 
-    def learn_one(self, x: object, y: object, *, task: Label | None = None) -> None:
-        """Store a sample, then take as many updates as the budget has saved up for."""
-        self._session.commit(self._session.check([x], [y], [_as_task(task)]))
+    def learn_one(
+        self, x: object, y: object, *, task: Label | None = None, key: Key | None = None
+    ) -> None:
+        """Store a sample, then take as many updates as the budget has saved up for.
+
+        A `key` is a string or an integer to correct it by. Several samples may share one.
+        """
+        self._session.commit(self._session.check([Row(x, y, _as_task(task), _as_key(key))]))
 
     def learn_many(
-        self, xs: Iterable[Any], ys: Iterable[Any], *, task: Label | None = None
+        self,
+        xs: Iterable[Any],
+        ys: Iterable[Any],
+        *,
+        task: Label | None = None,
+        keys: Iterable[Key | None] | None = None,
     ) -> None:
         """A loop over `learn_one`, except that one bad sample refuses them all."""
-        task = _as_task(task)
-        if isinstance(ys, str):
-            raise InvalidTypeError("ys must hold a label for each sample, not be one string")
-        self._session.commit(self._session.check(self._several(xs), ys, repeat(task)))
+        task, noun = _as_task(task), self._session.built.kinds[0].noun
+        if isinstance(ys, str) or isinstance(keys, str):
+            name, item = ("ys", "label") if isinstance(ys, str) else ("keys", "key")
+            raise InvalidTypeError(f"{name} must hold a {item} for each sample, not be one string")
+        labels = list(one_column(ys, "ys"))
+        named = [None] * len(labels) if keys is None else list(one_column(keys, "keys"))
+        if len(named) != len(labels):
+            raise InvalidValueError(f"got {len(labels)} labels but {len(named)} keys")
 
-    def predict_one(self, x: object, *, task: Label | None = None) -> Label | None:
-        """The likeliest label, or None before any learning. With `target="text"`, the answer."""
-        return self.predict_many([x], task=task)[0]
+        def rows() -> Iterator[Row]:  # Each is read as it comes, since its buffer may be reused.
+            count = 0
+            for count, x in enumerate(several(self._session, xs), start=1):
+                if count <= len(labels):
+                    yield Row(x, labels[count - 1], task, _as_key(named[count - 1]))
+            if count != len(labels):
+                raise InvalidValueError(f"got {count} {noun}s but {len(labels)} labels")
+
+        self._session.commit(self._session.check(rows()))
+
+    def predict_one(
+        self, x: object, *, task: Label | None = None, reject: float | None = None
+    ) -> Any:
+        """The likeliest label, the number or the written answer; None before any learning.
+
+        With `reject=0.05`, it is None for a sample stranger than all but 5% of the recent ones.
+        """
+        return self._session.answers([x], _as_task(task), reject)[0]
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """A probability for each label seen so far."""
         (batch,) = self._session.probabilities([x], _as_task(task))
         return dict(zip(self.classes, batch[0].tolist(), strict=True))
 
-    def predict_many(self, xs: Iterable[Any], *, task: Label | None = None) -> list[Label | None]:
+    def predict_many(
+        self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
+    ) -> list[Any]:
         """`predict_one` for each of `xs`, in batches."""
-        xs, task = self._several(xs), _as_task(task)
-        if self._session.built.target.writes:
-            return list(self._session.written(xs))
-        batches = self._session.probabilities(xs, task)
-        classes = self.classes
-        if not classes:
-            return [None for _ in batches]
-        return [classes[index] for batch in batches for index in batch.argmax(1).tolist()]
+        return self._session.answers(several(self._session, xs), _as_task(task), reject)
+
+    def relabel(self, key: Key, label: Label) -> int:
+        """Give the stored samples with this key another label. Returns how many they are."""
+        return self._correct("relabel", key=key, label=label)
+
+    def forget(self, *, keys: Iterable[Key] | None = None, label: Label | None = None) -> int:
+        """Remove the stored samples with these keys, or a whole class. Returns how many they were.
+
+        Trained weights keep their influence. A class is never predicted again, until it is taught.
+        """
+        return self._correct("forget", keys=keys, label=label)
+
+    def rename(self, old: Label, new: Label) -> None:
+        """Give a class another label. If that one exists already, the two classes merge."""
+        self._correct("rename", old=old, new=new)
+
+    def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
+        """The most similar stored samples, the nearest first. It may run the network on all."""
+        return neighbours(self._session, x, count)
+
+    def refit(self, *, backbone: nn.Module | None = None) -> "Learner":
+        """A new learner, taught just the stored samples, so that forgotten ones have no influence.
+
+        Each brings its usual FLOPs. Your own `backbone` must be passed again.
+        """
+        return Learner(Session(refitted(self._session.built, backbone)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one checkpoint file, replacing any old one atomically."""
         write_checkpoint(path, {"learner": self._session.snapshot()})
 
     def export(self, folder: str | os.PathLike[str], *, format: str = "peft") -> None:
-        """Write the adapters, head and labels to a new folder, as "peft" or "merged"."""
+        """Write the model to a new folder: as "onnx" or, for adapters, as "peft" or "merged"."""
         export(self._session.built, Path(folder), format)
 
     def draw_tree(self) -> str:
@@ -138,18 +193,21 @@ class Learner:
             raise InvalidValueError(f"{self._session.built.blueprint.recipe} {lack}")
         return found
 
-    def _several(self, xs: Iterable[Any]) -> Iterable[Any]:
-        built = self._session.built
-        # The rows of one colour image would otherwise pass for narrow grey images.
-        one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
-        one_dict = isinstance(xs, Mapping) and not built.backbone.reader  # Keys may be texts.
-        single = one_array or one_dict or isinstance(xs, Image.Image | str)
-        if single or not isinstance(xs, Iterable):
-            noun = built.kinds[0].noun
-            raise InvalidTypeError(
-                f"xs must hold several {noun}s; use the _one methods for a single {noun}"
-            )
-        return xs
+    def _correct(self, action: str, **given: Any) -> int:
+        return Correction.checked(action, given).apply(self._session.built)
+
+
+def several(session: Session, xs: Iterable[Any]) -> Iterable[Any]:
+    built = session.built
+    # The rows of one colour image would otherwise pass for narrow grey images.
+    one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
+    one_dict = isinstance(xs, Mapping) and not built.backbone.reader  # Keys may be texts.
+    if one_array or one_dict or isinstance(xs, Image.Image | str) or not isinstance(xs, Iterable):
+        noun = built.kinds[0].noun
+        raise InvalidTypeError(
+            f"xs must hold several {noun}s; use the _one methods for a single {noun}"
+        )
+    return from_frame(xs, of_text=bool(built.backbone.reader))
 
 
 def session_of(learner: Learner) -> Session:
@@ -158,3 +216,7 @@ def session_of(learner: Learner) -> Session:
 
 def _as_task(task: object) -> Label | None:
     return None if task is None else as_label(task, "task")
+
+
+def _as_key(key: object) -> Key | None:
+    return None if key is None else as_key(key)

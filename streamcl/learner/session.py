@@ -1,5 +1,6 @@
 """The one way in to a learner. What `check` accepts, `commit` cannot refuse."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,16 +11,29 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.host import own_modes
 from streamcl.core.prompt import Prompt
 from streamcl.core.state import State
-from streamcl.engine.loop import NOTHING_PROMISED
+from streamcl.engine.loop import NOTHING_PROMISED, Engine
 from streamcl.engine.predict import Prediction
 from streamcl.engine.space import Promise
 from streamcl.learner.built import Built
 from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.settings import check_share
+from streamcl.samples.keys import Key, packed_key
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label
 
 #: In place of an input or a target that is still to come.
 ABSENT = object()
+#: At this many classes, a learner warns if nearly every sample has brought a new one.
+MANY_LABELS = 100
+
+
+class Row(NamedTuple):
+    """A sample as it was given. Its task and its key have been checked."""
+
+    x: Any
+    y: Any
+    task: Label | None = None
+    key: Key | None = None
 
 
 class Checked(NamedTuple):
@@ -37,17 +51,27 @@ class Session:
         self.choose: Callable[[Any], Built] | None = None
         #: Set where samples are accepted some time before they are committed.
         self.promised: Promise | None = None
+        self.turn: Any = None
 
-    def check(self, xs: Iterable[Any], ys: Iterable[Any], tasks: Iterable[Any]) -> Checked:
+    def check(self, rows: Iterable[Row]) -> Checked:
         """All or none. It changes nothing."""
-        checked = self._draft(xs, ys, tasks, NOTHING_PROMISED)
+        checked = self._draft(rows, NOTHING_PROMISED)
         if checked.built.engine and checked.promise is not NOTHING_PROMISED:
             checked.built.engine.check_room(checked.promise)
         return checked
 
     def settle(self, checked: Checked) -> None:
         """Take the network that was built for these, and learn nothing."""
-        self.built = checked.built
+        if checked.built is not self.built:
+            self.built = checked.built
+            self.share(self.turn)
+
+    def share(self, turn: Any) -> None:
+        """Let other threads predict during updates, holding the lock `turn`; None ends that."""
+        self.turn = turn
+        if (engine := self.built.engine) and engine.weights.turn is not turn:
+            with own_modes():
+                engine.share(turn)
 
     def commit(self, checked: Checked, earns: bool = True) -> None:
         self.settle(checked)
@@ -55,22 +79,24 @@ class Session:
         with own_modes():
             for sample in checked.samples:
                 assert engine
+                classes = len(engine.space.labels)
                 engine.learn(sample, self.promised or checked.promise, earns)
+                if classes + 1 == len(engine.space.labels) == MANY_LABELS:
+                    _warn_of_numbers(engine)
 
     @contextmanager
-    def promising(
-        self, xs: Iterable[Any], ys: Iterable[Any], tasks: Iterable[Any], turn: Any
-    ) -> Iterator[None]:
+    def promising(self, rows: Iterable[Row], turn: Any) -> Iterator[None]:
         """Check samples that will wait in a queue, and keep their room unless the block raises.
 
         Another thread commits meanwhile, holding the lock `turn`. Few samples need to wait for it.
         """
         before = self.built, self.promised
-        built, _, promise = self._draft(xs, ys, tasks, self.promised or Promise(queued=True))
+        built, _, promise = self._draft(rows, self.promised or Promise(queued=True))
         if built.engine and (built is not self.built or promise is not self.promised):
             with turn:
                 built.engine.check_room(promise)
                 self.built, self.promised = built, promise
+                self.share(self.turn)
         try:
             yield
         except BaseException:
@@ -84,17 +110,53 @@ class Session:
             (engine := self.built.engine) and (engine.space.labels or self.built.target.writes)
         ):
             return None
-        with own_modes():
-            return engine.schedule.prediction(task)
+        return engine.schedule.prediction(task)
 
     def probabilities(self, xs: Iterable[Any], task: Label | None) -> Iterator[np.ndarray]:
         """Samples × classes, a batch at a time."""
-        if self.built.target.writes:
-            raise InvalidTypeError("a learner that writes has no probabilities; use predict_one")
-        inputs = map(self.read, xs)
-        if not (current := self.prediction(task)):
-            return (np.empty((1, 0)) for _ in inputs)
-        return map(current.answer, current.batches(inputs))
+        if not self.built.target.classifies:
+            kind = "that writes" if self.built.target.writes else "of numbers"
+            raise InvalidTypeError(f"a learner {kind} has no probabilities; use predict_one")
+        return (rows for rows, _ in self.answered(xs, task))
+
+    def answered(
+        self, xs: Iterable[Any], task: Label | None, reject: float | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """A batch at a time: its probabilities or numbers and, with `reject`, which are strange."""
+        inputs, current = map(self.read, xs), self.prediction(task)
+        if reject is not None:
+            self._check_reject(reject)
+        if not current:
+            return ((np.empty((1, 0)), None) for _ in inputs)
+        if not reject:
+            return ((current.answer(batch), None) for batch in current.batches(inputs))
+        assert self.built.engine and self.built.engine.watcher  # noqa: PT018
+        familiarity = self.built.engine.watcher.familiarity
+        return (
+            (current.finished(outputs), familiarity.distances(places) > familiarity.limit(reject))
+            for places, outputs, _ in map(current.examined, current.batches(inputs))
+        )
+
+    def answers(self, xs: Iterable[Any], task: Label | None, reject: float | None) -> list[Any]:
+        """For each, its label, number or text; None if it is strange, or nothing is known yet."""
+        if self.built.target.writes and reject is None:
+            return self.written(xs)
+        answers: list[Any] = []
+        for rows, strange in self.answered(xs, task, reject):
+            answers += self.chosen(rows, strange)
+        return answers
+
+    def chosen(self, rows: np.ndarray, strange: np.ndarray | None) -> list[Any]:
+        """The answers in one batch of `answered`."""
+        if not (rows.shape[1] and (engine := self.built.engine)):
+            return [None] * len(rows)
+        if self.built.target.classifies:
+            found = [engine.space.labels.labels[index] for index in rows.argmax(1).tolist()]
+        else:
+            found = rows[:, 0].tolist()
+        if strange is None:
+            return found
+        return [None if refused else answer for answer, refused in zip(found, strange, strict=True)]
 
     def written(self, xs: Iterable[Any]) -> list[str]:
         current = self.prediction()
@@ -102,6 +164,19 @@ class Session:
         return [
             text for batch in current.batches(map(self.read, xs)) for text in current.written(batch)
         ]
+
+    def _check_reject(self, share: float) -> None:
+        check_share("reject", share)
+        blueprint, writes = self.built.blueprint, self.built.target.writes
+        if (watching := getattr(blueprint.settings, "watching", None)) is None or writes:
+            subject = "a learner that writes" if writes else blueprint.recipe
+            raise InvalidValueError(f"{subject} cannot reject samples")
+        if not watching:
+            example = "True" if isinstance(watching, bool) else "0.05"
+            raise InvalidValueError(
+                f"this {blueprint.recipe} learner does not watch its stream, so it cannot reject "
+                f"samples; make one with the setting watching={example}"
+            )
 
     def read(self, x: object) -> np.ndarray:
         return self.built.read(x)[1]
@@ -122,32 +197,36 @@ class Session:
             return saved | {"backbone": dict(built.backbone.module.state_dict())}
         return saved | {"input_size": engine.inputs.shape[:2], "state": engine.state_dict()}
 
-    def _draft(
-        self, xs: Iterable[Any], ys: Iterable[Any], tasks: Iterable[Any], behind: Promise
-    ) -> Checked:
+    def _draft(self, rows: Iterable[Row], behind: Promise) -> Checked:
         """Every refusal but that for room."""
-        built, inputs, firsts = self.built, [], dict[str, Any]()
-        for x in xs:
-            if self.choose and not (built.engine or firsts or x is ABSENT):
-                built = self.choose(x)
-            kind, values, cut = (None, None, False) if x is ABSENT else built.read(x)
-            text = x if isinstance(x, str | Prompt) else ""
-            inputs.append(({} if values is None else {INPUTS: values}, cut, text))
-            if kind:
-                firsts.setdefault(kind.name, (kind, values))
-        samples, count = [], 0
-        for count, (y, task) in enumerate(zip(ys, tasks, strict=False), start=1):
-            if count <= len(inputs):
-                own, cut, text = inputs[count - 1]
-                read = Encoded({}, None) if y is ABSENT else built.target.read(y, task, text)
-                samples.append(Encoded(own | read.fields, read.group, task, cut or read.cut))
-        if count != len(inputs):
-            raise InvalidValueError(f"got {len(inputs)} {built.kinds[0].noun}s but {count} labels")
+        built, samples, firsts = self.built, [], dict[str, Any]()
+        for x, y, task, key in rows:
+            fields, cut = {}, False
+            if x is not ABSENT:
+                if self.choose and not (built.engine or firsts):
+                    built = self.choose(x)
+                kind, fields[INPUTS], cut = built.read(x)
+                firsts.setdefault(kind.name, (kind, fields[INPUTS]))
+            samples.append((fields, cut, x if isinstance(x, str | Prompt) else "", y, task, key))
+        encoded = []
+        for fields, cut, text, y, task, key in samples:  # The first input may choose their reader.
+            read = Encoded({}, None) if y is ABSENT else built.target.read(y, task, text)
+            packed = b"" if key is None else packed_key(key)
+            encoded.append(Encoded(fields | read.fields, read.group, task, cut or read.cut, packed))
         if len(firsts) > 1:
             raise InvalidTypeError(
                 "a learner takes images or features, and these samples hold both"
             )
         if firsts and not built.engine:
             built = built.settled(*firsts.popitem()[1])
-        promise = built.engine.promise(samples, behind) if built.engine else behind
-        return Checked(built, samples, promise)
+        promise = built.engine.promise(encoded, behind) if built.engine else behind
+        return Checked(built, encoded, promise)
+
+
+def _warn_of_numbers(engine: Engine) -> None:
+    if engine.schedule.target.classifies and engine.ledger.samples <= 1.25 * MANY_LABELS:
+        warnings.warn(
+            f"{MANY_LABELS} of the first {engine.ledger.samples} samples each brought a new class. "
+            'If the labels are amounts, create the learner with target="number"',
+            stacklevel=4,
+        )

@@ -1,24 +1,21 @@
 """A runner's state folder: its lock, its checkpoint and its dead letters."""
 
-import json
-import os
-from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from streamcl.core.state import State
 from streamcl.learner.checkpoint import read_checkpoint, write_checkpoint
-from streamcl.live.records import Record
-from streamcl.live.wire import to_json
+from streamcl.live.letters import DeadLetters
 
 CHECKPOINT, DEAD_LETTERS = "checkpoint.safetensors", "dead-letters.jsonl"
-LETTER_FORMAT_VERSION = 1
+_SCRATCH = (f".{CHECKPOINT}.*.tmp", ".dead-letters.*.tmp", ".tmp??????")
 
 
 class StateFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.letters = path, DeadLetters(path / DEAD_LETTERS)
         path.mkdir(parents=True, exist_ok=True)
         # The system releases it however the process ends.
         self._lock = FileLock(path / "lock", timeout=0, thread_local=False)
@@ -26,7 +23,8 @@ class StateFolder:
             self._lock.acquire()
         except Timeout as error:
             raise BlockingIOError(f"another runner or server is using {path}") from error
-        for scratch in path.glob(f".{CHECKPOINT}.*.tmp"):  # left by a kill during a save
+        # A kill during a save leaves these. safetensors writes by way of one of its own.
+        for scratch in chain(*map(path.glob, _SCRATCH)):
             scratch.unlink()
 
     def read(self) -> State | None:
@@ -35,22 +33,8 @@ class StateFolder:
 
     def write(self, state: State) -> None:
         """Letters go to disk first, since the checkpoint's position is past their records."""
-        if (letters := self.path / DEAD_LETTERS).exists():
-            with letters.open("ab") as file:
-                os.fsync(file.fileno())
+        self.letters.flush()
         write_checkpoint(self.path / CHECKPOINT, state)
-
-    def add_letter(self, record: Record, cause: str) -> None:
-        letter = {
-            "format_version": LETTER_FORMAT_VERSION,
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "cause": cause,
-            "position": record.position,
-            **({"unread": record.x} if record.refusal else {"record": to_json(record)}),
-        }
-        # Opened each time, so that the file can be rotated.
-        with (self.path / DEAD_LETTERS).open("a") as file:
-            file.write(json.dumps(letter) + "\n")
 
     def release(self) -> None:
         self._lock.release()

@@ -2,9 +2,11 @@
 
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from streamcl.core.errors import shown
 from streamcl.core.extras import import_extra
 from streamcl.live.records import Record, read_or_refuse
 from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Source
@@ -19,7 +21,7 @@ class KafkaSource(Source):
 
     Args:
         servers: the bootstrap servers, such as "localhost:9092".
-        group: where offsets are committed. A partition that the checkpoint lacks starts there.
+        group: where each checkpoint's offsets are committed, for others to see.
         decode: from a message's bytes to an `(x, y)` pair or a dict. The default reads JSON.
         config: more of librdkafka's settings, such as those for TLS.
     """
@@ -37,11 +39,18 @@ class KafkaSource(Source):
         self._servers, self._topic, self._decode = servers, topic, decode
         self._prefix = f"kafka:{topic}:"
         self._assigned: set[int] = set()
+        #: By partition: the offset to take next, and the last record's checksum until it is seen.
+        self._next: dict[int, int] = {}
+        self._marks: dict[int, int] = {}
+        #: The partitions that were moved since the last poll.
+        self._moved: set[int] = set()
+        errors = self._kafka.KafkaError
+        self._denials = errors.TOPIC_AUTHORIZATION_FAILED, errors.GROUP_AUTHORIZATION_FAILED
         self._durable: Positions = {}
         self._committed: Positions = self._durable
         self._consumer = self._kafka.Consumer(
-            {"auto.offset.reset": "earliest", **(config or {})}
-            | {"bootstrap.servers": servers, "group.id": group, "enable.auto.commit": False}
+            {**(config or {}), "bootstrap.servers": servers, "group.id": group}
+            | {"enable.auto.commit": False, "auto.offset.reset": "error"}
         )
 
     def read(self, after: Positions) -> Iterator[Record | None]:
@@ -50,16 +59,66 @@ class KafkaSource(Source):
             if time.monotonic() - checked_at > PARTITION_CHECK_SECONDS:
                 self._assign_new_partitions(after)
                 checked_at = time.monotonic()
+            self._moved.clear()
             for message in self._consumer.consume(BATCH_RECORDS, POLL_SECONDS):
                 if not (error := message.error()):
-                    position = f"{self._prefix}{message.partition()}", message.offset()
-                    yield read_or_refuse(message.value(), self._decode, position)
-                elif error.fatal():
+                    yield from self._taken(message)
+                elif error.code() == self._kafka.KafkaError._AUTO_OFFSET_RESET:
+                    self._recover(message.partition())
+                elif error.fatal() or error.code() in self._denials:
                     raise ConnectionError(f"Kafka: {error.str()}")
                 else:
                     log.warning("Kafka: %s", error.str())
             self._commit_durable()
             yield None
+
+    def _taken(self, message: Any) -> Iterator[Record]:
+        number, offset = message.partition(), message.offset()
+        mark = zlib.crc32(repr((message.timestamp(), message.key(), message.value())).encode())
+        # Reading starts with the checkpoint's last record, to see that it is still the same one.
+        if (expected := self._marks.pop(number, None)) is not None and offset < self._next[number]:
+            if mark != expected:
+                self._start_again(number, "holds another record at the checkpoint's offset")
+            return
+        if number in self._moved or offset < self._next[number]:
+            return  # It was fetched before the partition was moved.
+        self._next[number], position = offset + 1, (f"{self._prefix}{number}", f"{offset}/{mark}")
+        if message.value() is None:
+            cause = "the message is a tombstone: it has a key and no value"
+            yield Record(shown(message.key()), refusal=cause, position=position)
+        else:
+            yield read_or_refuse(message.value(), self._decode, position)
+
+    def _recover(self, number: int) -> None:
+        """The next offset is out of range. librdkafka has stopped the partition."""
+        low, high = self._range(number)
+        self._marks.pop(number, None)
+        if self._next[number] > high:
+            self._start_again(number, f"ends at offset {high}, before {self._next[number]}")
+            return
+        self._skip_to(number, low)
+        self._move(number, self._next[number])
+
+    def _skip_to(self, number: int, low: int) -> None:
+        if (missed := low - self._next[number]) > 0:
+            self.note_gap(missed, f"partition {number} now starts at offset {low}")
+            self._next[number] = low
+
+    def _start_again(self, number: int, sign: str) -> None:
+        cause = f"partition {number} {sign}, so it was made anew, and is read from its start"
+        self.note_gap(None, cause)
+        self._next[number] = self._range(number)[0]
+        self._move(number, self._next[number])
+
+    def _move(self, number: int, offset: int) -> None:
+        place = [self._kafka.TopicPartition(self._topic, number, offset)]
+        self._moved.add(number)
+        self._consumer.incremental_unassign(place)
+        self._consumer.incremental_assign(place)
+
+    def _range(self, number: int) -> tuple[int, int]:
+        partition = self._kafka.TopicPartition(self._topic, number)
+        return self._consumer.get_watermark_offsets(partition, REQUEST_SECONDS)
 
     def commit(self, positions: Positions) -> None:
         """Left to the reading thread: from another, it would wait for as long as polls go on."""
@@ -75,7 +134,8 @@ class KafkaSource(Source):
         self._committed = positions
         offsets = [
             self._kafka.TopicPartition(self._topic, int(name.rpartition(":")[2]), int(last) + 1)
-            for name, last in positions.items()
+            for name, place in positions.items()
+            for last in str(place).split("/")[:1]
             if name.startswith(self._prefix)
         ]
         try:
@@ -101,13 +161,14 @@ class KafkaSource(Source):
         self._assigned |= {start.partition for start in new}
 
     def _start(self, number: int, after: Positions) -> Any:
-        start = self._kafka.TopicPartition(self._topic, number, self._kafka.OFFSET_STORED)
-        if (last := after.get(f"{self._prefix}{number}")) is not None:
-            start.offset = int(last) + 1
-            low, high = self._consumer.get_watermark_offsets(start, REQUEST_SECONDS)
-            if not low <= start.offset <= high:
-                log.warning(
-                    "partition %d now holds offsets %d to %d, and the checkpoint needs %d",
-                    *(number, low, high, start.offset),
-                )
-        return start
+        low, high = self._range(number)
+        last, _, mark = str(after.get(f"{self._prefix}{number}", -1)).partition("/")
+        self._next[number] = start = int(last) + 1
+        if start > high:
+            self.note_gap(None, f"partition {number} ends at offset {high}, so it was made anew")
+            self._next[number] = low
+        elif mark and start > low:
+            self._marks[number] = int(mark)
+            return self._kafka.TopicPartition(self._topic, number, start - 1)
+        self._skip_to(number, low)
+        return self._kafka.TopicPartition(self._topic, number, self._next[number])

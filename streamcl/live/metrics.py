@@ -20,6 +20,11 @@ _COUNTERS = {
     "unfunded": ("unfunded_samples", "Samples stored with no FLOPs, to keep to the clock."),
     "unlabelled": ("unlabelled_samples", "Samples given up before a label came."),
     "drift_alarms": ("drift_alarms", "Rises in the error rate, as found by ADWIN."),
+    "rule_changes": ("rule_changes", "Changes of rule that the learner has followed."),
+    "skipped_steps": ("skipped_updates", "Updates left out, because they were not finite."),
+    "lost_letters": ("lost_letters", "Dead letters that could not be written."),
+    "missed": ("missed_records", "Records that the broker dropped before they were learned."),
+    "gaps": ("source_gaps", "Times that the broker no longer held the next record."),
     "checkpoint_failures": ("checkpoint_failures", "Checkpoints that could not be written."),
 }
 _GAUGES = {
@@ -27,7 +32,9 @@ _GAUGES = {
     "nbytes": ("state_bytes", "Bytes of learner state that the budget counts."),
     "byte_budget": ("budget_bytes", "The cap on those bytes."),
     "classes": ("classes", "Classes seen."),
-    "accuracy": ("prequential_accuracy", "Test-then-train accuracy over the last 1000 scored."),
+    "accuracy": ("prequential_accuracy", "Test-then-train accuracy over the last 1000 samples."),
+    "mean_error": ("prequential_error", "The same for numbers: the mean absolute error."),
+    "scored": ("scored_samples", "How many of the last 1000 samples that figure rests on."),
     "queued": ("queue_depth", "Records that wait for the writer."),
     "queue_size": ("queue_capacity", "The depth at which the queue is full."),
     "pending": ("pending_records", "Samples and labels that wait for their other half."),

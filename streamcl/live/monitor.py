@@ -1,16 +1,20 @@
 """What a runner measures about itself. None of it is learner state, so a restart clears it."""
 
+import random
 import time
 from collections import deque
+from typing import Any
 
 from prometheus_client import Histogram
-from river.drift import ADWIN
 
 ACCURACY_WINDOW = 1000
+#: While records wait, scoring takes about this share of learning's time, and one sample in at most
+#: this many is scored. They are drawn at random, so that a burst is covered as evenly as a trickle.
+SCORING_SHARE, MOST_WEIGHT = 0.05, 8
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 LATENCIES = {
     "learn": "Time to learn a sample, with the updates that it set off.",
-    "predict": "Time to answer a call, with its wait for the writer.",
+    "predict": "Time to answer a call.",
     "checkpoint": "Time to write a checkpoint.",
 }
 REASONS = ("invalid", "unmatched", "queue_full", "storage")
@@ -23,19 +27,44 @@ class Monitor:
             for name, text in LATENCIES.items()
         }
         self.rejected = dict.fromkeys(REASONS, 0)
-        self.unlabelled = self.unfunded = self.drift_alarms = self.checkpoint_failures = 0
+        self.unlabelled = self.unfunded = self.checkpoint_failures = self.drift_alarms = 0
+        self.lost_letters = 0
         #: When the checkpoint last held everything that was learned.
         self.saved_at = time.monotonic()
-        self._outcomes: deque[float] = deque(maxlen=ACCURACY_WINDOW)
-        self._errors = ADWIN()
+        #: For each of the newest samples, its score and how many it stands for; or 0 for both.
+        self._outcomes: deque[tuple[float, float]] = deque(maxlen=ACCURACY_WINDOW)
+        self._errors: Any = None
+        self._chance = random.Random(0)
+        self._seconds = dict.fromkeys(("learn", "score"), 0.0)
 
     @property
-    def accuracy(self) -> float | None:
-        return sum(self._outcomes) / len(self._outcomes) if self._outcomes else None
+    def mean_score(self) -> float | None:
+        total = sum(weight for _, weight in self._outcomes)
+        return sum(score * weight for score, weight in self._outcomes) / total if total else None
 
-    def score(self, right: float) -> None:
+    @property
+    def scored(self) -> int:
+        """How many of the newest samples the mean rests on."""
+        return sum(weight > 0 for _, weight in self._outcomes)
+
+    def draw_weight(self, busy: bool) -> float:
+        """How many samples the next one's score will stand for; 0 if it is not to be scored."""
+        wanted = self._seconds["score"] / (SCORING_SHARE * self._seconds["learn"] or 1)
+        weight = min(max(1, wanted), MOST_WEIGHT) if busy else 1
+        return weight if self._chance.random() * weight < 1 else 0
+
+    def took(self, activity: str, seconds: float) -> None:
+        self._seconds[activity] += 0.02 * (seconds - self._seconds[activity])
+
+    def note(self, score: float, weight: float, is_share: bool) -> None:
         """ADWIN also notices a model getting better, which is no cause for alarm."""
-        self._outcomes.append(right)
+        self._outcomes.append((score, weight) if weight and score == score else (0, 0))
+        if not (is_share and weight):
+            return
+        if self._errors is None:
+            from river.drift import ADWIN
+
+            self._errors = ADWIN(clock=4)
         before = self._errors.estimation
-        self._errors.update(1 - right)
+        self._errors.update(1 - score)
         self.drift_alarms += self._errors.drift_detected and self._errors.estimation > before

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from streamcl.core.state import State
+from streamcl.learner.corrections import Correction
 from streamcl.live.records import Record
 
 MAX_NBYTES = 256 * 2**20
@@ -24,13 +25,25 @@ class Pending:
         """The whole record, once both halves are in. A repeated half replaces the earlier one."""
         if earlier := self.halves.pop(record.id, None):
             self._nbytes -= earlier.nbytes
-            missing = [name for name in ("x", "y", "task") if getattr(record, name) is None]
+            missing = [
+                name
+                for name in ("x", "y", "task", "key", "answer")
+                if getattr(record, name) is None
+            ]
             record = replace(record, **{name: getattr(earlier, name) for name in missing})
         if record.x is not None and record.y is not None:
             return record
         self.halves[record.id] = record
         self._nbytes += record.nbytes
         return None
+
+    def correct(self, correction: Correction) -> None:
+        """Halves that wait are forgotten, relabelled and renamed as stored samples are."""
+        for id, half in list(self.halves.items()):
+            if half.is_erased_by(correction):
+                self._nbytes -= self.halves.pop(id).nbytes
+            elif half.y is not None and (half.key in correction.keys or half.y == correction.old):
+                self.halves[id] = replace(half, y=correction.new)
 
     def overflow(self) -> Iterator[Record]:
         """Give up the oldest, until the rest fit."""

@@ -3,19 +3,27 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
 from streamcl.core.prompt import Prompt
-from streamcl.learner.session import ABSENT, Session
+from streamcl.learner.corrections import ACTIONS, Correction
+from streamcl.learner.session import ABSENT, Row, Session
 from streamcl.samples.features import is_features, plain_features, read_features
+from streamcl.samples.frames import from_row
 from streamcl.samples.images import as_pixels
+from streamcl.samples.keys import Key, as_key
 from streamcl.samples.labels import Label, as_label, label_nbytes
+from streamcl.samples.numbers import as_number
 
-FIELDS = ("x", "y", "id", "task")
+FIELDS = ("x", "y", "id", "task", "key")
+#: The most of an unreadable input that a dead letter keeps, in characters.
+MOST_SHOWN = 65_536
 #: For a label, an id or a task.
 MAX_NAME_NBYTES = 256
 MAX_ANSWER_NBYTES = 65_536
@@ -31,15 +39,24 @@ class Record:
     """With only `x` or only `y`, it waits for the other half that has its `id`."""
 
     x: Sample | None = None
-    y: Label | None = None
+    y: Label | float | None = None
     id: str | None = None
     task: Label | None = None
     position: Position | None = None
     #: Why it cannot be read. It is still queued, so that its position is passed in order.
     refusal: str | None = None
+    key: Key | None = None
+    #: For a sample that waits for its label: the answer that it got on arrival, in a tuple.
+    answer: tuple[Any] | None = None
+    #: In place of a sample.
+    correction: Correction | None = None
+    #: Where somebody waits for the correction's outcome.
+    outcome: Future[int] | None = None
 
     @classmethod
-    def checked(cls, x: object, y: object, id: object = None, task: object = None) -> Self:
+    def checked(
+        cls, x: object, y: object, id: object = None, task: object = None, key: object = None
+    ) -> Self:
         if x is None and y is None:
             raise InvalidValueError("the record has neither x nor y")
         if id is None and (x is None or y is None):
@@ -47,15 +64,28 @@ class Record:
             raise InvalidValueError(f"the record has no {missing}, and no id to wait for it by")
         return cls(
             None if x is None else plain_sample(x),
-            checked_name(y, "label", MAX_ANSWER_NBYTES),
+            as_number(y) if _is_fraction(y) else checked_name(y, "label", MAX_ANSWER_NBYTES),
             None if id is None else str(checked_name(id, "record's id")),
             checked_name(task, "task"),
+            key=None if key is None else as_key(key),
         )
+
+    @classmethod
+    def correcting(cls, action: str, given: Mapping[str, Any]) -> Self:
+        correction = Correction.checked(action, given)
+        checked_name(correction.new, "label")
+        return cls(correction=correction)
+
+    def is_erased_by(self, correction: Correction) -> bool:
+        of_class = correction.old is not None and self.y == correction.old
+        return correction.action == "forget" and (of_class or self.key in correction.keys)
 
     @property
     def nbytes(self) -> int:
         """A label fits in what any record takes, and a long answer may not."""
-        return self._input_nbytes + max(0, len(str(self.y)) - MAX_NAME_NBYTES)
+        keys = len(self.correction.keys) if self.correction else 0
+        long_answer = max(0, len(self.y) - MAX_NAME_NBYTES) if isinstance(self.y, str) else 0
+        return self._input_nbytes + long_answer + _FEATURE_NBYTES * keys
 
     @property
     def _input_nbytes(self) -> int:
@@ -71,7 +101,11 @@ class Record:
         """A line of JSON, then an array's bytes. The journal and the checkpoint store this."""
         x, values = self.x, b""
         head: dict[str, Any] = {"y": self.y, "id": self.id, "task": self.task}
-        if isinstance(x, np.ndarray):
+        optional = {"key": self.key, "answer": self.answer}
+        head |= {name: value for name, value in optional.items() if value is not None}
+        if self.correction:
+            head["correction"] = [self.correction.action, self.correction.arguments()]
+        elif isinstance(x, np.ndarray):
             head["array"], values = [x.dtype.str, x.shape], x.tobytes()
         elif isinstance(x, Prompt):
             head["prompt"] = [x.text, [image.shape for image in x.images]]
@@ -86,7 +120,11 @@ class Record:
     def unpacked(cls, packed: bytes, position: Position | None = None) -> Self:
         line, _, values = packed.partition(b"\n")
         head = json.loads(line)
-        if "array" in head:
+        if "answer" in head:
+            head["answer"] = tuple(head["answer"])
+        if "correction" in head:
+            head["correction"] = Correction.checked(*head["correction"])
+        elif "array" in head:
             dtype, shape = head.pop("array")
             head["x"] = np.frombuffer(values, dtype).reshape(shape).copy()
         elif "prompt" in head:
@@ -94,12 +132,13 @@ class Record:
             images = np.split(pixels, np.cumsum([math.prod(shape) for shape in shapes], dtype=int))
             head["x"] = Prompt(text, list(map(np.reshape, images, shapes)))
         elif "pairs" in head:
-            head["x"] = {_as_key(key): value for key, value in head.pop("pairs")}
+            head["x"] = {_as_name(key): value for key, value in head.pop("pairs")}
         return cls(**head, position=position)
 
 
 def plain_sample(x: Any) -> Sample:
     """A copy that no longer depends on the caller's buffers or types."""
+    x = from_row(x, of_text=False)
     if isinstance(x, str):
         return str.__str__(x)
     if isinstance(x, Prompt):
@@ -114,15 +153,16 @@ def plain_sample(x: Any) -> Sample:
     return vector
 
 
-def columns_of(
-    records: Sequence[Record], session: Session
-) -> tuple[list[object], list[object], list[Label | None]]:
-    """As a session takes them."""
-    for record in () if session.built.target.writes else records:
-        checked_name(record.y, "label")
-    xs = [ABSENT if record.x is None else record.x for record in records]
-    ys = [ABSENT if record.y is None else record.y for record in records]
-    return xs, ys, [record.task for record in records]
+def rows_of(records: Sequence[Record], session: Session) -> list[Row]:
+    """As a session takes them. A correction counts as the label that it may bring."""
+    rows = []
+    for record in records:
+        y = record.correction.new if record.correction else record.y
+        if session.built.target.classifies:
+            checked_name(y, "label")
+        x = ABSENT if record.x is None else record.x
+        rows.append(Row(x, ABSENT if y is None else y, record.task, record.key))
+    return rows
 
 
 def checked_name(value: object, role: str, most: int = MAX_NAME_NBYTES) -> Label | None:
@@ -135,13 +175,17 @@ def checked_name(value: object, role: str, most: int = MAX_NAME_NBYTES) -> Label
 
 
 def as_record(item: object) -> Record:
-    """From an `(x, y)` pair, or a dict with some of `FIELDS`."""
+    """From an `(x, y)` pair, a dict with some of `FIELDS`, or one such as `{"forget": {...}}`."""
     if isinstance(item, Record):
         return item
     if isinstance(item, tuple | list) and len(item) == 2:
         return Record.checked(*item)
     if not isinstance(item, Mapping):
         raise InvalidTypeError(f"a record is an (x, y) pair or a dict, not {type(item).__name__}")
+    if len(item) == 1 and (action := next(iter(item))) in ACTIONS:
+        if not isinstance(item[action], Mapping):
+            raise InvalidTypeError(f"{action} takes a dict of: {', '.join(ACTIONS[action])}")
+        return Record.correcting(action, item[action])
     for key in item:
         check_choice("field", key, FIELDS)
     return Record.checked(*map(item.get, FIELDS))
@@ -154,10 +198,20 @@ def read_or_refuse(
         record = as_record(decode(item))
     except Exception as error:  # `decode` may be the user's, and fail in any way.
         ours = isinstance(error, ValueError | TypeError)
-        shown = item.decode(errors="backslashreplace") if isinstance(item, bytes) else repr(item)
-        record = Record(shown, refusal=str(error) if ours else repr(error))
+        if isinstance(item, bytes):
+            text = item[:MOST_SHOWN].decode(errors="backslashreplace")
+        else:
+            text = shown(item, MOST_SHOWN)
+        key = item.get("key") if isinstance(item, dict) else None
+        record = Record(text, refusal=(str(error) if ours else shown(error, 1000))[:1000])
+        with suppress(TypeError, ValueError):  # So that `forget` finds its dead letter.
+            record = replace(record, key=as_key(key))
     return replace(record, position=position) if position else record
 
 
-def _as_key(key: Any) -> Any:
-    return tuple(map(_as_key, key)) if isinstance(key, list) else key
+def _is_fraction(y: object) -> bool:
+    return isinstance(y, float | np.floating)
+
+
+def _as_name(key: Any) -> Any:
+    return tuple(map(_as_name, key)) if isinstance(key, list) else key

@@ -27,7 +27,8 @@ class RedisSource(Source):
 
     Args:
         url: such as "redis://localhost:6379".
-        group: the consumer group, which is made if need be. No other consumer may use it.
+        group: a consumer group, which is made if need be, and moved to each checkpoint. No other
+            consumer may use it.
         decode: from an entry's fields, as bytes, to an `(x, y)` pair or a dict. The default reads
             JSON from the field `record`.
     """
@@ -43,73 +44,95 @@ class RedisSource(Source):
         self._redis = redis = import_extra("redis", "redis")
         self._stream, self._group, self._decode = stream, group, decode
         self._name = f"redis:{stream}"
-        # A silent retry would skip the entries of the reply that was lost.
+        # A retry inside the client would keep the runner from looking for a stop.
         once = redis.retry.Retry(redis.backoff.NoBackoff(), 0)
-        self._client = redis.Redis.from_url(url, retry=once, socket_timeout=REQUEST_SECONDS)
+        # Replies are read as bytes and in the older protocol, whatever the URL asks for.
+        options = redis.connection.parse_url(url) | {"decode_responses": False, "protocol": 2}
+        options = {"socket_timeout": REQUEST_SECONDS} | options | {"retry": once}
+        self._client = redis.Redis.from_pool(redis.ConnectionPool(**options))
         self._unreachable = (redis.ConnectionError, redis.TimeoutError)
+        #: The stream's count of the entries up to the last that was read, where that is known.
+        self._read: int | None = None
+        self._checked_at = ""
         try:
             self._join_group()
         except redis.RedisError as error:
             raise ConnectionError(f"cannot read Redis stream {stream!r}: {error}") from error
 
     def read(self, after: Positions) -> Iterator[Record | None]:
-        last, lost = str(after.get(self._name, "0-0")), False
+        last, _, count = str(after.get(self._name, "0-0/0")).partition("/")
+        self._read, lost = int(count) if count else None, False
         while True:
             try:
-                self._join_group()
+                for last, fields in self._entries_after(last):  # noqa: B020
+                    place = last if self._read is None else f"{last}/{self._read}"
+                    yield read_or_refuse(fields, self._decode, (self._name, place))
                 lost = False
-                for entries in self._batches(last):
-                    for raw_id, fields in entries:
-                        # A group that was made anew delivers from the stream's start.
-                        if _order(entry_id := raw_id.decode()) > _order(last):
-                            last = entry_id
-                            yield read_or_refuse(fields, self._read_entry, (self._name, last))
-                    yield None
-            except self._redis.RedisError as error:
-                if not (isinstance(error, self._unreachable) or "NOGROUP" in str(error)):
-                    raise ConnectionError(f"Redis: {error}") from error
+            except self._unreachable as error:
                 if not lost:
                     log.warning("Redis is unavailable, and will be tried again: %s", error)
                 lost = True
                 time.sleep(POLL_SECONDS)
-                yield None
+            except self._redis.RedisError as error:
+                raise ConnectionError(f"Redis: {error}") from error
+            yield None
 
     def commit(self, positions: Positions) -> None:
-        client, names = self._client, (self._stream, self._group)
-        last = positions.get(self._name)
-        while last and (entries := client.xpending_range(*names, "-", last, 16 * BATCH_RECORDS)):
-            client.xack(*names, *(entry["message_id"] for entry in entries))
+        """The group only shows others how far the checkpoint has come."""
+        if last := str(positions.get(self._name, "")).partition("/")[0]:
+            client, names = self._client, (self._stream, self._group)
+            self._join_group()
+            client.xgroup_setid(*names, last)
+            # An earlier release read through the group, and may have left entries pending.
+            while entries := client.xpending_range(*names, "-", last, 16 * BATCH_RECORDS):
+                client.xack(*names, *(entry["message_id"] for entry in entries))
 
     def close(self) -> None:
         self._client.close()
 
     def _join_group(self) -> None:
+        """A server at its memory limit refuses to make one. Reading needs none."""
         try:
             self._client.xgroup_create(self._stream, self._group, "0", mkstream=True)
         except self._redis.ResponseError as error:
-            if "BUSYGROUP" not in str(error):
+            is_full = isinstance(error, self._redis.exceptions.OutOfMemoryError)
+            if not (is_full or "BUSYGROUP" in str(error)):
                 raise
 
-    def _batches(self, cursor: str) -> Iterator[list[tuple[bytes, Fields]]]:
-        """First the entries that were delivered and never acknowledged, then new ones."""
-        while True:
-            reply = self._client.xreadgroup(
-                self._group,
-                _CONSUMER,
-                {self._stream: cursor},
-                count=BATCH_RECORDS,
-                block=int(1000 * POLL_SECONDS),
+    def _entries_after(self, last: str) -> Iterator[tuple[str, Fields]]:
+        """One batch. The stream's own counts tell how many entries were trimmed before it."""
+        client, stream = self._client, self._stream
+        reply = client.xread({stream: last}, BATCH_RECORDS, int(1000 * POLL_SECONDS))
+        entries = reply[0][1] if reply else []
+        try:
+            about = client.xinfo_stream(stream)
+        except self._redis.ResponseError:  # It was deleted, and may be made again.
+            return
+        if _order(newest := about["last-generated-id"].decode()) < _order(last) and newest != "0-0":
+            raise ConnectionError(
+                f"Redis stream {stream!r} ends at {newest}, before the checkpoint's {last}; it was "
+                "made anew with lower ids, so give it another name or use a new state folder"
             )
-            entries = reply[0][1] if reply else []
-            yield entries
-            cursor = entries[-1][0].decode() if entries and cursor != ">" else ">"
+        first = about["first-entry"][0].decode() if about["first-entry"] else None
+        if first and _order(first) > _order(last):  # All that was read has been trimmed.
+            if entries and _order(first) > _order(entries[0][0].decode()):
+                return  # And more, since this batch was read.
+            self._count_trimmed(about, last)
+        for raw_id, fields in entries:
+            if self._read is not None:
+                self._read += 1
+            yield raw_id.decode(), fields
 
-    def _read_entry(self, fields: Fields) -> object:
-        if not fields:
-            raise InvalidValueError(
-                "the entry was trimmed from the stream before it was acknowledged"
-            )
-        return self._decode(fields)
+    def _count_trimmed(self, about: dict[str, Any], last: str) -> None:
+        """Servers before Redis 7 keep no count."""
+        gone = about["entries-added"] - about["length"] if "entries-added" in about else None
+        cause = f"Redis stream {self._stream!r} no longer holds what came after {last}"
+        if gone is None or self._read is None or gone < self._read:
+            if last != "0-0" and self._checked_at != last:
+                self.note_gap(None, f"{cause}, if anything did")
+        elif gone > self._read:
+            self.note_gap(gone - self._read, cause)
+        self._read, self._checked_at = gone, last
 
 
 def _order(entry_id: str) -> list[int]:

@@ -5,13 +5,17 @@ import os
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_integer, check_positive
 from streamcl.learner.factory import create, restore_into
-from streamcl.learner.public import Learner
+from streamcl.learner.neighbours import Neighbour
+from streamcl.learner.public import Learner, several
+from streamcl.live.asking import Answer, Asking
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
 from streamcl.live.metrics import exposition
@@ -20,7 +24,8 @@ from streamcl.live.records import Record, read_or_refuse
 from streamcl.live.signals import Stopper, exiting_on_sigterm
 from streamcl.live.source import Source
 from streamcl.live.writer import Writer
-from streamcl.samples.labels import Label
+from streamcl.samples.keys import Key
+from streamcl.samples.labels import Label, as_label
 
 
 class Runner:
@@ -62,6 +67,8 @@ class Runner:
         folder = None if state is None else StateFolder(Path(state))
         timing = checkpoint_seconds, seconds_per_sample
         self._writer = Writer(self.learner, inbox, pending, folder, *timing)
+        self._asking = Asking(self._writer.session, self._writer.turn)
+        self._source: Source | None = None
         if folder:
             with ExitStack() as undo:
                 undo.callback(folder.release)
@@ -82,7 +89,8 @@ class Runner:
     def run(self, records: Iterable[Any] | Source) -> None:
         """Learn until `records` ends, `stop` is called, or SIGTERM or Ctrl-C comes; then close.
 
-        A record is an `(x, y)` pair, or a dict of `submit`'s arguments.
+        A record is an `(x, y)` pair, a dict of `submit`'s arguments, or a correction such as
+        `{"forget": {"keys": [7]}}`.
         """
         with self._stopper.listening(), ExitStack() as exits:
             if isinstance(records, Source):
@@ -101,13 +109,14 @@ class Runner:
         *,
         id: str | int | None = None,
         task: Label | None = None,
+        key: Key | None = None,
         timeout: float | None = None,
     ) -> None:
         """Queue a sample and its label or, with an `id`, either one.
 
         It waits while the queue is full, and raises `queue.Full` after `timeout` seconds.
         """
-        self._put(read_or_refuse({"x": x, "y": y, "id": id, "task": task}), timeout)
+        self._put(read_or_refuse({"x": x, "y": y, "id": id, "task": task, "key": key}), timeout)
 
     def flush(self) -> None:
         """Wait until the queue is empty."""
@@ -128,26 +137,49 @@ class Runner:
             writer.folder.release()
         self._raise_failure()
 
-    def predict_one(self, x: object, *, task: Label | None = None) -> Label | None:
-        """As the learner's. It waits for the sample being learned, and not for the queue."""
-        with self._predicting() as learner:
-            return learner.predict_one(x, task=task)
+    def relabel(self, key: Key, label: Label) -> int:
+        """As the learner's, after all that was submitted before. It waits for that."""
+        return self._correct("relabel", key=key, label=label)
+
+    def forget(self, *, keys: Iterable[Key] | None = None, label: Label | None = None) -> int:
+        """Likewise. After the next checkpoint, the samples are in no file of the state folder."""
+        return self._correct("forget", keys=keys, label=label)
+
+    def rename(self, old: Label, new: Label) -> None:
+        """Likewise."""
+        self._correct("rename", old=old, new=new)
+
+    def predict_one(
+        self, x: object, *, task: Label | None = None, reject: float | None = None
+    ) -> Any:
+        """As the learner's. It waits neither for the queue nor for an update that is under way."""
+        return self._ask([x], task, reject)[0].value
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """As the learner's."""
-        with self._predicting() as learner:
-            return learner.predict_proba_one(x, task=task)
+        if not self._writer.session.built.target.classifies:
+            return self.learner.predict_proba_one(x)  # It refuses.
+        (answer,) = self._ask([x], task, None)
+        return dict(zip(answer.classes, answer.probabilities, strict=True))
 
-    def predict_many(self, xs: Iterable[Any], *, task: Label | None = None) -> list[Label | None]:
+    def predict_many(
+        self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
+    ) -> list[Any]:
         """As the learner's."""
-        with self._predicting() as learner:
-            return learner.predict_many(xs, task=task)
+        answers = self._ask(several(self._writer.session, xs), task, reject)
+        return [answer.value for answer in answers]
+
+    def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
+        """As the learner's. Learning pauses meanwhile."""
+        with self._writer.turn:
+            return self.learner.neighbours(x, count)
 
     def status(self) -> dict[str, Any]:
         """Plain data; docs/guides/live.md lists the keys."""
         writer, monitor = self._writer, self._writer.monitor
         with writer.turn:
             usage = self.learner.usage
+            of_numbers = writer.session.built.blueprint.target == "number"
             return {
                 "plan": self.learner.plan,
                 "running": writer.is_alive() and not writer.failure,
@@ -166,8 +198,15 @@ class Runner:
                 "unlabelled": monitor.unlabelled,
                 "unfunded": monitor.unfunded,
                 "rejected": dict(monitor.rejected),
-                "accuracy": monitor.accuracy,
+                "accuracy": None if of_numbers else monitor.mean_score,
+                "mean_error": monitor.mean_score if of_numbers else None,
+                "scored": monitor.scored,
                 "drift_alarms": monitor.drift_alarms,
+                "rule_changes": usage.rule_changes,
+                "skipped_steps": usage.skipped_steps,
+                "lost_letters": monitor.lost_letters,
+                "missed": self._source.missed if self._source else 0,
+                "gaps": self._source.gaps if self._source else 0,
                 "checkpoint_age": time.monotonic() - monitor.saved_at if writer.folder else None,
                 "checkpoint_failures": monitor.checkpoint_failures,
             }
@@ -176,10 +215,16 @@ class Runner:
         """In Prometheus's text format."""
         return exposition([self])
 
-    @contextmanager
-    def _predicting(self) -> Iterator[Learner]:
-        with self._writer.monitor.latency["predict"].time(), self._writer.turn:
-            yield self.learner
+    def _ask(self, xs: Iterable[Any], task: object, reject: float | None) -> list[Answer]:
+        started = time.perf_counter()
+        answers = self._asking.ask(xs, None if task is None else as_label(task, "task"), reject)
+        self._writer.monitor.latency["predict"].observe(time.perf_counter() - started)
+        return answers
+
+    def _correct(self, action: str, **given: Any) -> int:
+        outcome = Future[int]()
+        self._put(replace(Record.correcting(action, given), outcome=outcome))
+        return self._writer.outcome(outcome)
 
     def _resume(self, folder: StateFolder, warn: bool) -> None:
         if not (saved := folder.read()):
@@ -200,7 +245,7 @@ class Runner:
             raise InvalidValueError(
                 "a broker's position is kept in the checkpoint; give state=FOLDER"
             )
-        self._writer.commit = records.commit
+        self._writer.commit, self._source = records.commit, records
         return records.read(dict(self._writer.positions))
 
     def _put(self, record: Record, timeout: float | None = None) -> None:

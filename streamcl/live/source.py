@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from streamcl.live.records import Record
-from streamcl.live.writer import Positions
+from streamcl.live.writer import Positions, log
 
 #: The longest that a source waits before it lets the runner look for a stop.
 POLL_SECONDS = 0.2
@@ -12,6 +12,15 @@ BATCH_RECORDS = 256
 
 
 class Source(ABC):
+    """The checkpoint alone decides where it goes on. With no position there, that is the start."""
+
+    #: The times that the next record was gone, and how many are known to have been.
+    gaps = missed = 0
+
+    def note_gap(self, missed: int | None, cause: str) -> None:
+        self.gaps, self.missed = self.gaps + 1, self.missed + (missed or 0)
+        log.warning("%s; %s records are missed", cause, "some" if missed is None else f"{missed:,}")
+
     @abstractmethod
     def read(self, after: Positions) -> Iterator[Record | None]:
         """Endless. None stands for a poll that found nothing."""

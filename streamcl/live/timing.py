@@ -1,6 +1,8 @@
 """Sharing time: between threads, and between the stream and the work done on it."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class TurnLock:
@@ -16,14 +18,23 @@ class TurnLock:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """For its holder: let others have it during the block."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
 
 class TimeBank:
     """Work starts while the balance is positive, and its cost is known only afterwards."""
 
-    def __init__(self, most_saved: float, seconds: float = 0.0) -> None:
-        #: What a quiet spell can save up for a burst. The first balance may be more.
+    def __init__(self, most_saved: float) -> None:
+        #: What a quiet spell can save up for a burst.
         self.most_saved = most_saved
-        self.seconds = seconds
+        self.seconds = 0.0
 
     def add(self, seconds: float) -> None:
-        self.seconds = min(self.seconds + seconds, max(self.seconds, self.most_saved))
+        self.seconds = min(self.seconds + seconds, self.most_saved)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
 from streamcl.core.prompt import Prompt
+from streamcl.learner.corrections import ACTIONS
 from streamcl.live.records import FIELDS, Record
 from streamcl.samples.images import DECODE_ERRORS, as_pixels
 
@@ -39,8 +40,10 @@ def from_json(data: object, most_pixels: int = MAX_PIXELS) -> dict[str, Any]:
     """The record's fields, with an image decoded into `x`."""
     if not isinstance(data, dict):
         raise InvalidTypeError(
-            f'a record is an object such as {{"x": [1, 2], "y": "a"}}: {data!r:.40}'
+            f'a record is an object such as {{"x": [1, 2], "y": "a"}}: {shown(data, 40)}'
         )
+    if len(data) == 1 and data.keys() <= ACTIONS.keys():
+        return data
     for key in data:
         check_choice("field", key[:40], (*FIELDS, "image", "images"))
     fields = {name: data.get(name) for name in FIELDS}
@@ -70,8 +73,10 @@ def from_json(data: object, most_pixels: int = MAX_PIXELS) -> dict[str, Any]:
 
 def to_json(record: Record) -> dict[str, Any]:
     """What `from_json` reads, so that a dead letter can be sent again."""
+    if record.correction:
+        return {record.correction.action: record.correction.arguments()}
     x: Any = record.x
-    data = {"x": x, "y": record.y, "id": record.id, "task": record.task}
+    data = {"x": x, "y": record.y, "id": record.id, "task": record.task, "key": record.key}
     if isinstance(x, np.ndarray) and x.ndim == 3:
         data |= {"x": None, "image": _as_png(x)}
     elif isinstance(x, Prompt):

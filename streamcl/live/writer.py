@@ -4,19 +4,24 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
+from streamcl.core.errors import DivergedError
 from streamcl.core.state import State
+from streamcl.learner.corrections import Correction
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.session import Checked
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
 from streamcl.live.monitor import Monitor
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, columns_of
+from streamcl.live.records import Record, rows_of
 from streamcl.live.timing import TimeBank, TurnLock
+from streamcl.samples.numbers import Numbers
 
-#: The most of the time that predicting for the rolling accuracy takes: while records wait, or not.
-BUSY_SCORING_SHARE, IDLE_SCORING_SHARE = 0.02, 0.1
 Positions = Mapping[str, int | str]
 log = logging.getLogger("streamcl")
 
@@ -38,7 +43,7 @@ class Writer(threading.Thread):
         self.folder = folder
         self.checkpoint_seconds = checkpoint_seconds
         self.seconds_per_sample = seconds_per_sample
-        #: Held for every use of the learner.
+        #: Held for every use of the learner. An update lends it out for most of its time.
         self.turn = TurnLock()
         self.monitor = Monitor()
         self.records = 0
@@ -46,9 +51,13 @@ class Writer(threading.Thread):
         #: Told the positions of each checkpoint, once it is durable.
         self.commit: Callable[[Positions], None] = lambda positions: None
         self.failure: BaseException | None = None
-        self._learning, self._scoring = TimeBank(most_saved=1), TimeBank(most_saved=0.05, seconds=1)
-        self._scoring_credited_at = time.perf_counter()
+        self._learning = TimeBank(most_saved=1)
+        self._unerased: list[Correction] = []
         self._saved_records = 0
+
+    def start(self) -> None:
+        self.session.share(self.turn)
+        super().start()
 
     def run(self) -> None:
         try:
@@ -58,6 +67,15 @@ class Writer(threading.Thread):
             self.failure = error
         finally:
             self.inbox.close(discard=True)
+            with self.turn:
+                self.session.share(None)
+
+    def outcome(self, future: "Future[int]") -> int:
+        """Wait for a correction that was queued."""
+        while not wait([future], timeout=0.1).done:
+            if not (self.is_alive() or future.done()):
+                raise RuntimeError(f"learning has stopped: {self.failure}")
+        return future.result()
 
     def load_state_dict(self, state: State) -> None:
         self.records = self._saved_records = state["records"]
@@ -83,17 +101,45 @@ class Writer(threading.Thread):
     def _take(self, record: Record) -> None:
         if record.refusal:
             self._reject(record, record.refusal)
+        elif record.correction:
+            self._correct(record, record.correction)
         elif whole := self._joined(record):
             self._learn(whole)
         self.records += 1
         if record.position:
             self.positions[record.position[0]] = record.position[1]
 
+    def _correct(self, record: Record, correction: Correction) -> None:
+        outcome = record.outcome or Future()
+        try:
+            count = correction.apply(self.session.built)
+        except (TypeError, ValueError) as error:
+            if not record.outcome:
+                self._reject(record, str(error))
+            outcome.set_exception(error)
+            return
+        self.pending.correct(correction)
+        if correction.action == "forget":
+            self._unerased.append(correction)
+            with suppress(OSError):  # The next checkpoint tries again.
+                self._erase_letters()
+        outcome.set_result(count)
+
+    def _erase_letters(self) -> None:
+        while self._unerased:
+            if self.folder:
+                self.folder.letters.erase(self._unerased[0])
+            del self._unerased[0]
+
     def _joined(self, record: Record) -> Record | None:
         if record.id is None:
             return record
-        if record.y is None and not self._checked(record):
-            return None
+        if record.y is None:
+            if not self._checked(record):
+                return None
+            earlier = self.pending.halves.get(record.id)
+            answer = earlier.answer if earlier else None  # A retry keeps the first.
+            record = replace(record, answer=answer or (self._answer(record),))
         whole = self.pending.join(record)
         for half in self.pending.overflow():
             if half.y is None:
@@ -104,7 +150,7 @@ class Writer(threading.Thread):
 
     def _checked(self, record: Record) -> Checked | None:
         try:
-            checked = self.session.check(*columns_of([record], self.session))
+            checked = self.session.check(rows_of([record], self.session))
         except (TypeError, ValueError) as error:
             self._reject(record, str(error))
             return None
@@ -121,27 +167,39 @@ class Writer(threading.Thread):
         seconds = time.perf_counter() - started
         self._learning.add((self.seconds_per_sample or 0) - seconds)
         self.monitor.unfunded += not earns
+        self.monitor.took("learn", seconds)
         self.monitor.latency["learn"].observe(seconds)
 
     def _score(self, record: Record) -> None:
-        share = BUSY_SCORING_SHARE if len(self.inbox) > 1 else IDLE_SCORING_SHARE
-        now = time.perf_counter()
-        self._scoring.add(share * (now - self._scoring_credited_at))
-        self._scoring_credited_at = now
-        if self._scoring.seconds >= 0:
-            assert record.y is not None
-            answer = self.learner.predict_one(record.x, task=record.task)
-            self.monitor.score(self.session.built.target.score(answer, record.y))
-            self._scoring.add(now - time.perf_counter())
+        """A label that came late is held against the answer that its sample got on arrival."""
+        target, score = self.session.built.target, 0.0
+        if weight := 1 if record.answer else self.monitor.draw_weight(len(self.inbox) > 1):
+            (answer,) = record.answer or (self._answer(record),)
+            score = target.score(answer, record.y)
+        self.monitor.note(score, weight, not isinstance(target, Numbers))
+
+    def _answer(self, record: Record) -> Any:
+        started = time.perf_counter()
+        try:
+            return self.learner.predict_one(record.x, task=record.task)
+        except DivergedError:  # Learning says so itself, if it lasts.
+            return None
+        finally:
+            self.monitor.took("score", time.perf_counter() - started)
 
     def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:
         self.monitor.rejected[reason] += 1
-        if self.folder:
-            self.folder.add_letter(record, cause)
-        else:
+        if not self.folder:
             log.warning("a record was refused: %s", cause)
+            return
+        try:
+            self.folder.letters.add(record, cause)
+        except OSError as error:
+            self.monitor.lost_letters += 1
+            log.error("a record was refused (%s), and its dead letter is lost: %s", cause, error)
 
     def _save(self) -> None:
+        self._erase_letters()
         if self.folder and self.records != self._saved_records:
             live = {
                 "records": self.records,

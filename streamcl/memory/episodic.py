@@ -1,7 +1,8 @@
 """All the samples that a learner holds, and batches of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from streamcl.memory.store import Store, Values
 from streamcl.samples.kind import Fields
 
 NOT_STORED = -1
+#: Values for a new slot's columns. A store takes those that it has.
+Notes = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -49,35 +52,71 @@ class Memory:
 
     #: Whether, with no cap on bytes, it keeps every sample.
     doubles = True
+    #: Whether the store holds inputs to train on.
+    replays = True
+    #: Whether single samples can be found by key, changed and removed.
+    correctable = True
 
     def __init__(self, admission: Admission | None, window: int, store: Store) -> None:
         self.admission = admission
         self.window = window
         self.store = store
-        self.recent = Store(
-            store.codecs, store.device, {"stored_at": np.int32, "learned": np.bool_}
-        )
+        marks = {"stored_at": np.int32, "learned": np.bool_}
+        self.recent = Store(store.codecs, store.device, marks)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it could not fill a batch."""
+        lacks_old = self.admission and not self.store.size and self.replays
+        return bool(lacks_old or (self.window and not self.recent.size))
 
     def tables(self) -> dict[str, Store]:
         return {"store": self.store} | ({"recent": self.recent} if self.window else {})
 
-    def offer(self, sample: Values, label: int, rng: Generator) -> None:
+    def offer(self, sample: Values, label: int, rng: Generator, notes: Notes) -> int | None:
+        """Returns its slot in the store or, where there is none, in the window."""
+        slot = self.admit(sample, label, rng, notes)
+        position = self.enter(sample, label, notes, slot)
+        return slot if self.admission else position
+
+    def admit(self, sample: Values, label: int, rng: Generator, notes: Notes) -> int | None:
         slot = self.admission.offer(self.store, sample, label, rng) if self.admission else None
-        if self.window:
-            recent, position = self.recent, int(self.recent.arrivals) % self.window
-            recent.write(position, sample, label)
-            recent.arrivals += 1
-            stored_at = recent.column("stored_at")
-            stored_at[stored_at == slot] = NOT_STORED
-            stored_at[position] = NOT_STORED if slot is None else slot
+        if slot is not None:
+            _note(self.store, slot, notes)
+            if self.window:
+                stored_at = self.recent.column("stored_at")
+                stored_at[stored_at == slot] = NOT_STORED
+        return slot
+
+    def enter(self, sample: Values, label: int, notes: Notes, slot: int | None) -> int | None:
+        """Into the window, if there is one."""
+        if not self.window:
+            return None
+        recent, position = self.recent, int(self.recent.arrivals) % self.window
+        recent.write(position, sample, label)
+        recent.arrivals += 1
+        _note(recent, position, {**notes, "stored_at": NOT_STORED if slot is None else slot})
+        return position
+
+    def remove(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        """From the store, and from the window. What is left moves up, in its order."""
+        store, recent = self.store, self.recent
+        if len(slots):
+            keep = self._followed(np.delete(np.arange(store.size), slots))
+            store.reallocate(store.capacity, store.shape, keep)
+        if len(positions):
+            oldest_first = np.roll(np.arange(recent.size), -int(recent.arrivals))
+            keep = oldest_first[~np.isin(oldest_first, positions)]
+            recent.reallocate(self.window, recent.shape, keep)
+            recent.arrivals[...] = len(keep)
 
     def newest(self) -> Batch:
         """The window, repeated if it is not yet full."""
         return self._from_window(np.arange(self.window) % self.recent.size)
 
     def latest(self, count: int) -> Batch:
-        """The last `count` arrivals, which the window must hold."""
-        return self._from_window((self.recent.arrivals + np.arange(-count, 0)) % self.window)
+        """The last `count` arrivals, repeated if the window holds fewer."""
+        return self._from_window((self.recent.arrivals + np.arange(-count, 0)) % self.recent.size)
 
     def _from_window(self, rows: np.ndarray) -> Batch:
         recent = self.recent
@@ -110,8 +149,15 @@ class Memory:
         """What stays when the store gets this many slots."""
         if not self.admission or slots >= self.store.size:
             return np.arange(self.store.size)
-        self.recent.column("stored_at")[:] = NOT_STORED
-        return self.admission.survivors(self.store, slots, rng)
+        return self._followed(self.admission.survivors(self.store, slots, rng))
+
+    def _followed(self, keep: np.ndarray) -> np.ndarray:
+        """Tell the window where its samples will lie, once the store holds just these."""
+        moved = np.full(self.store.size + 1, NOT_STORED)
+        moved[keep] = np.arange(len(keep))
+        stored_at = self.recent.column("stored_at")
+        stored_at[:] = moved[stored_at]
+        return keep
 
     def nbytes_by_item(self, slots: int, shape: Shape, class_rows: int) -> dict[str, int]:
         raw_nbytes, as_held = self.recent.sample_nbytes(shape), shape == self.store.shape
@@ -122,3 +168,9 @@ class Memory:
             + self.window * self.recent.metadata_nbytes_per_slot,
             "logits": slots * class_rows * self.store.nbytes_per_slot_and_class,
         }
+
+
+def _note(store: Store, slot: int, notes: Notes) -> None:
+    for name, value in notes.items():
+        if name in store.columns:
+            store.columns[name][slot] = value

@@ -31,7 +31,7 @@ class Retriever(StorePart, ABC):
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
-        """`count` different slots and their labels; `count` is at most the store's size.
+        """`count` different slots and their labels; `count` is at most `store.drawable`.
 
         `one_in` says what share of them will be trained on.
         """
@@ -51,7 +51,8 @@ class Uniform(Retriever):
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
-        slots = rng.choice(store.size, count, replace=False)
+        trusted = store.trusted()
+        slots = rng.choice(store.size if trusted is None else trusted, count, replace=False)
         labels = store.labels[slots].astype(np.int64)
         return upload(slots, store.device), upload(labels, store.device)
 
@@ -76,16 +77,18 @@ class Weighted(Retriever, ABC):
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
-        size, device = _pool_size(store, count), store.device
-        if size == store.size:
+        total, device, sizes = store.drawable, store.device, store.class_sizes
+        if (size := _pool_size(total, count)) == total:
             slots = np.arange(size)
         else:
-            slots = rng.choice(store.size, size, replace=False, shuffle=False)
+            slots = rng.choice(total, size, replace=False, shuffle=False)
+        if (trusted := store.trusted()) is not None:
+            slots, sizes = trusted[slots], np.bincount(store.labels[trusted], minlength=len(sizes))
         pool = Pool(
             upload(store.labels[slots], device).long(),
             upload(store.column("uses")[slots], device),
-            upload(store.class_sizes, device),
-            store.size,
+            upload(sizes, device),
+            total,
         )
         chosen = draw_weighted(self.log_weights(pool, store), count, rng)
         self.fade(store, slots, count // one_in)
@@ -95,7 +98,7 @@ class Weighted(Retriever, ABC):
         store.column("uses")[slots] += 1
 
     def flops(self, store: Store, rows: int) -> int:
-        return self.flops_per_slot * _pool_size(store, rows)
+        return self.flops_per_slot * _pool_size(store.size, rows)
 
     @property
     @abstractmethod
@@ -109,16 +112,31 @@ class Weighted(Retriever, ABC):
 
 
 class FreshFirst(Weighted):
-    """A slot weighs (1 + its uses)^-freshness / sqrt(its class's size)."""
+    """A slot weighs (1 + its uses)^-freshness × (its class's size)^-balance."""
 
     flops_per_slot = 10
 
-    def __init__(self, freshness: float) -> None:
-        self.freshness = freshness
+    def __init__(self, freshness: float, balance: float = 0.5) -> None:
+        self.freshness, self.balance = freshness, balance
 
     def log_weights(self, pool: Pool, store: Store) -> Tensor:
-        by_class = pool.class_sizes.log().mul_(-0.5).index_select(0, pool.labels)
+        by_class = pool.class_sizes.log().mul_(-self.balance).index_select(0, pool.labels)
         return by_class.sub_(pool.uses.log1p(), alpha=self.freshness)
+
+    def draw_on_host(self, store: Store, count: int, rng: Generator) -> np.ndarray:
+        """Slots, with their uses counted. Its pool is small, since time here is all dispatch."""
+        trusted, sizes, uses = store.trusted(), store.class_sizes, store.columns["uses"]
+        total = store.size if trusted is None else len(trusted)
+        slots = rng.integers(total, size=16 * count) if total > 16 * count else np.arange(total)
+        if trusted is not None:
+            slots, sizes = trusted[slots], np.bincount(store.labels[trusted])
+        waits = rng.standard_exponential(len(slots)) * (sizes**self.balance).take(
+            store.labels[slots]
+        )
+        waits *= (1 + uses[slots]) ** self.freshness
+        chosen = slots[waits.argpartition(count)[:count]] if total > count else slots
+        uses[chosen] += 1
+        return chosen if len(chosen) == count else np.resize(chosen, count)
 
 
 def draw_weighted(log_weights: Tensor, count: int, rng: Generator) -> Tensor:
@@ -130,6 +148,6 @@ def draw_weighted(log_weights: Tensor, count: int, rng: Generator) -> Tensor:
     return torch.topk(log_weights - exponentials.log_(), count).indices
 
 
-def _pool_size(store: Store, count: int) -> int:
+def _pool_size(slots: int, count: int) -> int:
     """A pool much smaller than 16 batches would leave the weights little say."""
-    return min(store.size, max(POOL_SLOTS, 16 * count))
+    return min(slots, max(POOL_SLOTS, 16 * count))

@@ -1,6 +1,6 @@
 """Preallocated slots on the learner's device: each sample's fields, and numbers beside them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from streamcl.core.devices import download, upload
 from streamcl.core.errors import BudgetError
 from streamcl.core.shape import Shape
-from streamcl.core.state import Part, State, copy_saved, with_rows
+from streamcl.core.state import Part, State, copy_saved, drop_row, with_rows
 from streamcl.memory.codecs import Codec
 from streamcl.samples.kind import INPUTS, Fields
 
@@ -21,6 +21,10 @@ POOL_SLOTS = 4096
 Columns = Mapping[str, DTypeLike | torch.dtype]
 Codecs = Mapping[str, Codec]
 Values = Mapping[str, np.ndarray]
+#: Columns that say which sample a slot holds, and not what has been learned of it.
+KEY, ARRIVED = "key", "arrived"
+#: A column for samples that a change of rule may have outdated. They are not replayed.
+DOUBTED = "doubted"
 #: Checkpoints hold every kind of input under this name.
 _SAVED_AS = {INPUTS: "images"}
 
@@ -33,6 +37,9 @@ class StorePart(Part):
 
     def erase(self, store: "Store") -> None:
         """Drop whatever it holds of samples that have left the store."""
+
+    def renumber(self, store: "Store", dropped: int) -> None:
+        """Mend its columns, now that the classes after this one have moved down."""
 
 
 class Store(Part):
@@ -55,6 +62,8 @@ class Store(Part):
         self.codecs = codecs
         self.device = device
         self.size = 0
+        #: Counts the times that its tensors were replaced.
+        self.generation = 0
         self.arrivals = np.zeros((), np.int64)
         self.class_sizes = np.zeros(0, np.int32)
         self.capacity, self.shape = 0, Shape(1, 1, 1)
@@ -73,7 +82,33 @@ class Store(Part):
 
     @property
     def metadata_nbytes_per_slot(self) -> int:
-        return sum(column.itemsize for column in self.columns.values() if column.ndim == 1)
+        plain = (column.itemsize for column in self.columns.values() if column.ndim == 1)
+        return sum(plain) - self.key_width
+
+    @property
+    def key_width(self) -> int:
+        """0 until a sample has had a key."""
+        return self.columns[KEY].itemsize if KEY in self.columns else 0
+
+    def widen_keys(self, width: int) -> None:
+        if width > self.key_width:
+            keys = self.columns.get(KEY, np.zeros(self.capacity, "S1"))
+            self.columns[KEY] = keys.astype(f"S{width}")
+
+    def with_keys(self, keys: Collection[bytes]) -> np.ndarray:
+        if KEY not in self.columns:
+            return np.zeros(0, np.int64)
+        return np.flatnonzero(np.isin(self.column(KEY), np.array(list(keys), np.bytes_)))
+
+    def trusted(self) -> np.ndarray | None:
+        """The slots that may be replayed; None for all of them."""
+        if DOUBTED in self.columns and 0 < np.count_nonzero(self.column(DOUBTED)) < self.size:
+            return np.flatnonzero(~self.column(DOUBTED))
+        return None
+
+    @property
+    def drawable(self) -> int:
+        return self.size if (trusted := self.trusted()) is None else len(trusted)
 
     @property
     def nbytes_per_slot_and_class(self) -> int:
@@ -81,16 +116,16 @@ class Store(Part):
 
     @property
     def decoding_flops(self) -> int:
-        return sum(codec.flops(self.shape) for codec in self.codecs.values())
+        return self.codecs[INPUTS].flops(self.shape)
 
     def sample_nbytes(self, shape: Shape) -> int:
         return sum(codec.slot_nbytes(shape) for codec in self.codecs.values())
 
     def grow(self, class_rows: int) -> None:
-        super().grow(class_rows)
         for name, column in self.columns.items():
             if column.ndim == 2:
                 self.columns[name] = with_rows(column.T, class_rows).T.contiguous()
+        super().grow(class_rows)
 
     def column(self, name: str) -> Any:
         return self.columns[name][: self.size]
@@ -99,17 +134,34 @@ class Store(Part):
         """Fill the next free slot, or overwrite a filled one."""
         self._put(self.fields, self.codecs, slot, sample, self.shape)
         labels = self.columns["label"]
-        if slot == self.size:
-            self.size += 1
-        else:
+        if slot < self.size:
             self.class_sizes[labels[slot]] -= 1
-        for column in self.columns.values():
-            if isinstance(column, Tensor):
-                column[slot].zero_()  # Assigning a number would copy it from the host, and wait.
-            else:
-                column[slot] = 0
+        self._wipe(slot, self.columns)
         labels[slot] = label
         self.class_sizes[label] += 1
+        self.size = max(self.size, slot + 1)
+
+    def relabel(self, slots: np.ndarray, label: int) -> None:
+        """They count as unused, so that they are soon replayed."""
+        for slot in slots.tolist():
+            self._wipe(slot, self.columns.keys() - {KEY, ARRIVED, "stored_at", "learned"})
+        self.labels[slots] = label
+        self.recount()
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        """No slot may hold that class any more."""
+        self.labels[self.labels > index] -= 1
+        self.recount()
+        for column in self.columns.values():
+            if column.ndim == 2:
+                drop_row(column.T, index)
+
+    def _wipe(self, slot: int, names: Iterable[str]) -> None:
+        for name in names:
+            if isinstance(column := self.columns[name], np.ndarray):
+                column[slot] = b"" if name == KEY else 0
+            else:
+                column[slot].zero_()  # Assigning a number would copy it from the host, and wait.
 
     def clear(self) -> None:
         self.size = 0
@@ -151,6 +203,7 @@ class Store(Part):
         """In one step, so that an interrupt leaves the old store or the new one."""
         columns = {name: with_rows(c[keep], capacity) for name, c in self.columns.items()}
         vars(self).update(changes, columns=columns, capacity=capacity, size=len(keep))
+        self.generation += 1
         self.recount()
 
     def recount(self) -> None:
@@ -181,7 +234,7 @@ class Store(Part):
             "capacity": self.capacity,
             "shape": list(self.shape),
             **{_SAVED_AS.get(name, name): held[: self.size] for name, held in self.fields.items()},
-            "columns": {name: self.column(name) for name in self.columns},
+            "columns": {name: self._savable(name) for name in self.columns},
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -191,6 +244,12 @@ class Store(Part):
         self.fields = self._allocate(self.capacity, self.shape, self.codecs)
         for name, held in self.fields.items():
             copy_saved(held[: self.size], state[_SAVED_AS.get(name, name)], name)
+        if KEY in state["columns"]:
+            self.widen_keys(state["columns"][KEY].shape[1])
         for name, column in self.columns.items():
             self.columns[name] = with_rows(column[:0], self.capacity)
-            copy_saved(self.column(name), state["columns"][name], name)
+            copy_saved(self._savable(name), state["columns"][name], name)
+
+    def _savable(self, name: str) -> Any:
+        column = self.column(name)
+        return column.view(np.uint8).reshape(-1, self.key_width) if name == KEY else column

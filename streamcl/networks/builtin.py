@@ -97,13 +97,17 @@ def compact(width: int, size: Size) -> nn.Module:
     return _pooled(blocks)
 
 
+class Mlp(nn.Sequential):
+    """Its own type, so that the engine can tell that `lean` describes it."""
+
+
 def mlp(width: int, inputs: int) -> nn.Module:
     """For vectors and feature dicts: a layer, and a residual one."""
     blocks: dict[str, nn.Module] = {
         "input": Layer(nn.Linear(inputs, width), nn.LayerNorm(width), nn.GELU()),
         "residual": Residual(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()),
     }
-    return nn.Sequential(OrderedDict(blocks))
+    return Mlp(OrderedDict(blocks))
 
 
 BUILT_IN = {"resnet32": resnet32, "small": small}

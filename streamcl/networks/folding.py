@@ -1,13 +1,10 @@
-"""Folding each batch norm into the convolution before it, for prediction.
-
-The folded weights last for one call, so they take nothing from the byte budget.
-"""
+"""Folding each batch norm into the convolution before it, for prediction."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -56,21 +53,32 @@ def foldable_pairs(module: nn.Module, images: Tensor) -> list[tuple[str, str]]:
 
 
 class Folded:
-    """The folded weights of `pairs`, as they are now."""
+    """The folded weights of `pairs`, as they were at the last `refresh`."""
 
     def __init__(self, pairs: Sequence[tuple[Any, Any]], dtype: torch.dtype) -> None:
+        self.pairs = pairs
+        self.weights = [torch.empty_like(conv.weight, dtype=dtype) for conv, _ in pairs]
+        self.biases = [torch.empty_like(norm.bias, dtype=dtype) for _, norm in pairs]
         self.forwards: dict[nn.Module, Any] = {norm: _unchanged for _, norm in pairs}
-        if not pairs:
-            return
-        norms = [norm for _, norm in pairs]
-        scales = torch._foreach_add([n.running_var for n in norms], [n.eps for n in norms])
-        torch._foreach_rsqrt_(scales)
-        torch._foreach_mul_(scales, [norm.weight for norm in norms])
-        for (conv, norm), scale in zip(pairs, scales, strict=True):
-            mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
-            weight = (conv.weight * scale.view(-1, 1, 1, 1)).to(dtype)
-            bias = norm.bias.addcmul(mean, scale, value=-1).to(dtype)
+        for (conv, _), weight, bias in zip(pairs, self.weights, self.biases, strict=True):
             self.forwards[conv] = partial(conv._conv_forward, weight=weight, bias=bias)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.weights, *self.biases))
+
+    def refresh(self) -> Self:
+        norms = [norm for _, norm in self.pairs]
+        with torch.no_grad():
+            scales = torch._foreach_add([n.running_var for n in norms], [n.eps for n in norms])
+            torch._foreach_rsqrt_(scales)
+            torch._foreach_mul_(scales, [norm.weight for norm in norms])
+            tables = zip(self.pairs, scales, self.weights, self.biases, strict=True)
+            for (conv, norm), scale, weight, bias in tables:
+                mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
+                torch.mul(conv.weight, scale.view(-1, 1, 1, 1), out=weight)
+                torch.addcmul(norm.bias, mean, scale, value=-1, out=bias)
+        return self
 
     def applied(self) -> AbstractContextManager[None]:
         return replaced_forwards(self.forwards)

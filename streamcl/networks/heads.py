@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from streamcl.core.devices import upload
+from streamcl.core.state import drop_row
 
 #: Turns cosines and least-squares scores, which lie near [0, 1], into usable logits.
 LOGIT_SCALE = 20
@@ -42,10 +43,24 @@ class GrowingHead(nn.Module):
             spare = old.new_zeros(rows - len(old), *old.shape[1:])
             setattr(self, name, nn.Parameter(torch.cat([old.detach(), spare])))
 
+    @torch.no_grad()
+    def drop_class(self, index: int, into: int | None) -> None:
+        """A merged class starts from the mean of the two rows."""
+        for table in self.parameters():
+            if into is not None:
+                table[into].lerp_(table[index], 0.5)
+            drop_row(table, index)
+        self.classes -= 1
+
     def add_class(self, rng: Generator) -> None:
         width = self.weight.shape[1]
         row = rng.uniform(-1, 1, width) / np.sqrt(width)
         self.weight.detach()[self.classes] = upload(row, self.weight.device)
+        self.classes += 1
+
+
+class ZeroedHead(GrowingHead):
+    def add_class(self, rng: Generator) -> None:
         self.classes += 1
 
 

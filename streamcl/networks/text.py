@@ -58,7 +58,7 @@ class TextEncoder(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         """The mean over the real tokens."""
         config, real = self.model.config, ids != PADDING
-        ids = ids.where(real, getattr(config, "pad_token_id", None) or 0)
+        ids = ids.where(real, max(0, getattr(config, "pad_token_id", None) or 0))  # It may be -1.
         encoder = self.model.encoder if config.is_encoder_decoder else self.model
         hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return (hidden.float() * real[..., None]).sum(1) / real.sum(1, keepdim=True)

@@ -89,7 +89,7 @@ class Trace:
 
 
 def pool_features(output: object, rows: int) -> Tensor:
-    if not isinstance(output, Tensor) or output.ndim not in (2, 4) or len(output) != rows:
+    if not isinstance(output, Tensor) or output.ndim not in (2, 4) or output.shape[0] != rows:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise InvalidValueError(f"it must return N×D features or an N×C×H×W map, not {found}")
     return output if output.ndim == 2 else output.mean((2, 3))
@@ -129,7 +129,7 @@ def first_that_runs(
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            failures.append(f"{shape}: {error}")
+            failures.append(f"{shape}: {error}" if len(shapes) > 1 else repr(error))
     raise InvalidValueError(f"the backbone cannot take {inputs}. {' '.join(failures)}")
 
 

@@ -1,10 +1,11 @@
 """A loss that explains away the skew of the draws."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from streamcl.engine.roles import Objective, one_hot
+from streamcl.engine.roles import HostGradient, one_hot
 from streamcl.memory.episodic import Batch
 from streamcl.memory.store import Store
 
@@ -12,7 +13,7 @@ from streamcl.memory.store import Store
 SHARE_RATE = 0.02
 
 
-class PriorAdjusted(Objective):
+class PriorAdjusted(HostGradient):
     """Logit adjustment (Menon et al., 2021) by each class's share of the recent batches.
 
     The offsets explain the skew of the draws, so the network learns as if classes were even.
@@ -30,3 +31,12 @@ class PriorAdjusted(Objective):
         offsets = self.shares.float().add_(even, alpha=SHARE_RATE).log_().nan_to_num_(neginf=0)
         # torch's own smoothing would spread over the spare rows too.
         return cross_entropy(logits + offsets, hot.lerp_(even, self.smoothing))
+
+    def gradient(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        (rows, classes), rate = logits.shape, SHARE_RATE
+        shares = self.shares.numpy()[:classes]
+        shares += rate * (np.bincount(targets, minlength=classes) / rows - shares)
+        found = np.exp(logits - logits.max(1, keepdims=True)) * (shares + rate / classes)
+        found /= found.sum(1, keepdims=True)
+        found[np.arange(rows), targets] -= 1 - self.smoothing
+        return (found - self.smoothing / classes) / rows

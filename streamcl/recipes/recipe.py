@@ -27,6 +27,8 @@ class Model:
     rng: Generator
     #: Whether its targets are classes.
     classifies: bool = True
+    #: Whether the backbone hands on a table's columns as they are.
+    is_table: bool = False
 
     def one_part_in(self, parts: int) -> int:
         """That share of a batch's rows."""
@@ -65,6 +67,8 @@ class Recipe:
     #: The parts that a user's method may replace.
     replaceable: tuple[str, ...] = ("retriever", "objective", "freezer")
     freezes: bool = True
+    #: Whether its samples and classes can be changed after they are learned.
+    correctable: bool = True
     #: Its own defaults where the answers are texts.
     writing: Mapping[str, Any] = field(default_factory=dict)
     toy: Toy = field(default_factory=Toy)

@@ -16,6 +16,13 @@ def stepped(settings: StepSettings) -> Parts:
     return Parts(Updates, augment=augment, rates=rates, cuda_graphs=settings.cuda_graphs)
 
 
+def watched(parts: Parts, share: float, drift: bool) -> Parts:
+    """Drift is found by watching, and mended in the memory, so it needs both."""
+    follows = drift and bool(share and parts.admission)
+    unread = {"drift": "it needs watching and a memory"} if drift and not follows else {}
+    return replace(parts, watching=share, follows_drift=follows, unread={**parts.unread, **unread})
+
+
 def averaged(settings: AverageSettings) -> Parts:
     decay, span = settings.weight_average, settings.average_span
     return replace(stepped(settings), weight_average=decay, average_span=span)

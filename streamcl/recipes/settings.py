@@ -69,6 +69,8 @@ class StepSettings(Settings):
     muon_rate: float = setting(0.0, check_number, least=0)
     augment: str = setting("shift-flip", check_choice, choices=(*AUGMENTS, "auto"))
     cuda_graphs: bool = setting(True, check_switch)
+    watching: float = setting(0.0, check_share)
+    drift: bool = setting(False, check_switch)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from streamcl.samples.labels import Label, as_label
 
 
 class Classes(TargetKind):
+    classifies = True
+
     def read(self, y: object, task: Label | None, x: object) -> Encoded:
         return Encoded({}, as_label(y), task)
 

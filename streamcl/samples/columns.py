@@ -15,7 +15,11 @@ COLUMNS_PER_NUMBER, COLUMNS_PER_CATEGORY, SPARE_COLUMNS = 3, 32, 64
 #: One column in this many is kept for the keys that arrive after all the others are taken.
 SHARED_ONE_IN = 4
 #: A value counts as at most this many standard deviations from the mean, once there is a spread.
-OUTLIER_SPREADS, OUTLIER_AFTER = 100, 30
+OUTLIER_SPREADS = 20
+#: A column's first values are kept until it has this many, so that a wild one can be left out.
+FIRST_VALUES = 15
+#: A column whose first value is larger than this is measured from it.
+FAR_FROM_ZERO = 1000
 
 
 def columns_for(first: np.ndarray) -> int:
@@ -29,10 +33,19 @@ class Columns(Part):
 
     arrays: ClassVar[tuple[str, ...]] = ("samples", "counts", "means", "squares")
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, exact: bool = True) -> None:
         self.width = width
         self.samples = np.zeros((), np.int64)
         self.counts, self.means, self.squares = (np.zeros(width) for _ in range(3))
+        #: Checkpoints before version 5 have float32 values, and none of the first ones.
+        self.dtype = np.float64 if exact else np.float32
+        self.first = np.full((FIRST_VALUES * exact, width), np.nan)
+        self.origins = np.zeros(width * exact)
+        vars(self)["arrays"] = self.arrays + ("first", "origins") * exact
+
+    @property
+    def spreads(self) -> np.ndarray:
+        return np.sqrt(self.squares / np.maximum(self.counts, 1))
 
     def check(self, sample: np.ndarray) -> None:
         if sample.dtype == ENTRY:
@@ -45,23 +58,54 @@ class Columns(Part):
     def placed(self, sample: np.ndarray) -> np.ndarray:
         """width × 1 × 1 values, with NaN for the missing."""
         self.check(sample)
-        return sample.reshape(-1, 1, 1)
+        return sample.astype(self.dtype, copy=False).reshape(-1, 1, 1)
+
+    def unplaced(self, values: np.ndarray) -> np.ndarray:
+        return values
 
     def observe(self, sample: np.ndarray) -> np.ndarray:
         """Welford's update, over the columns that are present. Returns the placed sample."""
         placed = self.placed(sample)
-        present = np.flatnonzero(~np.isnan(placed))
-        counts, squares = self.counts[present] + 1, self.squares[present]
-        steps = placed[present, 0, 0] - self.means[present]
+        values = placed.ravel()
+        (present,) = (values == values).nonzero()
+        values, counts, squares = values[present], self.counts[present] + 1, self.squares[present]
+        steps = values - self.means[present]
+        is_early = len(present) and counts[counts.argmin()] <= FIRST_VALUES
         # One wild value must not flatten a feature for good.
-        bounded = (counts > OUTLIER_AFTER) & (squares > 0)
-        reach = np.where(bounded, OUTLIER_SPREADS * np.sqrt(squares / counts), np.inf)
-        steps = np.minimum(np.maximum(steps, -reach), reach)
+        if np.count_nonzero(steps * steps * counts > OUTLIER_SPREADS**2 * squares):
+            bounded = (counts > FIRST_VALUES) & (squares > 0)
+            reach = np.where(bounded, OUTLIER_SPREADS * np.sqrt(squares / counts), np.inf)
+            steps = np.minimum(np.maximum(steps, -reach), reach)
+        moves = steps / counts
         self.samples += 1
         self.counts[present] = counts
-        self.means[present] += steps / counts
-        self.squares[present] += steps**2 * (1 - 1 / counts)
+        self.means[present] += moves
+        self.squares[present] = squares + steps * (steps - moves)
+        if is_early and len(self.first):
+            early = counts <= FIRST_VALUES
+            self._start_over(present[early], values[early], counts[early].astype(np.int64))
         return placed
+
+    def bounds(self) -> np.ndarray:
+        """2 × width: what a value is clipped to, once its column has a spread to judge by."""
+        known = (self.counts >= FIRST_VALUES) & (self.squares > 0)
+        return self.means + np.where(known, OUTLIER_SPREADS * self.spreads, np.inf) * [[-1], [1]]
+
+    def _start_over(self, columns: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
+        """From these columns' first values, without the few that lie far from the rest."""
+        new = columns[is_new := (counts == 1) & (np.abs(values) > FAR_FROM_ZERO)]
+        self.origins[new] = values[is_new].round()
+        self.first[counts - 1, columns] = values
+        first = self.first[:, columns]
+        whole = np.count_nonzero(first == first, 0) == counts  # Else they have been erased.
+        columns, first, counts = columns[whole], first[:, whole], counts[whole]
+        middle = (counts - 1) // 2, np.arange(len(counts))
+        distances = np.abs(first - np.sort(first, 0)[middle])
+        usual = np.sort(distances, 0)[3 * (counts - 1) // 4, middle[1]]
+        tame = np.where((distances > OUTLIER_SPREADS * usual) & (usual > 0), np.nan, first)
+        self.means[columns] = np.nanmean(tame, 0)
+        self.squares[columns] = np.nanvar(tame - self.means[columns], 0) * counts
+        self.first[:, columns[counts == FIRST_VALUES]] = np.nan
 
     def standardisation(self) -> np.ndarray:
         """3 × width: a value becomes (value − mean) × scale + offset, and a missing one 0.
@@ -69,11 +113,11 @@ class Columns(Part):
         The offset is the share of samples that lack the column, so that a category or a rare
         word still counts for being there.
         """
-        seen = self.counts > 0
-        spreads = np.sqrt(self.squares / np.maximum(self.counts, 1))
-        scales = seen / np.where(spreads > 1e-30, spreads, 1)
+        seen, spreads = self.counts > 0, self.spreads
+        # The mean of equal values is off by its rounding, which is no spread.
+        scales = seen / np.where(spreads > 1e-30 + 1e-15 * np.abs(self.means), spreads, 1)
         offsets = seen * (1 - self.counts / self.samples)
-        return np.array([self.means, scales, offsets], np.float32)
+        return np.array([self.means, scales, offsets], self.dtype)
 
 
 class KeyedColumns(Columns):
@@ -81,11 +125,13 @@ class KeyedColumns(Columns):
 
     arrays = (*Columns.arrays, "keys", "taken")
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width)
+    def __init__(self, width: int, exact: bool = True) -> None:
+        super().__init__(width, exact)
         self.keys = np.zeros(width - width // SHARED_ONE_IN, np.int64)
         self.taken = np.zeros((), np.int64)
         self._places: dict[int, int] = {}
+        #: The last keys that all had columns of their own, and those columns.
+        self._last: tuple[list[int], list[int]] = [], []
 
     def check(self, sample: np.ndarray) -> None:
         if sample.dtype != ENTRY:
@@ -93,22 +139,34 @@ class KeyedColumns(Columns):
 
     def placed(self, sample: np.ndarray) -> np.ndarray:
         self.check(sample)
-        own = len(self.keys)
+        values, keys = np.full(self.width, np.nan, self.dtype), sample["key"].tolist()
+        known, places = self._last
+        if keys == known:
+            values.put(places, sample["value"])
+            return values.reshape(-1, 1, 1)
         # While there is room, no shared column has been seen, so a stranger in one counts as 0.
-        places = [
-            self._places.get(key, own + key % (self.width - own)) for key in sample["key"].tolist()
-        ]
-        values = np.full(self.width, np.nan, np.float32)
+        own = len(self.keys)
+        places = [self._places.get(key, own + key % (self.width - own)) for key in keys]
+        if max(places, default=0) < own:
+            self._last = keys, places
         values[places] = 0
-        np.add.at(values, np.array(places, np.int64), sample["value"])
+        np.add.at(values, np.array(places, np.int64), sample["value"].astype(self.dtype))
         return values.reshape(-1, 1, 1)
 
+    def unplaced(self, values: np.ndarray) -> np.ndarray:
+        """Keys that share a column cannot be told apart again, and are left out."""
+        places = np.flatnonzero(~np.isnan(values[: self.taken]))
+        entries = np.zeros(len(places), ENTRY)
+        entries["key"], entries["value"] = self.keys[places], values[places]
+        return entries
+
     def observe(self, sample: np.ndarray) -> np.ndarray:
-        for key in sample["key"].tolist():
+        keys = sample["key"].tolist()
+        for key in keys if keys != self._last[0] else ():
             if key not in self._places and self.taken < len(self.keys):
-                self._places[key] = int(self.taken)
-                self.keys[self.taken] = key
+                self.keys[place := int(self.taken)] = key
                 self.taken += 1
+                self._places[key] = place
         return super().observe(sample)
 
     def load_state_dict(self, state: State) -> None:

@@ -3,6 +3,7 @@
 import datetime as dt
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from numbers import Real
@@ -11,24 +12,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
+from streamcl.samples.frames import from_row, is_missing, is_pandas
+from streamcl.samples.labels import as_label
 
 MAX_FEATURES = 65_536
 #: Sums of these, and their differences, stay finite in float32.
 MAX_MAGNITUDE = 1e30
-#: A dict is read as an array of these, and a vector as float32 with NaN where a value is missing.
-ENTRY = np.dtype([("key", np.int64), ("value", np.float32), ("category", np.bool_)])
+#: A dict is read as an array of these, and a vector as float64 with NaN where a value is missing.
+ENTRY = np.dtype([("key", np.int64), ("value", np.float64), ("category", np.bool_)])
 Key = str | int | tuple[Any, ...]
+_PLAIN_TYPES, _MOST_CACHED_NAMES = frozenset((float, int, bool)), 1024
+_COMPARABLE_TYPES = _PLAIN_TYPES | {str, type(None)}
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
 
 def is_features(x: object) -> bool:
     if isinstance(x, np.ndarray | torch.Tensor):
         return x.ndim == 1
-    return isinstance(x, Mapping | list | tuple)
+    return isinstance(x, Mapping | list | tuple) or is_pandas(x, "Series")
 
 
 def read_features(x: Any) -> np.ndarray:
+    if type(x) is dict and (entries := _plain_numbers(x)) is not None:
+        return entries
+    x = from_row(x)
     if not is_features(x):
         shape = f" of shape {tuple(x.shape)}" if hasattr(x, "shape") else ""
         raise InvalidTypeError(
@@ -40,10 +48,37 @@ def read_features(x: Any) -> np.ndarray:
     return _entries(x) if isinstance(x, Mapping) else _vector(x)
 
 
+def holds_plain_values(x: dict[Any, Any]) -> bool:
+    """Whether `==` tells that it would be read as another is."""
+    return len(x) <= _MOST_CACHED_NAMES and _COMPARABLE_TYPES.issuperset(map(type, x.values()))
+
+
 def plain_features(x: Mapping[Any, Any]) -> dict[Key, float | str]:
     """An equal sample of plain keys and values, without the missing ones."""
     values = ((_key(key), _value(key, value)) for key, value in x.items())
     return {key: value for key, value in values if value is not None}
+
+
+def _plain_numbers(x: dict[Any, Any]) -> np.ndarray | None:
+    """The usual dict, of the names that the last ones had and of floats, takes a tenth as long."""
+    values = list(x.values())
+    if not (0 < len(x) <= _MOST_CACHED_NAMES and _PLAIN_TYPES.issuperset(map(type, values))):
+        return None
+    with suppress(OverflowError):  # A huge integer beside a float.
+        if sum(map(abs, values)) <= MAX_MAGNITUDE and (layout := _layout(tuple(x))):
+            entries = layout[0].copy()
+            entries["value"][layout[1]] = values
+            return entries
+    return None
+
+
+@lru_cache(16)
+def _layout(names: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Entries for these names, and each name's place among them."""
+    if any(type(name) is not str for name in names):
+        return None
+    entries = _entries({name: place for place, name in enumerate(names)})
+    return entries, entries["value"].argsort()
 
 
 def _entries(x: Mapping[Any, Any]) -> np.ndarray:
@@ -66,13 +101,13 @@ def _vector(x: Any) -> np.ndarray:
     if isinstance(x, np.ndarray) and x.dtype.kind in "biuf":
         values = x.astype(np.float64)
         if (np.abs(values) <= MAX_MAGNITUDE).all():
-            return values.astype(np.float32)
+            return values
     cells = [_value(place, value) for place, value in enumerate(x)]
     if text := next((cell for cell in cells if isinstance(cell, str)), None):
         raise InvalidTypeError(
             f"a vector holds numbers, not {text!r:.40}; put categories in a dict"
         )
-    return np.array(cells, np.float32)
+    return np.array(cells, np.float64)
 
 
 def _key(key: object) -> Key:
@@ -80,15 +115,17 @@ def _key(key: object) -> Key:
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, int):
-        return int(key)
+        return int(as_label(key, "feature's name"))
     if isinstance(key, tuple):
         return tuple(map(_key, key))
     raise InvalidTypeError(
-        f"a feature's name is a string, an integer or a tuple of them: {key!r:.80}"
+        f"a feature's name is a string, an integer or a tuple of them: {shown(key)}"
     )
 
 
 def _value(key: object, value: Any) -> float | str | None:
+    if is_missing(value):
+        return None
     if isinstance(value, np.datetime64 | np.timedelta64):  # Nanoseconds would come out as an int.
         value = value.astype(f"{value.dtype.char}8[us]")
     if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
@@ -98,7 +135,7 @@ def _value(key: object, value: Any) -> float | str | None:
     if isinstance(value, float | int | Decimal | Real):
         if value != value or not abs(value) <= MAX_MAGNITUDE:  # type: ignore[operator]
             raise InvalidValueError(
-                f"feature {key!r:.80} is NaN, infinite or beyond ±{MAX_MAGNITUDE:g}; "
+                f"feature {shown(key)} is NaN, infinite or beyond ±{MAX_MAGNITUDE:g}; "
                 "give None for a missing value"
             )
         return float(value)
@@ -107,10 +144,8 @@ def _value(key: object, value: Any) -> float | str | None:
         value = value.replace(tzinfo=value.tzinfo or dt.UTC) - _EPOCH
     if isinstance(value, dt.timedelta):
         return value.total_seconds()
-    if value is None:
-        return None
     raise InvalidTypeError(
-        f"feature {key!r:.80} must be a number, a string, a time or None, not "
+        f"feature {shown(key)} must be a number, a string, a time or None, not "
         f"{type(value).__name__}"
     )
 

@@ -1,10 +1,11 @@
 """Images as users give them, checked and turned into uint8 H×W×C arrays of 1 or 3 channels."""
 
+import struct
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, WrongKindError
@@ -16,10 +17,19 @@ from streamcl.networks.trace import Trace, trace_backbone
 from streamcl.samples.features import is_features
 from streamcl.samples.kind import InputKind
 
-MAX_PIXELS = 64_000_000
+MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
 MAX_INPUT_SIDE = 1024
 # What Pillow's decoders raise on a damaged file.
 DECODE_ERRORS = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
+_TURNS: dict[Any, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _ROUNDING_SLACK = 1e-3
 
 
@@ -114,6 +124,8 @@ def conform(pixels: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _check_size(height: int, width: int) -> None:
+    if max(height, width) > MAX_SIDE:
+        raise InvalidValueError(f"an image's side is at most {MAX_SIDE:,}, not {height}×{width}")
     if not 0 < height * width <= MAX_PIXELS:
         raise InvalidValueError(
             f"an image must have 1 to {MAX_PIXELS:,} pixels, not {height}×{width}"
@@ -127,12 +139,24 @@ def _from_pil(image: Image.Image) -> np.ndarray:
             f"PIL mode {image.mode!r} has no fixed range; convert it to 'L' or 'RGB'"
         )
     try:
-        upright = ImageOps.exif_transpose(image)
+        upright = _upright(image)
         if upright.mode.startswith("I;16"):  # convert() would clip these, not scale them
             return (np.asarray(upright) >> 8).astype(np.uint8)
+        if upright.mode in ("La", "RGBa"):  # Pillow converts these only by way of plain alpha.
+            upright = upright.convert(upright.mode.upper())
         return np.asarray(upright.convert("L" if upright.mode in ("1", "L", "LA") else "RGB"))
     except DECODE_ERRORS as error:
         raise InvalidValueError(f"the image is corrupt: {error}") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function also writes the tags again, which fails on many cameras' odd ones."""
+    image.load()  # A TIFF is turned as it loads.
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+    except (*DECODE_ERRORS, TypeError, struct.error):  # The tags are damaged, and not the pixels.
+        turn = None
+    return image if turn is None else image.transpose(turn)
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:

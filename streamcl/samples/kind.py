@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
@@ -23,8 +23,7 @@ INPUTS = "inputs"
 Fields = Mapping[str, Tensor]
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
+class Encoded(NamedTuple):
     """A sample that has been read. A half that waits for the other lacks fields or a group."""
 
     fields: dict[str, np.ndarray]
@@ -33,6 +32,8 @@ class Encoded:
     task: Label | None = None
     #: Whether it was too long, and lost a part.
     cut: bool = False
+    #: The user's, packed.
+    key: bytes = b""
 
 
 class InputKind(ABC):
@@ -41,7 +42,7 @@ class InputKind(ABC):
     #: As data sets and messages call it, and one of them.
     name: ClassVar[str]
     noun: ClassVar[str]
-    dtype: ClassVar[torch.dtype]
+    dtype: torch.dtype
     #: What a checkpoint stores, where the backbone alone does not tell the kind.
     variant: ClassVar[str | None] = None
     augments: ClassVar[bool] = False
@@ -106,11 +107,15 @@ class InputKind(ABC):
         """The fields to store, for a sample that is being learned."""
         return sample.fields
 
+    def as_read(self, stored: np.ndarray) -> np.ndarray:
+        """What `read` would give, for an input that is stored like this."""
+        return stored
+
+    def erase(self) -> None:  # noqa: B027
+        """Drop any single sample's values that `observe` has kept."""
+
     def refresh(self) -> None:  # noqa: B027
         """Called only with an update, so that predictions hold between them."""
-
-    def hold_still(self) -> None:  # noqa: B027
-        """Prepare a sample the same way for good, whatever arrives later."""
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
         """For prediction. Those of one shape are batched together."""
@@ -145,6 +150,14 @@ class InputKind(ABC):
             prepared = self.prepare(batch[INPUTS])
         return pool_features(backbone(prepared), len(prepared))
 
+    def places(self, batch: Fields, features: Tensor) -> Tensor:
+        """Where samples lie, for telling how near they are to each other."""
+        return normalize(features)
+
+    def similarities(self, distances: np.ndarray) -> np.ndarray:
+        """From distances between `places`: here, the cosine."""
+        return 1 - distances**2 / 2
+
     def _rows_for(self, values: int, on_cpu: int, elsewhere: int) -> int:
         return max(1, (on_cpu if self.device.type == "cpu" else elsewhere) // values)
 
@@ -152,10 +165,22 @@ class InputKind(ABC):
 class TargetKind(ABC):
     #: Whether its answers are generated text, in place of probabilities over the groups.
     writes: ClassVar[bool] = False
+    #: Whether its groups are the answers.
+    classifies: ClassVar[bool] = False
 
     def __init__(self, backbone: Backbone) -> None:
         #: What it stores beside each input.
         self.fields: dict[str, tuple[torch.dtype, Shape]] = {}
+        self.tables: dict[str, Part] = {}
+
+    def observe(self, sample: Encoded) -> None:  # noqa: B027
+        """See a sample that is being learned."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """As an input kind's."""
+
+    def erase(self) -> None:  # noqa: B027
+        """Likewise."""
 
     @abstractmethod
     def read(self, y: object, task: Label | None, x: object) -> Encoded:
@@ -173,5 +198,5 @@ class TargetKind(ABC):
 
     @staticmethod
     @abstractmethod
-    def score(answer: Label | None, truth: Label) -> float:
-        """From 0 to 1."""
+    def score(answer: Any, truth: Any) -> float:
+        """From 0 to 1 or, for numbers, the error's size."""

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from streamcl.core.errors import InvalidTypeError
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 
 Label = str | int | bool
+#: JSON, and so a checkpoint, cannot hold a much longer one.
+MOST_INTEGER_BITS = 8192
 TaskIds = tuple[Label | None, ...]
 
 
@@ -18,10 +20,15 @@ def as_label(value: object, role: str = "label") -> Label:
     if isinstance(value, bool):
         return value
     if isinstance(value, int):
+        if value.bit_length() > MOST_INTEGER_BITS:
+            raise InvalidValueError(f"a {role} has at most {MOST_INTEGER_BITS:,} bits")
         return int(value)
     if isinstance(value, str):
         return str.__str__(value)  # str() would give an enum member's name
-    raise InvalidTypeError(f"a {role} must be a string, an integer or a bool, not {value!r:.80}")
+    hint = '. For amounts, use target="number"' * (role == "label" and isinstance(value, float))
+    raise InvalidTypeError(
+        f"a {role} must be a string, an integer or a bool, not {shown(value)}{hint}"
+    )
 
 
 def label_nbytes(label: Label) -> int:

@@ -73,8 +73,10 @@ class Prompts(InputKind):
         ids, cut = reader.prompt(prompt.text, len(prompt.images))
         shape = Shape(model.side, model.side, 3)
         pixels = np.array([conform(as_pixels(image), shape) for image in prompt.images], np.uint8)
-        form = [("ids", np.int32, ids.shape), ("pixels", np.uint8, (len(pixels), *shape))]
-        return np.array((ids, pixels.reshape(len(pixels), *shape)), form), cut
+        return _record(ids, pixels.reshape(len(pixels), *shape)), cut
+
+    def as_read(self, stored: np.ndarray) -> np.ndarray:
+        return _record(stored, np.zeros((0, 0, 0, 3), np.uint8))
 
     def describe(self, shape: Shape) -> str:
         return f"prompts of {self.shape.height} tokens"
@@ -180,6 +182,11 @@ def parts_of(backbone: Backbone) -> tuple[LanguageModel, PromptReader]:
     assert isinstance(backbone.module, LanguageModel)
     assert isinstance(backbone.reader, PromptReader)
     return backbone.module, backbone.reader
+
+
+def _record(ids: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    form = [("ids", np.int32, ids.shape), ("pixels", np.uint8, pixels.shape)]
+    return np.array((ids, pixels), form)
 
 
 def _unpadded(rows: np.ndarray) -> list[np.ndarray]:

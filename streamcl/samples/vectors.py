@@ -14,25 +14,31 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.trace import Trace, trace_feature_backbone
 from streamcl.samples.columns import Columns, KeyedColumns, columns_for
 from streamcl.samples.features import is_features, read_features
-from streamcl.samples.kind import INPUTS, Encoded, InputKind
+from streamcl.samples.frames import is_pandas
+from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
 
 #: A standardised feature is clipped to this many standard deviations.
 MOST_SPREADS = 6
 
 
 class Vectors(InputKind):
-    name, noun, dtype, variant, observes = "features", "sample", torch.float32, "vectors", True
+    name, noun, variant, observes = "features", "sample", "vectors", True
     columns_kind: ClassVar[type[Columns]] = Columns
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
-        self.columns = self.tables["columns"] = self.columns_kind(shape.height)
-        self.buffers["standardisation"] = torch.zeros(3, shape.height, device=device)
-        self.standardises = True
+        # float32 would round a time to two minutes.
+        self.dtype = torch.float32 if backbone.rounds_features else torch.float64
+        self.columns = self.columns_kind(shape.height, not backbone.rounds_features)
+        self.tables["columns"] = self.columns
+        self.standardisation = torch.zeros(3, shape.height, dtype=self.dtype, device=device)
+        self.buffers["standardisation"] = self.standardisation
+        #: "running"; "none"; or "given", where the third row is what stands for a missing value.
+        self.scaling = "running"
 
     @staticmethod
     def recognises(x: object) -> bool:
-        return is_features(x) and not isinstance(x, Mapping)
+        return is_features(x) and not Dicts.recognises(x)
 
     @staticmethod
     def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
@@ -49,12 +55,30 @@ class Vectors(InputKind):
         return self._rows_for(max(self.shape.height, 256), 2**18, 2**21)
 
     def prepare(self, batch: Tensor) -> Tensor:
-        values = batch.flatten(1)
-        if not self.standardises:
-            return values.nan_to_num()
-        means, scales, offsets = self.buffers["standardisation"]
-        scores = ((values - means) * scales).clamp_(-MOST_SPREADS, MOST_SPREADS)
-        return scores.add_(offsets).nan_to_num_()
+        values, (means, scales, third) = batch.flatten(1), self.standardisation
+        if self.scaling == "none":
+            return values.nan_to_num().float()
+        if self.scaling == "given":
+            return ((torch.where(values.isnan(), third, values) - means) * scales).float()
+        scores = ((values - means) * scales).clamp(-MOST_SPREADS, MOST_SPREADS) + third
+        return torch.where(scores.isnan(), 0, scores).float()
+
+    def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
+        """`prepare` on a CPU, with running statistics, in a third of the time."""
+        table = self.standardisation.numpy()
+        scores = batch.reshape(len(batch), -1) - table[0]
+        scores *= table[1]
+        np.minimum(np.maximum(scores, -MOST_SPREADS, out=scores), MOST_SPREADS, out=scores)
+        scores += table[2]
+        scores[scores != scores] = 0
+        return scores.astype(np.float32)
+
+    def places(self, batch: Fields, features: Tensor) -> Tensor:
+        """A small network's features would hide how far an input lies from all the others."""
+        return self.prepare(batch[INPUTS])
+
+    def similarities(self, distances: np.ndarray) -> np.ndarray:
+        return 1 / (1 + distances)
 
     def slot_shape(self, values: np.ndarray) -> Shape:
         self.columns.check(values)
@@ -63,11 +87,15 @@ class Vectors(InputKind):
     def observe(self, sample: Encoded) -> dict[str, np.ndarray]:
         return sample.fields | {INPUTS: self.columns.observe(sample.fields[INPUTS])}
 
-    def refresh(self) -> None:
-        self.buffers["standardisation"].copy_(upload(self.columns.standardisation(), self.device))
+    def as_read(self, stored: np.ndarray) -> np.ndarray:
+        return self.columns.unplaced(stored.ravel())
 
-    def hold_still(self) -> None:
-        self.standardises = False
+    def erase(self) -> None:
+        self.columns.first.fill(np.nan)
+
+    def refresh(self) -> None:
+        if self.scaling != "given":
+            self.standardisation.copy_(upload(self.columns.standardisation(), self.device))
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
         return self.columns.placed(values)
@@ -78,7 +106,7 @@ class Dicts(Vectors):
 
     @staticmethod
     def recognises(x: object) -> bool:
-        return isinstance(x, Mapping)
+        return isinstance(x, Mapping) or is_pandas(x, "Series")
 
     @staticmethod
     def size_for(first: np.ndarray, most_features: int | None) -> Size:

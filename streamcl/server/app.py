@@ -5,18 +5,21 @@ import json
 import queue
 import secrets
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import asdict
+from functools import partial
 from itertools import groupby
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 import streamcl
-from streamcl.learner.public import session_of
+from streamcl.core.errors import DivergedError, InvalidTypeError
+from streamcl.learner.corrections import ACTIONS
 from streamcl.live.records import FIELDS, Record
 from streamcl.live.runner import Runner
 from streamcl.live.wire import TooLargeError, parse_json
@@ -24,7 +27,7 @@ from streamcl.server import bodies, schema
 from streamcl.server.intake import Intake, StoppedError, json_key
 
 #: Bodies that each route reads at once, which bounds memory. Other requests wait their turn.
-BODIES_AT_ONCE = 16
+BODIES_AT_ONCE, SLOW_AT_ONCE = 16, 2
 BODY_SECONDS = 30
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 #: The first that matches gives the status, and the reason that the metrics count.
@@ -34,24 +37,24 @@ _REFUSALS: list[tuple[Any, int, str | None]] = [
     (TimeoutError | ClientDisconnect, 408, "invalid"),
     (queue.Full, 429, "queue_full"),
     (OSError, 507, "storage"),
-    (StoppedError, 503, None),
+    (StoppedError | DivergedError, 503, None),
 ]
-#: From a request's rows, and whether it was a batch, to its answer.
-Work = Callable[[list[bodies.Fields], bool], object]
 
 
 def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
     app = FastAPI(title="streamcl", version=streamcl.__version__, redoc_url=None)
     routes = APIRouter(dependencies=[Depends(_token_check(token) if token else _check_origin)])
     learning, predicting = _Door(intake, closes=True), _Door(intake, closes=False)
+    # Doors of their own, since these wait long, and would hold up the others.
+    correcting, searching = _Door(intake, True, SLOW_AT_ONCE), _Door(intake, False, SLOW_AT_ONCE)
 
     def accept(rows: list[bodies.Fields], _: bool) -> object:
         accepted = intake.accept(bodies.as_records(rows, Record.checked))
         return {"accepted": accepted, "duplicates": len(rows) - accepted}
 
-    def answer(rows: list[bodies.Fields], batch: bool) -> object:
+    def answer(reject: float | None, rows: list[bodies.Fields], batch: bool) -> object:
         records = bodies.as_records(rows, bodies.question)
-        answers = _answers(runner, records)
+        answers = _answers(runner, records, reject)
         if kept := [record for record in records if record.id is not None]:
             intake.accept(kept)
         return answers if batch else answers[0]
@@ -62,9 +65,38 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
         return await learning.serve(request, accept)
 
     @routes.post("/predict", openapi_extra=schema.PREDICT)
-    async def predict(request: Request) -> Response:
-        """Predict. A sample with an `id` is kept until `/learn` gets its label."""
-        return await predicting.serve(request, answer)
+    async def predict(request: Request, reject: float | None = None) -> Response:
+        """Predict. A sample with an `id` is kept until `/learn` gets its label.
+
+        With `reject=0.05`, a sample stranger than all but 5% of the recent ones gets no label.
+        """
+        return await predicting.serve(request, partial(answer, reject))
+
+    def find(count: int, rows: list[bodies.Fields], batch: bool) -> object:
+        records = bodies.as_records(rows, bodies.question)
+        known = runner._writer.session.built.engine
+        found = [list(map(asdict, runner.neighbours(r.x, count))) if known else [] for r in records]
+        return found if batch else found[0]
+
+    @routes.post("/neighbours", openapi_extra=schema.NEIGHBOURS)
+    async def neighbours(
+        request: Request, count: Annotated[int, Query(ge=1, le=1000)] = 5
+    ) -> Response:
+        """The most similar stored samples, the nearest first."""
+        return await searching.serve(request, partial(find, count))
+
+    def add_correction(action: str) -> None:
+        def apply(given: dict[str, Any]) -> object:
+            count = intake.correct(Record.correcting(action, given))
+            return {} if action == "rename" else {"samples": count}
+
+        @routes.post(f"/{action}", name=action, openapi_extra=schema.CORRECTIONS[action])
+        async def correct(request: Request) -> Response:
+            """Journalled, and applied after all that was acknowledged before. It waits for that."""
+            return await correcting.serve(request, apply, _read_object)
+
+    for action in ACTIONS:
+        add_correction(action)
 
     @routes.get("/status")
     def status() -> Response:
@@ -89,19 +121,21 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
 class _Door:
     """Reads a route's bodies, and turns refusals into statuses."""
 
-    def __init__(self, intake: Intake, closes: bool) -> None:
+    def __init__(self, intake: Intake, closes: bool, at_once: int = BODIES_AT_ONCE) -> None:
         self.intake = intake
         #: Whether a full queue refuses a request unread, so that overload costs little.
         self.closes = closes
-        self._turns = asyncio.Semaphore(BODIES_AT_ONCE)
+        self._turns = asyncio.Semaphore(at_once)
 
-    async def serve(self, request: Request, work: Work) -> Response:
+    async def serve(
+        self, request: Request, work: Callable[..., object], read: Any = None
+    ) -> Response:
         try:
             async with self._turns:
                 if self.closes:
                     self.intake.check_open()
                 async with asyncio.timeout(BODY_SECONDS):
-                    rows = await self._read(request)
+                    rows = await (read or self._read)(request)
                 return await run_in_threadpool(lambda: _json(work(*rows())))
         except Exception as error:
             for kinds, status, reason in _REFUSALS:
@@ -130,8 +164,16 @@ class _Door:
             body = b"".join([chunk async for chunk in _chunks(request)])
             if not kind.startswith("image/"):
                 return lambda: _json_rows(body)
-            files, texts = [body], request.query_params.multi_items()
+            files, pairs = [body], request.query_params.multi_items()
+            texts = [pair for pair in pairs if pair[0] not in ("reject", "count")]
         return lambda: (list(bodies.from_uploads(files, texts, self.intake.labels)), len(files) > 1)
+
+
+async def _read_object(request: Request) -> Callable[[], list[dict[str, Any]]]:
+    body = b"".join([chunk async for chunk in _chunks(request)])
+    if not isinstance(given := parse_json(body), dict):
+        raise InvalidTypeError("the body must be one JSON object")
+    return lambda: [given]
 
 
 def _json_rows(body: bytes) -> tuple[list[bodies.Fields], bool]:
@@ -150,27 +192,16 @@ async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-def _answers(runner: Runner, records: list[Record]) -> list[dict[str, Any]]:
-    with runner._predicting() as learner:
-        session = session_of(learner)
-        if session.built.target.writes:
-            texts = session.written(record.x for record in records)
-            return [{"label": text, "probabilities": {}} for text in texts]
-        classes, rows = learner.classes, [[] for _ in records]  # type: ignore[var-annotated]
-        if session.built.engine:  # Until then, any kind of input may yet be the right one.
-            rows = [
-                row
-                for task, group in groupby(records, lambda record: record.task)
-                for batch in session.probabilities([record.x for record in group], task)
-                for row in batch.tolist()
-            ]
-    keys = [json_key(label) for label in classes]
+def _answers(runner: Runner, records: list[Record], reject: float | None) -> list[dict[str, Any]]:
+    if not runner._writer.session.built.engine:  # Any kind of input may yet be the right one.
+        return [{"label": None, "probabilities": {}} for _ in records]
     return [
         {
-            "label": classes[row.index(max(row))] if row else None,
-            "probabilities": dict(zip(keys, row, strict=True)),
+            "label": value,
+            "probabilities": dict(zip(map(json_key, classes), probabilities, strict=True)),
         }
-        for row in rows
+        for task, group in groupby(records, lambda record: record.task)
+        for value, classes, probabilities in runner._ask([r.x for r in group], task, reject)
     ]
 
 

@@ -23,7 +23,8 @@ def from_json_body(data: object) -> Iterator[Fields]:
     pixels = MAX_PIXELS
     for number, item in enumerate(_within_batch(data if isinstance(data, list) else [data])):
         with _naming(number, isinstance(data, list)):
-            fields = from_json(item, pixels)
+            if "x" not in (fields := from_json(item, pixels)):
+                raise InvalidValueError(f"a correction has its own route, /{next(iter(fields))}")
             if is_features(x := fields["x"]) and len(x) > MAX_FEATURES:
                 raise TooLargeError(f"a sample has at most {MAX_FEATURES:,} features")
         pixels -= _pixels(x)
@@ -40,7 +41,7 @@ def from_uploads(
         columns.setdefault(name, []).append(text)
     if not files or any(len(column) != len(files) for column in columns.values()):
         raise InvalidValueError(
-            "a form holds image files, and any y, id or task once for each file"
+            "a form holds image files, and any y, id, task or key once for each file"
         )
     pixels = MAX_PIXELS
     for number, file in enumerate(_within_batch(files)):
@@ -59,12 +60,12 @@ def as_records(rows: list[Fields], read: Callable[..., Record]) -> list[Record]:
     return records
 
 
-def question(x: object, y: object, id: object, task: object) -> Record:
+def question(x: object, y: object, id: object, task: object, key: object) -> Record:
     """A record for /predict, which needs no id."""
     if x is None or y is not None:
         raise InvalidValueError("a prediction takes x and no y")
     if id is not None:
-        return Record.checked(x, y, id, task)
+        return Record.checked(x, y, id, task, key)
     return Record(plain_sample(x), task=checked_name(task, "task"))
 
 

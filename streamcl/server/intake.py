@@ -4,6 +4,7 @@ import json
 import queue
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import chain
@@ -11,10 +12,10 @@ from itertools import chain
 from streamcl.core.errors import InvalidValueError
 from streamcl.engine.loop import Engine
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, columns_of
+from streamcl.live.records import Record, rows_of
 from streamcl.live.runner import Runner
 from streamcl.live.wire import TooLargeError
-from streamcl.samples.labels import Label
+from streamcl.samples.labels import Label, as_label
 from streamcl.server.journal import Journal
 
 
@@ -39,13 +40,16 @@ class Intake:
         writer.commit, positions = journal.trim, dict(writer.positions)
         # All is promised before any is learned, as it was when the records were acknowledged.
         for record in chain(writer.pending.halves.values(), journal.replay(positions)):
+            if record.refusal:
+                continue
             with suppress(TypeError, ValueError), self._promising([record]):
                 pass
             self._follow([record])
         for record in journal.replay(positions):
             runner._put(record)
         runner.flush()
-        waiting = (half.y for half in writer.pending.halves.values() if half.y is not None)
+        halves = writer.pending.halves.values() if writer.session.built.target.classifies else ()
+        waiting = (as_label(half.y) for half in halves if half.y is not None)
         self.labels = {json_key(label): label for label in (*runner.learner.classes, *waiting)}
 
     def check_open(self) -> None:
@@ -71,11 +75,24 @@ class Intake:
             self.writer.inbox.put(records)  # Should it have closed, the next start replays them.
             return len(records)
 
+    def correct(self, record: Record) -> int:
+        """Journalled and queued as any record is. It waits for the outcome."""
+        correction = record.correction
+        assert correction
+        correction.check_method(self.writer.session.built)
+        self.accept([replace(record, outcome=(outcome := Future[int]()))])
+        count = self.writer.outcome(outcome)
+        if correction.old not in (None, correction.new):
+            with self._lock:
+                self.labels = {k: v for k, v in self.labels.items() if v != correction.old}
+        return count
+
     def _with_labels(self, records: Sequence[Record]) -> dict[str, Label]:
-        if self.writer.session.built.target.writes:
+        if not self.writer.session.built.target.classifies:
             return {}
         labels = self.labels
-        for label in (record.y for record in records if record.y is not None):
+        given = (record.correction.new if record.correction else record.y for record in records)
+        for label in (as_label(label) for label in given if label is not None):
             if (key := json_key(label)) not in labels:
                 labels = labels | {key: label}
             elif labels[key] != label:
@@ -95,11 +112,13 @@ class Intake:
         ]
         # Labels that came before there was a network have not been given room yet.
         early = [] if session.built.engine else list(waiting.values())
-        return session.promising(*columns_of(early + joined, session), self.writer.turn)
+        return session.promising(rows_of(early + joined, session), self.writer.turn)
 
     def _follow(self, records: Sequence[Record]) -> None:
         for record in records:
-            if record.id is not None:
+            if record.correction:
+                self._pending.correct(record.correction)
+            elif record.id is not None:
                 self._pending.join(record)
                 list(self._pending.overflow())
 

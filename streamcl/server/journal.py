@@ -6,35 +6,51 @@ docs/reference/formats.md describes the format.
 import json
 import sqlite3
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from streamcl.core.errors import CheckpointError
 from streamcl.live.records import Record
-from streamcl.live.writer import Positions
+from streamcl.live.writer import Positions, log
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: The journal's name among a checkpoint's positions.
 SOURCE = "journal"
 #: An id is remembered for this many records.
 REMEMBERED_RECORDS = 1_000_000
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE records (number INTEGER PRIMARY KEY, packed BLOB NOT NULL);
+CREATE TABLE records (number INTEGER PRIMARY KEY, packed BLOB NOT NULL, crc INTEGER);
 CREATE TABLE ids (half BLOB PRIMARY KEY, number INTEGER NOT NULL) WITHOUT ROWID;
 CREATE INDEX ids_by_number ON ids (number);
 CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+#: Version 1 had no checksums, and left deleted records in its free pages.
+_FROM_VERSION_1 = """
+VACUUM;
+BEGIN;
+ALTER TABLE records ADD COLUMN crc INTEGER;
+PRAGMA user_version = 2;
+COMMIT;
+"""
+_WAY_BACK = "If it is damaged, move it away and give --skip-damaged, to go on from the checkpoint"
+_WAY_ON = "Restore the folder from a backup, or give --skip-damaged to go on without"
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, skips_damaged: bool = False) -> None:
+        self.path, self.skips_damaged = path, skips_damaged
+        #: The numbers of the acknowledged records that were damaged or lost.
+        self.skipped: set[int] = set()
+        # SQLite takes a damaged log for one that a crash cut short, and says nothing. So the last
+        # number is kept outside it too. A power cut can only leave it too low.
+        self._mark_path = path.with_name("acknowledged")
         self._lock = threading.Lock()
         self._last = 0
         try:
@@ -44,10 +60,12 @@ class Journal:
                 raise CheckpointError(f"{path} has format version {version}; upgrade streamcl")
             # With FULL, a commit returns only once the log is on the disk.
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
-            if not version:
-                self._db.executescript(_SCHEMA)
+            self._db.executescript("PRAGMA secure_delete = ON;")
+            if version < FORMAT_VERSION:
+                self._db.executescript(_FROM_VERSION_1 if version else _SCHEMA)
         except sqlite3.Error as error:
-            raise OSError(f"cannot open {path}: {error}") from error
+            raise OSError(f"cannot open {path}: {error}. {_WAY_BACK}") from error
+        self._mark = self._mark_path.open("r+b" if self._mark_path.exists() else "w+b", buffering=0)
 
     def fact(self, name: str) -> Any:
         with self._transaction() as db:
@@ -72,14 +90,22 @@ class Journal:
                 f"{self.path} goes on from record {trimmed}, but the checkpoint ends at record "
                 f"{self._last}; restore the folder's own checkpoint, or use a new folder"
             )
-        query = "SELECT number, packed FROM records WHERE number > ? ORDER BY number LIMIT 1"
+        query = "SELECT number, packed, crc FROM records WHERE number > ? ORDER BY number LIMIT 1"
         while True:
             with self._transaction() as db:
                 row = db.execute(query, [self._last]).fetchone()
-            if not row:
+            if (before := row[0] - 1 if row else self._acknowledged()) > self._last:
+                self._pass_over(before, "lost")
+            elif not row:
                 return
-            self._last = row[0]
-            yield Record.unpacked(row[1], (SOURCE, self._last))
+            elif record := _unpacked(*row):
+                self._last = row[0]
+                yield record
+                continue
+            else:
+                self._pass_over(row[0], "a damaged")
+            # The checkpoint's position must pass them too.
+            yield Record("", refusal="the journal lost it", position=(SOURCE, self._last))
 
     def unseen(self, records: Sequence[Record]) -> list[Record]:
         """Without the retries: records whose id has already brought all that they bring."""
@@ -97,13 +123,17 @@ class Journal:
         """All are on the disk when it returns them with their positions, or none is."""
         numbered = list(enumerate(records, self._last + 1))
         with self._transaction() as db:
+            rows = ((number, record.packed()) for number, record in numbered)
             db.executemany(
-                "INSERT INTO records VALUES (?, ?)", [(n, r.packed()) for n, r in numbered]
+                "INSERT INTO records VALUES (?, ?, ?)", [(n, p, zlib.crc32(p)) for n, p in rows]
             )
             db.executemany(
                 "REPLACE INTO ids VALUES (?, ?)", [(h, n) for n, r in numbered for h in _halves(r)]
             )
         self._last += len(records)
+        with suppress(OSError):  # The records are safe without it.
+            self._mark.seek(0)
+            self._mark.write(b"%20d\n" % self._last)
         return [replace(record, position=(SOURCE, number)) for number, record in numbered]
 
     def trim(self, positions: Positions) -> None:
@@ -112,9 +142,30 @@ class Journal:
             db.execute("DELETE FROM records WHERE number <= ?", [number])
             db.execute("DELETE FROM ids WHERE number <= ?", [number - REMEMBERED_RECORDS])
             _set_fact(db, "trimmed", number)
+        with self._transaction() as db:  # The log would keep copies of what was just deleted.
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         self._db.close()
+        self._mark.close()
+
+    def _acknowledged(self) -> int:
+        text = self._mark_path.read_bytes().strip()
+        return int(text) if text.isdigit() else 0
+
+    def _pass_over(self, last: int, fault: str) -> None:
+        """The records after `_last`, up to this one."""
+        first, count = self._last + 1, last - self._last
+        which = f"record {last}" if count == 1 else f"{count:,} records, {first} to {last}"
+        problem = f"{self.path} has {fault} {which}, which the server acknowledged"
+        if not self.skips_damaged:
+            raise CheckpointError(f"{problem}. {_WAY_ON} {'it' if count == 1 else 'them'}")
+        if last not in self.skipped:
+            log.error("%s; skipped", problem)
+        self.skipped.update(range(first, last + 1))
+        with self._transaction() as db:  # So that a client may send them again.
+            db.execute("DELETE FROM ids WHERE number BETWEEN ? AND ?", [first, last])
+        self._last = last
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -122,7 +173,14 @@ class Journal:
             with self._lock, self._db:
                 yield self._db
         except sqlite3.Error as error:
-            raise OSError(f"the journal failed: {error}") from error
+            raise OSError(f"the journal {self.path} failed: {error}") from error
+
+
+def _unpacked(number: int, packed: bytes, crc: int | None) -> Record | None:
+    with suppress(TypeError, ValueError, KeyError, AttributeError):
+        if crc in (None, zlib.crc32(packed)):
+            return Record.unpacked(packed, (SOURCE, number))
+    return None
 
 
 def _set_fact(db: sqlite3.Connection, name: str, value: object) -> None:

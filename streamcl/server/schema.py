@@ -30,10 +30,11 @@ class Question(_Closed):
     )
     id: str | int | None = Field(None, description="Joins halves, and makes a retry safe.")
     task: Label | None = None
+    key: str | int | None = Field(None, description="What a correction finds the sample by.")
 
 
 class Lesson(Question):
-    y: Label | None = Field(None, description="The label, or the answer to a prompt.")
+    y: Label | float | None = Field(None, description="The label, the number or the answer.")
 
 
 class Receipt(_Closed):
@@ -42,8 +43,33 @@ class Receipt(_Closed):
 
 
 class Answer(_Closed):
-    label: Label | None
+    label: Label | float | None
     probabilities: dict[str, float]
+
+
+class Neighbour(_Closed):
+    key: str | int | None
+    label: Label | float
+    similarity: float
+
+
+class Relabel(_Closed):
+    key: str | int
+    label: Label
+
+
+class Forget(_Closed):
+    keys: list[str | int] | None = None
+    label: Label | None = None
+
+
+class Rename(_Closed):
+    old: Label
+    new: Label
+
+
+class Touched(_Closed):
+    samples: int | None = Field(None, description="How many stored samples; absent for a rename.")
 
 
 def _one_or_many(model: type[BaseModel]) -> dict[str, Any]:
@@ -58,6 +84,15 @@ def _operation(model: type[Question], example: object, answer: object) -> dict[s
         "application/json": {"schema": _one_or_many(model), "example": example},
         "multipart/form-data": {"schema": {"type": "object", "properties": form}},
     }
+    return _exchange(bodies, answer)
+
+
+def _correction(model: type[BaseModel], example: object) -> dict[str, Any]:
+    body = {"schema": model.model_json_schema(), "example": example}
+    return _exchange({"application/json": body}, Touched.model_json_schema())
+
+
+def _exchange(bodies: dict[str, Any], answer: object) -> dict[str, Any]:
     return {
         "requestBody": {"required": True, "content": bodies},
         "responses": {"200": {"content": {"application/json": {"schema": answer}}}}
@@ -68,3 +103,9 @@ def _operation(model: type[Question], example: object, answer: object) -> dict[s
 _X = {"amount": 12.5, "country": "fr"}
 LEARN = _operation(Lesson, {"x": _X, "y": "ok", "id": "order-1"}, Receipt.model_json_schema())
 PREDICT = _operation(Question, {"x": _X}, _one_or_many(Answer))
+NEIGHBOURS = _operation(Question, {"x": _X}, {"type": "array", "items": _one_or_many(Neighbour)})
+CORRECTIONS = {
+    "relabel": _correction(Relabel, {"key": "order-1", "label": "fraud"}),
+    "forget": _correction(Forget, {"keys": ["order-1"]}),
+    "rename": _correction(Rename, {"old": "ok", "new": "genuine"}),
+}

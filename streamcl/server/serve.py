@@ -41,6 +41,7 @@ class Access:
     port: int
     token: str | None
     max_classes: int
+    skip_damaged: bool = False
 
 
 def serve(
@@ -51,8 +52,9 @@ def serve(
     log.setLevel(logging.INFO)
     with (
         _listen(access) as listener,
-        opened(state, given, device, access.max_classes, running) as (runner, intake),
+        opened(state, given, device, access.max_classes, running, access.skip_damaged) as parts,
     ):
+        runner, intake = parts
         app = make_app(runner, intake, access.token)
         server = uvicorn.Server(
             uvicorn.Config(
@@ -79,7 +81,12 @@ def serve(
 
 @contextmanager
 def opened(
-    state: Path, given: dict[str, Any], device: str, max_classes: int, running: dict[str, Any]
+    state: Path,
+    given: dict[str, Any],
+    device: str,
+    max_classes: int,
+    running: dict[str, Any],
+    skip_damaged: bool = False,
 ) -> Iterator[tuple[Runner, Intake]]:
     """A state folder, with its journal replayed."""
     with warnings.catch_warnings():
@@ -88,11 +95,13 @@ def opened(
         runner = Runner(create(device=device), state, **running)
     # The runner closes first, since its last checkpoint trims the journal.
     with ExitStack() as afterwards, closing(runner):
-        journal = afterwards.enter_context(closing(Journal(state / JOURNAL)))
+        journal = afterwards.enter_context(closing(Journal(state / JOURNAL, skip_damaged)))
         config, session = _config(journal, given, runner, device), runner._writer.session
         session.choose = partial(_first_learner, config, device)
-        if config.target == "text" and not session.built.engine:  # It answers before it learns.
-            session.built = session.choose("")
+        if config.target != "class" and not session.built.engine:
+            # A writer answers before it learns, and any target may come before its input.
+            session.built = session.choose("" if config.target == "text" else [0])
+            session.share(runner._writer.turn)
         yield runner, Intake(runner, journal, max_classes)
 
 

@@ -86,4 +86,5 @@ class Examiner:
         if self._features is None:  # Nothing has been asked yet.
             return np.zeros((0, 1))
         with current.working():
-            return current.probabilities(self._features[upload(asked, current.network.device)])
+            features = self._features[upload(asked, current.network.device)]
+            return current.finished(current.read_out(features))

@@ -81,7 +81,7 @@ class SimilarityAware(ClassSimilarity, Weighted):
     def fade(self, store: Store, pooled: np.ndarray, count: int) -> None:
         """Only pooled slots fade, by as much more as they are more rarely pooled."""
         store.column("uses")[pooled] *= 1 - count / (MEAN_USES * len(pooled))
-        self.class_uses *= 1 - count / (MEAN_USES * store.size)
+        self.class_uses *= 1 - count / (MEAN_USES * store.drawable)
 
     def count_uses(self, store: Store, slots: np.ndarray) -> None:
         super().count_uses(store, slots)

@@ -40,6 +40,13 @@ class ClassSimilarity(Part):
         lengths = {"means": groups, "evidence": groups, "joined": class_rows - groups}
         return lengths.get(name, class_rows)
 
+    def drop_class(self, index: int, into: int | None) -> None:
+        if not len(self.joined):
+            super().drop_class(index, into)
+            return
+        for name in self.class_arrays:  # Groups go by their founders' places, so all start again.
+            getattr(self, name)[...] = 0
+
     def observe(self, labels: Tensor, sketch: Sketch) -> None:
         """Masks stand in for branches here, so that a CUDA graph can hold it."""
         lengths = vector_norm(sketch.gradients, dim=1, keepdim=True)

@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from streamcl.core.shape import Shape
 from streamcl.memory.admission import Admission
-from streamcl.memory.episodic import Memory
+from streamcl.memory.episodic import Memory, Notes
 from streamcl.memory.store import Store, Values
 from streamcl.recipes.artihippo.plan import GrowthRules
 from streamcl.samples.kind import Fields
@@ -18,7 +18,7 @@ BUFFER_SHARE = 0.5
 
 class TaskBuffer(Memory):
     admission: Admission
-    doubles = False
+    doubles = correctable = False
 
     def __init__(self, rules: GrowthRules, admission: Any, window: int, store: Store) -> None:
         super().__init__(admission, window, store)
@@ -31,14 +31,14 @@ class TaskBuffer(Memory):
     def tables(self) -> dict[str, Store]:
         return super().tables() | {"held": self.held}
 
-    def offer(self, sample: Values, label: int, rng: Generator) -> None:
+    def offer(self, sample: Values, label: int, rng: Generator, notes: Notes) -> None:
         """Every other sample of a class is held out, so the first one always trains."""
         held = self.held
         has_twin = self.store.class_sizes[label] > held.class_sizes[label]
         if self.holds_out and has_twin and held.size < self.held_slots:
             held.write(held.size, sample, label)
         else:
-            super().offer(sample, label, rng)
+            super().offer(sample, label, rng, notes)
 
     def release(self, rng: Generator) -> None:
         """Let the held samples train."""

@@ -107,6 +107,7 @@ RECIPES = {
         findings={"growth": _grown},
         replaceable=(),
         freezes=False,
+        correctable=False,
         toy=_TOY,
     )
 }

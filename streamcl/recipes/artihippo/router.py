@@ -1,9 +1,11 @@
 """Telling a sample's task from its pretrained features, by linear discriminant analysis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from streamcl.core.state import Part
 from streamcl.recipes.artihippo.tasks import Task
@@ -36,10 +38,8 @@ class Router(Part):
         """Of one `observe`."""
         return len(self.scatter) ** 3 // 3 + (2 * rows + 3) * self.scatter.numel()
 
-    def shares(self, units: Tensor, tasks: Sequence[Task]) -> Tensor:
-        """Samples × tasks: each task's probability."""
+    def scorer(self, tasks: Sequence[Task]) -> Callable[[Tensor], Tensor]:
+        """From unit features to the logits of all these tasks' classes."""
         means = torch.cat([t.centroids * t.lengths for t in tasks if t.lengths is not None])
-        weights = torch.cholesky_solve(means.T, self.factor)
-        scores = (units @ weights - (weights * means.T).sum(0) / 2) / TEMPERATURE
-        by_task = scores.split([len(task.centroids) for task in tasks], 1)
-        return torch.stack([own.logsumexp(1) for own in by_task], 1).softmax(1)
+        weights = torch.cholesky_solve(means.T, self.factor).T / TEMPERATURE
+        return partial(linear, weight=weights, bias=-(weights * means).sum(1) / 2)

@@ -10,6 +10,7 @@ from streamcl.engine.predict import Prediction
 from streamcl.engine.roles import Readout
 from streamcl.engine.weights import Weights
 from streamcl.networks.heads import cosine_logits
+from streamcl.networks.trace import pool_features
 from streamcl.recipes.artihippo.bank import Bank
 from streamcl.recipes.artihippo.layers import Path
 from streamcl.recipes.artihippo.router import Router
@@ -34,16 +35,18 @@ class RoutedPrediction(Prediction):
         router: Router | None,
     ) -> None:
         super().__init__(weights, Readout())
-        self.bank, self.router = bank, router
+        self.bank = bank
         named = [known for known in tasks if task is not None and known.id == task]
         self.tasks = [known for known in named or tasks if len(known.centroids)]
+        with self.working():
+            self.scores = router.scorer(self.tasks) if router and len(self.tasks) > 1 else None
 
     def routes(self, images: list[np.ndarray]) -> list[Label | None]:
         if not self.tasks:
             return [None] * len(images)
         with self.working():
             shares = self._shares(self._along(images, self.bank.pretrained_path, None))
-        return [self.tasks[number].id for number in shares.argmax(1)]
+        return [self.tasks[number].id for number in download(shares.argmax(1))]
 
     def answer(self, images: list[np.ndarray]) -> np.ndarray:
         with self.working():
@@ -56,7 +59,8 @@ class RoutedPrediction(Prediction):
         shares, plain = np.ones((len(images), 1)), None
         if len(self.tasks) > 1:
             plain = self._along(images, self.bank.pretrained_path, None)
-            shares = self._shares(plain)
+            shares = download(self._shares(plain)).astype(np.float64)
+            shares /= shares.sum(1, keepdims=True)
         probabilities = np.zeros((len(images), classes))
         for number in np.flatnonzero(shares.any(0)):
             task, rows = self.tasks[number], np.flatnonzero(shares[:, number])
@@ -70,6 +74,21 @@ class RoutedPrediction(Prediction):
             probabilities[rows[:, None], download(task.classes)] += weighed
         return probabilities
 
+    def traced(self, batch: Tensor) -> Tensor:
+        """A graph cannot choose, so every task's path runs."""
+
+        def along(path: Path, prompt: int | None) -> Tensor:
+            self.bank.select(path, prompt)
+            return pool_features(self.network.backbone(batch), batch.shape[0])
+
+        shares = self._shares(along(self.bank.pretrained_path, None))
+        places = torch.eye(self.network.head.classes, device=batch.device)
+        answers = [
+            cosine_logits(along(t.path, t.prompt), t.head).softmax(1) @ places[t.classes]
+            for t in self.tasks
+        ]
+        return (torch.stack(answers, 2) * shares[:, None]).sum(2)
+
     def _is_plain(self, task: Task) -> bool:
         return task.path == self.bank.pretrained_path and task.prompt is None
 
@@ -77,14 +96,14 @@ class RoutedPrediction(Prediction):
         self.bank.select(path, prompt)
         return self.features(images)
 
-    def _shares(self, features: Tensor) -> np.ndarray:
+    def _shares(self, features: Tensor) -> Tensor:
         """Samples × tasks: the weight of each task's answer. At most two in a row are above 0."""
-        if not self.router:
-            centroids = torch.cat([task.centroids for task in self.tasks])
-            owners = np.repeat(np.arange(len(self.tasks)), [len(t.centroids) for t in self.tasks])
-            nearest = owners[download((normalize(features) @ centroids.T).argmax(1))]
-            return np.eye(len(self.tasks))[nearest]
-        shares = download(self.router.shares(normalize(features), self.tasks)).astype(np.float64)
-        np.put_along_axis(shares, shares.argsort(1)[:, :-2], 0, 1)
-        shares[shares < CLOSE * shares.max(1, keepdims=True)] = 0
-        return shares / shares.sum(1, keepdims=True)
+        units, sizes = normalize(features), [len(task.centroids) for task in self.tasks]
+        if self.scores:
+            by_task = [own.logsumexp(1) for own in self.scores(units).split(sizes, 1)]
+            shares = torch.stack(by_task, 1).softmax(1)
+        else:
+            shares = torch.stack([(units @ t.centroids.T).amax(1) for t in self.tasks], 1)
+        best, places = shares.topk(min(2 if self.scores else 1, len(sizes)))
+        kept = best * (best >= CLOSE * best[:, :1]) if self.scores else torch.ones_like(best)
+        return torch.zeros_like(shares).scatter(1, places, kept / kept.sum(1, keepdim=True))

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from streamcl.budget.ledger import Bill
+from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import download, upload
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.state import Part, State
 from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import ADAM_FLOPS_PER_WEIGHT
 from streamcl.engine.predict import Prediction
-from streamcl.engine.schedule import Updates, Work
+from streamcl.engine.schedule import Updates
 from streamcl.engine.space import Promise, Space
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.recipes.artihippo.bank import Bank

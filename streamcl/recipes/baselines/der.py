@@ -40,6 +40,10 @@ class DarkExperience(Objective):
             + self.label_weight * cross_entropy(logits[half:], targets[half:])
         )
 
+    def renumber(self, store: Store, dropped: int) -> None:
+        counts = store.columns["logit_count"]
+        counts -= (counts > dropped).int()
+
     def _keep_first_logits(
         self, logits: Tensor, active: Tensor, slots: Tensor, store: Store
     ) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from streamcl.budget.ledger import Bill
+from streamcl.budget.ledger import Bill, Work
 from streamcl.core.errors import check_positive
 from streamcl.core.state import Counters, Part
 from streamcl.engine.kit import Parts, Rig
-from streamcl.engine.schedule import Updates, Work
+from streamcl.engine.schedule import Updates
 from streamcl.memory.admission import Greedy
 from streamcl.recipes.recipe import Model, Recipe, Toy
 from streamcl.recipes.replay import stepped

@@ -33,9 +33,22 @@ class ClosedForm(Part, ABC):
     def lift_flops(self) -> int:
         return 0
 
-    def observe(self, lifted: Tensor, label: int) -> None:
-        self.counts[label] += 1
-        self.sums[label] += lifted
+    def observe(self, lifted: Tensor, label: int, sign: int = 1) -> None:
+        """With a `sign` of -1, it takes out a sample that it has seen."""
+        self.counts[label] += sign
+        self.sums[label].add_(lifted, alpha=sign)
+        if not self.counts[label]:
+            self.sums[label].zero_()
+
+    def clear(self) -> None:
+        self.counts[:] = 0
+        self.sums.zero_()
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None:
+            self.counts[into] += self.counts[index]
+            self.sums[into] += self.sums[index]
+        super().drop_class(index, into)
 
     def observe_flops(self) -> int:
         return self.width
@@ -78,6 +91,10 @@ class _SecondMoments(ClosedForm):
         self.shrinkage = shrinkage
         self.products = torch.zeros(width, width, dtype=torch.float64)
 
+    def clear(self) -> None:
+        super().clear()
+        self.products.zero_()
+
     def observe_flops(self) -> int:
         return 2 * self.width**2 + 4 * self.width
 
@@ -85,9 +102,9 @@ class _SecondMoments(ClosedForm):
         """A Cholesky factor, two triangular solves for each class, and scaling."""
         return self.width**3 // 3 + (2 * classes + 1) * self.width**2 + 4 * classes * self.width
 
-    def _divide(self, rows: Tensor) -> Tensor:
-        """rows @ inverse(products + prior)."""
-        matrix = self.products.clone()
+    def _divide(self, rows: Tensor, matrix: Tensor | None = None) -> Tensor:
+        """rows @ inverse(products + prior). A `matrix` in place of the products is used up."""
+        matrix = self.products.clone() if matrix is None else matrix
         prior = self.shrinkage * matrix.trace() / int(self.counts.sum())
         matrix.diagonal().add_(prior.where(prior > 0, 1))
         return torch.cholesky_solve(rows.T, torch.linalg.cholesky_ex(matrix).L).T
@@ -96,11 +113,22 @@ class _SecondMoments(ClosedForm):
 class LinearDiscriminant(_SecondMoments):
     """Streaming LDA (Hayes and Kanan, 2020): class means, one pooled covariance, equal priors."""
 
-    def observe(self, lifted: Tensor, label: int) -> None:
-        if count := int(self.counts[label]):  # Welford's update of the scatter within classes
+    def observe(self, lifted: Tensor, label: int, sign: int = 1) -> None:
+        """Welford's update of the scatter within classes, or its inverse."""
+        if (count := int(self.counts[label])) and count + sign:
             offset = lifted - self.sums[label] / count
-            self.products.addr_(offset, offset, alpha=count / (count + 1))
-        super().observe(lifted, label)
+            self._scatter(offset, sign * count / (count + sign))
+        super().observe(lifted, label, sign)
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        own, other = int(self.counts[index]), 0 if into is None else int(self.counts[into])
+        if own and other:
+            gap = self.sums[index] / own - self.sums[into] / other
+            self._scatter(gap, own * other / (own + other))
+        super().drop_class(index, into)
+
+    def _scatter(self, offset: Tensor, weight: float) -> None:
+        self.products.addr_(offset, offset, alpha=weight)
 
     def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
         means = self._sums_of(classes) / upload(self.counts[classes, None], self.sums.device)
@@ -125,9 +153,9 @@ class Ridge(_SecondMoments):
     def lift_flops(self) -> int:
         return 2 * self.projection.numel()
 
-    def observe(self, lifted: Tensor, label: int) -> None:
-        self.products.addr_(lifted, lifted)
-        super().observe(lifted, label)
+    def observe(self, lifted: Tensor, label: int, sign: int = 1) -> None:
+        self.products.addr_(lifted, lifted, alpha=sign)
+        super().observe(lifted, label, sign)
 
     def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
         weights = LOGIT_SCALE * self._divide(self._sums_of(classes))

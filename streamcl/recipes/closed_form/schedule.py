@@ -7,19 +7,31 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
-from streamcl.budget.ledger import Bill
-from streamcl.core.devices import upload
+from streamcl.budget.ledger import Bill, Work
+from streamcl.core.devices import download_all, upload
 from streamcl.core.state import Counters, Part
 from streamcl.engine.kit import Rig
+from streamcl.engine.predict import Examined, Prediction
 from streamcl.engine.roles import Readout
-from streamcl.engine.schedule import Schedule, Work
+from streamcl.engine.schedule import Schedule
+from streamcl.memory.episodic import NOT_STORED
+from streamcl.memory.store import ARRIVED, DOUBTED, Store
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.heads import ClosedForm
+from streamcl.recipes.closed_form.memory import FeatureMemory
+from streamcl.recipes.closed_form.tables import OnColumns
+from streamcl.samples.columns import FIRST_VALUES
+from streamcl.samples.kind import INPUTS, Fields
+from streamcl.samples.labels import Label
+from streamcl.samples.vectors import Vectors
 
 #: Samples wait here for credit. One that is still waiting after this many more is skipped.
 WAITING_SLOTS = 16
+#: A network over a table's columns has them standardised as this many first samples were.
+SETTLING_SAMPLES = 100
 #: A solve goes before waiting samples once embedding has cost this many times its price.
 EMBEDDING_PER_SOLVE = 9
 #: Gives a class no probability until a solve has seen it.
@@ -41,26 +53,34 @@ class Lifted(Readout):
 
 
 class Solves(Schedule):
+    watches_itself, refreshes = True, False
+
     def __init__(self, form: ClosedForm, rig: Rig) -> None:
         super().__init__(rig)
-        self.network.inputs.hold_still()  # The sums could not follow moving statistics.
-        self.form = form
+        self.form, inputs = form, self.network.inputs
+        self.columns = inputs.columns if isinstance(inputs, Vectors) else None
+        if isinstance(form, OnColumns) and isinstance(inputs, Vectors):
+            form.inputs, inputs.scaling = inputs, "given"
+        elif isinstance(inputs, Vectors) and inputs.dtype == torch.float32:
+            inputs.scaling = "none"
         self.progress = Counters("unsolved_samples")
-        self.sample_flops = sum(self._sample_price(self.trace).values())
 
     def due(self) -> Work | None:
         waiting = np.flatnonzero(~self.memory.recent.column("learned"))
-        unsolved_flops = int(self.progress.unsolved_samples) * self.sample_flops
-        if len(waiting) and unsolved_flops < EMBEDDING_PER_SOLVE * self._solve_flops():
-            return Work(self.sample_flops, partial(self._embed, waiting))
-        return Work(self._solve_flops(), self._solve) if unsolved_flops else None
+        sample_flops, solve_flops = self._sample_flops(), self._solve_flops()
+        unsolved_flops = int(self.progress.unsolved_samples) * sample_flops
+        if len(waiting) and unsolved_flops < EMBEDDING_PER_SOLVE * solve_flops:
+            if self._holds_wild_values():
+                return Work(self.withdrawal_flops(self.memory.store.size), self._tame)
+            return Work(sample_flops, partial(self._embed, waiting))
+        return Work(solve_flops, self._solve) if unsolved_flops else None
 
     def full_flops(self) -> int:
         """A sample's embedding, and its share of the solves."""
-        return self.sample_flops + -(-self.sample_flops // EMBEDDING_PER_SOLVE)
+        return (flops := self._sample_flops()) + -(-flops // EMBEDDING_PER_SOLVE)
 
     def flops_to_change(self) -> int:
-        return self._solve_flops() + (0 if self.progress.unsolved_samples else self.sample_flops)
+        return self._solve_flops() + (0 if self.progress.unsolved_samples else self._sample_flops())
 
     def prediction_flops(self) -> int:
         return super().prediction_flops() + self.form.lift_flops()
@@ -68,34 +88,149 @@ class Solves(Schedule):
     def tables(self) -> dict[str, Part]:
         return {"head": self.form, "progress": self.progress}
 
+    def prediction(self, task: Label | None) -> Prediction:
+        prediction = super().prediction(task)
+        if self.columns and not isinstance(self.form, OnColumns):  # The memory has no inputs.
+            prediction.places = lambda _, features: normalize(features)
+        return prediction
+
+    @torch.no_grad()
+    def examine(self, store: Store, slots: np.ndarray) -> Examined:
+        if store is self.memory.recent:
+            return super().examine(store, slots)
+        return self._examined(self._stored(slots))
+
+    def examining_flops(self, rows: int) -> int:
+        return rows * (self.form.lift_flops() + 2 * self.network.head.weight.numel())
+
+    def withdraw(self, slots: np.ndarray) -> None:
+        self._count_in(slots, -1)
+
+    def restore(self, slots: np.ndarray) -> None:
+        self._count_in(slots, 1)
+
+    def withdrawal_flops(self, samples: int) -> int:
+        return samples * (self.form.lift_flops() + self.form.observe_flops())
+
+    def start_over(self, classes: list[int]) -> None:
+        """Samples that have left the store cannot be withdrawn, so they leave the means."""
+        store = self.memory.store
+        for label in classes:
+            slots = np.flatnonzero((store.labels == label) & ~store.column(DOUBTED))
+            if self.form.counts[label] > len(slots):
+                self.form.counts[label] = len(slots)
+                self.form.sums[label] = self.form.lift(self._stored(slots)).double().sum(0)
+
+    @torch.no_grad()
+    def correcting(self, positions: np.ndarray) -> int:
+        """One that was learned and is not in the store is embedded again, and waits once more."""
+        recent = self.memory.recent
+        unstored = recent.column("learned") & (recent.column("stored_at") == NOT_STORED)
+        for position in (again := positions[unstored[positions]]):
+            features = self._features(self.network.inputs.collated(recent.read(position[None])))
+            label = int(recent.labels[position])
+            self.form.observe(self.form.lift(features)[0].double(), label, -1)
+            recent.column("learned")[position] = False
+        return len(again) * self._sample_flops()
+
+    def corrected(self) -> int:
+        return sum(sum(bill.price.values()) for bill in self._solve())
+
     @torch.no_grad()
     def _embed(self, waiting: np.ndarray) -> Iterator[Bill]:
         """Rare classes go first, so a short budget cannot fall into step with the labels."""
         recent = self.memory.recent
-        slot = waiting[self.form.counts[recent.labels[waiting]].argmin()]
-        sample = self.network.inputs.collated(recent.read(slot[None]))
-        yield Bill(
-            self._sample_price(self.network.inputs.priced(self.trace, sample)),
-            len(self.trace.blocks),
-        )
-        features = self.network.features(sample, training=False)
-        self.form.observe(self.form.lift(features)[0].double(), int(recent.labels[slot]))
-        recent.column("learned")[slot] = True
+        position = waiting[self.form.counts[recent.labels[waiting]].argmin()]
+        sample = self.network.inputs.collated(recent.read(position[None]))
+        price = self._sample_price(self.network.inputs.priced(self.trace, sample))
+        yield Bill(price, len(self.trace.blocks))
+        if self.form.counts.sum() < SETTLING_SAMPLES:
+            self.network.inputs.refresh()
+        with self.weights.unobserved():
+            features, label = self._features(sample), int(recent.labels[position])
+            lifted = self.form.lift(features)
+        if self.watcher:
+            places, outputs, _ = self._examined(features, lifted)
+            arrival = recent.column(ARRIVED)[position[None]]
+            self.watcher.observe(places, outputs, np.array([label]), None, arrival)
+        self.form.observe(lifted[0].double(), label)
+        if isinstance(self.memory, FeatureMemory):
+            self.memory.keep(position, features, self.rng)
+        recent.column("learned")[position] = True
         self.progress.unsolved_samples += 1
 
+    def _features(self, sample: Fields) -> Tensor:
+        if not (self.columns and isinstance(self.form, OnColumns)):
+            return self.network.features(sample, training=False)
+        origins = upload(self.columns.origins, self.network.device)
+        return self._clipped((sample[INPUTS].flatten(1) - origins).nan_to_num_())
+
+    def _clipped(self, rows: Tensor) -> Tensor:
+        """One wild value must not flatten a column for good. A 0 may stand for a missing one."""
+        assert self.columns
+        low, high = upload(self.columns.bounds() - self.columns.origins, rows.device)
+        return rows.clamp(low, high).where(rows != 0, 0) if len(rows) else rows
+
+    def _holds_wild_values(self) -> bool:
+        """The first samples came before any value could be judged. It is asked once, after them."""
+        store, columns = self.memory.store, self.columns
+        if not (isinstance(self.form, OnColumns) and columns and store.arrivals == FIRST_VALUES):
+            return False
+        rows = self._stored(np.arange(store.size))
+        return store.size == self.form.counts.sum() and not torch.equal(rows, self._clipped(rows))
+
+    def _tame(self) -> Iterator[Bill]:
+        store, slots = self.memory.store, np.arange(self.memory.store.size)
+        yield Bill({"statistics": self.withdrawal_flops(store.size)})
+        store.fields[INPUTS][: store.size] = self._clipped(self._stored(slots))[..., None, None]
+        self.form.clear()
+        self.restore(slots)
+
+    def _stored(self, slots: np.ndarray) -> Tensor:
+        return self.memory.store.read(slots)[INPUTS].flatten(1)
+
+    def _examined(self, features: Tensor, lifted: Tensor | None = None) -> Examined:
+        inputs = self.network.inputs
+        if self.columns and isinstance(self.form, OnColumns):
+            values = features + upload(self.columns.origins, features.device)
+            places = lifted = inputs.prepare(values)
+        else:
+            places = normalize(features)
+        outputs = self.network.head(self.form.lift(features) if lifted is None else lifted)
+        found = [part.reshape(len(features), -1) for part in download_all(places, outputs)]
+        return Examined(found[0].astype(np.float32), found[1])
+
+    @torch.no_grad()
+    def _count_in(self, slots: np.ndarray, sign: int) -> None:
+        labels = self.memory.store.labels[slots].tolist()
+        for label, row in zip(labels, self._stored(slots).split(1) if labels else (), strict=True):
+            self.form.observe(self.form.lift(row)[0].double(), label, sign)
+        self.progress.unsolved_samples += len(slots)
+
     def _sample_price(self, trace: Trace) -> dict[str, int]:
+        head_flops = 2 * self.network.head.weight.numel()
         return {
             "forward": trace.forward_flops_of(1) + self.form.lift_flops(),
             "statistics": self.form.observe_flops(),
+            "watching": self.watcher.flops() + head_flops if self.watcher else 0,
         }
+
+    def _sample_flops(self) -> int:
+        return sum(self._sample_price(self.trace).values())
 
     @torch.no_grad()
     def _solve(self) -> Iterator[Bill]:
         yield Bill({"solves": self._solve_flops()})
         classes, head = np.flatnonzero(self.form.counts), self.network.head
-        for parameter, rows in zip((head.weight, head.bias), self.form.solve(classes), strict=True):
+        head.weight.zero_()
+        head.bias[: head.classes].fill_(_UNSOLVED_BIAS)
+        solved = self.form.solve(classes) if len(classes) else ()
+        for parameter, rows in zip((head.weight, head.bias), solved, strict=False):
             parameter[upload(classes, parameter.device)] = rows.to(parameter)
         self.progress.unsolved_samples[...] = 0
+        if self.watcher:
+            self.watcher.settle()
 
     def _solve_flops(self) -> int:
-        return self.form.solve_flops(max(1, int(np.count_nonzero(self.form.counts))))
+        settling = self.watcher.familiarity.settling_flops if self.watcher else 0
+        return settling + self.form.solve_flops(max(1, int(np.count_nonzero(self.form.counts))))

@@ -29,5 +29,10 @@ class MovingMeans(Readout):
         # Only a mean's direction is used, so its start-up bias needs no correction.
         self.means.index_add_(0, labels, normalize(features))
 
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None:
+            self.means[into] += self.means[index]
+        super().drop_class(index, into)
+
     def flops(self, rows: int) -> int:
         return 5 * rows * self.means.shape[1]

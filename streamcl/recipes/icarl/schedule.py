@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from streamcl.budget.ledger import Bill
+from streamcl.budget.ledger import Bill, Work
 from streamcl.core.state import Part
 from streamcl.engine.kit import Rig
 from streamcl.engine.roles import Objective, one_hot
-from streamcl.engine.schedule import Updates, Work
+from streamcl.engine.schedule import Updates
 from streamcl.engine.segments import Segments
 from streamcl.engine.shadow import Shadow
 from streamcl.engine.space import Promise, Space

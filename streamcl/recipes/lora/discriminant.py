@@ -44,6 +44,13 @@ class Discriminant(Readout):
         factor = torch.linalg.cholesky_ex(shrunk).L
         self.whitened.copy_(torch.cholesky_solve(self.means.T, factor).T)
 
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None:
+            self.counts[into] += self.counts[index]
+            for table in (self.means, self.whitened):
+                table[into].lerp_(table[index], self.counts[index] / self.counts[into].clamp(min=1))
+        super().drop_class(index, into)
+
     def flops(self, rows: int) -> int:
         width = len(self.covariance)
         return width**3 // 3 + (2 * rows + 2 * len(self.means) + 5) * width**2

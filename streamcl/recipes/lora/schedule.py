@@ -9,11 +9,11 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from streamcl.budget.ledger import Bill
+from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import download
 from streamcl.core.state import Counters, Part
 from streamcl.engine.kit import Rig
-from streamcl.engine.schedule import Updates, Work
+from streamcl.engine.schedule import Updates
 from streamcl.engine.space import Promise, Space
 from streamcl.memory.episodic import Batch
 from streamcl.networks.low_rank import LowRank
@@ -31,7 +31,6 @@ class Renewals(Updates):
         super().__init__(rig)
         assert isinstance(rig.parts.adapter, Adapter)
         assert rig.parts.segments
-        self.target = rig.target
         self.adapter, self.segments = rig.parts.adapter, rig.parts.segments
         #: The first two are since the last renewal, and the third since a boundary that is unpaid.
         self.progress = Counters("updates", "ended_samples", "waited")

@@ -1,0 +1,103 @@
+"""Changing and removing what a learner was told. Each checks first, and then cannot fail."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from streamcl.engine.loop import Engine
+from streamcl.engine.space import Promise
+from streamcl.memory.episodic import NOT_STORED
+from streamcl.memory.store import DOUBTED, StorePart
+from streamcl.samples.labels import Label, LabelMap, label_nbytes
+
+
+class Corrections:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.schedule, self.space = engine, engine.schedule, engine.space
+        self.memory = memory = engine.memory
+        self.store, self.recent = memory.store, memory.recent
+
+    def relabel(self, key: bytes, label: Label) -> int:
+        space = self.space
+        if not self._count(*self._with_keys([key])):
+            return 0
+        if label not in space.labels.indices:
+            demand = space.demand(Promise(frozenset([label])))
+            space.check_room(demand)
+            space.make_room(demand)
+            space.add_class(label)
+        slots, positions = self._with_keys([key])
+        count = self._count(slots, positions)
+        self._withdraw(slots, positions)
+        self.store.relabel(slots, space.labels.indices[label])
+        self.recent.relabel(positions, space.labels.indices[label])
+        self.schedule.restore(slots)
+        self._finish(self.schedule.withdrawal_flops(len(slots)))
+        return count
+
+    def forget(self, keys: Collection[bytes], label: Label | None) -> int:
+        slots, positions = self._with_keys(keys)
+        if (index := None if label is None else self.space.labels.indices.get(label)) is not None:
+            slots = np.union1d(slots, np.flatnonzero(self.store.labels == index))
+            positions = np.union1d(positions, np.flatnonzero(self.recent.labels == index))
+        count = self._count(slots, positions)
+        self._withdraw(slots, positions)
+        self.memory.remove(slots, positions)
+        for part in self._store_parts():
+            part.erase(self.store)
+        self.engine.inputs.erase()
+        self.schedule.target.erase()
+        if index is not None:
+            self._drop(index, None)
+        self._finish()
+        return count
+
+    def rename(self, old: Label, new: Label) -> None:
+        space, labels = self.space, self.space.labels
+        index, into = labels.indices[old], labels.indices.get(new)
+        if into is None or into == index:
+            nbytes = labels.nbytes - label_nbytes(old) + label_nbytes(new)
+            space.check_room(demand := replace(space.demand(), label_nbytes=nbytes))
+            space.make_room(demand)
+            space.labels = LabelMap(new if label == old else label for label in labels.labels)
+            return
+        for store in (self.store, self.recent):
+            store.labels[store.labels == index] = into
+        self._drop(index, into)
+        self._finish()
+
+    def _with_keys(self, keys: Collection[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        return self.store.with_keys(keys), self.recent.with_keys(keys)
+
+    def _count(self, slots: np.ndarray, positions: np.ndarray) -> int:
+        """A sample that is in both the store and the window counts once."""
+        return len(slots) + int(np.sum(self.recent.column("stored_at")[positions] == NOT_STORED))
+
+    def _withdraw(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        if DOUBTED in self.store.columns:  # Those are out already.
+            slots = slots[~self.store.column(DOUBTED)[slots]]
+        self.schedule.withdraw(slots)
+        self._spent(self.schedule.withdrawal_flops(len(slots)))
+        self._spent(self.schedule.correcting(positions))
+
+    def _drop(self, index: int, into: int | None) -> None:
+        space = self.space
+        self.engine.weights.drop_class(index, into)
+        for table in space.tables.values():
+            table.drop_class(index, into)
+        for part in self._store_parts():
+            part.renumber(self.store, index)
+        space.labels = LabelMap(space.labels.labels[:index] + space.labels.labels[index + 1 :])
+        if self.engine.watcher and self.engine.watcher.doubts:
+            self.engine.watcher.doubts.state.start[...] = 0  # It names classes by their old places.
+
+    def _store_parts(self) -> list[StorePart]:
+        parts = {id(part): part for part in vars(self.engine.parts).values()}
+        return [part for part in parts.values() if isinstance(part, StorePart)]
+
+    def _finish(self, flops: int = 0) -> None:
+        self._spent(flops + self.schedule.corrected())
+
+    def _spent(self, flops: int) -> None:
+        self.engine.ledger.counts["correction_flops"] += flops

@@ -1,0 +1,155 @@
+"""Telling a change of rule from other causes of errors, and then sorting out the memory.
+
+Both classes' older samples are doubted at once, and no longer replayed. Once the new rule has been
+learned they are reviewed: those that it contradicts are dropped, and the rest are trusted again.
+docs/guides/drift.md gives the reasons.
+"""
+
+from collections.abc import Generator, Iterator
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from streamcl.budget.ledger import Bill
+from streamcl.core.state import Counters
+from streamcl.engine.watch.familiarity import squared_distances
+from streamcl.engine.watch.mistakes import Mistakes, Rise
+from streamcl.memory.store import ARRIVED, DOUBTED
+
+if TYPE_CHECKING:
+    from streamcl.engine.watch.watcher import Watcher
+
+#: The samples that one trial of a rise looks at: new ones, and old ones of each of its classes.
+NEW_ROWS, OLD_ROWS = 128, 64
+#: Noisy labels are scattered, so a new error's neighbours must be errors too: this share of them,
+#: or this many standard deviations more than by chance.
+LEAST_AGREEMENT, LEAST_SPREADS = 0.6, 3
+#: The errors may on average lie this far out among the old samples. After a shift it is near 1.
+MOST_STRANGENESS = 0.85
+#: A review waits for this many new samples of the doubted classes, or for `LONGEST_WAIT` of any.
+PROBATION, LONGEST_WAIT = 600, 6000
+#: One review takes this many samples, and reviews take at most this share of the FLOPs.
+REVIEWED_ROWS, REVIEW_SHARE, LEAST_PAUSE = 128, 0.2, 8
+
+
+class Doubts:
+    def __init__(self, watcher: "Watcher", mistakes: Mistakes) -> None:
+        self.watcher, self.schedule, self.mistakes = watcher, watcher.schedule, mistakes
+        self.store, self.rng = self.schedule.memory.store, self.schedule.rng
+        #: A rise that awaits its trial, where `start` is not 0; and the state of the reviews.
+        self.state = Counters("label", "guess", "start", "permille", "changed_at", "review_at")
+
+    def suspect(self, rise: Rise) -> None:
+        state = self.state
+        state.label[...], state.guess[...], state.start[...] = rise[:3]
+        state.permille[...] = 1000 * rise.rate
+
+    def most_flops(self, samples: int) -> int:
+        """Of the next `resolve`."""
+        if self.state.start:
+            moving = self.schedule.withdrawal_flops(self.store.size)
+            return self._price(NEW_ROWS + 2 * OLD_ROWS) + moving
+        if 0 < self.state.review_at <= samples:
+            moving = self.schedule.withdrawal_flops(REVIEWED_ROWS)
+            return self._price(REVIEWED_ROWS + NEW_ROWS) + moving
+        return 0
+
+    def resolve(self, samples: int, rate: Fraction) -> Iterator[Bill]:
+        state = self.state
+        if state.start:
+            label, guess, start = map(int, (state.label, state.guess, state.start))
+            rise = Rise(label, guess, start, int(state.permille) / 1000)
+            state.start[...] = 0
+            if (yield from self._is_a_new_rule(rise)):
+                yield from self._doubt(rise, samples)
+            else:
+                errors = np.count_nonzero(self.mistakes.since(rise.start, rise.guess)[1])
+                self.mistakes.patience[rise.label] = 1 + errors // 2
+        elif 0 < state.review_at <= samples:
+            pause = int(self.most_flops(samples) / (REVIEW_SHARE * rate))
+            state.review_at[...] = samples + max(pause, LEAST_PAUSE)
+            yield from self._review(samples)
+
+    def _is_a_new_rule(self, rise: Rise) -> Generator[Bill, None, bool]:
+        store, classifies = self.store, rise.guess >= 0
+        arrived, trusted = store.column(ARRIVED), ~store.column(DOUBTED)
+        arrivals, wrong = self.mistakes.since(rise.start, rise.guess if classifies else None)
+        _, slots, entries = np.intersect1d(arrived, arrivals, return_indices=True)
+        new, wrong = slots[-NEW_ROWS:], wrong[entries][-NEW_ROWS:]
+        older, taken_for = arrived < rise.start, rise.guess if classifies else rise.label
+        old = self._some(older & (store.labels == taken_for), OLD_ROWS)
+        own = self._some(older & trusted & (store.labels == rise.label), OLD_ROWS * classifies)
+        errors = np.flatnonzero(wrong & (store.labels[new] == rise.label))
+        if len(errors) < 3 or len(old) < 10:
+            return False
+        yield Bill({"watching": self._price(len(new) + len(old) + len(own))})
+        places, outputs, _ = self.schedule.examine(store, np.concatenate([new, old, own]))
+        new_places, old_places, _ = np.split(places, [len(new), len(new) + len(old)])
+        ranks = np.sort(_gaps(old_places)).searchsorted(_gaps(new_places[errors], old_places))
+        if ranks.mean() > MOST_STRANGENESS * len(old):
+            return False
+        if not classifies:
+            return True
+        # A network that has merely got worse at a class fails on its old samples too.
+        if len(own) and np.mean(outputs[-len(own) :].argmax(1) == rise.guess) > rise.rate / 2:
+            return False
+        distances = squared_distances(new_places, new_places)
+        np.fill_diagonal(distances, np.inf)
+        nearest = distances[errors].argsort(1)[:, : min(3, len(new) - 1)]
+        agreement = np.mean(store.labels[new][nearest] == rise.label)
+        chance = len(errors) / len(new)
+        spread = np.sqrt(chance * (1 - chance) * 2 / nearest.size)  # Most pairs count twice.
+        return bool(agreement >= min(LEAST_AGREEMENT, chance + LEAST_SPREADS * spread))
+
+    def _doubt(self, rise: Rise, samples: int) -> Iterator[Bill]:
+        store, classes = self.store, sorted({rise.label, rise.guess} - {-1})
+        older = (store.column(ARRIVED) < rise.start) & np.isin(store.labels, classes)
+        slots = np.flatnonzero(older & ~store.column(DOUBTED))
+        yield Bill({"watching": self.schedule.withdrawal_flops(store.size)}, event="rule_changes")
+        self.schedule.withdraw(slots)
+        store.column(DOUBTED)[slots] = True
+        self.schedule.start_over(classes)
+        self.mistakes.clear(classes)
+        self.watcher.calibration.losses[:] = 0
+        self.state.changed_at[...], self.state.review_at[...] = rise.start, samples + 1
+
+    def _review(self, samples: int) -> Iterator[Bill]:
+        store, state = self.store, self.state
+        if not (doubted := store.column(DOUBTED)).any():
+            state.review_at[...] = 0
+            return
+        newer = store.column(ARRIVED) >= state.changed_at
+        newer &= np.isin(store.labels, store.labels[doubted])
+        enough = np.count_nonzero(newer) >= min(PROBATION, store.capacity // 2)
+        if not (enough or samples - state.changed_at > LONGEST_WAIT):
+            return
+        slots, new = np.flatnonzero(doubted)[:REVIEWED_ROWS], self._some(newer, NEW_ROWS)
+        flops = self._price(len(slots) + len(new)) + self.schedule.withdrawal_flops(len(slots))
+        yield Bill({"watching": flops})
+        places, outputs, values = self.schedule.examine(store, np.concatenate([slots, new]))
+        labels = store.labels[np.concatenate([slots, new])]
+        contradicted = self.watcher.contradicted(outputs, labels, values)[: len(slots)]
+        # Where no new sample has come, the new rule has nothing to say.
+        old_places, new_places = np.split(places, [len(slots)])
+        if len(new) > 1:
+            contradicted &= _gaps(old_places, new_places) <= 1.5 * _gaps(new_places).max()
+        doubted[slots] = False
+        self.schedule.restore(slots[~contradicted])
+        self.schedule.memory.remove(slots[contradicted], slots[:0])
+
+    def _some(self, wanted: np.ndarray, most: int) -> np.ndarray:
+        slots = np.flatnonzero(wanted)
+        return self.rng.choice(slots, min(most, len(slots)), replace=False)
+
+    def _price(self, rows: int) -> int:
+        """Of examining them, and of their distances."""
+        return self.schedule.examining_flops(rows) + 2 * rows * NEW_ROWS * self.watcher.width
+
+
+def _gaps(places: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
+    """Each one's squared distance to the nearest of `others`, or of its fellows."""
+    distances = squared_distances(places, places if others is None else others)
+    if others is None:
+        np.fill_diagonal(distances, np.inf)
+    return distances.min(1)

@@ -1,0 +1,53 @@
+"""The stored samples that are most like a given one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamcl.core.errors import InvalidValueError, check_integer
+from streamcl.core.host import own_modes
+from streamcl.learner.session import Session
+from streamcl.memory.episodic import NOT_STORED
+from streamcl.memory.store import KEY, Store
+from streamcl.recipes.registry import RECIPES
+from streamcl.samples.keys import Key, unpacked_key
+from streamcl.samples.labels import Label
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A stored sample, from `Learner.neighbours`."""
+
+    #: None if it was given none.
+    key: Key | None
+    #: Its label or, for a learner of numbers, its target.
+    label: Label | float
+    #: 1 for the same sample, and less for others.
+    similarity: float
+
+
+@own_modes()
+def neighbours(session: Session, x: object, count: int) -> list[Neighbour]:
+    built, count = session.built, check_integer("the number of neighbours", count, 1)
+    if built.target.writes or not RECIPES[built.blueprint.recipe].correctable:
+        subject = "a learner that writes" if built.target.writes else built.blueprint.recipe
+        raise InvalidValueError(f"{subject} has no one space of features to find neighbours in")
+    values = session.read(x)
+    if not ((engine := built.engine) and (current := session.prediction())):
+        return []
+    (place,), memory = current.examined([engine.inputs.reduced(values)]).places, engine.memory
+    unstored = np.flatnonzero(memory.recent.column("stored_at") == NOT_STORED)
+    found, rows = [], engine.inputs.prediction_rows()
+    for store, slots in ((memory.store, np.arange(memory.store.size)), (memory.recent, unstored)):
+        for batch in (slots[start : start + rows] for start in range(0, len(slots), rows)):
+            places, _, numbers = engine.schedule.examine(store, batch)
+            similarities = engine.inputs.similarities(np.linalg.norm(places - place, axis=1))
+            for row in np.argsort(-similarities, kind="stable")[:count]:
+                label = engine.space.labels.labels[store.labels[batch[row]]]
+                target = label if numbers is None else float(numbers[row, 0])
+                found.append(Neighbour(_key(store, batch[row]), target, float(similarities[row])))
+    return sorted(found, key=lambda neighbour: -neighbour.similarity)[:count]
+
+
+def _key(store: Store, slot: int) -> Key | None:
+    return unpacked_key(store.columns[KEY][slot]) if KEY in store.columns else None

@@ -1,0 +1,40 @@
+"""A new learner that has been taught nothing but what an old one stores."""
+
+import numpy as np
+from torch import nn
+
+from streamcl.core.errors import InvalidValueError
+from streamcl.core.host import own_modes
+from streamcl.engine.loop import NOTHING_PROMISED, Engine
+from streamcl.learner.built import Built
+from streamcl.memory.store import KEY
+from streamcl.samples.kind import INPUTS, Encoded
+
+
+@own_modes()
+def refitted(built: Built, module: nn.Module | None) -> Built:
+    blueprint, old = built.blueprint, built.engine
+    if not (old and old.memory.admission and old.memory.correctable):
+        raise InvalidValueError(f"this {blueprint.recipe} learner has no memory to refit from")
+    if not old.memory.replays:
+        raise InvalidValueError(
+            f"{blueprint.recipe} trains no weights, and forget has taken stored samples out exactly"
+        )
+    if old.inputs.fields:
+        raise InvalidValueError("a prompt's images are not stored, so it cannot be taught again")
+    if (source := blueprint.backbone or module) is None:
+        raise InvalidValueError("pass your own module, as it was at first, as backbone=")
+    size = old.inputs.shape[:2]
+    backbone = blueprint.made(source, size)
+    engine = blueprint.build(backbone, size, built.device)
+    for slot in engine.rng.permutation(old.memory.store.size):
+        engine.learn(_as_arrival(old, slot), NOTHING_PROMISED)
+    return Built(blueprint, backbone, built.device, engine)
+
+
+def _as_arrival(engine: Engine, slot: np.integer) -> Encoded:
+    store = engine.memory.store
+    (fields,) = store.samples(np.array([slot]))
+    key = bytes(store.columns[KEY][slot]) if KEY in store.columns else b""
+    inputs = {INPUTS: engine.inputs.as_read(fields[INPUTS])}
+    return Encoded({**fields, **inputs}, engine.space.labels.labels[store.labels[slot]], key=key)

@@ -1,0 +1,70 @@
+"""Answering many threads: whoever gets the learner first answers all that wait, in one batch."""
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from streamcl.core.errors import StreamclError
+from streamcl.learner.session import Session
+from streamcl.live.timing import TurnLock
+from streamcl.recipes.settings import check_share
+from streamcl.samples.labels import Label
+
+#: More samples than this are a batch of their own.
+MOST_GATHERED = 256
+
+
+class Answer(NamedTuple):
+    #: A label, a number or a text.
+    value: Any
+    #: A classifier's labels, and their probabilities.
+    classes: list[Label]
+    probabilities: Any
+
+
+@dataclass
+class _Request:
+    xs: Any
+    #: The task, and the share to reject.
+    options: tuple[Label | None, float | None]
+    answers: list[Answer] | None = None
+
+
+class Asking:
+    def __init__(self, session: Session, turn: TurnLock) -> None:
+        self.session, self.turn = session, turn
+        self._waiting: deque[_Request] = deque()
+
+    def ask(self, xs: Any, task: Label | None, reject: float | None) -> list[Answer]:
+        if reject is not None:
+            check_share("reject", reject)
+        request = _Request(xs, (task, reject))
+        if isinstance(xs, list) and len(xs) <= MOST_GATHERED:
+            self._waiting.append(request)
+        with self.turn:
+            waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            for options in {other.options for other in waiting} if len(waiting) > 1 else ():
+                self._together([other for other in waiting if other.options == options])
+            # If a batch failed, each of its threads asks alone, and so meets only its own error.
+            return self._answers(xs, task, reject) if request.answers is None else request.answers
+
+    def _together(self, requests: list[_Request]) -> None:
+        with suppress(StreamclError):
+            xs = [x for request in requests for x in request.xs]
+            answers = iter(self._answers(xs, *requests[0].options))
+            for request in requests:
+                request.answers = list(islice(answers, len(request.xs)))
+
+    def _answers(self, xs: Any, task: Label | None, reject: float | None) -> list[Answer]:
+        session, built = self.session, self.session.built
+        if built.target.writes:
+            return [Answer(text, [], ()) for text in session.answers(xs, task, reject)]
+        classes = list(built.engine.space.labels.labels) if built.engine else []
+        shown = classes if built.target.classifies else []
+        return [
+            Answer(value, shown, row if shown else ())
+            for rows, strange in session.answered(xs, task, reject)
+            for value, row in zip(session.chosen(rows, strange), rows.tolist(), strict=True)
+        ]

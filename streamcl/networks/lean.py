@@ -1,0 +1,69 @@
+"""The built-in `mlp` and its head, forward and backward by hand, for a CPU.
+
+At these sizes the time is all dispatch, and autograd and modules would take most of it. Every
+matrix product of an update is still torch's, so that its counters see them.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu
+
+from streamcl.networks.heads import GrowingHead
+
+_GELU_BACKWARD = torch.ops.aten.gelu_backward.default
+_NORM_BACKWARD = torch.ops.aten.native_layer_norm_backward.default
+_ALL = (True, True, True)
+
+
+class LeanMlp:
+    """It holds views of the weights, so it follows every step that is taken in place."""
+
+    def __init__(self, backbone: Any, head: GrowingHead) -> None:
+        self.head = head
+        self.weights = [weight.detach() for weight in (*backbone.parameters(), *head.parameters())]
+        self.layers = self.weights[:4], self.weights[4:8]
+        self.shape, self.eps = self.weights[1].shape, backbone.get_submodule("input.1").eps
+
+    def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The real classes' outputs, and what `backward` needs."""
+        x, kept = torch.from_numpy(inputs), []
+        for weight, bias, gain, shift in self.layers:
+            linear = torch.addmm(bias, x, weight.T)
+            normed, *moments = torch.native_layer_norm(linear, self.shape, gain, shift, self.eps)
+            kept.append((x, linear, normed, moments))
+            x = gelu(normed).add_(x) if len(kept) > 1 else gelu(normed)
+        outputs = torch.addmm(self.weights[9], x, self.weights[8].T)
+        return outputs.numpy()[:, : self.head.classes], (kept, x)
+
+    def backward(self, saved: Any, at_outputs: np.ndarray) -> list[Tensor]:
+        """A gradient for each weight, in the order of the backbone's and then the head's."""
+        (kept, features), padded = saved, np.zeros((len(at_outputs), len(self.weights[9])), "f4")
+        padded[:, : self.head.classes] = at_outputs
+        above = torch.from_numpy(padded)
+        found, gradient = [above.T.mm(features), above.sum(0)], above.mm(self.weights[8])
+        for (weight, _, gain, shift), (x, linear, normed, moments) in zip(
+            self.layers[::-1], kept[::-1], strict=True
+        ):
+            at_norm = _GELU_BACKWARD(gradient, normed)
+            inner, *own = _NORM_BACKWARD(at_norm, linear, self.shape, *moments, gain, shift, _ALL)
+            found[:0] = inner.T.mm(x), inner.sum(0), *own
+            if len(found) < len(self.weights):
+                gradient = torch.addmm(gradient, inner, weight)
+        return found
+
+    def outputs_of_one(self, inputs: np.ndarray) -> np.ndarray:
+        """`forward` for one row, in numpy, whose calls are quicker and heed no torch setting."""
+        from scipy.special import ndtr
+
+        x, arrays = inputs[0], [weight.numpy() for weight in self.weights]
+        for start in (0, 4):
+            weight, bias, gain, shift = arrays[start : start + 4]
+            linear = weight @ x + bias
+            linear -= linear.sum() / len(linear)
+            scale = (float(linear @ linear) / len(linear) + self.eps) ** -0.5
+            normed = linear * scale * gain + shift
+            x = normed * ndtr(normed) + x if start else normed * ndtr(normed)
+        return (arrays[8] @ x + arrays[9])[None, : self.head.classes]

@@ -1,0 +1,36 @@
+"""The keys that users put on samples, and the bytes that the memory holds for each."""
+
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
+from streamcl.samples.labels import as_label
+
+Key = str | int
+MOST_KEY_NBYTES = 256
+#: Every slot has room for the longest key so far, rounded up to this.
+KEY_STEP = 8
+#: After the text. It tells 7 from "7", and keeps numpy from stripping a final zero byte.
+_TEXT, _INTEGER = b"s", b"i"
+
+
+def as_key(value: object) -> Key:
+    try:
+        key = as_label(value, "key")
+    except InvalidTypeError:
+        key = False
+    if isinstance(key, bool):
+        raise InvalidTypeError(f"a key must be a string or an integer, not {shown(value)}")
+    if len(packed_key(key)) > MOST_KEY_NBYTES + 1:
+        raise InvalidValueError(f"a key takes at most {MOST_KEY_NBYTES} bytes")
+    return key
+
+
+def packed_key(key: Key) -> bytes:
+    return str(key).encode(errors="surrogatepass") + (_TEXT if isinstance(key, str) else _INTEGER)
+
+
+def unpacked_key(packed: bytes) -> Key | None:
+    text = packed[:-1].decode(errors="surrogatepass")
+    return int(text) if packed.endswith(_INTEGER) else text if packed else None
+
+
+def key_width(packed: bytes) -> int:
+    return -(-len(packed) // KEY_STEP) * KEY_STEP

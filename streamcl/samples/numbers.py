@@ -1,0 +1,92 @@
+"""Targets that are numbers. They form one group, and the head's one row gives a standard score."""
+
+import math
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
+
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
+from streamcl.core.shape import Shape
+from streamcl.core.state import Part
+from streamcl.networks.catalog import Backbone
+from streamcl.networks.heads import GrowingHead, ZeroedHead
+from streamcl.samples.columns import Columns
+from streamcl.samples.features import MAX_MAGNITUDE
+from streamcl.samples.kind import Encoded, Fields, TargetKind
+from streamcl.samples.labels import Label
+
+VALUE = "value"
+#: In standard deviations. A larger error pulls no harder, so that a wild target does little harm.
+QUADRATIC_WITHIN = 0.1
+
+
+def as_number(y: Any) -> float:
+    if isinstance(y, np.generic | np.ndarray | Tensor) and y.ndim == 0:
+        y = y.item()
+    if not isinstance(y, Real | Decimal):
+        raise InvalidTypeError(f"a target must be a number, not {shown(y)}")
+    if y != y or not abs(y) <= MAX_MAGNITUDE:  # type: ignore[operator]
+        raise InvalidValueError(f"the target is NaN, infinite or beyond ±{MAX_MAGNITUDE:g}")
+    return float(y)
+
+
+class _Scale(Part):
+    """The targets' mean and spread, as of the last update."""
+
+    arrays = ("mean", "spread")
+
+    def __init__(self) -> None:
+        self.mean, self.spread = np.zeros(()), np.zeros(())
+
+
+class Numbers(TargetKind):
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__(backbone)
+        self.fields[VALUE] = torch.float64, Shape(1, 1, 1)
+        self.running, self.scale = Columns(1), _Scale()
+        self.tables = {"targets": self.running, "target_scale": self.scale}
+
+    def read(self, y: object, task: Label | None, x: object) -> Encoded:
+        return Encoded({VALUE: np.full((1, 1, 1), as_number(y))}, 0, task)
+
+    def observe(self, sample: Encoded) -> None:
+        self.running.observe(sample.fields[VALUE].ravel())
+        if not self.scale.spread:  # Until there is one, the answer is the mean.
+            self.scale.mean[...] = self.running.means[0]
+
+    def refresh(self) -> None:
+        self.scale.mean[...] = self.running.means[0]
+        self.scale.spread[...] = self.running.spreads[0]
+
+    def erase(self) -> None:
+        self.running.first.fill(np.nan)
+
+    def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
+        return ZeroedHead(width)
+
+    def standard(self, values: Any) -> Any:
+        """The targets of a batch, as the head should give them."""
+        return (values.reshape(-1) - float(self.scale.mean)) / (float(self.scale.spread) or 1)
+
+    def numbers(self, outputs: Any) -> Any:
+        return outputs[:, :1] * float(self.scale.spread) + float(self.scale.mean)
+
+    def loss(
+        self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
+    ) -> Tensor:
+        wanted = self.standard(fields[VALUE]).float()
+        return smooth_l1_loss(logits[:, 0], wanted, reduction=reduction, beta=QUADRATIC_WITHIN)
+
+    def gradient(self, outputs: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Of `loss` at the outputs, on the host."""
+        errors = (outputs - self.standard(values)[:, None]) / QUADRATIC_WITHIN
+        return errors.clip(-1, 1) / len(outputs)
+
+    @staticmethod
+    def score(answer: float | None, truth: float) -> float:
+        return math.nan if answer is None else abs(answer - truth)
