@@ -98,6 +98,10 @@ class RiverClassifier(_Wrapped, base.Classifier):
         """A probability for each label seen so far."""
         return self._learner.predict_proba_one(_unwrapped(x))
 
+    def predict_one(self, x: Any, **kwargs: Any) -> Any:
+        """The likeliest label, or None before any learning."""
+        return self._learner.predict_one(_unwrapped(x))
+
     @property
     def _multiclass(self) -> bool:
         return True
@@ -114,7 +118,7 @@ class RiverRegressor(_Wrapped, base.Regressor):
 
 
 def _unwrapped(x: Any) -> Any:
-    if isinstance(x, Mapping) and len(x) == 1:
+    if isinstance(x, dict | Mapping) and len(x) == 1:
         (value,) = x.values()
         is_array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1
         if is_array or isinstance(value, Image.Image):

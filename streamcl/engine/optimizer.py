@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from streamcl.core.state import State, copy_saved, drop_row
 from streamcl.engine.muon import muon_flops, muon_step, takes_muon
@@ -13,6 +13,8 @@ from streamcl.engine.muon import muon_flops, muon_step, takes_muon
 #: Two moment updates, the bias corrections, a root, a division and the step.
 ADAM_FLOPS_PER_WEIGHT = 12
 MUON_DECAY = 0.03
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+_ADAM |= {"amsgrad": False, "maximize": False}
 
 
 @dataclass(frozen=True)
@@ -70,22 +72,10 @@ class Optimizer:
             by_rate.setdefault(rate or self.rates.adam, []).append(name)
         for rate, names in by_rate.items():
             weights, found, means, squares, steps = ([t[n] for n in names] for t in tables)
-            adam(
-                weights,
-                found,
-                means,
-                squares,
-                [],
-                steps,
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=rate * rate_scale,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+            # torch.optim's own wrapper takes longer than a small step.
+            torch._foreach_add_(steps, 1)
+            scaled: Any = rate * rate_scale
+            torch._fused_adam_(weights, found, means, squares, [], steps, lr=scaled, **_ADAM)
         if names := [name for name in gradients if name not in self.steps]:
             weights, found, means = ([t[n] for n in names] for t in tables[:3])
             muon_step(weights, found, means, self.rates.muon * rate_scale, MUON_DECAY)

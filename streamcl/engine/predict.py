@@ -85,18 +85,23 @@ class Prediction:
         with self.working():
             return self.read_out(self.features(inputs))
 
+    def answer_one(self, values: np.ndarray) -> np.ndarray:
+        return self.answer([self.network.inputs.reduced(values)])
+
     def read_out(self, features: Tensor) -> np.ndarray:
         return download(self.readout.logits(self.network.head, features))
 
     def finished(self, outputs: np.ndarray) -> np.ndarray:
         """In float64, so that each row of probabilities sums to 1 within 1e-9."""
         outputs = outputs.astype(np.float64)
-        if not math.isfinite(outputs.sum()):
+        if not math.isfinite(np.add.reduce(outputs, None)):
             raise DivergedError("the network's answer is not finite; lower its learning rate")
         if isinstance(self.target, Numbers):
             return self.target.numbers(outputs)
-        weights = np.exp((outputs - outputs.max(1, keepdims=True)) * self.factor)
-        return weights / weights.sum(1, keepdims=True)
+        outputs -= np.maximum.reduce(outputs, 1, keepdims=True)
+        outputs *= self.factor
+        np.exp(outputs, out=outputs)
+        return np.divide(outputs, np.add.reduce(outputs, 1, keepdims=True), out=outputs)
 
     def examine(self, batch: Fields) -> Examined:
         network, inputs = self.network, self.network.inputs
@@ -145,10 +150,21 @@ class Prediction:
             yield
 
     def features(self, inputs: list[np.ndarray]) -> Tensor:
+        if len(inputs) == 1:
+            return self._features_of_one(upload(np.array(inputs), self.network.device))
         batches, order = self._by_shape(inputs)
         with self._folding(len(inputs)):
             found = [self.network.features({INPUTS: batch}, training=False) for batch in batches]
         return found[0] if len(found) == 1 else torch.cat(found)[upload(order, self.network.device)]
+
+    def _features_of_one(self, batch: Tensor) -> Tensor:
+        network, weights, folding = self.network, self.weights, self._folding(1)
+        if not (weights.flat and self._folded is weights.prepared):
+            with folding:
+                return network.features({INPUTS: batch}, training=False)
+        prepared = network.inputs.prepare(batch)
+        with network.running(training=False):
+            return weights.flat(prepared).float()
 
     def _folding(self, rows: int) -> AbstractContextManager[object]:
         """A few rows take less time than folding would, unless it is already done."""

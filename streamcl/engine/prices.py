@@ -4,6 +4,7 @@ from streamcl.budget.ledger import Items
 from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import Optimizer
 from streamcl.engine.shadow import WeightAverage
+from streamcl.memory.store import POOL_SLOTS
 from streamcl.networks.trace import Trace
 from streamcl.samples.kind import Fields
 
@@ -16,6 +17,8 @@ class UpdatePrices:
         self.inputs = rig.weights.network.inputs
         #: Whether a watcher follows the features of each batch.
         self.moves = not self.inputs.observes
+        self.pooled = max(POOL_SLOTS, 16 * self.trace.rows)
+        self._known: tuple[object, int] = None, 0
         self.step_flops = optimizer.flops
         depths = range(len(self.trace.backward_by_depth))
         self.by_depth = [self._fixed(depth, optimizer, average) for depth in depths]
@@ -24,7 +27,12 @@ class UpdatePrices:
     def most(self, depth: int) -> int:
         if (longest := self.inputs.longest(self.trace)) is not self.trace:
             return sum(self._at(depth, longest).values())
-        return self.flops_by_depth[depth] + sum(self.varying(self.by_depth[0]["forward"]).values())
+        teacher, store = self.parts.teacher, self.store
+        # Every sample asks, and little that the answer rests on ever changes.
+        state = min(store.size, self.pooled), store.generation, teacher and teacher.passes
+        if state != self._known[0]:
+            self._known = state, sum(self.varying(self.by_depth[0]["forward"]).values())
+        return self.flops_by_depth[depth] + self._known[1]
 
     def of(self, depth: int, fields: Fields) -> dict[str, int]:
         return self._at(depth, self.inputs.priced(self.trace, fields))

@@ -10,6 +10,7 @@ from streamcl.core.state import State, load_module
 from streamcl.engine.network import Network
 from streamcl.engine.optimizer import Optimizer
 from streamcl.engine.shadow import Shadow
+from streamcl.networks.flat import Step, flattened
 from streamcl.networks.folding import Folded
 
 
@@ -25,6 +26,8 @@ class Weights:
         #: The predictor's folded weights, where they have bytes of their own, and are kept.
         self.prepared: Folded | None = None
         self.prepared_is_stale = True
+        #: With them, the quickest way from one prepared image to its features.
+        self.flat: Step | None = None
         #: A lock that is held while the learner is used, where other threads predict.
         self.turn: Any = None
         #: What answers during an update, where the live network would otherwise.
@@ -33,7 +36,7 @@ class Weights:
     def prepare(self, most_nbytes: float) -> None:
         """Keep folded weights between predictions, if they take no more than this."""
         if (folded := self.predictor.folded()) and folded.nbytes <= most_nbytes:
-            self.prepared = folded
+            self.prepared, self.flat = folded, flattened(self.predictor.backbone, folded)
 
     def folded(self, afresh: bool) -> Folded | None:
         """Without kept ones, they are made only `afresh`, and last for one call."""

@@ -46,6 +46,7 @@ UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
 _TRACE_ROWS = 2
 #: What a checkpoint from before these settings did.
 _ONCE_FIXED = {"storage": "raw", "readout": "head", "recall": False, "router": "centroids"}
+_ONCE_FIXED |= {"base_precision": "fp32"}
 _ONCE_FIXED |= dict.fromkeys(("watching", "drift", "keeps_features"), False)
 _traces_by_name: dict[object, Trace] = {}
 
@@ -71,6 +72,8 @@ class Blueprint:
     target: str = "class"
     #: 1 for a learner from before checkpoint version 5, whose bytes must stay laid out as before.
     layout: int = 2
+    #: Whether `fitted` may still choose the learning rates.
+    may_tune: bool = False
 
     def made(self, source: Any, size: Size | None, saved: State | None = None) -> Backbone:
         """For a `saved` learner nothing is downloaded."""
@@ -94,11 +97,11 @@ class Blueprint:
     def may_take_features(self, backbone: Backbone) -> bool:
         return backbone.takes_features or self.backbone in (AUTO, None)
 
-    def fitted(self, backbone: Backbone, size: Size) -> tuple[Self, Backbone]:
+    def fitted(self, backbone: Backbone, size: Size, device: torch.device) -> tuple[Self, Backbone]:
         """Settle all that depends on the input's size."""
         fitted, backbone = self, backbone.for_size(size)
         if self.may_adapt:
-            return self._best_for_pretrained(backbone, size).fitted(backbone, size)
+            return self._best_for_pretrained(backbone, size).fitted(backbone, size, device)
         if self.backbone == AUTO:
             name = self._choose_network(size)
             fitted, backbone = replace(self, backbone=name), make_backbone(name, size, self.seed)
@@ -107,6 +110,8 @@ class Blueprint:
             fitted = replace(fitted, max_tokens=backbone.reader.max_tokens)
         if isinstance(settings, StepSettings) and not self.kind(backbone).augments:
             settings = replace(settings, augment="none")
+            if self.features and self.backbone and self.may_tune:
+                settings = settings.updated(RECIPES[self.recipe].feature_rates)
             if self.features and self.backbone and settings.precision == AUTO:
                 settings = replace(settings, precision="fp32")  # Casts would take longer.
             if self.features and settings.batch_size == AUTO:
@@ -122,13 +127,19 @@ class Blueprint:
         if isinstance(settings, StepSettings) and settings.augment == AUTO:
             trace = replace(fitted, settings=settings)._trace(trained, size)
             settings = replace(settings, augment=choose_augment(self.budget, trace, settings))
+        if getattr(settings, "base_precision", "") == AUTO:
+            # A writer's whole pass would have to be in bf16, wherever it is loaded later.
+            halves = uses_bf16(settings.precision, device) and not self.features
+            halves = halves and self.target != "text"
+            settings = settings.updated({"base_precision": "bf16" if halves else "fp32"})
+            trained = replace(fitted, settings=settings).trainable(backbone) if halves else trained
         if self.target == "text" and getattr(settings, "base_precision", "") == "bf16":
             if settings.precision == "fp32":
                 raise InvalidValueError("base_precision=bf16 needs precision bf16 or auto")
             settings = replace(settings, precision="bf16")
         if fit := RECIPES[self.recipe].fit:
             settings = fit(settings, self.budget, trained.module)
-        return replace(fitted, settings=settings), backbone
+        return replace(fitted, settings=settings, may_tune=False), backbone
 
     def trainable(self, backbone: Backbone) -> Backbone:
         """As the recipe alters it."""

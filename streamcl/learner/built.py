@@ -72,7 +72,7 @@ class Built:
         """With an engine for this first input."""
         size = kind.size_for(first, self.blueprint.max_features)
         blueprint = replace(self.blueprint, features=kind.variant)
-        blueprint, backbone = blueprint.fitted(self.backbone, size)
+        blueprint, backbone = blueprint.fitted(self.backbone, size, self.device)
         engine = blueprint.build(backbone, size, self.device)
         return replace(self, blueprint=blueprint, backbone=backbone, engine=engine).warned(engine)
 
@@ -108,7 +108,7 @@ class Built:
             if engine and not engine.inputs.fields:
                 reasons["max_images"] = "its backbone takes no images"
         else:
-            writing = ("answer_tokens", "max_images", "base_precision", "recompute")
+            writing = ("answer_tokens", "max_images", "recompute")
             own = [
                 field
                 for field in fields(settings)

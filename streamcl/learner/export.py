@@ -21,7 +21,7 @@ from streamcl.learner.checkpoint import as_tensors
 from streamcl.learner.onnx import write_onnx
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import LOGIT_SCALE
-from streamcl.networks.low_rank import AdaptedLinear
+from streamcl.networks.low_rank import AdaptedLinear, HalvedLinear
 from streamcl.networks.writing.tokens import PromptReader
 from streamcl.recipes.registry import RECIPES
 from streamcl.samples.columns import KeyedColumns
@@ -148,6 +148,9 @@ def _whole_update(layer: AdaptedLinear) -> tuple[Tensor, Tensor]:
 
 def _write_merged(model: Any, from_transformers: bool, folder: Path) -> None:
     model = copy.deepcopy(model).cpu()
+    for part in model.modules():
+        if isinstance(part, HalvedLinear):
+            part.float()
     for layer in _adapted_layers(model).values():
         layer.weight += torch.mm(*layer.adapter.factors())
         del layer.adapter

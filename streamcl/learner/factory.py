@@ -87,6 +87,7 @@ def create(
         max_tokens=max_tokens,
         max_features=max_features,
         target=target,
+        may_tune=method == "default" and not {"learning_rate", "muon_rate"} & set(settings or ()),
     )
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
     if recipe == PRETRAINED_DEFAULT != method and blueprint.budget.flops_per_sample:
@@ -113,7 +114,7 @@ def create(
     given = tuple(name for name, value in arguments.items() if value is not None)
     built, engine = Built(blueprint, made, place, given=given), None
     if (likely_size := size or made.native_size) and not takes_features:
-        fitted, sized = blueprint.fitted(made, likely_size)
+        fitted, sized = blueprint.fitted(made, likely_size, place)
         engine = fitted.build(sized, likely_size, place)
         _refuse_if_no_image_fits(engine)
         if size:

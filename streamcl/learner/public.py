@@ -127,12 +127,16 @@ class Learner:
 
         With `reject=0.05`, it is None for a sample stranger than all but 5% of the recent ones.
         """
-        return self._session.answers([x], _as_task(task), reject)[0]
+        session, task = self._session, _as_task(task)
+        if reject is not None or session.built.target.writes:
+            return session.answers([x], task, reject)[0]
+        return session.chosen(session.answered_one(x, task), None)[0]
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """A probability for each label seen so far."""
-        (batch,) = self._session.probabilities([x], _as_task(task))
-        return dict(zip(self.classes, batch[0].tolist(), strict=True))
+        self._session.require_classes()
+        (row,) = self._session.answered_one(x, _as_task(task)).tolist()
+        return dict(zip(self.classes, row, strict=True))
 
     def predict_many(
         self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None

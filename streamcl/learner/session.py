@@ -112,12 +112,10 @@ class Session:
             return None
         return engine.schedule.prediction(task)
 
-    def probabilities(self, xs: Iterable[Any], task: Label | None) -> Iterator[np.ndarray]:
-        """Samples × classes, a batch at a time."""
+    def require_classes(self) -> None:
         if not self.built.target.classifies:
             kind = "that writes" if self.built.target.writes else "of numbers"
             raise InvalidTypeError(f"a learner {kind} has no probabilities; use predict_one")
-        return (rows for rows, _ in self.answered(xs, task))
 
     def answered(
         self, xs: Iterable[Any], task: Label | None, reject: float | None = None
@@ -136,6 +134,11 @@ class Session:
             (current.finished(outputs), familiarity.distances(places) > familiarity.limit(reject))
             for places, outputs, _ in map(current.examined, current.batches(inputs))
         )
+
+    def answered_one(self, x: object, task: Label | None) -> np.ndarray:
+        """`answered` for one sample, by the shortest way."""
+        values, current = self.read(x), self.prediction(task)
+        return current.answer_one(values) if current else np.empty((1, 0))
 
     def answers(self, xs: Iterable[Any], task: Label | None, reject: float | None) -> list[Any]:
         """For each, its label, number or text; None if it is strange, or nothing is known yet."""

@@ -157,8 +157,7 @@ class Runner:
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """As the learner's."""
-        if not self._writer.session.built.target.classifies:
-            return self.learner.predict_proba_one(x)  # It refuses.
+        self._writer.session.require_classes()
         (answer,) = self._ask([x], task, None)
         return dict(zip(answer.classes, answer.probabilities, strict=True))
 

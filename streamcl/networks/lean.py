@@ -4,12 +4,14 @@ At these sizes the time is all dispatch, and autograd and modules would take mos
 matrix product of an update is still torch's, so that its counters see them.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
+from torch.nn.functional import linear as linear_layer
 
 from streamcl.networks.heads import GrowingHead
 
@@ -24,18 +26,22 @@ class LeanMlp:
     def __init__(self, backbone: Any, head: GrowingHead) -> None:
         self.head = head
         self.weights = [weight.detach() for weight in (*backbone.parameters(), *head.parameters())]
+        self.arrays = [weight.numpy() for weight in self.weights]
         self.layers = self.weights[:4], self.weights[4:8]
         self.shape, self.eps = self.weights[1].shape, backbone.get_submodule("input.1").eps
+
+    def __deepcopy__(self, _: object) -> None:
+        """A copy's views would not be of the copied weights."""
 
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, Any]:
         """The real classes' outputs, and what `backward` needs."""
         x, kept = torch.from_numpy(inputs), []
         for weight, bias, gain, shift in self.layers:
-            linear = torch.addmm(bias, x, weight.T)
+            linear = linear_layer(x, weight, bias)
             normed, *moments = torch.native_layer_norm(linear, self.shape, gain, shift, self.eps)
             kept.append((x, linear, normed, moments))
             x = gelu(normed).add_(x) if len(kept) > 1 else gelu(normed)
-        outputs = torch.addmm(self.weights[9], x, self.weights[8].T)
+        outputs = linear_layer(x, *self.weights[8:])
         return outputs.numpy()[:, : self.head.classes], (kept, x)
 
     def backward(self, saved: Any, at_outputs: np.ndarray) -> list[Tensor]:
@@ -56,14 +62,21 @@ class LeanMlp:
 
     def outputs_of_one(self, inputs: np.ndarray) -> np.ndarray:
         """`forward` for one row, in numpy, whose calls are quicker and heed no torch setting."""
-        from scipy.special import ndtr
+        x, arrays, share_below = inputs[0], self.arrays, _normal_share()
+        for weight, bias, gain, shift in (arrays[:4], arrays[4:8]):
+            linear = weight.dot(x)
+            linear += bias
+            linear -= np.add.reduce(linear) / len(linear)
+            linear *= (float(linear.dot(linear)) / len(linear) + self.eps) ** -0.5
+            linear *= gain
+            linear += shift
+            linear *= share_below(linear)
+            x = linear if weight is arrays[0] else linear + x
+        return (arrays[8].dot(x) + arrays[9])[None, : self.head.classes]
 
-        x, arrays = inputs[0], [weight.numpy() for weight in self.weights]
-        for start in (0, 4):
-            weight, bias, gain, shift = arrays[start : start + 4]
-            linear = weight @ x + bias
-            linear -= linear.sum() / len(linear)
-            scale = (float(linear @ linear) / len(linear) + self.eps) ** -0.5
-            normed = linear * scale * gain + shift
-            x = normed * ndtr(normed) + x if start else normed * ndtr(normed)
-        return (arrays[8] @ x + arrays[9])[None, : self.head.classes]
+
+@cache
+def _normal_share() -> Any:
+    from scipy.special import ndtr
+
+    return ndtr

@@ -1,6 +1,7 @@
 """Giving a backbone's linear layers a trainable low-rank update, and fixing all else."""
 
 import copy
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,6 +95,24 @@ def adapted(backbone: nn.Module, form: Form) -> nn.Module:
     if ready := getattr(module, "ready_to_adapt", None):
         ready()
     return module
+
+
+class HalvedLinear(nn.Linear):
+    """A frozen layer in bf16, as autocast would round it on every call. It runs in fp32 too."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else x.dtype
+        return nn.functional.linear(x, self.weight.to(dtype), self.bias)
+
+
+def halve_frozen_layers(module: nn.Module, backbone: nn.Module) -> None:
+    """In place, since `module` shares the tensors of the `backbone` that it was adapted from."""
+    users = Counter(id(weight) for _, weight in backbone.named_parameters(remove_duplicate=False))
+    for name, layer in linear_layers(module).items():
+        own = ".adapter." not in name and users[id(layer.weight)] == 1
+        # A subclass may be one whose weight its owner reads, as multi-head attention does.
+        if own and type(layer) is nn.Linear:
+            layer.weight.data, layer.__class__ = layer.weight.data.bfloat16(), HalvedLinear
 
 
 def frozen_copy(backbone: nn.Module) -> nn.Module:

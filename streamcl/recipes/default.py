@@ -50,4 +50,6 @@ _SETTINGS = DefaultSettings(
     **WATCHFUL,
     augment="auto",
 )
-RECIPES = {"default": Recipe(default, _SETTINGS)}
+#: On so small a network, Muon would take six times the FLOPs of the passes.
+_FEATURE_RATES = {"muon_rate": 0.0, "learning_rate": 0.01}
+RECIPES = {"default": Recipe(default, _SETTINGS, feature_rates=_FEATURE_RATES)}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from streamcl.budget.spec import Budget
+from streamcl.core.devices import PRECISIONS
 from streamcl.core.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -19,7 +20,7 @@ from streamcl.engine.kit import Parts
 from streamcl.engine.segments import SEGMENTS
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.networks.heads import CosineHead
-from streamcl.networks.low_rank import MAX_RANK, Form, adapted
+from streamcl.networks.low_rank import MAX_RANK, Form, adapted, halve_frozen_layers
 from streamcl.recipes.al_sar.recipes import FINDINGS, SarSettings, adaptive_freezer, sar
 from streamcl.recipes.lora.adapter import Adapter, Incremental, sites_of
 from streamcl.recipes.lora.discriminant import Discriminant
@@ -29,6 +30,7 @@ from streamcl.recipes.planning import weight_nbytes
 from streamcl.recipes.recipe import AUTO, Model, Recipe, Toy
 from streamcl.recipes.replay import balanced_er, finetune
 from streamcl.recipes.settings import Settings, check_count_or_auto, check_switch, setting
+from streamcl.samples.prompts import Prompts
 
 #: The most of the bytes beside the backbone that stored segments may take.
 SEGMENT_SHARE = 0.2
@@ -56,13 +58,13 @@ class AdapterSettings(SarSettings):
     replay: str = setting("none", check_choice, choices=("none", "uniform", "fresh", "sar"))
     freshness: float = setting(0.5, check_number, "retriever", least=0)
     freezing: bool = setting(False, check_switch, "freezer")
+    base_precision: str = setting("auto", check_choice, choices=PRECISIONS)
     readout: str = setting("discriminant", check_choice, choices=("discriminant", "head"))
     fix_after: int = setting(0, check_integer, least=0)
     cache_bytes: int | Literal["auto"] = setting("auto", check_count_or_auto)
     # For a learner that writes.
     answer_tokens: int = setting(64, check_integer, least=2, most=4096)
     max_images: int = setting(2, check_integer, least=1, most=32)
-    base_precision: str = setting("fp32", check_choice, choices=("fp32", "bf16"))
     recompute: bool = setting(False, check_switch)
 
 
@@ -109,7 +111,10 @@ def with_pairs(
     backbone: nn.Module, settings: AdapterSettings, kind: object, singular_values: bool = False
 ) -> nn.Module:
     scale = settings.alpha / settings.rank
-    return adapted(backbone, Form(settings.layers, settings.rank, scale, singular_values))
+    module = adapted(backbone, Form(settings.layers, settings.rank, scale, singular_values))
+    if settings.base_precision == "bf16" and kind is not Prompts:  # A writer is loaded in it.
+        halve_frozen_layers(module, backbone)
+    return module
 
 
 def unread_by_replay(settings: AdapterSettings) -> dict[str, str]:

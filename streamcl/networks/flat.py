@@ -1,0 +1,50 @@
+"""A built-in network as one list of calls, for a single image, where each call's own time shows."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from streamcl.networks.builtin import BasicBlock, Layer, PlainBlock, Pooled, Residual
+from streamcl.networks.folding import Folded
+from streamcl.networks.layers import Gelu, MeanPool
+
+Step = Callable[[Tensor], Tensor]
+
+
+def flattened(backbone: nn.Module, folded: Folded) -> Step | None:
+    """It reads the folded weights in place. None for a network that is not built in."""
+    return partial(_run, list(_steps(backbone, folded))) if type(backbone) is Pooled else None
+
+
+def _steps(layer: Any, folded: Folded) -> Iterator[Step]:
+    def of(layers: nn.Module) -> list[Step]:
+        return [step for inner in layers.children() for step in _steps(inner, folded)]
+
+    if type(layer) in (Pooled, Layer, PlainBlock):
+        yield from of(layer)
+    elif type(layer) is Residual:
+        yield partial(_added, of(layer), [])
+    elif type(layer) is BasicBlock:
+        yield from (partial(_added, of(layer.branch), of(layer.shortcut)), torch.relu_)
+    elif type(layer) is nn.Conv2d and layer in folded.forwards:
+        own = folded.forwards[layer].keywords
+        yield partial(torch.conv2d, stride=layer.stride, padding=layer.padding, **own)
+    elif type(layer) is Gelu:
+        yield nn.functional.gelu  # The kernel that is faster on a batch is slow to start.
+    elif type(layer) is MeanPool:
+        yield partial(torch.mean, dim=(2, 3))
+    elif layer not in folded.forwards and type(layer) is not nn.Flatten:
+        yield layer.forward
+
+
+def _run(steps: list[Step], x: Tensor) -> Tensor:
+    for step in steps:
+        x = step(x)
+    return x
+
+
+def _added(branch: list[Step], shortcut: list[Step], x: Tensor) -> Tensor:
+    return _run(branch, x).add_(_run(shortcut, x))
