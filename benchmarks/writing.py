@@ -32,8 +32,6 @@ STUDIES = {
         "layers=attention": _TUNING | {"settings": {"layers": "attention"}},
         "learning_rate=3e-4": _TUNING | {"settings": {"learning_rate": 3e-4}},
         "learning_rate=2e-3": _TUNING | {"settings": {"learning_rate": 2e-3}},
-        "a longer average": _TUNING
-        | {"settings": {"learning_rate": 2e-3, "weight_average": 0.995, "average_span": 0.4}},
         "rank=32": _TUNING | {"settings": {"rank": 32, "alpha": 128.0}},
     },
     "tune-lb-cl": {

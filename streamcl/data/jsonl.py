@@ -41,8 +41,8 @@ def _rows(path: Path) -> Rows:
 def _refuse_array(text: str, place: str) -> None:
     if re.match(r"\[\s*(\{|$)", text):
         raise DataError(
-            f"{place} starts a JSON array, and JSON Lines has one object on each line; with "
-            'pandas, save it by to_json(path, orient="records", lines=True)'
+            f"{place} is not one JSON object, but starts a JSON array; put one object on each "
+            'line, or with pandas save it by to_json(path, orient="records", lines=True)'
         )
 
 

@@ -107,7 +107,7 @@ class Rig:
     rng: Generator
     #: The user's freeze depth, in place of the method's choice.
     forced_depth: int | None
-    #: Where the budget gives a number; else what the optional tables may be sized for.
-    byte_cap: int
+    #: Roughly what the cap leaves beside the weights. Optional tables are sized by it.
+    spare_nbytes: int
     #: Whether it may keep bytes for folded weights. A learner from before they were kept has none.
     prepares: bool

@@ -23,7 +23,7 @@ from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import LabelMap
 
 NOTHING_PROMISED = Promise()
-#: The most of the cap that folded weights may take, to make single predictions quicker.
+#: The most of the spare bytes that folded weights may take, to make single predictions quicker.
 PREPARED_SHARE = 0.04
 
 
@@ -38,12 +38,16 @@ class Engine:
         )
         self.network, self.inputs = schedule.network, schedule.network.inputs
         self.watcher, self.ledger = schedule.watcher, Ledger(budget)
-        if rig.prepares:
-            self.weights.prepare(PREPARED_SHARE * rig.byte_cap)
         self.space = Space(schedule, self.ledger)
         ratio = rig.parts.compression if self.inputs.compresses else 0
         self.packing = Packing(self.space, ratio) if ratio else None
-        self.ledger.size_auto_cap(self.space.least_nbytes(Demand(1, 0, self.inputs.shape)))
+        first = Demand(1, 0, self.inputs.shape)
+        if rig.prepares:
+            spare = rig.spare_nbytes
+            if (cap := self.ledger.byte_cap) is not None:
+                spare = cap - self.ledger.counted(self.space.least_nbytes(first))
+            self.weights.prepare(PREPARED_SHARE * spare)
+        self.ledger.size_auto_cap(self.space.least_nbytes(first))
 
     @property
     def rate(self) -> Fraction:

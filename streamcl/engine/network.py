@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,8 @@ class Network(nn.Module):
         self.head = head.to(self.device)
         for name, buffer in inputs.buffers.items():
             self.register_buffer(name, buffer)
-        self.lean: LeanMlp | None = None
+        self.is_lean = False
+        self._lean: LeanMlp | None = None
         self._always_in_eval = [layer for layer in self.modules() if not layer.training]
         self._foldable = [
             (backbone.get_submodule(conv), backbone.get_submodule(norm))
@@ -46,9 +48,19 @@ class Network(nn.Module):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
+    @property
+    def lean(self) -> LeanMlp | None:
+        if self.is_lean and not self._lean:
+            self._lean = LeanMlp(self.backbone, self.head)
+        return self._lean
+
     def make_lean(self) -> None:
         """Call it again whenever the head grows."""
-        self.lean = LeanMlp(self.backbone, self.head)
+        self.is_lean, self._lean = True, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In a copy, the lean form's views would not be of the copied weights."""
+        return super().__getstate__() | {"_lean": None}
 
     def forward(self, fields: Fields, training: bool = True) -> Tensor:
         return self.head(self.features(fields, training))

@@ -237,7 +237,7 @@ class Passes:
         # forward pass would skip nothing.
         live = [name for name in self._live_weights(depth) if name not in resting]
         gradients = self.optimizer.gradients(forward.loss, live, keep_graph)
-        _make_finite(list(gradients.values()))
+        _make_finite(list(gradients.values()), may_ask=not keep_graph)
         with self.network.draws.own(parts.draws):
             if parts.probe and forward.probed is not None:
                 parts.retriever.observe(targets, parts.probe.sketch(forward.probed, depth))
@@ -289,9 +289,9 @@ class Passes:
         ]
 
 
-def _make_finite(gradients: list[Tensor]) -> None:
+def _make_finite(gradients: list[Tensor], may_ask: bool) -> None:
     """A finite loss can have a gradient that is not. Only a CPU can ask first, without a wait."""
-    on_cpu = gradients and gradients[0].is_cpu
+    on_cpu = may_ask and gradients and gradients[0].is_cpu
     if on_cpu and math.isfinite(torch.stack(torch._foreach_norm(gradients)).sum()):
         return
     for gradient in gradients:

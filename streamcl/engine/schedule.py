@@ -37,7 +37,7 @@ class Schedule(ABC):
         )
         self.network, self.trace = rig.weights.network, rig.weights.network.trace
         self.target = rig.target
-        self.watcher = Watcher(self, rig.byte_cap) if rig.parts.watching else None
+        self.watcher = Watcher(self, rig.spare_nbytes) if rig.parts.watching else None
 
     @abstractmethod
     def due(self) -> Work | None:

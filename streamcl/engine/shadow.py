@@ -64,8 +64,8 @@ class Shadow:
 
     def _pair_up(self) -> None:
         own, sources = _named_tensors(self.network), _named_tensors(self.live)
-        self._own = [own[name].detach() for name in self.names]
-        self._sources = [sources[name].detach() for name in self.names]
+        self._own = [own[name] for name in self.names]
+        self._sources = [sources[name] for name in self.names]
 
 
 class WeightAverage(Shadow):
@@ -81,6 +81,7 @@ class WeightAverage(Shadow):
     def flops(self) -> int:
         return FLOPS_PER_VALUE * sum(tensor.numel() for tensor in self._own)
 
+    @torch.no_grad()
     def update(self) -> None:
         """At first it reaches back over `span` of the updates, and never to the initial weights."""
         self.steps += 1

@@ -1,6 +1,7 @@
 """Everything a learner was created with, and building its engine from that."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
 from streamcl.networks.low_rank import NothingToAdaptError
 from streamcl.networks.trace import Trace
 from streamcl.networks.writing.loading import Writing, make_writer
-from streamcl.recipes.default import ADAPTER_DEFAULT, WATCHFUL
+from streamcl.recipes.default import ADAPTER_DEFAULT, FEATURE_RATES, WATCHFUL
 from streamcl.recipes.planning import (
     FEATURE_BATCH_SIZE,
     choose_augment,
@@ -29,6 +30,7 @@ from streamcl.recipes.planning import (
     choose_mlp,
     choose_network,
     pays_for_adapters,
+    weight_nbytes,
 )
 from streamcl.recipes.recipe import AUTO, Model
 from streamcl.recipes.registry import RECIPES
@@ -72,8 +74,8 @@ class Blueprint:
     target: str = "class"
     #: 1 for a learner from before checkpoint version 5, whose bytes must stay laid out as before.
     layout: int = 2
-    #: Whether `fitted` may still choose the learning rates.
-    may_tune: bool = False
+    #: The settings that `fitted` may still choose, since the user left them to the default.
+    free: Sequence[str] = ()
 
     def made(self, source: Any, size: Size | None, saved: State | None = None) -> Backbone:
         """For a `saved` learner nothing is downloaded."""
@@ -105,13 +107,13 @@ class Blueprint:
         if self.backbone == AUTO:
             name = self._choose_network(size)
             fitted, backbone = replace(self, backbone=name), make_backbone(name, size, self.seed)
-        settings, trained = self.settings, self.trainable(backbone)
+        settings, trained, kind = self.settings, self.trainable(backbone), self.kind(backbone)
         if backbone.reader:
             fitted = replace(fitted, max_tokens=backbone.reader.max_tokens)
-        if isinstance(settings, StepSettings) and not self.kind(backbone).augments:
+        if isinstance(settings, StepSettings) and not kind.augments:
             settings = replace(settings, augment="none")
-            if self.features and self.backbone and self.may_tune:
-                settings = settings.updated(RECIPES[self.recipe].feature_rates)
+            if self.features and self.backbone and {*FEATURE_RATES} <= {*self.free}:
+                settings = settings.updated(FEATURE_RATES)
             if self.features and self.backbone and settings.precision == AUTO:
                 settings = replace(settings, precision="fp32")  # Casts would take longer.
             if self.features and settings.batch_size == AUTO:
@@ -122,9 +124,9 @@ class Blueprint:
             rows = choose_batch_size(self.budget, trace, map(trained.module.get_parameter, names))
             settings = replace(settings, batch_size=rows)
         if isinstance(settings, StorageSettings) and settings.storage == AUTO:
-            compresses = self.kind(backbone).compresses and self.budget.memory is not None
+            compresses = kind.compresses and self.budget.memory is not None
             settings = replace(settings, storage="compressed" if compresses else "raw")
-        if isinstance(settings, StepSettings) and settings.augment == AUTO:
+        if isinstance(settings, StepSettings) and "augment" in self.free and kind.augments:
             trace = replace(fitted, settings=settings)._trace(trained, size)
             settings = replace(settings, augment=choose_augment(self.budget, trace, settings))
         if getattr(settings, "base_precision", "") == AUTO:
@@ -139,7 +141,7 @@ class Blueprint:
             settings = replace(settings, precision="bf16")
         if fit := RECIPES[self.recipe].fit:
             settings = fit(settings, self.budget, trained.module)
-        return replace(fitted, settings=settings, may_tune=False), backbone
+        return replace(fitted, settings=settings, free=()), backbone
 
     def trainable(self, backbone: Backbone) -> Backbone:
         """As the recipe alters it."""
@@ -174,7 +176,10 @@ class Blueprint:
         network = Network(module, head, trace, inputs, uses_bf16(self.settings.precision, device))
         memory, depth = parts.memory_for(inputs, target), self.freeze_depth
         cap = self.budget.memory if isinstance(self.budget.memory, int) else AUTO_SAMPLE_NBYTES
-        limits = depth if recipe.freezes else None, cap, self.layout > 1
+        fixed, trained = weight_nbytes(module)
+        batch = max(trace.rows, parts.stream_rows) * memory.recent.sample_nbytes(trace.input_shape)
+        spare = max(0, cap - (fixed + 4 * trained + batch) * (cap == self.budget.memory))
+        limits = depth if recipe.freezes else None, spare, self.layout > 1
         return Engine(Rig(parts, Weights(network), memory, target, rng, *limits), self.budget)
 
     def _parts(self, model: Model) -> Parts:

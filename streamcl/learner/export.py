@@ -41,7 +41,7 @@ def export(built: Built, folder: Path, kind: str) -> None:
     check_choice("export format", kind, FORMATS)
     if kind != "onnx" and "adapter" not in RECIPES[recipe := built.blueprint.recipe].replaceable:
         raise InvalidValueError(
-            f'only adapter methods export as {kind}, and this is {recipe}; give format="onnx"'
+            f'only adapter methods export, and this is {recipe}, unless you give format="onnx"'
         )
     if kind == "onnx" and built.target.writes:
         raise InvalidValueError('a learner that writes exports as "peft" or "merged"')

@@ -23,7 +23,7 @@ from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Session
 from streamcl.networks.catalog import is_pretrained
-from streamcl.recipes.default import ADAPTER_DEFAULT, PRETRAINED_DEFAULT, WATCHFUL
+from streamcl.recipes.default import ADAPTER_DEFAULT, FREE, PRETRAINED_DEFAULT, WATCHFUL
 from streamcl.recipes.recipe import AUTO, Recipe
 from streamcl.recipes.registry import RECIPES, methods
 from streamcl.recipes.writing import for_writing
@@ -87,7 +87,7 @@ def create(
         max_tokens=max_tokens,
         max_features=max_features,
         target=target,
-        may_tune=method == "default" and not {"learning_rate", "muon_rate"} & set(settings or ()),
+        free=[name for name in FREE if recipe == "default" and name not in (settings or ())],
     )
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
     if recipe == PRETRAINED_DEFAULT != method and blueprint.budget.flops_per_sample:

@@ -30,9 +30,6 @@ class LeanMlp:
         self.layers = self.weights[:4], self.weights[4:8]
         self.shape, self.eps = self.weights[1].shape, backbone.get_submodule("input.1").eps
 
-    def __deepcopy__(self, _: object) -> None:
-        """A copy's views would not be of the copied weights."""
-
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, Any]:
         """The real classes' outputs, and what `backward` needs."""
         x, kept = torch.from_numpy(inputs), []

@@ -48,8 +48,9 @@ _SETTINGS = DefaultSettings(
     admission="balanced-fresh",
     storage="auto",
     **WATCHFUL,
-    augment="auto",
 )
-#: On so small a network, Muon would take six times the FLOPs of the passes.
-_FEATURE_RATES = {"muon_rate": 0.0, "learning_rate": 0.01}
-RECIPES = {"default": Recipe(default, _SETTINGS, feature_rates=_FEATURE_RATES)}
+#: On the features' small network, Muon would take six times the FLOPs of the passes.
+FEATURE_RATES = {"muon_rate": 0.0, "learning_rate": 0.01}
+#: What it chooses by its inputs and its budget, unless told.
+FREE = ("augment", *FEATURE_RATES)
+RECIPES = {"default": Recipe(default, _SETTINGS)}

@@ -71,6 +71,4 @@ class Recipe:
     correctable: bool = True
     #: Its own defaults where the answers are texts.
     writing: Mapping[str, Any] = field(default_factory=dict)
-    #: Likewise its rates on vectors and dicts, where the user gives none.
-    feature_rates: Mapping[str, float] = field(default_factory=dict)
     toy: Toy = field(default_factory=Toy)

@@ -67,7 +67,7 @@ class StepSettings(Settings):
     batch_size: int | Literal["auto"] = setting(16, check_count_or_auto)
     learning_rate: float = setting(1e-3, check_positive)
     muon_rate: float = setting(0.0, check_number, least=0)
-    augment: str = setting("shift-flip", check_choice, choices=(*AUGMENTS, "auto"))
+    augment: str = setting("shift-flip", check_choice, choices=AUGMENTS)
     cuda_graphs: bool = setting(True, check_switch)
     watching: float = setting(0.0, check_share)
     drift: bool = setting(False, check_switch)

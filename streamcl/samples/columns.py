@@ -17,7 +17,7 @@ SHARED_ONE_IN = 4
 #: A value counts as at most this many standard deviations from the mean, once there is a spread.
 OUTLIER_SPREADS = 20
 #: A column's first values are kept until it has this many, so that a wild one can be left out.
-FIRST_VALUES = 15
+FIRST_VALUES, LEAST_JUDGED = 15, 5
 #: A column whose first value is larger than this is measured from it.
 FAR_FROM_ZERO = 1000
 
@@ -102,7 +102,8 @@ class Columns(Part):
         middle = (counts - 1) // 2, np.arange(len(counts))
         distances = np.abs(first - np.sort(first, 0)[middle])
         usual = np.sort(distances, 0)[3 * (counts - 1) // 4, middle[1]]
-        tame = np.where((distances > OUTLIER_SPREADS * usual) & (usual > 0), np.nan, first)
+        judged = (usual > 0) & (counts >= LEAST_JUDGED)
+        tame = np.where((distances > OUTLIER_SPREADS * usual) & judged, np.nan, first)
         self.means[columns] = np.nanmean(tame, 0)
         self.squares[columns] = np.nanvar(tame - self.means[columns], 0) * counts
         self.first[:, columns[counts == FIRST_VALUES]] = np.nan

@@ -33,7 +33,6 @@ class Vectors(InputKind):
         self.tables["columns"] = self.columns
         self.standardisation = torch.zeros(3, shape.height, dtype=self.dtype, device=device)
         self.buffers["standardisation"] = self.standardisation
-        self._rows = list(self.standardisation.numpy()) if device.type == "cpu" else []
         #: "running"; "none"; or "given", where the third row is what stands for a missing value.
         self.scaling = "running"
 
@@ -66,7 +65,7 @@ class Vectors(InputKind):
 
     def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
         """`prepare` on a CPU, with running statistics, in a third of the time."""
-        means, scales, offsets = self._rows
+        means, scales, offsets = self.standardisation.numpy()
         scores = batch.reshape(len(batch), -1) - means
         scores *= scales
         np.minimum(np.maximum(scores, -MOST_SPREADS, out=scores), MOST_SPREADS, out=scores)

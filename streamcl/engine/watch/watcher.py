@@ -18,9 +18,9 @@ from streamcl.samples.numbers import Numbers
 if TYPE_CHECKING:
     from streamcl.engine.schedule import Schedule
 
-#: The log has an entry for each this many bytes of the cap, within these limits.
+#: The log has an entry for each this many spare bytes, within these limits.
 NBYTES_PER_ENTRY, LEAST_ENTRIES, MOST_ENTRIES = 2048, 64, 4096
-#: A covariance and its factor may take this share of the cap, and have this many rows.
+#: A covariance and its factor may take this share of them, and have this many rows.
 COVARIANCE_SHARE, MOST_WHITENED = 1 / 16, 1024
 #: A number is wrong beyond this many times the usual error, which reaches back over this many.
 WRONG_BEYOND, ERROR_REACH = 2.5, 200
@@ -38,7 +38,7 @@ class _Newest(Part):
 
 
 class Watcher:
-    def __init__(self, schedule: "Schedule", byte_cap: float) -> None:
+    def __init__(self, schedule: "Schedule", spare_nbytes: int) -> None:
         self.schedule, self.share, memory = schedule, schedule.parts.watching, schedule.memory
         self.source = memory.store if memory.admission else memory.recent
         inputs, self.target = schedule.network.inputs, schedule.target
@@ -46,8 +46,8 @@ class Watcher:
         self.width = inputs.shape.height if by_inputs else schedule.trace.feature_width
         #: Whether the network's learning moves the places of old samples.
         self.places_move = not (inputs.observes or schedule.watches_itself)
-        entries = int(min(max(byte_cap / NBYTES_PER_ENTRY, LEAST_ENTRIES), MOST_ENTRIES))
-        fits = self.width <= MOST_WHITENED and 8 * self.width**2 <= COVARIANCE_SHARE * byte_cap
+        entries = int(min(max(spare_nbytes / NBYTES_PER_ENTRY, LEAST_ENTRIES), MOST_ENTRIES))
+        fits = self.width <= MOST_WHITENED and 8 * self.width**2 <= COVARIANCE_SHARE * spare_nbytes
         whitens = fits and not (self.places_move or inputs.observes)
         self.familiarity = Familiarity(self.width, whitens, max(LEAST_ENTRIES, entries // 8))
         self.calibration, self.newest = Calibration(), _Newest(max(2, schedule.trace.rows // 2))

@@ -60,7 +60,7 @@ def test_only_merges_change_the_backbone(method):
 def test_a_boundary_leaves_the_outputs_unchanged(method, average):
     state = engine_of(feed(adapting(method, weight_average=average), STREAM))
     before = state.weights.predictor({INPUTS: IMAGES}, False)
-    state.ledger.allowance += 10**9
+    state.ledger.advance(10**9)
     state.schedule.renew()
     torch.testing.assert_close(
         state.weights.predictor({INPUTS: IMAGES}, False), before, atol=1e-4, rtol=0

@@ -58,7 +58,7 @@ def test_o_loras_penalty_is_nothing_at_first_and_then_the_absolute_overlap():
 def test_o_lora_without_its_penalty_is_inc_lora():
     def head(method, **settings):
         learner = adapting(method, 1, **settings)
-        engine_of(learner).ledger.allowance += 10**5  # for the boundaries, so that no update waits
+        engine_of(learner).ledger.advance(10**5)  # for the boundaries, so that no update waits
         state = engine_of(feed(learner, STREAM[:50]))
         assert state.parts.adapter.closed == 2
         return state.network.head.weight
@@ -129,7 +129,7 @@ def test_injection_sets_the_start_and_projection_holds_adams_steps(injection, pr
         return [pair.up.weight.detach().T.clone(), pair.down.weight.detach().clone()]
 
     old = vectors()
-    state.ledger.allowance += 10**7
+    state.ledger.advance(10**7)
     state.schedule.renew()
     start = vectors()
     assert bool(pair.values.any()) == (injection == "triplets")

@@ -147,7 +147,7 @@ def test_a_full_tree_fuses_its_closest_leaves_by_their_samples():
 def test_without_its_penalty_it_is_seq_lora():
     def head(method, **settings):
         learner = adapting(method, 1, **settings)
-        engine_of(learner).ledger.allowance += 10**5  # for the boundaries, so that no update waits
+        engine_of(learner).ledger.advance(10**5)  # for the boundaries, so that no update waits
         return engine_of(feed(learner, samples(50))).network.head.weight
 
     assert torch.equal(head("tree-lora", penalty=0), head("seq-lora"))
