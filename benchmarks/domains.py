@@ -24,8 +24,7 @@ DOMAINS = {
 VISITS, SAMPLES, BATCH = 3, 160, 16
 CASES = {
     "one LoRA": ("seq-lora", {}),
-    "the tree, without recall": ("tree-lora", {"recall": False}),
-    "the tree": ("tree-lora", {}),
+    "the tree": ("tree-lora", {"recall": True}),
 }
 
 

@@ -51,8 +51,11 @@ def python():
         if not isinstance(value, type):
             found[name] = arguments(value)
             continue
-        members = [member for member in vars(value) if not member.startswith("_")]
-        members += ["__init__"] * ("__init__" in vars(value) and name not in MADE_FOR_YOU)
+        own = {
+            m: None for base in value.__mro__ if "streamcl" in base.__module__ for m in vars(base)
+        }
+        members = [member for member in own if not member.startswith("_")]
+        members += ["__init__"] * ("__init__" in own and name not in MADE_FOR_YOU)
         found |= {f"{name}.{m}": arguments(getattr(value, m)) for m in members}
         found |= {f"{name}.{f.name}": [] for f in (fields(value) if is_dataclass(value) else ())}
         found |= {

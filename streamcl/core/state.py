@@ -80,6 +80,8 @@ def with_rows(table: Table, rows: int) -> Table:
 
 def drop_row(table: np.ndarray | Tensor, index: int) -> None:
     """In place. The last row becomes zeros."""
+    if index >= len(table):
+        return
     if isinstance(table, Tensor):
         table.detach()[index:] = table.detach()[index:].roll(-1, 0)
         table.detach()[-1].zero_()

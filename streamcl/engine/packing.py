@@ -18,7 +18,7 @@ from streamcl.samples.kind import INPUTS
 #: What is left of each code, each time that the memory is full.
 SHORTENING = 0.85
 #: It stays raw where encoding would take more than this share of a sample's FLOPs.
-MOST_SHARE = 0.05
+MOST_SHARE = 0.5
 #: The bits are shared out by the spectrum of about this many tiles.
 FITTED_TILES = 512
 #: A memory of fewer tiles would lose to the tables much of what it gains.

@@ -140,7 +140,8 @@ class Prediction:
         features = pool_features(network.backbone(batch), batch.shape[0])
         outputs = self.readout.logits(network.head, features)
         if isinstance(self.target, Numbers):
-            return self.target.numbers(outputs.double())
+            scale = self.target.scale  # A plain float would be exported as float32.
+            return outputs.double() * torch.tensor(scale.spread) + torch.tensor(scale.mean)
         return (outputs * self.factor).softmax(1)
 
     @contextmanager

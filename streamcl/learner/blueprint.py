@@ -12,6 +12,7 @@ from torch import nn
 from streamcl.budget.spec import AUTO_SAMPLE_NBYTES, Budget, as_arguments
 from streamcl.core.devices import keep_freed_memory, move, uses_bf16
 from streamcl.core.errors import InvalidValueError, check_integer
+from streamcl.core.shape import Shape
 from streamcl.core.state import State
 from streamcl.engine.kit import Parts, Rig
 from streamcl.engine.loop import Engine
@@ -29,6 +30,7 @@ from streamcl.recipes.planning import (
     choose_batch_size,
     choose_mlp,
     choose_network,
+    choose_storage,
     pays_for_adapters,
     weight_nbytes,
 )
@@ -47,7 +49,7 @@ UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
 #: Where no batch size is set; batch norm needs two rows.
 _TRACE_ROWS = 2
 #: What a checkpoint from before these settings did.
-_ONCE_FIXED = {"storage": "raw", "readout": "head", "recall": False, "router": "centroids"}
+_ONCE_FIXED = {"storage": "raw", "readout": "head", "router": "centroids"}
 _ONCE_FIXED |= {"base_precision": "fp32"}
 _ONCE_FIXED |= dict.fromkeys(("watching", "drift", "keeps_features"), False)
 _traces_by_name: dict[object, Trace] = {}
@@ -124,8 +126,8 @@ class Blueprint:
             rows = choose_batch_size(self.budget, trace, map(trained.module.get_parameter, names))
             settings = replace(settings, batch_size=rows)
         if isinstance(settings, StorageSettings) and settings.storage == AUTO:
-            compresses = kind.compresses and self.budget.memory is not None
-            settings = replace(settings, storage="compressed" if compresses else "raw")
+            storage = choose_storage(self.budget, Shape(*size, 3)) if kind.compresses else "raw"
+            settings = replace(settings, storage=storage)
         if isinstance(settings, StepSettings) and "augment" in self.free and kind.augments:
             trace = replace(fitted, settings=settings)._trace(trained, size)
             settings = replace(settings, augment=choose_augment(self.budget, trace, settings))

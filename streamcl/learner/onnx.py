@@ -42,7 +42,7 @@ class _OfImages(_Whole):
         inputs = self.network.inputs
         assert isinstance(inputs, Images)
         x, (height, width, channels) = images.permute(0, 3, 1, 2).float(), inputs.shape
-        x = x.index_select(1, torch.arange(3) % x.shape[1])
+        x = torch.cat([x, x, x], 1)[:, :3]  # grey, colour, or colour and alpha
         if channels == 1:
             x = (x * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
         within = torch.sym_min(x.shape[2], height), torch.sym_min(x.shape[3], width)

@@ -1,5 +1,6 @@
 """Records from a Redis stream."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,8 +28,7 @@ class RedisSource(Source):
 
     Args:
         url: such as "redis://localhost:6379".
-        group: a consumer group, which is made if need be, and moved to each checkpoint. No other
-            consumer may use it.
+        group: the consumer group, which is made if need be. No other consumer may use it.
         decode: from an entry's fields, as bytes, to an `(x, y)` pair or a dict. The default reads
             JSON from the field `record`.
     """
@@ -54,6 +54,7 @@ class RedisSource(Source):
         #: The stream's count of the entries up to the last that was read, where that is known.
         self._read: int | None = None
         self._checked_at = ""
+        self._group_at: str | None = None
         try:
             self._join_group()
         except redis.RedisError as error:
@@ -78,12 +79,8 @@ class RedisSource(Source):
             yield None
 
     def commit(self, positions: Positions) -> None:
-        """The group only shows others how far the checkpoint has come."""
         if last := str(positions.get(self._name, "")).partition("/")[0]:
             client, names = self._client, (self._stream, self._group)
-            self._join_group()
-            client.xgroup_setid(*names, last)
-            # An earlier release read through the group, and may have left entries pending.
             while entries := client.xpending_range(*names, "-", last, 16 * BATCH_RECORDS):
                 client.xack(*names, *(entry["message_id"] for entry in entries))
 
@@ -99,11 +96,26 @@ class RedisSource(Source):
             if not (is_full or "BUSYGROUP" in str(error)):
                 raise
 
+    def _fetch(self, last: str) -> list[tuple[bytes, Fields]]:
+        """Through the group, which is first put where the learner is, so that others can see."""
+        client, limits = self._client, (BATCH_RECORDS, int(1000 * POLL_SECONDS))
+        group_at, self._group_at = self._group_at, None
+        try:
+            if group_at != last:
+                self._join_group()
+                client.xgroup_setid(self._stream, self._group, last)
+            reply = client.xreadgroup(self._group, _CONSUMER, {self._stream: ">"}, *limits)
+            self._group_at = reply[0][1][-1][0].decode() if reply else last
+        except self._redis.ResponseError as error:
+            if not re.search("NOGROUP|UNBLOCKED|key to exist", str(error)):
+                raise
+            reply = client.xread({self._stream: last}, *limits)
+        return reply[0][1] if reply else []
+
     def _entries_after(self, last: str) -> Iterator[tuple[str, Fields]]:
         """One batch. The stream's own counts tell how many entries were trimmed before it."""
         client, stream = self._client, self._stream
-        reply = client.xread({stream: last}, BATCH_RECORDS, int(1000 * POLL_SECONDS))
-        entries = reply[0][1] if reply else []
+        entries = self._fetch(last)
         try:
             about = client.xinfo_stream(stream)
         except self._redis.ResponseError:  # It was deleted, and may be made again.

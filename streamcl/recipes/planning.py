@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.budget.spec import Budget
+from streamcl.core.shape import Shape
 from streamcl.engine.muon import muon_flops, takes_muon
+from streamcl.memory.transform import Tiling
 from streamcl.networks.builtin import Size, compact
 from streamcl.networks.trace import Trace
 from streamcl.recipes.settings import StepSettings
@@ -31,6 +33,8 @@ BATCH_SHARE = 0.125
 ADAPTER_ROWS_PER_SAMPLE = 1.5
 #: They also need room for this many copies of their weights, and for this many samples.
 ADAPTER_COPIES, ADAPTER_SLOTS = 16, 256
+#: The most of a sample's FLOPs that encoding it may take.
+CODEC_SHARE = 0.05
 #: The plan expects a stream at least this long, whose oldest classes live on in the memory.
 PLANNED_SAMPLES = 50_000
 AUGMENT_BY_REPLAYS = ((150, "cutout"), (75, "crop-flip"), (0, "shift-flip"))
@@ -74,6 +78,12 @@ def choose_batch_size(budget: Budget, trace: Trace, trained: Iterable[Tensor]) -
         if step_flops <= MUON_SHARE * rows * row_flops or larger > most_rows:
             return rows
     return BATCH_SIZES[-1]
+
+
+def choose_storage(budget: Budget, shape: Shape) -> str:
+    """Raw where nothing is evicted, or where too few FLOPs are left to replay more samples."""
+    affords = Tiling.of(shape).flops <= CODEC_SHARE * (budget.flops_per_sample or math.inf)
+    return "compressed" if affords and budget.memory is not None else "raw"
 
 
 def choose_augment(budget: Budget, trace: Trace, settings: StepSettings) -> str:

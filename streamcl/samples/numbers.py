@@ -73,7 +73,7 @@ class Numbers(TargetKind):
         """The targets of a batch, as the head should give them."""
         return (values.reshape(-1) - float(self.scale.mean)) / (float(self.scale.spread) or 1)
 
-    def numbers(self, outputs: Any) -> Any:
+    def numbers(self, outputs: np.ndarray) -> np.ndarray:
         return outputs[:, :1] * float(self.scale.spread) + float(self.scale.mean)
 
     def loss(

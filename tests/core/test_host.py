@@ -1,6 +1,7 @@
 """A learner neither reads nor changes the torch settings of the program around it."""
 
 import threading
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,11 +14,20 @@ from streamcl.core.host import ExactFloat32
 STREAM = samples(60)
 
 
+@contextmanager
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("method", ["default", "slda", "tree-sar", "artihippo"])
 @pytest.mark.parametrize(
     "mode",
-    [lambda: torch.device("meta"), lambda: torch.autocast("cpu"), torch.inference_mode],
-    ids=["default device", "autocast", "inference"],
+    [lambda: torch.device("meta"), lambda: torch.autocast("cpu"), torch.inference_mode, in_float64],
+    ids=["default device", "autocast", "inference", "default type"],
 )
 def test_the_callers_modes_change_no_result(method, mode, tmp_path):
     plain, module = feed(make(method), STREAM), network_for(method)

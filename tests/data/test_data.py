@@ -127,3 +127,19 @@ def test_the_bundled_data():
     assert np.bincount(splits.train.classes).tolist() == [500] * 10
     assert np.bincount(splits.test.classes).tolist() == [100] * 10
     assert (splits.train.label(0), splits.train.sample(0).shape) == ("Ankle boot", (28, 28, 1))
+
+
+def test_images_behind_links_are_read_and_a_bad_link_is_named(tmp_path):
+    root, elsewhere = tmp_path / "data", write_folders(tmp_path / "elsewhere", samples(24))
+    write_folders(root, samples(24))
+    (root / "c0" / "more").symlink_to(elsewhere / "c0")
+    for label in ("c1", "c2", "c3"):
+        (root / f"linked-{label}").symlink_to(elsewhere / label)
+    (root / "notes.csv").write_text("what,when\nnothing,never\n")
+    splits = open_splits(root)
+    assert len(splits.train) + len(splits.test) == 48
+    for target, cause in ((root, "a folder that holds it"), (tmp_path / "gone", "does not exist")):
+        (link := root / "c1" / "bad").symlink_to(target)
+        with pytest.raises(DataError, match=cause):
+            open_splits(root)
+        link.unlink()

@@ -73,12 +73,13 @@ def test_a_csv_variant_reads_as_the_clean_file(content, tmp_path):
         (CLEAN + "1,2,tea,1\n", "line 5 of .* has 4 cells"),
         (CLEAN + "Total,,\n", "line 5 of .* has no label"),
         (CLEAN + "big,tea,1\n", "line 5 of .* 'big' in column 'size', among numbers"),
-        (CLEAN + '"1,234",tea,1\n', "line 5 of .* decimals or thousands"),
-        (CLEAN + '"1,2",tea,1\n', "line 5 of .* with a decimal point"),
+        ('size,label\n7,a\n"1,234",b\n', "line 3 of .* decimals or thousands"),
+        (CLEAN + '"1,2",tea,1\n', "line 5 of .* not written as those above"),
         ("size,label\n$5,a\n$6,b\n", r"line 2 of .* '\$5'"),
-        ("day,label\n01/02/2024,a\n", "line 2 of .* no plain number or ISO date"),
-        ("n,day,label\n1,15 Jan 2024,a\n", "line 2 of .* no plain number or ISO date"),
-        ('n,day,label\n1,"Monday, January 15, 2024",a\n', "no plain number or ISO date"),
+        ("day,label\n01/02/2024,a\n", "line 2 of .* day and month"),
+        ("day,label\n13/02/2024,a\n02/13/2024,a\n", "line 3 of .* not written as those above"),
+        ("n,day,label\n1,15 Jan 24,a\n", "line 2 of .* no plain number or full date"),
+        ("n,day,label\n1,15 Jan 2024 10:00 EST,a\n", "no plain number or full date"),
         ("size,label\n1,Cat\n2,cat\n", "line 3 of .* 'Cat' further up"),
         ("size,review,label\n1,it was far better than I had hoped,a\n", "mixes text"),
     ],
@@ -250,3 +251,34 @@ def test_a_torch_dataset_gives_the_result_of_the_same_files(tmp_path):
     vectors = TensorDataset(torch.eye(2).repeat(20, 1), torch.arange(40) % 2)
     assert streamcl.evaluate(vectors, vectors, stream="as-is")["a_last"] == 1
     assert streamcl.evaluate(events(300), events(100, 1), stream="as-is")["a_last"] > 0.9
+
+
+TENTH = 1704844800.0  # 2024-01-10, in seconds
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["2024/01/10", "10 Jan 2024", "Wednesday, January 10, 2024", "2024-01-10"], [TENTH] * 4),
+        (["10/01/2024", "13/01/2024"], [TENTH, TENTH + 3 * 86400]),
+        (["01/10/2024", "01/13/2024 01:00 +01:00"], [TENTH, TENTH + 3 * 86400]),
+        (["1,496.35", "1,234", "12"], [1496.35, 1234, 12]),
+        (["1.496,35", "1.234", "0,5"], [1496.35, 1234, 0.5]),
+        (["1 496,35", "1'000"], [1496.35, 1000]),
+        (["1.234", "5.678"], [1.234, 5.678]),
+    ],
+)
+def test_a_column_that_can_be_read_only_one_way_is_read(cells, values, tmp_path):
+    content = "n;value;label\n" + "".join(f"1;{cell};a\n" for cell in cells)
+    data = read(tmp_path / "data.csv", content)
+    assert [data.sample(row)["value"] for row in range(len(data))] == values
+
+
+def test_json_lines_read_dates_and_odd_spaces_as_csv_does(tmp_path):
+    rows = [("2024-01-10", "new york", "a"), ("2024-01-11T00:00:00Z", "new\u00a0york", "b")]
+    names = "day", "city", "label"
+    lines = "".join(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in rows)
+    table = "".join(",".join(row) + "\n" for row in (names, *rows))
+    found = contents(read(tmp_path / "data.jsonl", lines))
+    assert found == contents(read(tmp_path / "data.csv", table))
+    assert found[1][0] == {"day": TENTH + 86400, "city": "new york"}

@@ -62,7 +62,7 @@ def test_folding_changes_no_output(name):
     ]
     assert len(pairs) == count
     expected = module.eval()(x)
-    with Folded(pairs, torch.float32).applied():
+    with Folded(pairs, torch.float32).refresh().applied():
         torch.testing.assert_close(module(x), expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(module(x), expected)
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import confluent_kafka as kafka
@@ -96,6 +97,10 @@ def test_a_source_needs_a_state_folder_and_a_stream(redis_url):
 
 @pytest.fixture
 def cluster():
+    return new_cluster()
+
+
+def new_cluster():
     producer = kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0})
     (broker,) = producer.list_topics(timeout=30).brokers.values()
 
@@ -141,3 +146,80 @@ def test_the_kafka_example_reads_every_partition_and_stops_on_sigterm(cluster, t
         job.terminate()
         assert "90 samples learned" in job.communicate(timeout=60)[0]
         assert job.returncode == 0
+
+
+def added(client, messages, **options):
+    for message in messages:
+        client.xadd("events", {"record": message}, **options)
+
+
+@needs("redis-server")
+@pytest.mark.parametrize("options", ["", "?protocol=3&decode_responses=True"])
+def test_the_checkpoint_alone_decides_where_redis_goes_on(options, redis_url, tmp_path):
+    client, source = (
+        redis.Redis.from_url(redis_url),
+        partial(streamcl.RedisSource, redis_url + options),
+    )
+    for start, end in ((0, 30), (30, 60)):
+        added(client, MESSAGES[start:end])
+        with consuming(tmp_path / "state", source("events"), end):
+            pass
+        shutil.copytree(tmp_path / "state", tmp_path / str(end))
+    added(client, MESSAGES[60:70])
+    for folder in ("30", "new"):
+        with consuming(tmp_path / folder, source("events"), 70) as runner:
+            assert runner.status()["gaps"] == 0
+        assert state_of(runner.learner) == state_of(feed(small_learner(), STREAM[:70]))
+
+
+@needs("redis-server")
+def test_trimmed_entries_are_counted_and_a_full_server_is_still_read(redis_url, tmp_path, caplog):
+    added(client := redis.Redis.from_url(redis_url), MESSAGES[:30])
+    with consuming(tmp_path, streamcl.RedisSource(redis_url, "events"), 30):
+        pass
+    added(client, MESSAGES[30:], maxlen=35, approximate=False)
+    client.xgroup_destroy("events", "streamcl")
+    client.config_set("maxmemory", 1)
+    with consuming(tmp_path, streamcl.RedisSource(redis_url, "events"), 65) as runner:
+        assert (runner.status()["missed"], runner.status()["running"]) == (25, True)
+    assert "25 records are missed" in caplog.text
+
+
+@pytest.mark.parametrize("count", [10, 50], ids=["shorter", "longer"])
+def test_a_kafka_topic_that_was_made_anew_is_read_from_its_start(count, cluster, tmp_path):
+    servers, send = cluster
+    send([*MESSAGES[:29], None])
+    with consuming(tmp_path, streamcl.KafkaSource(servers, "events"), 30):
+        pass
+    assert "tombstone" in (tmp_path / "dead-letters.jsonl").read_text()
+    servers, send = new_cluster()
+    send(MESSAGES[30 : 30 + count])
+    source = streamcl.KafkaSource(servers, "events", config={"auto.offset.reset": "error"})
+    with consuming(tmp_path, source, 30 + count) as runner:
+        assert (runner.status()["samples"], runner.status()["gaps"]) == (29 + count, 1)
+
+
+def test_a_new_state_folder_reads_what_its_kafka_group_has_passed(cluster, tmp_path):
+    servers, send = cluster
+    send(MESSAGES)
+    committed(servers, [kafka.TopicPartition("events", 0, 80)])
+    with consuming(tmp_path, streamcl.KafkaSource(servers, "events"), 90) as runner:
+        assert runner.status()["samples"] == 90
+
+
+def test_records_that_kafka_has_dropped_are_counted_while_it_reads(cluster):
+    """The mock broker keeps only the last few megabytes of a partition."""
+    servers, send = cluster
+    send(MESSAGES[:1])
+    source = streamcl.KafkaSource(servers, "events", config={"queued.max.messages.kbytes": 1})
+    records = filter(None, source.read({}))
+    next(records)
+    for _ in range(40):
+        send([b"x" * 500_000])
+    taken = 1
+    for record in records:
+        taken += 1
+        if record.position[1].startswith("40/"):
+            break
+    source.close()
+    assert source.missed == 41 - taken > 0

@@ -68,7 +68,8 @@ def test_ridge_equals_regularised_least_squares(seed, random_features):
 @pytest.mark.parametrize("method", CLOSED_FORM)
 def test_with_enough_credit_the_order_does_not_matter_and_the_backbone_stays(method):
     stream, budget = samples(40), Budget("10M")
-    forward, backward = (feed(make(method, budget=budget), s) for s in (stream, stream[::-1]))
+    options = {"budget": budget, "settings": {"watching": False}}  # Calibration follows the order.
+    forward, backward = (feed(make(method, **options), s) for s in (stream, stream[::-1]))
     image = stream[0][0] // 2 + stream[-1][0] // 2
     assert forward.predict_proba_one(image) == pytest.approx(
         backward.predict_proba_one(image), abs=1e-4
@@ -80,7 +81,9 @@ def test_with_enough_credit_the_order_does_not_matter_and_the_backbone_stays(met
 
 def test_the_linear_algebra_is_billed():
     """Identity gives 3 features; one class, so each of the 4 samples is embedded and solved."""
-    learner = make("slda", backbone=nn.Identity(), budget=Budget("1M"))
+    learner = make(
+        "slda", backbone=nn.Identity(), budget=Budget("1M"), settings={"watching": False}
+    )
     items = feed(learner, samples(4, classes=1)).usage.flops_by_item
     assert items["statistics"] == 4 * (2 * 9 + 4 * 3)
     assert items["solves"] == 4 * (27 // 3 + 3 * 9 + 4 * 3)

@@ -17,7 +17,7 @@ from streamcl.memory.episodic import Batch
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.networks.builtin import compact
 from streamcl.networks.trace import trace_backbone
-from streamcl.recipes.default import PriorAdjusted
+from streamcl.recipes.priors import PriorAdjusted
 from streamcl.samples.kind import INPUTS
 
 ONE = torch.tensor(1.0)

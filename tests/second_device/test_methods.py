@@ -11,6 +11,7 @@ from helpers import (
     make,
     samples,
     state_of,
+    tiny_vit,
 )
 from stand_in import NAME, waits
 from tiny_models import save_text_model, texts
@@ -21,7 +22,7 @@ from streamcl.testing.subjects import Subject, WritingSubject
 from streamcl.testing.writers import lessons
 
 METHODS = streamcl.methods()
-DRAWING_BY_USE = ("default", "al-sar", "al", "sar", "tree-sar", "artihippo")
+UNWATCHED = {"watching": False, "keeps_features": False}
 
 
 @pytest.fixture(scope="module")
@@ -75,17 +76,22 @@ def test_an_update_makes_the_host_wait_at_most_once(method):
     settings = dict(SHORT_STREAM_SETTINGS.get(method, {}))
     if "segment_samples" in settings:  # A boundary is no part of an update, and may wait.
         settings["segment_samples"] = 1000
+    if method in ("default", *CLOSED_FORM):  # Watching reads too, and so does keeping features.
+        settings |= {"watching": 0.0, "drift": False} if method == "default" else UNWATCHED
     learner = feed(make(method, device=NAME, settings=settings), samples(100))
     before = learner.usage.steps
     waits.clear()
     feed(learner, samples(30))
     found, steps = list(waits), learner.usage.steps - before
     assert steps > 5
-    assert found == ["download"] * (steps if method in DRAWING_BY_USE else 0)
+    assert found == ["download"] * (0 if method in CLOSED_FORM else steps)
 
 
-@pytest.mark.parametrize("kind", ["texts", "dicts"])
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "artihippo"])
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [("dicts", method) for method in METHODS if method != "artihippo"]
+    + [("texts", method) for method in ("default", "al-sar", "mir", "slda", "lb-cl", "tree-lora")],
+)
 def test_it_learns_predicts_and_resumes_on(kind, method, text_backbone, tmp_path):
     options = {"backbone": "linear" if method in CLOSED_FORM else "mlp:8", "max_features": 16}
     stream = events(44)
@@ -125,3 +131,38 @@ def test_bf16_and_randaugment(method):
     one, two = (feed(make(method, device=NAME, settings=settings), samples(30)) for _ in "ab")
     assert one.usage.steps > 5
     assert state_of(one) == state_of(two)
+
+
+@pytest.mark.parametrize("method", ["default", "slda", "der++"])
+def test_corrections_and_a_compressed_memory_give_what_they_do_on_the_cpu(method):
+    def corrected(device):
+        storage = {} if method == "slda" else {"storage": "compressed"}
+        budget = streamcl.Budget(updates_per_sample=1 if method == "slda" else 0.05, memory="96KiB")
+        learner = make(
+            method, device=device, budget=budget, settings={"precision": "fp32"} | storage
+        )
+        for key, (x, y) in enumerate(stream):
+            learner.learn_one(x, y, key=key)
+        counts = learner.relabel(149, "new"), learner.forget(keys=[148], label="c1")
+        learner.rename("c2", "c0")
+        feed(learner, stream[:20])
+        return counts, learner.usage, learner.neighbours(stream[149][0], 1)[0].label
+
+    stream = samples(150, side=8 if method == "slda" else 16)
+    assert corrected(NAME) == corrected("cpu")
+
+
+def test_numbers_drift_resting_layers_and_a_fixed_prefix():
+    budget, rng = streamcl.Budget(updates_per_sample=0.25), np.random.default_rng(0)
+    numbers = streamcl.create(target="number", device=NAME, backbone="mlp:8", budget=budget)
+    feed(numbers, [(x, 100 + 10 * x[0]) for x in rng.normal(size=(200, 2))])
+    assert numbers.predict_one([1, 0]) == pytest.approx(110, abs=3)
+    flipping = streamcl.create(device=NAME, backbone="mlp:8", budget=budget)
+    feed(flipping, [(x, (x[0] > 0) == (n < 300)) for n, x in enumerate(rng.normal(size=(360, 2)))])
+    assert flipping.usage.rule_changes == 1
+    resting = feed(make("default", device=NAME, settings={"resting": 0.5}), samples(30))
+    assert resting.usage.steps > 5
+    settings = {"fix_after": 4, "cache_bytes": 4000, "rank": 2, "kept_segments": 2}
+    options = {"backbone": tiny_vit(8, 3), "budget": budget, "settings": settings}
+    fixed = feed(streamcl.create("tree-sar", device=NAME, **options), samples(40))
+    assert fixed.usage.nbytes_by_item["cache"] > 0

@@ -264,3 +264,78 @@ def test_kill_9_loses_nothing_and_repeats_nothing(tmp_path, monkeypatch):
         process.terminate()
         assert process.wait(60) == 0
     assert streamcl.load(tmp_path / "checkpoint.safetensors").usage.samples == 93
+
+
+def test_a_forgotten_sample_is_in_no_file_after_the_next_checkpoint(tmp_path):
+    secret = {"x": {"tiny": 0.000123456789, "kind": "a-secret"}, "y": "low", "key": "ticket-81"}
+    marks = b"a-secret", b"ticket-81", b"0.000123456789", np.float64(0.000123456789).tobytes()
+
+    def holders():
+        return {f.name for f in tmp_path.iterdir() if any(m in f.read_bytes() for m in marks)}
+
+    with serving(tmp_path, checkpoint_seconds=0.05) as client:
+        client.post("/learn", json=[secret, *RECORDS, secret, secret | {"y": None, "id": "waits"}])
+        client.runner.submit(secret["x"] | {"bad": []}, "low", key="ticket-81")
+        client.runner.flush()
+        until(lambda: holders() >= {"checkpoint.safetensors", "dead-letters.jsonl"})
+        assert client.post("/forget", json={"keys": ["ticket-81"]}).json() == {"samples": 2}
+        until(lambda: not holders(), 20)
+
+
+def test_corrections_are_journalled_and_need_the_token(tmp_path):
+    state, crashed = tmp_path / "state", tmp_path / "crashed"
+    with serving(state, token="key", checkpoint_seconds=3600) as client:
+        for route in ("/relabel", "/forget", "/rename", "/neighbours"):
+            assert client.post(route, json={}).status_code == 401
+        client.headers["authorization"] = "Bearer key"
+        client.post("/learn", json=[record | {"key": record["id"]} for record in RECORDS])
+        assert client.post("/relabel", json={"key": 5, "label": "odd"}).json() == {"samples": 1}
+        assert client.post("/rename", json={"old": "low", "new": "small"}).json() == {}
+        for route, body in (("/rename", {"old": "low", "new": "x"}), ("/forget", {"key": 1})):
+            assert client.post(route, json=body).status_code == 422
+        (nearest,) = client.post("/neighbours?count=1", json={"x": STREAM[5][0]}).json()
+        assert nearest == {"key": 5, "label": "odd", "similarity": 1}
+        far = {"x": {"tiny": 1, "huge": 0}}
+        assert client.post("/predict?reject=0.1", json=far).json()["label"] is None
+        shutil.copytree(state, crashed)
+        expected = state_of(client.runner.learner)
+    with serving(crashed) as client:
+        assert state_of(client.runner.learner) == expected
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit in the log", "a damaged row"])
+def test_a_damaged_journal_is_found_and_there_is_a_way_on(damage, tmp_path):
+    state, crashed = tmp_path / "state", tmp_path / "crashed"
+    with serving(state, checkpoint_seconds=3600) as client:
+        for start in range(0, 90, 10):
+            client.post("/learn", json=RECORDS[start : start + 10])
+        if damage == "a damaged row":
+            with client.journal._transaction() as db:
+                db.execute("UPDATE records SET packed = x'00' WHERE number = 7")
+        shutil.copytree(state, crashed)
+    if damage != "a damaged row":
+        data = bytearray((log := crashed / "journal.sqlite-wal").read_bytes())
+        data[len(data) * 2 // 3] ^= 1
+        log.write_bytes(data)
+    cause = r"journal.sqlite has (a damaged record 7|lost \d0 records, \d1 to 90).*--skip-damaged"
+    with pytest.raises(streamcl.CheckpointError, match=cause), serving(crashed):
+        pass
+    with opened(crashed, SMALL, "cpu", 1000, {}, skip_damaged=True) as (runner, intake):
+        assert runner.status()["samples"] == 90 - len(intake.journal.skipped) < 90
+    with serving(crashed) as client:
+        client.post("/learn", json=RECORDS)
+        assert learned(client) == 90
+
+
+def test_a_learner_that_diverges_fails_its_health_check_and_answers_no_nan(tmp_path):
+    with serving_until_it_fails(tmp_path) as client:
+        client.post("/learn", json=RECORDS)
+        until(lambda: client.get("/healthz").status_code == 503)
+        assert "NaN" not in client.post("/predict", json={"x": STREAM[0][0]}).text
+
+
+@contextmanager
+def serving_until_it_fails(state):
+    options = {"method": "er", "method_settings": {"learning_rate": 1e30}}
+    with pytest.raises(RuntimeError, match="not finite"), serving(state, options) as client:
+        yield client

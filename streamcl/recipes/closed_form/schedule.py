@@ -169,7 +169,8 @@ class Solves(Schedule):
         """One wild value must not flatten a column for good. A 0 may stand for a missing one."""
         assert self.columns
         low, high = upload(self.columns.bounds() - self.columns.origins, rows.device)
-        return rows.clamp(low, high).where(rows != 0, 0) if len(rows) else rows
+        has_gaps = upload(self.columns.counts < self.columns.samples, rows.device)
+        return rows.clamp(low, high).masked_fill_((rows == 0) & has_gaps, 0)
 
     def _holds_wild_values(self) -> bool:
         """The first samples came before any value could be judged. It is asked once, after them."""

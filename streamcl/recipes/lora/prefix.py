@@ -69,7 +69,7 @@ def chain_of(model: Model) -> Chain:
 
 
 class FixedPrefix(Shortcut):
-    """Outputs are held as int8, with a scale for each channel. They are never augmented."""
+    """Outputs are held as int8, scaled by token and by channel. They are never augmented."""
 
     item = "cache"
     arrays = ("depth", "updates", "outputs", "scales")
@@ -79,9 +79,9 @@ class FixedPrefix(Shortcut):
     def __init__(self, model: Model, after: int, nbytes: int) -> None:
         self.chain, self.after, self.batch_rows = chain_of(model), after, model.trace.rows
         tokens, width = self.chain.shape
-        rows = nbytes // (width * (tokens + 4))
+        rows = nbytes // (tokens * width + 4 * (tokens + width))
         self.outputs = torch.zeros(rows, tokens, width, dtype=torch.int8)
-        self.scales = torch.zeros(rows, 1, width)
+        self.scales = torch.zeros(rows, tokens + width)
         self.depth, self.updates = np.zeros((), np.int64), np.zeros((), np.int64)
 
     def is_due(self) -> bool:
@@ -109,16 +109,14 @@ class FixedPrefix(Shortcut):
         rows[stored] = places[slots[stored]]
         hidden = self.scales.new_zeros(len(slots), *self.chain.shape)
         held, missing = np.flatnonzero(rows), np.flatnonzero(rows == 0)
-        hidden[put(held)] = self.outputs[put(rows[held] - 1)] * self.scales[put(rows[held] - 1)]
+        hidden[put(held)] = self._read(put(rows[held] - 1))
         if len(missing):
             hidden[put(missing)] = self._run_lower(network, batch.take(put(missing)))
             new = missing[stored[missing]]
             new = new[np.unique(slots[new], return_index=True)[1]]
             free = self._free_rows(store)[: len(new)]
-            kept = hidden[put(new := new[: len(free)])]
-            scales = kept.abs().amax(1, keepdim=True).clamp_(min=1e-12) / 127
-            self.outputs[put(free)] = (kept / scales).round_().to(torch.int8)
-            self.scales[put(free)], places[slots[new]] = scales, free + 1
+            self._write(put(free), hidden[put(new[: len(free)])])
+            places[slots[new[: len(free)]]] = free + 1
         return {HIDDEN: hidden}, len(missing)
 
     @contextmanager
@@ -131,6 +129,16 @@ class FixedPrefix(Shortcut):
         free = upload(self._free_rows(store), self.scales.device)
         self.outputs.index_fill_(0, free, 0)
         self.scales.index_fill_(0, free, 0)
+
+    def _write(self, rows: Tensor, hidden: Tensor) -> None:
+        by_token = hidden.abs().mean(2, keepdim=True).clamp_(min=1e-12)
+        by_channel = (hidden / by_token).abs().amax(1, keepdim=True).clamp_(min=1e-12) / 127
+        self.outputs[rows] = (hidden / by_token / by_channel).round_().to(torch.int8)
+        self.scales[rows] = torch.cat([by_token[:, :, 0], by_channel[:, 0]], 1)
+
+    def _read(self, rows: Tensor) -> Tensor:
+        by_token, by_channel = self.scales[rows].split(list(self.chain.shape), 1)
+        return self.outputs[rows] * by_token[:, :, None] * by_channel[:, None]
 
     def _free_rows(self, store: Store) -> np.ndarray:
         users = np.bincount(store.column("cached_at"), minlength=len(self.outputs) + 1)

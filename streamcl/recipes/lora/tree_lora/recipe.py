@@ -50,7 +50,7 @@ def _drawn(engine: Engine | None) -> str:
     return tree.draw() if isinstance(tree, TreeGuided) else NO_LEAVES
 
 
-_SETTINGS = TreeSettings(kept_segments="auto", penalty=1.0, recall=True)
+_SETTINGS = TreeSettings(kept_segments="auto", penalty=1.0)
 _ALONE = adapter_recipe(tree_lora, _SETTINGS, unread=_unread, findings=FINDINGS | {"tree": _drawn})
 _WITH_REPLAY = _ALONE.settings.updated({"replay": "sar", "freezing": True, "weight_average": 0.98})
 RECIPES = {"tree-lora": _ALONE, "tree-sar": replace(_ALONE, settings=_WITH_REPLAY, budget=Budget())}

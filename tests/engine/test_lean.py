@@ -1,0 +1,62 @@
+"""The paths that skip autograd and modules give what those give."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import engine_of, events, feed, samples, state_of
+
+import streamcl
+from streamcl.engine.lean import LeanPasses
+from streamcl.engine.passes import Passes
+
+
+@pytest.mark.parametrize("target", ["class", "number"])
+@pytest.mark.parametrize("settings", [{}, {"muon_rate": 0.03}])
+def test_an_update_by_hand_equals_autograds(target, settings, monkeypatch):
+    stream = events(60) if target == "class" else [(x, x["huge"]) for x, _ in events(60)]
+    learner = feed(streamcl.create(target=target, device="cpu", settings=settings), stream)
+    lean, plain = engine_of(learner), engine_of(copy.deepcopy(learner))
+    assert type(lean.schedule.passes) is LeanPasses
+    slots = np.arange(32)
+    labels = torch.tensor(lean.memory.store.labels[slots]).long()
+    monkeypatch.setattr(lean.parts.retriever, "draw_on_host", lambda *_: slots)
+    monkeypatch.setattr(plain.parts.retriever, "draw", lambda *_: (torch.tensor(slots), labels))
+    assert list(lean.schedule.passes.update()) == list(Passes.update(plain.schedule.passes))
+    for name in ("means", "parameters"):
+        ours, theirs = (getattr(engine.weights.optimizer, name) for engine in (lean, plain))
+        torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+
+
+def test_one_dict_gets_the_answer_that_it_gets_in_a_batch():
+    learner = feed(streamcl.create(device="cpu"), stream := events(100))
+    xs = [x for x, _ in stream[:5]] + [{"new": 1.0}]
+    ((batch, _),) = learner._session.answered(xs, None)
+    singly = [list(learner.predict_proba_one(x).values()) for x in xs]
+    assert batch == pytest.approx(np.array(singly), abs=1e-5)
+
+
+def test_a_dict_that_is_changed_between_predicting_and_learning_is_read_again():
+    reused, plain, x = streamcl.create(), streamcl.create(), {}
+    for given, y in events(30):
+        reused.predict_one(x)
+        x.update(given)
+        reused.learn_one(x, y)
+        plain.learn_one(dict(reversed(given.items())), y)
+    assert state_of(reused) == state_of(plain)
+
+
+@pytest.mark.parametrize("backbone", ["compact:8", "small", "resnet32"])
+def test_the_prepared_predictor_follows_every_change_and_is_counted(backbone):
+    budget = streamcl.Budget(updates_per_sample=0.25, memory="64MiB")
+    settings = {"precision": "fp32", "batch_size": 4}
+    learner = streamcl.create(backbone=backbone, budget=budget, device="cpu", settings=settings)
+    stream = samples(18, side=16)
+    for x, y in stream:
+        learner.learn_one(x, y)
+        prediction = engine_of(learner).schedule.prediction(None)
+        with torch.no_grad():
+            plain = prediction.network({"inputs": torch.tensor(x[None])}, training=False).numpy()
+        assert prediction.outputs([x]) == pytest.approx(plain, abs=1e-4, rel=1e-4)
+    assert learner.usage.nbytes_by_item["predictor"] > 0
