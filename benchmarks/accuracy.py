@@ -45,6 +45,7 @@ def run(options: str, seed: int, data: Path | None, out: Path) -> dict:
         "storage": result["learner"]["settings"].get("storage"),
         "seed": seed,
         **{name: result[name] for name in KEPT},
+        "rule_changes": result["rule_changes"],
         "frozen_steps": result["steps"] - result["steps_by_freeze_depth"].get("0", 0),
         **{name: (result.get("tasks") or {}).get(name) for name in KEPT_OF_TASKS},
         "stream_hash": result["stream_hash"][:16],

@@ -28,6 +28,7 @@ import streamcl
 from streamcl.data.splits import open_splits
 
 BUDGET, BATCH, WARM_UP = "cifar10-tiny", 64, 256
+LATENCY_SECONDS = 15
 Stream = list[tuple[np.ndarray, str]]
 
 
@@ -85,12 +86,14 @@ def paced(rate: float, seconds: float) -> Iterator[int]:
 def latency(
     learn: Callable[[int], object], rate: float, predict: Callable[[], object]
 ) -> list[str]:
-    """Predictions come at random moments, about 25 a second, for half a minute."""
-    feeder = threading.Thread(target=lambda: [learn(number) for number in paced(rate, 30)])
+    """Predictions come at random moments, about 50 a second."""
+    feeder = threading.Thread(
+        target=lambda: [learn(number) for number in paced(rate, LATENCY_SECONDS)]
+    )
     feeder.start()
     rng, seconds = np.random.default_rng(0), []
     while feeder.is_alive():
-        time.sleep(rng.exponential(0.04))
+        time.sleep(rng.exponential(0.02))
         started = time.perf_counter()
         predict()
         seconds.append(time.perf_counter() - started)
@@ -164,6 +167,7 @@ def main() -> None:
 
         half, question = whole["bare loop"] / 2, json.dumps({"image": png(image)})
         with streamcl.Runner(new_learner(), Path(folder, "embedded")) as runner:
+            idle = latency(lambda n: None, 10, lambda: runner.predict_one(image))
             embedded = latency(
                 lambda n: runner.submit(*stream[n % len(stream)]),
                 half,
@@ -175,7 +179,8 @@ def main() -> None:
             lambda: client.post("/predict", content=question).raise_for_status(),
         )
         header = [f"Learning {half:,.0f} a second", "Predictions", "Median ms", "p99", "Most"]
-        print_table(header, [["embedded", *embedded], ["HTTP", *served]])
+        print_table(header, [["embedded", *embedded], ["HTTP", *served], ["idle", *idle]])
+        print(f"The runner's p99 over its idle p99: {float(embedded[2]) / float(idle[2]):.1f}\n")
         for _ in range(arguments.minutes):
             send(client, [])
             overload(process.pid, client, bodies, whole["HTTP"])

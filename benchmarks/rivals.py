@@ -161,3 +161,26 @@ def _muon_step(weight: Tensor, mean: Tensor, rate: float) -> None:
         gram = x @ x.T
         x = linear * x + (cubic * gram + quintic * gram @ gram) @ x
     weight.mul_(1 - rate * 0.03).sub_((x.T if tall else x).reshape(weight.shape), alpha=rate)
+
+
+def peft_step(bench: Bench) -> Work:
+    """A rank-8 LoRA on DINOv2-small's queries and values, in fp32, on one ready-made batch."""
+    import peft
+    import transformers
+
+    from streamcl.networks.low_rank import ATTENTION_NAMES
+
+    base = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    layers = [name for name, _ in base.named_modules() if name.split(".")[-1] in ATTENTION_NAMES]
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=layers)).to(bench.device)
+    head = torch.nn.Linear(384, 10, device=bench.device)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.Adam([*trained, *head.parameters()])
+    images = torch.randn(16, 3, 112, 112, device=bench.device)
+    labels = torch.arange(16, device=bench.device) % 10
+    while True:
+        logits = head(model(pixel_values=images).last_hidden_state[:, 0])
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield 0

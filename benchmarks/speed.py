@@ -13,7 +13,7 @@ from turns import Contender, Timing, take_turns
 from workloads import Bench
 
 #: What `default` settles on at `cifar10-tiny`.
-TINY_ROWS, TINY_SLOTS, TINY_UPDATES_PER_SAMPLE = 32, 2396, 4533 / 50_000
+TINY_ROWS, TINY_SLOTS, TINY_UPDATES_PER_SAMPLE = 32, 2396, 4270 / 50_000
 SAMPLES_PER_UNIT = 100
 
 
@@ -87,6 +87,32 @@ def tree(bench: Bench) -> None:
     report(timings, [(name, plain) for name in trees])
 
 
+def predict(bench: Bench) -> None:
+    """One 32-pixel image, from the caller's array to a label; and the network's bare pass."""
+    starts = {"`predict_one`": False, "Bare forward pass": True}
+    contenders = {
+        name: Contender(partial(workloads.single_predictions, bench, bare), 100, 50)
+        for name, bare in starts.items()
+    }
+    report(take_turns(contenders, 12), [tuple(starts)])
+
+
+def features(bench: Bench) -> None:
+    """Predict, then learn, by 100 samples of ImageSegments."""
+    starts = {"`default`": False, "Adaptive random forest": True}
+    contenders = {
+        n: Contender(partial(workloads.segments, rival), 2, 1) for n, rival in starts.items()
+    }
+    report(take_turns(contenders, 11), [tuple(starts)])
+
+
+def adapters(bench: Bench) -> None:
+    """One update of DINOv2-small's adapters at 112 pixels, batch 16."""
+    starts = {"`tree-sar`": workloads.tree_sar_updates, "Plain peft step": rivals.peft_step}
+    contenders = {name: Contender(partial(start, bench), 4, 4) for name, start in starts.items()}
+    report(take_turns(contenders, 4), [tuple(starts)])
+
+
 def endurance(bench: Bench) -> None:
     """`default` on 500,000 samples, by the 100. A twin replays the second tenth beside the last."""
     start, tenth = partial(workloads.stream, bench, SAMPLES_PER_UNIT), 50_000 // SAMPLES_PER_UNIT
@@ -122,7 +148,10 @@ def report(timings: dict[str, Timing], pairs: list[tuple[str, str]]) -> None:
     print_table(["Time of", "Over", "Median", "Quartiles"], rows)
 
 
-COMPARISONS = {run.__name__: run for run in (update, stream, evaluation, scale, tree, endurance)}
+COMPARISONS = {
+    run.__name__: run
+    for run in (update, stream, evaluation, predict, features, adapters, scale, tree, endurance)
+}
 
 
 def main() -> None:

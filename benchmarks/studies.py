@@ -11,6 +11,9 @@ TINY = "--budget cifar10-tiny --eval-every 2500"
 #: The default's optimizer and batch, which serve the baselines better than their own.
 TUNED = "--set batch_size=auto --set muon_rate=0.03 --set learning_rate=0.003"
 AVERAGED = f"{TUNED} --set weight_average=0.995 --set average_span=0.2"
+UNWATCHED = "--set watching=0 --set drift=false"
+#: As the baselines are.
+PLAIN_DEFAULT = f"--set storage=raw {UNWATCHED}"
 #: One pass. Texts are cut short, so that a run takes minutes on a CPU.
 TEXT = (
     "--backbone hf:google-t5/t5-small --stream tasks --max-tokens 32 --eval-every 6000 "
@@ -28,7 +31,7 @@ BASELINES = (
     "finetune",
 )
 METHODS = {
-    "default": "",
+    "default": PLAIN_DEFAULT,
     **{method: f"--method {method} {AVERAGED}" for method in BASELINES},
     "mir": f"--method mir {AVERAGED} --set candidates=24",
     "gdumb": f"--method gdumb {TUNED}",
@@ -42,12 +45,15 @@ class Case:
 
 
 def headline() -> dict[str, Case]:
-    """The default, at 41.4M and 200M FLOPs a sample."""
+    """The default, from 41.4M to 1G FLOPs a sample."""
     larger = f"{TINY} --flops-per-sample 200M"
     return {
         "tiny": Case(TINY, TEST_SEEDS),
         "200M": Case(larger, TEST_SEEDS),
-        "200M, evaluated every 100": Case(f"{larger} --eval-every 100"),
+        "1G": Case(f"{TINY} --flops-per-sample 1G"),
+        "tiny, raw": Case(f"{TINY} {PLAIN_DEFAULT}", TEST_SEEDS),
+        "200M, raw": Case(f"{larger} {PLAIN_DEFAULT}", TEST_SEEDS),
+        "200M, raw, evaluated every 100": Case(f"{larger} {PLAIN_DEFAULT} --eval-every 100"),
     }
 
 
@@ -89,7 +95,7 @@ def paper() -> dict[str, Case]:
 def _against_replay(options: str) -> dict[str, Case]:
     return {
         "balanced-er": Case(f"{options} {METHODS['balanced-er']}", TEST_SEEDS),
-        "default": Case(options, TEST_SEEDS),
+        "default": Case(f"{options} {PLAIN_DEFAULT}", TEST_SEEDS),
     }
 
 
@@ -138,6 +144,21 @@ def text() -> dict[str, Case]:
     }
 
 
+def watching() -> dict[str, Case]:
+    """What watching for drift costs on streams that have none."""
+    return {
+        f"{stream}, {name}": Case(f"{TINY} {order} {options}")
+        for stream, order in (("gaussian", ""), ("disjoint", "--stream disjoint"))
+        for name, options in (("unwatched", UNWATCHED), ("default", ""))
+    }
+
+
+def lossless() -> dict[str, Case]:
+    """The codec on images that were never a JPEG. Run it on cifar100-small, which must not fit."""
+    base = "--budget cifar10-tiny --memory 2.5MiB --flops-per-sample 80M --backbone compact:16"
+    return {name: Case(f"{base} --set storage={name}") for name in ("raw", "compressed")}
+
+
 def similarity() -> dict[str, Case]:
     """SAR's similarity term on many classes, paired by seed. Run it on cifar100-small."""
     base = f"--budget cifar10-tiny --eval-every 800 --method sar {AVERAGED}"
@@ -165,13 +186,18 @@ def tune_default() -> dict[str, Case]:
         "no average": "--set weight_average=0",
         "small network": "--backbone small",
     }
-    return _validated(TINY, changes)
+    return _validated(f"{TINY} {PLAIN_DEFAULT}", changes)
 
 
 def tune_storage() -> dict[str, Case]:
-    """How short a code may get. Run it on lossless images too."""
-    changes = {f"compression {x}": f"--set compression={x}" for x in (4, 8, 12, 16)}
-    return _validated(TINY, {"raw": "--set storage=raw"} | changes)
+    """What a compressed memory might want otherwise, and resting layers."""
+    changes = {
+        "as shipped": "",
+        "balance 0.8, freshness 0.25": "--set balance=0.8 --set freshness=0.25",
+        "freshness 1.5": "--set freshness=1.5",
+        "freshness 1.5, resting 0.5": "--set freshness=1.5 --set resting=0.5",
+    }
+    return _validated(f"{TINY} {UNWATCHED}", changes)
 
 
 def tune_prefix() -> dict[str, Case]:
@@ -243,6 +269,6 @@ STUDIES = {
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
         *(adapters, text, tune_default, tune_baselines, tune_sar, tune_tree),
-        *(tune_storage, tune_prefix, similarity),
+        *(tune_storage, tune_prefix, similarity, watching, lossless),
     )
 }

@@ -1,12 +1,13 @@
 """streamcl's side of each speed comparison, and the decoded stream that both sides share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from turns import Work
 
 import streamcl
@@ -14,6 +15,7 @@ from streamcl.data.splits import open_splits
 from streamcl.data.streams import make_stream
 from streamcl.experiment.evaluation.examiner import Examiner
 from streamcl.learner.public import session_of
+from streamcl.learner.session import Row
 
 IMAGE_NBYTES = 32 * 32 * 3
 
@@ -95,7 +97,8 @@ def at_scale(bench: Bench, method: str, backbone: str, slots: int, classes: int)
 
     def filled(memory: int | str, samples: int) -> streamcl.Learner:
         budget = streamcl.Budget(updates_per_sample="1/10", memory=memory, exempt=exempt)
-        learner = bench.learner(method, backbone=backbone, budget=budget)
+        settings = {"storage": "raw"}
+        learner = bench.learner(method, backbone=backbone, budget=budget, settings=settings)
         _learn_without_updates(learner, arrivals, samples)
         return learner
 
@@ -121,14 +124,50 @@ def adapter_updates(bench: Bench, method: str, segments: int) -> Work:
     return _by_update(learner, arrivals)
 
 
+def tree_sar_updates(bench: Bench) -> Work:
+    budget = streamcl.Budget(updates_per_sample="1/4", memory="256MiB")
+    learner = streamcl.create("tree-sar", image_size=112, budget=budget, device=bench.device)
+    _learn_without_updates(learner, arrivals := bench.arrivals(), 500)
+    return _by_update(learner, arrivals)
+
+
+def single_predictions(bench: Bench, bare: bool) -> Work:
+    """The default at `cifar10-tiny`. The bare pass has the same layers, in eager fp32."""
+    learner = bench.learner("default", budget="cifar10-tiny")
+    for image, label in islice(bench.arrivals(), 200):
+        learner.learn_one(image, label)
+    network, flops = session_of(learner).built.engine.network, learner.usage.flops_per_prediction
+    plain = torch.nn.Sequential(network.backbone, network.head).eval()
+    ready = network.inputs.prepare(torch.tensor(image[None], device=network.device))
+    for image, _ in bench.arrivals():
+        if bare:
+            with torch.inference_mode():
+                plain(ready)
+        else:
+            learner.predict_one(image)
+        yield flops
+
+
+def segments(rival: bool) -> Work:
+    from river import datasets, forest
+
+    model = (
+        forest.ARFClassifier(seed=1) if rival else streamcl.RiverClassifier(seed=1, device="cpu")
+    )
+    stream = iter(list(datasets.ImageSegments()))
+    while True:
+        for x, y in islice(stream, 100):
+            model.predict_one(x)
+            model.learn_one(x, y)
+        yield 0
+
+
 def _learn_without_updates(
     learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]], samples: int
 ) -> None:
-    ledger = session_of(learner).built.engine.ledger
-    ledger.budget = replace(learner.budget, flops_per_sample=1, updates_per_sample=None)
+    session = session_of(learner)
     for image, label in islice(arrivals, samples):
-        learner.learn_one(image, label)
-    ledger.budget = learner.budget
+        session.commit(session.check([Row(image, label)]), earns=False)
 
 
 def _by_update(learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]]) -> Work:
@@ -137,6 +176,7 @@ def _by_update(learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, i
         steps, flops = ledger.steps_by_depth.total(), sum(ledger.flops_by_item.values())
         for image, label in islice(arrivals, learner.samples_until_update):
             learner.learn_one(image, label)
-        assert ledger.steps_by_depth.total() <= steps + 1
-        if ledger.steps_by_depth.total() > steps:  # A new class can raise the price meanwhile.
-            yield sum(ledger.flops_by_item.values()) - flops
+        # A new class can raise the price meanwhile, and frozen blocks can leave enough for two.
+        taken = ledger.steps_by_depth.total() - steps
+        for _ in range(taken):
+            yield (sum(ledger.flops_by_item.values()) - flops) / taken

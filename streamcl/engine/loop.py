@@ -151,10 +151,9 @@ class Engine:
     def samples_until_change(self) -> int:
         """At least 1. Predictions stay as they are until then, unless a class arrives."""
         ledger, rate = self.ledger, self.rate
-        watching = self.watcher.most_flops(ledger.samples) if self.watcher else 0
         if ledger.budget.flops_per_sample:
             rate -= self.memory.store.decoding_flops
-        missing = self.schedule.flops_to_change() + watching - ledger.credit
+        missing = self.schedule.flops_to_change() + self._watching_flops() - ledger.credit
         return max(1, math.ceil(missing / rate))
 
     def _due(self) -> Work | None:
@@ -162,14 +161,22 @@ class Engine:
             return packing
         if self.memory.is_empty or not (work := self.schedule.due()):
             return None
-        if self.watcher and self.ledger.covers(work.most_flops):
-            watching = self.watcher.most_flops(self.ledger.samples)
-            return Work(work.most_flops + watching, partial(self._do, work))
-        return Work(work.most_flops, partial(self._do, work))
+        if not self.ledger.covers(work.most_flops):
+            return None
+        return Work(work.most_flops + self._watching_flops(), partial(self._do, work))
+
+    def _watching_flops(self) -> int:
+        """What must be saved up for it. A budget in updates pays for it on top."""
+        in_flops = self.ledger.budget.flops_per_sample
+        return self.watcher.most_flops(self.ledger.samples) if self.watcher and in_flops else 0
 
     def _do(self, work: Work) -> Iterator[Bill]:
-        if self.watcher:
-            yield from self.watcher.look(self.ledger.samples, work.most_flops, lambda: self.rate)
+        ledger, watcher = self.ledger, self.watcher
+        bills = watcher.look(ledger.samples, work.most_flops, lambda: self.rate) if watcher else ()
+        for bill in bills:
+            if ledger.budget.updates_per_sample:
+                ledger.advance(sum(bill.price.values()))
+            yield bill
         if self.schedule.refreshes:
             self.inputs.refresh()
             self.schedule.target.refresh()

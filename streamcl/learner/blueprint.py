@@ -23,7 +23,7 @@ from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
 from streamcl.networks.low_rank import NothingToAdaptError
 from streamcl.networks.trace import Trace
 from streamcl.networks.writing.loading import Writing, make_writer
-from streamcl.recipes.default import ADAPTER_DEFAULT, FEATURE_RATES, WATCHFUL
+from streamcl.recipes.default import ADAPTER_DEFAULT, FEATURE_RATES, FEATURE_WATCHING, WATCHFUL
 from streamcl.recipes.planning import (
     FEATURE_BATCH_SIZE,
     choose_augment,
@@ -116,6 +116,8 @@ class Blueprint:
             settings = replace(settings, augment="none")
             if self.features and self.backbone and {*FEATURE_RATES} <= {*self.free}:
                 settings = settings.updated(FEATURE_RATES)
+            if self.features and "watching" in self.free:
+                settings = replace(settings, watching=FEATURE_WATCHING)
             if self.features and self.backbone and settings.precision == AUTO:
                 settings = replace(settings, precision="fp32")  # Casts would take longer.
             if self.features and settings.batch_size == AUTO:

@@ -11,6 +11,8 @@ ACCURACY_WINDOW = 1000
 #: While records wait, scoring takes about this share of learning's time, and one sample in at most
 #: this many is scored. They are drawn at random, so that a burst is covered as evenly as a trickle.
 SCORING_SHARE, MOST_WEIGHT = 0.05, 8
+#: The first samples are all scored, since so few would give no figure.
+ALWAYS_SCORED = 100
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 LATENCIES = {
     "learn": "Time to learn a sample, with the updates that it set off.",
@@ -50,7 +52,9 @@ class Monitor:
     def draw_weight(self, busy: bool) -> float:
         """How many samples the next one's score will stand for; 0 if it is not to be scored."""
         wanted = self._seconds["score"] / (SCORING_SHARE * self._seconds["learn"] or 1)
-        weight = min(max(1, wanted), MOST_WEIGHT) if busy else 1
+        weight = (
+            min(max(1, wanted), MOST_WEIGHT) if busy and len(self._outcomes) > ALWAYS_SCORED else 1
+        )
         return weight if self._chance.random() * weight < 1 else 0
 
     def took(self, activity: str, seconds: float) -> None:

@@ -15,7 +15,7 @@ from streamcl.recipes.settings import ReplaySettings, check_share, setting
 #: What it stands for on a pretrained backbone: on a short budget, and on one that pays for updates.
 PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"
 #: What the default adds to whichever recipe it stands for.
-WATCHFUL: dict[str, Any] = {"watching": 0.05, "drift": True}
+WATCHFUL: dict[str, Any] = {"watching": 0.03, "drift": True}
 _FOR_NUMBERS = dict.fromkeys(("smoothing", "resting"), "its targets are numbers")
 
 
@@ -51,6 +51,8 @@ _SETTINGS = DefaultSettings(
 )
 #: On the features' small network, Muon would take six times the FLOPs of the passes.
 FEATURE_RATES = {"muon_rate": 0.0, "learning_rate": 0.01}
+#: There a prediction is so cheap that this share watches every sample.
+FEATURE_WATCHING = 0.1
 #: What it chooses by its inputs and its budget, unless told.
-FREE = ("augment", *FEATURE_RATES)
+FREE = ("augment", "watching", *FEATURE_RATES)
 RECIPES = {"default": Recipe(default, _SETTINGS)}

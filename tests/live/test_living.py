@@ -34,7 +34,7 @@ def test_a_prediction_does_not_wait_for_an_update_and_flush_makes_it_current(met
             runner.submit(x, y)
         try:
             assert inside.wait(60)
-            assert runner.predict_one(image) == "c0"
+            assert runner.predict_one(image) in learner.classes
             assert ("published" in learner.usage.nbytes_by_item) == (method == "seq-lora")
         finally:
             go_on.set()

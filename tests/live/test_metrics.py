@@ -56,10 +56,10 @@ def test_a_sample_is_scored_before_it_is_learned():
 def test_only_a_rise_in_errors_is_a_drift_alarm():
     monitor = Monitor()
     for right in [False] * 300 + [True] * 900:
-        monitor.score(right)
-    assert (monitor.drift_alarms, monitor.accuracy) == (0, 0.9)
+        monitor.note(right, 1, is_share=True)
+    assert (monitor.drift_alarms, monitor.mean_score) == (0, 0.9)
     for right in [False] * 100:
-        monitor.score(right)
+        monitor.note(right, 1, is_share=True)
     assert monitor.drift_alarms > 0
 
 

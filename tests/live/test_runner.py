@@ -91,7 +91,7 @@ def test_waiting_samples_are_bounded_in_count_and_bytes(tmp_path, monkeypatch):
     assert (status["pending"], status["unlabelled"], status["rejected"]["unmatched"]) == (5, 15, 1)
     assert letters(tmp_path)[0]["record"] == {"y": "low", "id": "orphan"}
     monkeypatch.setattr(pending, "MAX_NBYTES", 10_000)
-    (runner := streamcl.Runner()).run({"x": np.zeros(1000), "id": n} for n in range(20))
+    (runner := streamcl.Runner()).run({"x": np.zeros(500), "id": n} for n in range(20))
     assert runner.status()["pending"] == 2
 
 
@@ -209,7 +209,7 @@ def test_a_failed_checkpoint_is_counted_and_tried_again(tmp_path, monkeypatch):
 def test_a_failure_in_training_stops_it_and_spares_the_checkpoint(tmp_path, monkeypatch):
     streamcl.Runner(small_learner(), tmp_path).run(STREAM[:10])
     saved = (tmp_path / "checkpoint.safetensors").read_bytes()
-    monkeypatch.setattr("streamcl.engine.passes.Passes._backward", lambda *_: int("broken"))
+    monkeypatch.setattr("streamcl.engine.optimizer.Optimizer.step", lambda *_: int("broken"))
     with pytest.raises(RuntimeError, match=r"learning has stopped.*broken"):
         streamcl.Runner(state=tmp_path, queue_size=2).run(itertools.cycle(STREAM))
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved

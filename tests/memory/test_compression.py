@@ -78,7 +78,11 @@ def test_it_stays_raw_while_samples_fit_and_then_holds_eight_times_as_many():
     assert 0 <= usage.nbytes - tensor_nbytes(learner) < 2048
     assert usage.peak_nbytes <= 112 * 1024
     assert 0 < usage.flops_by_item["encoding"] < usage.flops <= usage.flop_budget == 700_000 * 1100
-    assert learner.predict_many(x for x, _ in stream[-20:]) == [y for _, y in stream[-20:]]
+    store = engine_of(learner).memory.store
+    colours = store.read(np.arange(store.size))["inputs"].float().mean((1, 2))
+    for index, label in enumerate(learner.classes):
+        own = np.mean([x.mean((0, 1)) for x, y in stream if y == label], 0)
+        assert (colours[store.labels == index] - torch.tensor(own)).abs().max() < 6
 
 
 @pytest.mark.parametrize("method", ["default", "der++", "mir", "icarl", "gdumb", "tree-sar"])

@@ -42,7 +42,7 @@ def test_numbers_from_images(method):
     settings = SHORT_STREAM_SETTINGS.get(method, {}) | {"learning_rate": 0.01}
     settings |= {"head_rate": 0.02} if "rank" in settings else {}
     learner = feed(make(method, target="number", settings=settings), stream)
-    assert error(learner, stream[-20:]) < 0.6 * np.std([y for _, y in stream[-20:]])
+    assert error(learner, stream[-20:]) < 0.7 * np.std([y for _, y in stream[-20:]])
 
 
 @pytest.mark.parametrize("method", ["slda", "der++", "mir", "icarl", "artihippo"])

@@ -61,6 +61,7 @@ def test_it_learns_and_answers_as_a_bare_learner_does(tmp_path):
         assert client.post("/predict", json=[{"x": x}]).json() == [expected]
         assert 'streamcl_samples_total{learner="default"} 90' in client.get("/metrics").text
         routes = {"/learn", "/predict", "/status", "/metrics", "/healthz"}
+        routes |= {"/relabel", "/forget", "/rename", "/neighbours"}
         assert set(client.get("/openapi.json").json()["paths"]) == routes
 
 
@@ -271,7 +272,10 @@ def test_a_forgotten_sample_is_in_no_file_after_the_next_checkpoint(tmp_path):
     marks = b"a-secret", b"ticket-81", b"0.000123456789", np.float64(0.000123456789).tobytes()
 
     def holders():
-        return {f.name for f in tmp_path.iterdir() if any(m in f.read_bytes() for m in marks)}
+        try:
+            return {f.name for f in tmp_path.iterdir() if any(m in f.read_bytes() for m in marks)}
+        except FileNotFoundError:  # A checkpoint is being written.
+            return holders()
 
     with serving(tmp_path, checkpoint_seconds=0.05) as client:
         client.post("/learn", json=[secret, *RECORDS, secret, secret | {"y": None, "id": "waits"}])

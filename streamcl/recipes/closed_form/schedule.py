@@ -183,7 +183,10 @@ class Solves(Schedule):
     def _tame(self) -> Iterator[Bill]:
         store, slots = self.memory.store, np.arange(self.memory.store.size)
         yield Bill({"statistics": self.withdrawal_flops(store.size)})
-        store.fields[INPUTS][: store.size] = self._clipped(self._stored(slots))[..., None, None]
+        assert self.columns
+        rows = self._stored(slots)
+        usual = upload(self.columns.means - self.columns.origins, rows.device)
+        store.fields[INPUTS][: store.size, :, 0, 0] = rows.where(rows == self._clipped(rows), usual)
         self.form.clear()
         self.restore(slots)
 
