@@ -41,6 +41,12 @@ def attributes(kind):
     return "\n".join(f"- `{name}`" + (f": {note}" if note else "") for name, note in notes)
 
 
+def members(kind):
+    """Its own, and those that it takes from a private base."""
+    bases = [base for base in kind.__mro__[:0:-1] if base.__name__.startswith("_")]
+    return {key: member for base in (*bases, kind) for key, member in vars(base).items()}
+
+
 def entry(name, thing, whole):
     yield f"## {name}"
     is_class = isinstance(thing, type)
@@ -49,7 +55,7 @@ def entry(name, thing, whole):
     yield prose(name, thing)
     if is_dataclass(thing) and name.rpartition(".")[2] in MADE_FOR_YOU:
         yield attributes(thing)
-    for key, member in vars(thing).items() if is_class and whole else ():
+    for key, member in members(thing).items() if is_class and whole else ():
         for_the_runner = hasattr(Source, key) and issubclass(thing, Source)
         if not (key.startswith("_") or for_the_runner) and (
             callable(member) or isinstance(member, property)

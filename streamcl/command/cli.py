@@ -278,9 +278,11 @@ def flops(backbone: str, image_size: int | None, batch_size: int) -> None:
 @main.command()
 @click.argument("checkpoint", type=click.Path(exists=True, dir_okay=False))
 @click.argument("folder", type=click.Path(file_okay=False))
-@click.option("--format", "kind", type=click.Choice(["peft", "merged"], False), default="peft")
+@click.option(
+    "--format", "kind", type=click.Choice(["peft", "merged", "onnx"], False), default="peft"
+)
 @plugin_option
 def export(checkpoint: str, folder: str, kind: str) -> None:
-    """Write an adapter method's model, head and labels to a new folder."""
+    """Write the model and its labels to a new folder. peft and merged are for adapter methods."""
     streamcl.load(checkpoint, device="cpu").export(folder, format=kind)
     click.echo(f"Wrote {folder}")

@@ -64,7 +64,7 @@ _OPTIONS = [
         "--target",
         type=click.Choice(TARGETS, case_sensitive=False),
         default=DEFAULTS.target,
-        help="With text, a language model learns to write answers to prompts.",
+        help="With number, the label is a quantity. With text, a language model writes answers.",
     ),
     click.option(
         "--backbone",
