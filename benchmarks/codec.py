@@ -16,7 +16,7 @@ def main() -> None:
     code.fit(images[:400])
     held = torch.tensor(np.array([code.encode(image, shape) for image in tested]))
     for ratio in (3, 4, 8, 12, 16):
-        code.width = images[0].size // code.tiling.count // ratio
+        code.width = images[0].size // code.tiling.tiles // ratio
         errors = code.decode(held[..., : code.width], shape).numpy() - tested.astype(float)
         rows.append([code.slot_nbytes(shape), f"{10 * np.log10(255**2 / np.mean(errors**2)):.1f}"])
     print_table(["Bytes", "dB"], rows)

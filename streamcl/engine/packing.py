@@ -42,9 +42,9 @@ class Packing:
         tiling = Tiling.of(store.shape)
         if tiling.longest < LEAST_NBYTES or tiling.flops > MOST_SHARE * rate():
             return None
-        if store.size * tiling.count < LEAST_TILES + 8192 // math.prod(tiling.tile):
+        if store.size * tiling.tiles < LEAST_TILES + 8192 // math.prod(tiling.tile):
             return None
-        fitted = min(store.size, math.ceil(FITTED_TILES / tiling.count))
+        fitted = min(store.size, math.ceil(FITTED_TILES / tiling.tiles))
         flops = (store.size + fitted) * tiling.flops
         return Work(flops, partial(self._pack, fitted, flops))
 

@@ -114,8 +114,8 @@ class Prediction:
             features = network.features(batch, training=False)
             outputs = self.readout.logits(network.head, features)
             found = download_all(self.places(batch, features), outputs, batch.get(VALUE))
-        places, outputs, values = (part.reshape(len(features), -1) for part in found)
-        return Examined(places.astype(np.float32), outputs, values if VALUE in batch else None)
+        places, scores, values = (part.reshape(len(features), -1) for part in found)
+        return Examined(places.astype(np.float32), scores, values if VALUE in batch else None)
 
     def examined(self, inputs: list[np.ndarray]) -> Examined:
         """`examine` for one of `batches`."""

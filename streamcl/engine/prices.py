@@ -88,6 +88,7 @@ class UpdatePrices:
         if parts.rester:
             probes += 3 * sum(weights[name].numel() for name in parts.rester.costs)
         screening, objective = parts.screening, parts.objective
+        class_rows = len(weights["head.weight"])
         return {
             "forward": trace.forward_flops + head_flops,
             "backward": trace.backward_by_depth[depth] + head_flops * (2 if live else 1),
@@ -96,7 +97,7 @@ class UpdatePrices:
             "probes": probes,
             "trials": screening.flops(trace, weights, parts.stream_rows) if screening else 0,
             "watching": 2 * rows**2 * trace.feature_width if parts.watching and self.moves else 0,
-            "statistics": parts.readout.flops(rows)
-            + (objective.flops(rows, len(weights["head.weight"])) if objective else 0),
+            "statistics": parts.readout.flops(rows, class_rows)
+            + (objective.flops(rows, class_rows) if objective else 0),
             "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,
         }

@@ -156,7 +156,7 @@ class Readout(Part):
     def observe(self, features: Tensor, labels: Tensor) -> None:
         """Learn from a training batch."""
 
-    def flops(self, rows: int) -> int:
+    def flops(self, rows: int, class_rows: int) -> int:
         """The cost of one `observe`."""
         return 0
 

@@ -49,7 +49,7 @@ UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
 #: Where no batch size is set; batch norm needs two rows.
 _TRACE_ROWS = 2
 #: What a checkpoint from before these settings did.
-_ONCE_FIXED = {"storage": "raw", "readout": "head", "router": "centroids"}
+_ONCE_FIXED: dict[str, Any] = {"storage": "raw", "readout": "head", "router": "centroids"}
 _ONCE_FIXED |= {"base_precision": "fp32"}
 _ONCE_FIXED |= dict.fromkeys(("watching", "drift", "keeps_features"), False)
 _traces_by_name: dict[object, Trace] = {}
@@ -241,6 +241,5 @@ class Blueprint:
         now = vars(usual)
         lacked = {name: type(now[name])(old) for name, old in _ONCE_FIXED.items() if name in now}
         settings = usual.updated(lacked | data["settings"])
-        return replace(
-            cls(**{"layout": 1} | data), budget=Budget(**data["budget"]), settings=settings
-        )
+        data = {"layout": 1} | data
+        return replace(cls(**data), budget=Budget(**data["budget"]), settings=settings)

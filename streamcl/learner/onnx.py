@@ -45,7 +45,7 @@ class _OfImages(_Whole):
         x = torch.cat([x, x, x], 1)[:, :3]  # grey, colour, or colour and alpha
         if channels == 1:
             x = (x * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
-        within = torch.sym_min(x.shape[2], height), torch.sym_min(x.shape[3], width)
+        within: Any = torch.sym_min(x.shape[2], height), torch.sym_min(x.shape[3], width)
         x = interpolate(x, within, mode="bicubic", antialias=True).round().clamp(0, 255)
         x = interpolate(x, (height, width), mode="bicubic").clamp(0, 255)
         return self.prediction.traced((x - inputs.mean) / inputs.std)

@@ -77,7 +77,8 @@ class Weighted(Retriever, ABC):
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
-        total, device, sizes = store.drawable, store.device, store.class_sizes
+        total, device = store.drawable, store.device
+        sizes: np.ndarray = store.class_sizes
         if (size := _pool_size(total, count)) == total:
             slots = np.arange(size)
         else:
@@ -125,7 +126,8 @@ class FreshFirst(Weighted):
 
     def draw_on_host(self, store: Store, count: int, rng: Generator) -> np.ndarray:
         """Slots, with their uses counted. Its pool is small, since time here is all dispatch."""
-        trusted, sizes, uses = store.trusted(), store.class_sizes, store.columns["uses"]
+        trusted, uses = store.trusted(), store.columns["uses"]
+        sizes: np.ndarray = store.class_sizes
         total = store.size if trusted is None else len(trusted)
         slots = rng.integers(total, size=16 * count) if total > 16 * count else np.arange(total)
         if trusted is not None:

@@ -48,7 +48,7 @@ class Tiling(NamedTuple):
         return cls(down, across, tile)
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return self.down * self.across
 
     @property
@@ -59,7 +59,7 @@ class Tiling(NamedTuple):
     @property
     def flops(self) -> int:
         """Of one image's transform, either way."""
-        return 2 * self.count * math.prod(self.tile) * sum(self.tile)
+        return 2 * self.tiles * math.prod(self.tile) * sum(self.tile)
 
 
 class TransformCode(Part, Codec):
@@ -87,7 +87,7 @@ class TransformCode(Part, Codec):
         self.order, self.steps = np.zeros(bits, np.int16), np.zeros(bits, np.uint8)
 
     def held_shape(self, shape: Shape) -> tuple[int, ...]:
-        return self.tiling.count, self.width
+        return self.tiling.tiles, self.width
 
     def flops(self, shape: Shape) -> int:
         return self.tiling.flops

@@ -116,7 +116,8 @@ def budgets_hold_at_every_sample(subject: Subject) -> None:
     _require(
         usage.flop_budget - usage.flops < 6 * subject.short_rate, "it leaves its budget unspent"
     )
-    _require(counted > 0.85 * usage.flops, f"{usage.flops} FLOPs were billed, and {counted} ran")
+    visible = usage.flops - usage.flops_by_item["watching"]  # much of which runs in numpy
+    _require(counted > 0.85 * visible, f"{usage.flops} FLOPs were billed, and {counted} ran")
 
 
 CHECKS: list[Callable[[Subject], None]] = [

@@ -40,7 +40,7 @@ def test_the_window_holds_the_newest_samples_and_knows_their_slots(seed, count):
         table.grow(1)
     for number in range(count):
         memory.resize(6 if number < 20 else 3, Shape(1, 2, 1), rng)
-        memory.offer({INPUTS: PIXELS + number}, 0, rng)
+        memory.offer({INPUTS: PIXELS + number}, 0, rng, {})
     newest, stored = (
         memory.newest(),
         memory.store.fields[INPUTS][: memory.store.size, 0, 0, 0].tolist(),

@@ -238,6 +238,16 @@ def test_a_version_1_folder_opens_whole(tmp_path):
         assert client.runner.learner.classes[-1] == "late"
 
 
+def test_a_version_2_folder_opens_whole(tmp_path):
+    """It has 60 samples with keys, and a renaming."""
+    shutil.copytree(
+        Path(__file__).parents[1] / "fixtures" / "state-v2", tmp_path, dirs_exist_ok=True
+    )
+    with serving(tmp_path, {}) as client:
+        assert (learned(client), set(client.runner.learner.classes)) == (60, {"small", "high"})
+        assert client.post("/forget", json={"keys": [5]}).json() == {"samples": 1}
+
+
 @contextmanager
 def real_server(state, options=""):
     command = f"-m streamcl serve --port 0 --device cpu {options}".split()

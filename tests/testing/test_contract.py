@@ -87,7 +87,9 @@ def test_the_items_of_the_ledger_hold_what_they_name(method):
     learner = feed(make(method), STREAM[:40])
     usage, rows = learner.usage, learner.settings.get("batch_size", 1)
     slots = usage.memory_slots + learner.settings.get("validation_samples", 0)
-    assert usage.nbytes_by_item["samples"] == slots * GOOD.nbytes
+    module = network_for(method)
+    stored = module(torch.zeros(2, 3, 8, 8))[0] if method in CLOSED_FORM else GOOD
+    assert usage.nbytes_by_item["samples"] == slots * stored.nbytes
     module = network_for(method)
     weights = sum(tensor.nbytes for tensor in module.state_dict().values())
     assert 0 < usage.nbytes_by_item["weights"] - weights < 2048  # the head

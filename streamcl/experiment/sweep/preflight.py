@@ -11,6 +11,7 @@ from streamcl.experiment.config import RunConfig
 from streamcl.experiment.configured import learner_for
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
 from streamcl.learner.public import session_of
+from streamcl.learner.session import Row
 
 
 class Preflight:
@@ -43,7 +44,7 @@ class Preflight:
 
 def _rate(config: RunConfig, samples: Dataset) -> int:
     session = session_of(learner_for(config, samples.source.kind, "cpu"))
-    engine = session.check([_first_readable(samples)], [samples.target(0)], [None]).built.engine
+    engine = session.check([Row(_first_readable(samples), samples.target(0))]).built.engine
     assert engine
     return int(engine.rate)
 

@@ -250,7 +250,9 @@ class Grower(Updates):
         classes = upload(np.flatnonzero(state.counts), device)
         centroids = normalize(state.sums[classes])
         tokens = (state.tokens if state.updates else state.pretrained_tokens).clone()
-        path = self.bank.pretrained_path
+        path, lengths = self.bank.pretrained_path, None
+        if self.router:
+            lengths = state.means_of(np.flatnonzero(state.counts)).norm(dim=1, keepdim=True)
         task = Task(
             self.task_id,
             int(state.samples),
@@ -260,7 +262,7 @@ class Grower(Updates):
             centroids,
             centroids,
             tokens,
-            self.router and state.means_of(np.flatnonzero(state.counts)).norm(dim=1, keepdim=True),
+            lengths,
         )
         rows = self.network.head.weight.detach()
         if search and search.paths:

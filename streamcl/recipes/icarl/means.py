@@ -34,5 +34,5 @@ class MovingMeans(Readout):
             self.means[into] += self.means[index]
         super().drop_class(index, into)
 
-    def flops(self, rows: int) -> int:
+    def flops(self, rows: int, class_rows: int) -> int:
         return 5 * rows * self.means.shape[1]

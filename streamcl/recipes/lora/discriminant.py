@@ -51,6 +51,6 @@ class Discriminant(Readout):
                 table[into].lerp_(table[index], self.counts[index] / self.counts[into].clamp(min=1))
         super().drop_class(index, into)
 
-    def flops(self, rows: int) -> int:
+    def flops(self, rows: int, class_rows: int) -> int:
         width = len(self.covariance)
-        return width**3 // 3 + (2 * rows + 2 * len(self.means) + 5) * width**2
+        return width**3 // 3 + (2 * rows + 2 * class_rows + 5) * width**2

@@ -1,6 +1,7 @@
 """The adapter that the tree guides."""
 
 from collections.abc import Collection, Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class TreeGuided(Adapter):
     A layer's two factors are flattened into one row, and rows are padded to one width.
     """
 
-    arrays = (
+    arrays: ClassVar[tuple[str, ...]] = (
         *("weights", "signatures", "stored", "samples", "segments", "newest", "cells", "deltas"),
         *("signature", "updates", "costs", "pulls", "sizes"),
     )
