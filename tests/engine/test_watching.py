@@ -96,3 +96,19 @@ def test_strange_samples_are_refused_and_familiar_ones_as_often_as_asked(options
 def test_rejecting_is_refused_by_name_where_it_cannot_work(method, share, cause):
     with pytest.raises(ValueError, match=cause):
         make(method).predict_one(image_of(0, np.random.default_rng(0)), reject=share)
+
+
+def test_a_young_learners_first_predictions_set_neither_the_factor_nor_the_limit():
+    rng, calibration = np.random.default_rng(0), Calibration()
+    for count in range(800):
+        true = rng.normal(size=(1, 4))
+        scale = 100 if count < 100 else 1
+        calibration.observe(scale * true, (true + rng.gumbel(size=true.shape)).argmax(1))
+    calibration.settle()
+    assert 0.6 < calibration.factor < 1.3
+
+    familiarity = Familiarity(1, whitens=False, kept=512)
+    familiarity.grow(1)
+    familiarity.observe(np.zeros((2, 1), np.float32), np.zeros(2, int))
+    familiarity.score(np.arange(600, 0, -1, dtype=np.float32)[:, None], np.zeros(600, int))
+    assert familiarity.limit(0.5) == 38**2  # the median of the newest 75

@@ -8,9 +8,11 @@ from streamcl.core.state import Part
 #: A class's mean, and the covariance, reach back over about this many samples.
 MEAN_ROWS, COVARIANCE_ROWS = 200, 5000
 #: The weight of a sphere beside the covariance.
-SHRINKAGE = 0.5
+SHRINKAGE = 1
 #: Until this many samples have been scored, none counts as strange.
 LEAST_SCORES = 20
+#: Distances shrink while a learner is young, so only this share of them sets the limit.
+NEWEST_SHARE = 1 / 8
 
 
 class Familiarity(Part):
@@ -41,8 +43,10 @@ class Familiarity(Part):
 
     def limit(self, share: float) -> float:
         """The distance that this share of the recent samples passed."""
-        if len(scores := self.scores[: self.scored]) < LEAST_SCORES:
+        if (scored := int(self.scored)) < LEAST_SCORES:
             return np.inf
+        count = min(max(int(NEWEST_SHARE * scored), 2 * LEAST_SCORES), scored, len(self.scores))
+        scores = self.scores.take(range(scored - count, scored), mode="wrap")
         return float(np.quantile(scores, 1 - share, method="higher"))
 
     def score(self, places: np.ndarray, labels: np.ndarray) -> None:
