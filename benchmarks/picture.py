@@ -27,6 +27,8 @@ def read_points(results: Path, data: str) -> dict[tuple[str, str], list[tuple[fl
             comparable = run["stream"] == "gaussian" and "--eval-every 100" not in run["options"]
             if comparable and run["seed"] == SEED:
                 family = run["backbone"].partition(":")[0]
+                if study == "headline" and "raw" not in run["case"]:
+                    family = "compressed"
                 points[run["method"], family].add((run["flops"] / 1e12, 100 * run["a_auc"]))
     return {key: sorted(values) for key, values in points.items()}
 
@@ -50,10 +52,12 @@ def main() -> None:
     by_mean = sorted(
         METHODS, key=lambda m: -statistics.mean(y for _, y in points[m, "compact"][:2])
     )
+    line = zip(*points["default", "compressed"], strict=True)
+    axes.plot(*line, label="default", linewidth=2.6, zorder=3, **styles["default"])
     for method in by_mean:
-        emphasis = {"linewidth": 2.6, "zorder": 3} if method == "default" else {"linewidth": 1.1}
+        raw = {"label": "default, raw", "linestyle": "--"} if method == "default" else {}
         line = zip(*points[method, "compact"], strict=True)
-        axes.plot(*line, label=method, markersize=5, **styles[method], **emphasis)
+        axes.plot(*line, markersize=5, linewidth=1.1, **styles[method], **{"label": method} | raw)
     resnets = [
         (method, found[0]) for (method, family), found in points.items() if family == "resnet32"
     ]

@@ -139,8 +139,10 @@ def text() -> dict[str, Case]:
     first, second = "dbpedia,amazon,yelp,agnews", "yelp,agnews,amazon,dbpedia"
     names = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora")
     return {
-        **{m: Case(f"{TEXT} --method {m} --task-order {first}") for m in names},
-        **{f"{m}, second order": Case(f"{TEXT} --method {m} --task-order {second}") for m in names},
+        f"{method}{order}{head}": Case(f"{TEXT} --method {method} --task-order {tasks}{readout}")
+        for head, readout in (("", ""), (", trained head", " --set readout=head"))
+        for order, tasks in (("", first), (", second order", second))
+        for method in names
     }
 
 
