@@ -16,6 +16,8 @@ COLUMNS_PER_NUMBER, COLUMNS_PER_CATEGORY, SPARE_COLUMNS = 3, 32, 64
 SHARED_ONE_IN = 4
 #: A value counts as at most this many standard deviations from the mean, once there is a spread.
 OUTLIER_SPREADS = 20
+#: In sums that never fade, a wild value counts as this many: even 20 would outweigh 400 samples.
+TAMED_SPREADS = 1
 #: A column's first values are kept until it has this many, so that a wild one can be left out.
 FIRST_VALUES, LEAST_JUDGED = 15, 5
 #: A column whose first value is larger than this is measured from it.
@@ -87,9 +89,13 @@ class Columns(Part):
         return placed
 
     def bounds(self) -> np.ndarray:
-        """2 × width: what a value is clipped to, once its column has a spread to judge by."""
+        """4 × width: beyond the first two a value is wild, and counts as one of the last two.
+
+        A column has none until it has a spread to judge by.
+        """
         known = (self.counts >= FIRST_VALUES) & (self.squares > 0)
-        return self.means + np.where(known, OUTLIER_SPREADS * self.spreads, np.inf) * [[-1], [1]]
+        reaches = [[-OUTLIER_SPREADS], [OUTLIER_SPREADS], [-TAMED_SPREADS], [TAMED_SPREADS]]
+        return self.means + np.where(known, self.spreads, np.inf) * reaches
 
     def _start_over(self, columns: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
         """From these columns' first values, without the few that lie far from the rest."""

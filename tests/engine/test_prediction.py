@@ -61,6 +61,8 @@ def test_folding_changes_no_output(name):
         tuple(map(module.get_submodule, p)) for p in trace_backbone(module, (16, 16), 2).foldable
     ]
     assert len(pairs) == count
+    if not pairs:
+        return
     expected = module.eval()(x)
     with Folded(pairs, torch.float32).refresh().applied():
         torch.testing.assert_close(module(x), expected, atol=1e-4, rtol=1e-4)

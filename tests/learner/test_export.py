@@ -74,8 +74,8 @@ def test_what_cannot_be_exported_is_explained_and_nothing_is_overwritten(tmp_pat
     learner = adapting("seq-lora")
     with pytest.raises(ValueError, match="learned nothing"):
         learner.export(tmp_path)
-    with pytest.raises(ValueError, match="Choose from: peft, merged"):
-        feed(learner, STREAM[:5]).export(tmp_path, format="onnx")
+    with pytest.raises(ValueError, match="Choose from: peft, merged, onnx"):
+        feed(learner, STREAM[:5]).export(tmp_path, format="zip")
     (tmp_path / "mine").touch()
     with pytest.raises(FileExistsError, match="not an empty folder"):
         learner.export(tmp_path)

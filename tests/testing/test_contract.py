@@ -118,7 +118,8 @@ def test_a_full_memory_gives_way_to_400_classes(method):
         slot_items = ("samples", "slot_metadata", "logits")
         slot_nbytes = sum(map(usage.nbytes_by_item.get, slot_items)) / usage.memory_slots
         assert cap - slot_nbytes < usage.nbytes <= cap
-    assert learner.usage.memory_slots < before.memory_slots - 300
+    given_up = before.nbytes_by_item["samples"] - usage.nbytes_by_item["samples"]
+    assert given_up > 300 * image_of(0, rng).nbytes
     assert len(learner.predict_proba_one(GOOD)) == 400
 
 

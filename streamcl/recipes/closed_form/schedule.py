@@ -168,9 +168,10 @@ class Solves(Schedule):
     def _clipped(self, rows: Tensor) -> Tensor:
         """One wild value must not flatten a column for good. A 0 may stand for a missing one."""
         assert self.columns
-        low, high = upload(self.columns.bounds() - self.columns.origins, rows.device)
+        low, high, *tamed = upload(self.columns.bounds() - self.columns.origins, rows.device)
         has_gaps = upload(self.columns.counts < self.columns.samples, rows.device)
-        return rows.clamp(low, high).masked_fill_((rows == 0) & has_gaps, 0)
+        is_usual = (rows == rows.clamp(low, high)) | ((rows == 0) & has_gaps)
+        return rows.where(is_usual, rows.clamp(*tamed))
 
     def _holds_wild_values(self) -> bool:
         """The first samples came before any value could be judged. It is asked once, after them."""
