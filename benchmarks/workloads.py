@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, cycle, islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,9 +38,10 @@ class Bench:
         return np.asarray(images), np.load(self.decoded / "labels.npy")
 
     def arrivals(self) -> Iterator[tuple[np.ndarray, int]]:
-        """The Gaussian stream, again and again."""
+        """The Gaussian stream, again and again. `cycle` would keep each, and fragment the heap."""
         images, labels = self.train()
-        return cycle(zip(images, labels.tolist(), strict=True))
+        while True:
+            yield from zip(images, labels.tolist(), strict=True)
 
     def learner(self, method: str, **options: Any) -> streamcl.Learner:
         return streamcl.create(method, device=self.device, image_size=32, **options)

@@ -160,12 +160,12 @@ class Prediction:
 
     def _features_of_one(self, batch: Tensor) -> Tensor:
         network, weights, folding = self.network, self.weights, self._folding(1)
-        if not (weights.flat and self._folded is weights.prepared):
+        if not ((flat := weights.flat.get(network)) and self._folded is weights.prepared):
             with folding:
                 return network.features({INPUTS: batch}, training=False)
         prepared = network.inputs.prepare(batch)
         with network.running(training=False):
-            return weights.flat(prepared).float()
+            return flat(prepared).float()
 
     def _folding(self, rows: int) -> AbstractContextManager[object]:
         """A few rows take less time than folding would, unless it is already done."""

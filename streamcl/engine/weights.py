@@ -26,8 +26,8 @@ class Weights:
         #: The predictor's folded weights, where they have bytes of their own, and are kept.
         self.prepared: Folded | None = None
         self.prepared_is_stale = True
-        #: With them, the quickest way from one prepared image to its features.
-        self.flat: Step | None = None
+        #: For the usual predictor, the quickest way from one prepared image to its features.
+        self.flat: dict[Network, Step | None] = {}
         #: A lock that is held while the learner is used, where other threads predict.
         self.turn: Any = None
         #: What answers during an update, where the live network would otherwise.
@@ -36,7 +36,8 @@ class Weights:
     def prepare(self, most_nbytes: float) -> None:
         """Keep folded weights between predictions, if they take no more than this."""
         if (folded := self.predictor.folded()) and folded.nbytes <= most_nbytes:
-            self.prepared, self.flat = folded, flattened(self.predictor.backbone, folded)
+            self.prepared = folded
+        self.flat = {self.predictor: flattened(self.predictor.backbone, self.prepared)}
 
     def folded(self, afresh: bool) -> Folded | None:
         """Without kept ones, they are made only `afresh`, and last for one call."""

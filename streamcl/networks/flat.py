@@ -1,6 +1,6 @@
 """A built-in network as one list of calls, for a single image, where each call's own time shows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from streamcl.networks.layers import Gelu, MeanPool
 Step = Callable[[Tensor], Tensor]
 
 
-def flattened(backbone: nn.Module, folded: Folded) -> Step | None:
-    """It reads the folded weights in place. None for a network that is not built in."""
-    return partial(_run, list(_steps(backbone, folded))) if type(backbone) is Pooled else None
+def flattened(backbone: nn.Module, folded: Folded | None) -> Step | None:
+    """It reads the weights in place, folded or not. None for a network that is not built in."""
+    steps = _steps(backbone, folded.forwards if folded else {})
+    return partial(_run, list(steps)) if type(backbone) is Pooled else None
 
 
-def _steps(layer: Any, folded: Folded) -> Iterator[Step]:
+def _steps(layer: Any, folded: Mapping[nn.Module, Any]) -> Iterator[Step]:
     def of(layers: nn.Module) -> list[Step]:
         return [step for inner in layers.children() for step in _steps(inner, folded)]
 
@@ -29,14 +30,17 @@ def _steps(layer: Any, folded: Folded) -> Iterator[Step]:
         yield partial(_added, of(layer), [])
     elif type(layer) is BasicBlock:
         yield from (partial(_added, of(layer.branch), of(layer.shortcut)), torch.relu_)
-    elif type(layer) is nn.Conv2d and layer in folded.forwards:
-        own = folded.forwards[layer].keywords
+    elif type(layer) is nn.Conv2d:
+        own = folded[layer].keywords if layer in folded else {"weight": layer.weight}
         yield partial(torch.conv2d, stride=layer.stride, padding=layer.padding, **own)
+    elif type(layer) is nn.BatchNorm2d and layer not in folded:
+        held = layer.weight, layer.bias, layer.running_mean, layer.running_var
+        yield lambda x: torch.native_batch_norm(x, *held, False, 0, layer.eps)[0]
     elif type(layer) is Gelu:
         yield nn.functional.gelu  # The kernel that is faster on a batch is slow to start.
     elif type(layer) is MeanPool:
         yield partial(torch.mean, dim=(2, 3))
-    elif layer not in folded.forwards and type(layer) is not nn.Flatten:
+    elif layer not in folded and type(layer) is not nn.Flatten:
         yield layer.forward
 
 

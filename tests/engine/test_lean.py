@@ -48,7 +48,9 @@ def test_a_dict_that_is_changed_between_predicting_and_learning_is_read_again():
 
 
 @pytest.mark.parametrize("backbone", ["compact:8", "small", "resnet32"])
-def test_the_prepared_predictor_follows_every_change_and_is_counted(backbone):
+@pytest.mark.parametrize("folds", [True, False])
+def test_the_prepared_predictor_follows_every_change_and_is_counted(backbone, folds, monkeypatch):
+    monkeypatch.setattr("streamcl.engine.loop.PREPARED_SHARE", 0.04 * folds)
     budget = streamcl.Budget(updates_per_sample=0.25, memory="64MiB")
     settings = {"precision": "fp32", "batch_size": 4}
     learner = streamcl.create(backbone=backbone, budget=budget, device="cpu", settings=settings)
@@ -59,4 +61,5 @@ def test_the_prepared_predictor_follows_every_change_and_is_counted(backbone):
         with torch.no_grad():
             plain = prediction.network({"inputs": torch.tensor(x[None])}, training=False).numpy()
         assert prediction.outputs([x]) == pytest.approx(plain, abs=1e-4, rel=1e-4)
-    assert learner.usage.nbytes_by_item["predictor"] > 0
+    assert all(engine_of(learner).weights.flat.values())
+    assert ("predictor" in learner.usage.nbytes_by_item) == folds
