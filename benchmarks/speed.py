@@ -12,8 +12,10 @@ from common import parser, print_hardware, print_table
 from turns import Contender, Timing, take_turns
 from workloads import Bench
 
-#: What `default` settles on at `cifar10-tiny`.
-TINY_ROWS, TINY_SLOTS, TINY_UPDATES_PER_SAMPLE = 32, 2396, 4270 / 50_000
+import streamcl
+
+#: What `default` settles on at `cifar10-tiny`. The slots are for raw images.
+TINY_ROWS, TINY_SLOTS, TINY_UPDATES_PER_SAMPLE = 32, 2396, 4246 / 50_000
 SAMPLES_PER_UNIT = 100
 
 
@@ -51,6 +53,15 @@ def stream(bench: Bench) -> None:
     turns = len(bench.train()[1]) // (5 * SAMPLES_PER_UNIT)
     timings = take_turns({name: Contender(start, 5, 0) for name, start in starts.items()}, turns)
     report(timings, [("`default`", "Plain loop"), ("`default`", "Plain steps alone")])
+
+
+def storage(bench: Bench) -> None:
+    """`default` at 200M FLOPs a sample, by the 100, until its codes are at their shortest."""
+    budget = streamcl.Budget("200M", "7.64MiB", exempt=["optimizer", "slot_metadata"])
+    start = partial(workloads.stream, bench, SAMPLES_PER_UNIT, budget)
+    names = ("compressed", "raw")
+    contenders = {name: Contender(partial(start, storage=name), 5, 0) for name in names}
+    report(take_turns(contenders, 36), [names])
 
 
 def evaluation(bench: Bench) -> None:
@@ -150,7 +161,10 @@ def report(timings: dict[str, Timing], pairs: list[tuple[str, str]]) -> None:
 
 COMPARISONS = {
     run.__name__: run
-    for run in (update, stream, evaluation, predict, features, adapters, scale, tree, endurance)
+    for run in (
+        *(update, stream, storage, evaluation, predict, features, adapters),
+        *(scale, tree, endurance),
+    )
 }
 
 

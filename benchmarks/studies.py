@@ -129,6 +129,7 @@ def adapters() -> dict[str, Case]:
     one = "--method seq-lora --set replay=sar --set weight_average=0.98"
     return {
         "tree-sar": Case(f"{base} --method tree-sar"),
+        "tree-sar, 12G": Case(f"{base} --method tree-sar --flops-per-sample 12G --eval-every 8000"),
         "one LoRA": Case(f"{base} {one}"),
         "slda": Case(f"{base} --method slda"),
     }

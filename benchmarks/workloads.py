@@ -66,12 +66,11 @@ def storing(bench: Bench, method: str) -> Work:
         yield 0
 
 
-def stream(bench: Bench, per_unit: int) -> Work:
-    """The default at `cifar10-tiny`."""
-    learner, arrivals = bench.learner("default", budget="cifar10-tiny"), bench.arrivals()
-    spent = session_of(
-        learner
-    ).built.engine.ledger.flops_by_item  # `usage` would be slow enough to show.
+def stream(bench: Bench, per_unit: int, budget: Any = "cifar10-tiny", **settings: Any) -> Work:
+    """The default, by `per_unit` samples."""
+    learner, arrivals = bench.learner("default", budget=budget, settings=settings), bench.arrivals()
+    # `usage` would be slow enough to show.
+    spent = session_of(learner).built.engine.ledger.flops_by_item
     while True:
         before = sum(spent.values())
         for image, label in islice(arrivals, per_unit):

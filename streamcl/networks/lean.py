@@ -37,7 +37,8 @@ class LeanMlp:
             linear = linear_layer(x, weight, bias)
             normed, *moments = torch.native_layer_norm(linear, self.shape, gain, shift, self.eps)
             kept.append((x, linear, normed, moments))
-            x = gelu(normed).add_(x) if len(kept) > 1 else gelu(normed)
+            active = gelu(normed.T).T  # A contiguous one goes to oneDNN, which is slow to start.
+            x = active.add_(x) if len(kept) > 1 else active
         outputs = linear_layer(x, *self.weights[8:])
         return outputs.numpy()[:, : self.head.classes], (kept, x)
 
@@ -50,7 +51,7 @@ class LeanMlp:
         for (weight, _, gain, shift), (x, linear, normed, moments) in zip(
             self.layers[::-1], kept[::-1], strict=True
         ):
-            at_norm = _GELU_BACKWARD(gradient, normed)
+            at_norm = _GELU_BACKWARD(gradient.T, normed.T).T
             inner, *own = _NORM_BACKWARD(at_norm, linear, self.shape, *moments, gain, shift, _ALL)
             found[:0] = inner.T.mm(x), inner.sum(0), *own
             if len(found) < len(self.weights):
