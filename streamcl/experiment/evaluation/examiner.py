@@ -60,16 +60,13 @@ class Examiner:
     def _batches(
         self, learner: Learner, current: Prediction, asked: np.ndarray
     ) -> Iterator[list[np.ndarray]]:
-        return current.batches(self._decode(learner, index) for index in asked.tolist())
-
-    def _decode(self, learner: Learner, index: int) -> np.ndarray:
-        if index in self._decoded:
-            return self._decoded[index]
-        values = session_of(learner).read(self.test.sample(index))
-        if self._decoded_nbytes + values.nbytes <= DECODED_NBYTES:
-            self._decoded[index] = values
-            self._decoded_nbytes += values.nbytes
-        return values
+        read, kept, indices = session_of(learner).read, self._decoded, asked.tolist()
+        # Before any pass: kept images would lie between its activations, and fragment the heap.
+        for index in indices:
+            if index not in kept and self._decoded_nbytes < DECODED_NBYTES:
+                kept[index] = read(self.test.sample(index))
+                self._decoded_nbytes += kept[index].nbytes
+        return current.batches(kept[i] if i in kept else read(self.test.sample(i)) for i in indices)
 
     def _embed(self, learner: Learner, current: Prediction, missing: np.ndarray) -> None:
         network, read = current.network, session_of(learner).read
