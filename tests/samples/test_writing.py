@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
 from streamcl import Budget, Prompt
+from streamcl.networks.trace import copied
 from streamcl.samples.answers import Answers, exact_match
 from streamcl.samples.prompts import REAL
 from streamcl.testing.subjects import WritingSubject
@@ -139,6 +140,21 @@ def test_the_passes_are_billed_as_torch_counts_them(architecture, settings):
     trace = engine_of(learner).network.trace
     assert (trace.backward_by_depth[0] > 1.5 * trace.forward_flops) == ("recompute" in settings)
     assert 1 <= billed / counter.get_total_flops() < 1.005
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_large_model_is_priced_alike_and_never_copied(architecture, monkeypatch):
+    def trace():
+        return engine_of(writer(architecture, recompute=True)).network.trace
+
+    def on_meta(module, device):
+        assert device == "meta"
+        return copied(module, device)
+
+    expected = trace()
+    monkeypatch.setattr("streamcl.networks.writing.prices.MOST_COPIED", 0)
+    monkeypatch.setattr("streamcl.networks.trace.copied", on_meta)
+    assert trace() == expected
 
 
 def test_a_model_that_parts_the_weights_that_its_configuration_ties_resumes(tmp_path):

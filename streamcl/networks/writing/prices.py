@@ -3,12 +3,14 @@
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from streamcl.core.shape import Shape
 from streamcl.networks.operators import OperatorCounter
@@ -17,16 +19,31 @@ from streamcl.networks.writing.model import LanguageModel
 
 #: Costs are quadratic in the encoder's length and the decoder's. These steps of 2 tokens fix them.
 _STEPS = ((0, 0), (0, 1), (0, 2), (1, 0), (2, 0), (1, 1))
+#: A model of up to this many weights is traced on a real copy, which is twice as quick as on meta.
+MOST_COPIED = 400_000_000
+
+
+class _NoShortcuts(TorchFunctionMode):
+    """transformers asks whether it may skip a mask, and a meta tensor has no values to say."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.__bool__ and args[0].is_meta:
+            return False
+        return function(*args, **(kwargs or {}))
 
 
 def trace_writer(module: LanguageModel, prompt: int, answer: int, rows: int) -> Trace:
     """For a batch of the longest samples."""
+    is_large = sum(weight.numel() for weight in module.parameters()) > MOST_COPIED
 
     def traced(across: int, down: int, real: tuple[slice, ...] = ()) -> Trace:
         split = 2 + 2 * across if module.has_encoder else 0
         options = {"split": split, "real": real}
         work = partial(trace_module, module, partial(token_ids, rows), options=options)
-        return first_that_runs(work, [Shape(split + 2 + 2 * down, 1, 1)], "token ids")
+        with _NoShortcuts() if is_large else nullcontext():
+            return first_that_runs(work, [Shape(split + 2 + 2 * down, 1, 1)], "token ids")
 
     short = tuple(traced(*steps) for steps in _STEPS[: 6 if module.has_encoder else 3])
     every, but_one = slice(None), slice(1, None)
