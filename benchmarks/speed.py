@@ -56,12 +56,12 @@ def stream(bench: Bench) -> None:
 
 
 def storage(bench: Bench) -> None:
-    """`default` at 200M FLOPs a sample, by the 100, until its codes are at their shortest."""
+    """`default` at 200M FLOPs a sample, by the 100, on the first 10,000."""
     budget = streamcl.Budget("200M", "7.64MiB", exempt=["optimizer", "slot_metadata"])
     start = partial(workloads.stream, bench, SAMPLES_PER_UNIT, budget)
     names = ("compressed", "raw")
     contenders = {name: Contender(partial(start, storage=name), 5, 0) for name in names}
-    report(take_turns(contenders, 36), [names])
+    report(take_turns(contenders, 20), [names])
 
 
 def evaluation(bench: Bench) -> None:
