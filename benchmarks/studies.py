@@ -203,6 +203,17 @@ def tune_storage() -> dict[str, Case]:
     return _validated(f"{TINY} {UNWATCHED}", changes)
 
 
+def tune_rich() -> dict[str, Case]:
+    """A budget that pays for five times the usual updates, in small."""
+    base = "--budget cifar10-tiny --flops-per-sample 200M --memory 2.5MiB --backbone compact:16"
+    changes = {
+        "batch 32": "--set batch_size=32",
+        "batch 128": "--set batch_size=128",
+        "batch 32, slower": "--set batch_size=32 --set muon_rate=0.012 --set weight_average=0.999",
+    }
+    return _validated(f"{base} --limit 14100 --set augment=cutout", changes)
+
+
 def tune_prefix() -> dict[str, Case]:
     """tree-sar in small: 2,400 images of cifar100-small at 56 pixels."""
     base = (
@@ -272,6 +283,6 @@ STUDIES = {
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
         *(adapters, text, tune_default, tune_baselines, tune_sar, tune_tree),
-        *(tune_storage, tune_prefix, similarity, watching, lossless),
+        *(tune_storage, tune_rich, tune_prefix, similarity, watching, lossless),
     )
 }
