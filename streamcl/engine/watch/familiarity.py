@@ -61,12 +61,13 @@ class Familiarity(Part):
         np.add.at(self.counts, labels, 1)
         reach = np.maximum(np.minimum(self.counts[labels], MEAN_ROWS), same.sum(1))
         # Rows of one class write the same values.
-        self.means[labels] += (same / reach).astype(np.float32) @ (places - self.means[labels])
+        shares = (same / reach).astype(np.float32)
+        self.means[labels] += _product(shares, places - self.means[labels])
         if len(self.factor):
             offsets = places - self.means[labels]
             rate = len(labels) / min(int(self.counts.sum()), COVARIANCE_ROWS)
             self.covariance *= 1 - rate
-            self.covariance += offsets.T @ offsets * np.float32(rate / len(labels))
+            self.covariance += _product(offsets.T, offsets) * np.float32(rate / len(labels))
 
     def settle(self) -> None:
         if len(self.factor):
@@ -91,4 +92,9 @@ class Familiarity(Part):
 
 def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     lengths = np.einsum("ij,ij->i", rows, rows)[:, None] + np.einsum("ij,ij->i", others, others)
-    return np.maximum(lengths - 2 * (rows @ others.T), 0)
+    return np.maximum(lengths - 2 * _product(rows, others.T), 0)
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`@` would wake numpy's own threads, which then spin, and halve the speed of torch's."""
+    return np.einsum("ij,jk->ik", left, right)
