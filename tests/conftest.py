@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -8,6 +10,12 @@ from streamcl.recipes.registry import RECIPES
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # tensors here are too small to share out
+
+
+def pytest_collection_finish():
+    """Each full collection would walk the million objects that importing has made."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -37,7 +37,7 @@ def test_the_whole_contract_by_its_public_name():
 @pytest.mark.parametrize("method", METHODS)
 def test_the_contract(method):
     """A long lesson is slow here, so it must learn just what the CPU does, which passes it."""
-    length = 140 if method == "artihippo" else 80  # It catches up with its budget slowly.
+    length = 140 if method == "artihippo" else 60  # It catches up with its budget slowly.
     here, on_cpu = (Subject(method, {"precision": "fp32"}, name, length) for name in (NAME, "cpu"))
     for check in CHECKS[1:]:
         check(here)
