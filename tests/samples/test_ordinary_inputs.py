@@ -32,8 +32,8 @@ def test_no_offset_unit_or_wild_value_costs_a_feature(method):
     assert plain > 0.95
     for offsets, units in (([1.7e9, 0, 0], [30, 1, 1]), ([0, -1e12, 5], [1e-9, 1e6, 1])):
         assert accuracy(method, VALUES * units + offsets) == pytest.approx(plain, abs=0.02)
-    for place in (0, 5, 20, 100, 450):
-        assert accuracy(method, VALUES, place) > plain - 0.03, place
+    for place, loss in ((0, 0.02), (5, 0.02), (20, 0.03), (100, 0.03), (450, 0.03)):
+        assert accuracy(method, VALUES, place) > plain - loss, place
 
 
 def test_a_frame_and_its_rows_are_learned_as_dicts_are():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import filterfalse
 
 import numpy as np
 from torch import Tensor
@@ -62,10 +63,12 @@ class Examiner:
     ) -> Iterator[list[np.ndarray]]:
         read, kept, indices = session_of(learner).read, self._decoded, asked.tolist()
         # Before any pass: kept images would lie between its activations, and fragment the heap.
-        for index in indices:
-            if index not in kept and self._decoded_nbytes < DECODED_NBYTES:
-                kept[index] = read(self.test.sample(index))
-                self._decoded_nbytes += kept[index].nbytes
+        for index in filterfalse(kept.__contains__, indices):
+            values = read(self.test.sample(index))
+            if self._decoded_nbytes + values.nbytes > DECODED_NBYTES:
+                break
+            kept[index] = values
+            self._decoded_nbytes += values.nbytes
         return current.batches(kept[i] if i in kept else read(self.test.sample(i)) for i in indices)
 
     def _embed(self, learner: Learner, current: Prediction, missing: np.ndarray) -> None:
