@@ -4,6 +4,7 @@ It needs scikit-learn, for its digits.
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
@@ -131,6 +132,7 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--data", type=Path, required=True, help="has cifar10 and cifar100-small")
     options.add_argument("--seeds", type=int, default=1, help="how many")
+    options.add_argument("--resume", action="store_true", help="keep the runs that are stored")
     options.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     options.add_argument("--tune", type=json.loads, help="settings, as JSON, for held-out data")
     options.add_argument("--identical", action="store_true", help="check that old answers stay")
@@ -141,10 +143,13 @@ def main() -> None:
     elif given.tune is not None:
         print_records([run("tried", given.tune, VALIDATION_SEEDS[0], splits, True)])
     else:
-        seeds = TEST_SEEDS[: given.seeds]
-        records = [run(c, CASES[c], seed, splits, False) for seed in seeds for c in given.cases]
+        path = RESULTS / "growth.jsonl"
+        records = list(map(json.loads, path.read_text().splitlines())) if given.resume else []
+        for seed, case in itertools.product(TEST_SEEDS[: given.seeds], given.cases):
+            if not any((record["seed"], record["case"]) == (seed, case) for record in records):
+                records.append(run(case, CASES[case], seed, splits, False))
+                path.write_text("".join(json.dumps(record) + "\n" for record in records))
         print_records(records)
-        (RESULTS / "growth.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
 
 
 if __name__ == "__main__":

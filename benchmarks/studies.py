@@ -84,12 +84,15 @@ def ablation() -> dict[str, Case]:
 
 def paper() -> dict[str, Case]:
     """al-sar at its paper's budget: about 50,000 updates a run."""
-    base = "--method al-sar --backbone resnet32 --budget cifar10-paper --eval-every 1000"
+    base = "--method al-sar --backbone resnet32 --budget cifar10-paper --eval-every"
     theirs = (
         "--set learning_rate=3e-4 --set weight_average=0 --set augment=randaugment "
         "--set frequency=divided --set temperature=0.125"
     )
-    return {"the paper's settings": Case(f"{base} {theirs}"), "our defaults": Case(base)}
+    return {
+        "the paper's settings": Case(f"{base} 2500 {theirs}"),
+        "our defaults": Case(f"{base} 1000"),
+    }
 
 
 def _against_replay(options: str) -> dict[str, Case]:
