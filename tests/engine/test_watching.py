@@ -8,6 +8,7 @@ import streamcl
 from streamcl import Budget
 from streamcl.engine.watch.calibration import Calibration
 from streamcl.engine.watch.familiarity import SHRINKAGE, Familiarity
+from streamcl.engine.watch.mistakes import Mistakes
 
 
 def quadrants(count, seed, rule=(0, 1, 2, 3), noise=0.0, shift=0.0):
@@ -112,3 +113,42 @@ def test_a_young_learners_first_predictions_set_neither_the_factor_nor_the_limit
     familiarity.observe(np.zeros((2, 1), np.float32), np.zeros(2, int))
     familiarity.score(np.arange(600, 0, -1, dtype=np.float32)[:, None], np.zeros(600, int))
     assert familiarity.limit(0.5) == 38**2  # the median of the newest 75
+
+
+def first_rise(*phases):
+    """Each phase has its length, and the chance of each pair of a label and a guess."""
+    rng = np.random.default_rng(0)
+    pairs = [
+        pair for count, odds in phases for pair in rng.choice(list(odds), count, p=[*odds.values()])
+    ]
+    (mistakes := Mistakes(4096)).grow(3)
+    rises = (
+        mistakes.observe(np.array([label]), np.array([guess]), np.array([arrival]))
+        for arrival, (label, guess) in enumerate(pairs, 1)
+    )
+    return next(filter(None, rises), None)
+
+
+RARE = {(0, 0): 0.9, (0, 1): 0.02, (1, 1): 0.08}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({(0, 0): 1}, {(0, 0): 0.5, (0, 1): 0.2, (1, 1): 0.3}),
+        (RARE, {(0, 0): 0.25, (0, 1): 0.15, (1, 1): 0.6}),
+    ],
+    ids=["a new class", "a growing class"],
+)
+def test_a_class_that_takes_samples_from_another_as_it_grows_raises_no_alarm(before, after):
+    # A network that has its memory by heart would pass every later test of such an alarm.
+    assert first_rise((600, before), (600, after)) is None
+
+
+@pytest.mark.parametrize(
+    "before", [{(0, 0): 0.5, (1, 1): 0.5}, {(0, 0): 0.5, (2, 2): 0.5}], ids=["present", "long gone"]
+)
+def test_a_class_whose_samples_get_another_label_raises_one_where_that_began(before):
+    rise = first_rise((600, before), (100, {(0, 0): 0.5, (0, 1): 0.5}))
+    assert (rise.label, rise.guess) == (0, 1)
+    assert 600 < rise.start < 610

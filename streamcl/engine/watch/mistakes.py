@@ -98,20 +98,31 @@ class Mistakes(Part):
     def _rise(self, label: int) -> Rise | None:
         """At the likeliest point for one rate of confusion to have given way to a higher one."""
         labels, guesses, arrivals = self._entries()
-        own = np.flatnonzero(labels == label)
-        guesses = guesses[own]
-        newest = guesses[guesses != label][-NEWEST_ERRORS:]
+        own = labels == label
+        newest = guesses[own & (guesses != label)][-NEWEST_ERRORS:]
         guess = int(np.bincount(newest + 1).argmax()) - 1
-        (splits,) = (guesses == guess).nonzero()
-        hits, total = np.arange(len(splits)), len(guesses)
-        after, rates = total - splits, (len(splits) - hits) / (total - splits)
-        evidence = _fit(hits, splits) + _fit(len(splits) - hits, after) - _fit(len(splits), total)
-        evidence *= (splits >= LEAST_BEFORE) & (rates * splits > hits)
+        (splits,) = (own & (guesses == guess)).nonzero()
+        before, total = np.cumsum(own)[splits] - 1, np.count_nonzero(own)
+        evidence = _evidence(before, total) * (before >= LEAST_BEFORE)
+        # A class that is new or growing takes samples from its neighbours, but its guesses get no
+        # worse. One that has left the stream has no record to compare with.
+        if (labels == guess).any():
+            guessed = np.cumsum(guesses == guess)
+            evidence = np.minimum(evidence, _evidence(guessed[splits] - 1, guessed[-1]))
         if evidence[best := evidence.argmax()] < LEAST_EVIDENCE:
             each = np.log(2 + total / len(splits))  # about the most that one more error can add
             self.patience[label] = (LEAST_EVIDENCE - evidence[best]) / each / 2
             return None
-        return Rise(label, guess, int(arrivals[own[splits[best]]]), float(rates[best]))
+        rate = (len(splits) - best) / (total - before[best])
+        return Rise(label, guess, int(arrivals[splits[best]]), float(rate))
+
+
+def _evidence(before: np.ndarray, tries: int) -> np.ndarray:
+    """For each hit, after `before` of the tries: the log likelihood ratio of a rise from there."""
+    count = len(before)
+    hits, after = np.arange(count), tries - before
+    ratios = _fit(hits, before) + _fit(count - hits, after) - _fit(count, tries)
+    return ratios * ((count - hits) * before > hits * after)
 
 
 def _fit(hits: Any, tries: Any) -> np.ndarray:
