@@ -14,7 +14,8 @@ from studies import STUDIES
 
 FORMAT_VERSION = 1
 KEPT = ("a_auc", "a_last", "steps", "flops", "peak_nbytes", "memory_slots", "train_seconds")
-KEPT_OF_TASKS = ("average_accuracy", "backward_transfer", "accuracy_matrix", "accuracy_given_id")
+GIVEN = "accuracy_given_id"
+KEPT_OF_TASKS = ("average_accuracy", "backward_transfer", "accuracy_matrix", GIVEN)
 
 
 def whole(options: str, seed: int) -> str:
@@ -58,10 +59,15 @@ def data_name(data: Path | None) -> str:
     return data.resolve().name if data else "fashion-mnist"
 
 
-def print_study(records: list[dict]) -> None:
+def by_case(records: list[dict]) -> dict[str, list[dict]]:
     cases: dict[str, list[dict]] = {}
     for record in records:
         cases.setdefault(record["case"], []).append(record)
+    return cases
+
+
+def print_study(records: list[dict]) -> None:
+    cases = by_case(records)
     first_name, first = next(iter(cases.items()))
     rows = []
     for name, runs in cases.items():
@@ -89,20 +95,16 @@ def print_study(records: list[dict]) -> None:
 
 
 def print_tasks(records: list[dict]) -> None:
-    rows = [
-        [
-            *(record["case"], record["seed"]),
-            percent([record["average_accuracy"]]),
-            percent([record["backward_transfer"]], "+"),
-            percent([statistics.mean(given)]) if (given := record.get("accuracy_given_id")) else "",
-        ]
-        for record in records
-        if record.get("backward_transfer") is not None
-    ]
+    rows = []
+    for name, runs in by_case(records).items():
+        if runs[0].get("backward_transfer") is not None:
+            given = [statistics.mean(r[GIVEN]) for r in runs if r.get(GIVEN)]
+            accuracy = percent([r["average_accuracy"] for r in runs])
+            transfer = percent([r["backward_transfer"] for r in runs], "+")
+            rows.append([name, len(runs), accuracy, transfer, percent(given) if given else ""])
     if rows:
-        print_table(
-            ["Case", "Seed", "Average accuracy", "Backward transfer", "Given the task"], rows
-        )
+        header = ["Case", "Seeds", "Average accuracy", "Backward transfer", "Given the task"]
+        print_table(header, rows)
 
 
 def main() -> None:
@@ -112,6 +114,7 @@ def main() -> None:
     options.add_argument("--out", type=Path, default=Path("runs"), help="finished runs are reused")
     options.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
     options.add_argument("--cases", nargs="+", help="only these; the others' figures are kept")
+    options.add_argument("--seeds", nargs="+", type=int, help="likewise")
     arguments = options.parse_args()
 
     def record(name: str, options: str, seed: int) -> dict:
@@ -119,15 +122,17 @@ def main() -> None:
 
     every = STUDIES[arguments.study]()
     cases = [(name, every[name]) for name in arguments.cases or every]
-    runs = [(name, case.options, seed) for name, case in cases for seed in case.seeds]
+    runs = [
+        (name, case.options, seed) for name, case in cases for seed in arguments.seeds or case.seeds
+    ]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         records = list(pool.map(record, *zip(*runs, strict=True)))
     RESULTS.mkdir(exist_ok=True)
     path = RESULTS / f"{arguments.study}.{data_name(arguments.data)}.jsonl"
-    if arguments.cases and path.exists():
+    if (arguments.cases or arguments.seeds) and path.exists():
         stored = map(json.loads, path.read_text().splitlines())
-        records += [row for row in stored if row["case"] in every.keys() - arguments.cases]
-        records.sort(key=lambda row: list(every).index(row["case"]))
+        newest = {(row["case"], row["seed"]): row for row in (*stored, *records)}
+        records = [newest[key] for name in every for key in sorted(newest) if key[0] == name]
     lines = (json.dumps({"format_version": FORMAT_VERSION} | record) + "\n" for record in records)
     path.write_text("".join(lines))
     print_study(records)

@@ -143,8 +143,10 @@ def text() -> dict[str, Case]:
     first, second = "dbpedia,amazon,yelp,agnews", "yelp,agnews,amazon,dbpedia"
     names = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora")
     return {
-        f"{method}{order}{head}": Case(f"{TEXT} --method {method} --task-order {tasks}{readout}")
-        for head, readout in (("", ""), (", trained head", " --set readout=head"))
+        f"{method}{order}{head}": Case(
+            f"{TEXT} --method {method} --task-order {tasks}{readout}", TEST_SEEDS[:seeds]
+        )
+        for head, readout, seeds in (("", "", 3), (", trained head", " --set readout=head", 1))
         for order, tasks in (("", first), (", second order", second))
         for method in names
     }
