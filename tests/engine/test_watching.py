@@ -115,13 +115,13 @@ def test_a_young_learners_first_predictions_set_neither_the_factor_nor_the_limit
     assert familiarity.limit(0.5) == 38**2  # the median of the newest 75
 
 
-def first_rise(*phases):
+def first_rise(*phases, unsteady=False):
     """Each phase has its length, and the chance of each pair of a label and a guess."""
     rng = np.random.default_rng(0)
     pairs = [
         pair for count, odds in phases for pair in rng.choice(list(odds), count, p=[*odds.values()])
     ]
-    (mistakes := Mistakes(4096)).grow(3)
+    (mistakes := Mistakes(4096, unsteady)).grow(3)
     rises = (
         mistakes.observe(np.array([label]), np.array([guess]), np.array([arrival]))
         for arrival, (label, guess) in enumerate(pairs, 1)
@@ -152,3 +152,11 @@ def test_a_class_whose_samples_get_another_label_raises_one_where_that_began(bef
     rise = first_rise((600, before), (100, {(0, 0): 0.5, (0, 1): 0.5}))
     assert (rise.label, rise.guess) == (0, 1)
     assert 600 < rise.start < 610
+
+
+@pytest.mark.parametrize(("taken", "alarms"), [(0.15, False), (0.4, True)])
+def test_a_backbone_in_training_must_take_a_class_for_another_more_than_for_itself(taken, alarms):
+    before = {(0, 0): 0.5, (1, 1): 0.5}
+    phases = (600, before), (600, {(0, 0): 0.5 - taken, (0, 1): taken, (1, 1): 0.5})
+    assert first_rise(*phases)
+    assert bool(first_rise(*phases, unsteady=True)) == alarms

@@ -10,6 +10,9 @@ from streamcl.core.state import Part, State
 SUSPECT_FOR = 300
 #: The log likelihood ratio that a rise needs, and the class's predictions before it.
 LEAST_EVIDENCE, LEAST_BEFORE = 10, 20
+#: A backbone in training must take a class for another more often than for itself, by this many
+#: standard deviations.
+LEAST_LEAD = 2
 #: The class that most of this many newest errors went to is the one that is looked at.
 NEWEST_ERRORS = 16
 
@@ -31,7 +34,9 @@ class Mistakes(Part):
     #: The errors to let pass, before the next look for a rise.
     class_arrays = ("patience",)
 
-    def __init__(self, kept: int) -> None:
+    def __init__(self, kept: int, unsteady: bool = False) -> None:
+        #: Whether the predictions come from a backbone in training, whose confusions come and go.
+        self.unsteady = unsteady
         self.labels, self.guesses = np.zeros(kept, np.int32), np.zeros(kept, np.int32)
         self.arrivals, self.logged = np.zeros(kept, np.uint32), np.zeros((), np.int64)
         self.patience = np.zeros(0, np.int32)
@@ -109,6 +114,11 @@ class Mistakes(Part):
         if (labels == guess).any():
             guessed = np.cumsum(guesses == guess)
             evidence = np.minimum(evidence, _evidence(guessed[splits] - 1, guessed[-1]))
+        if self.unsteady and guess >= 0:
+            # It has its old samples by heart, so no trial on them could clear it.
+            right = np.cumsum(own & (guesses == label))
+            taken, kept = np.arange(len(splits), 0, -1), right[-1] - right[splits]
+            evidence *= taken - kept > LEAST_LEAD * np.sqrt(taken + kept)
         if evidence[best := evidence.argmax()] < LEAST_EVIDENCE:
             each = np.log(2 + total / len(splits))  # about the most that one more error can add
             self.patience[label] = (LEAST_EVIDENCE - evidence[best]) / each / 2
