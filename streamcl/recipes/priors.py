@@ -17,6 +17,8 @@ class PriorAdjusted(HostGradient):
     """Logit adjustment (Menon et al., 2021) by each class's share of the recent batches.
 
     The offsets explain the skew of the draws, so the network learns as if classes were even.
+    Labels are smoothed towards the same shares. Even smoothing would ask more for a rare class
+    than its offset explains, and so raise its logit on every input.
     """
 
     class_arrays = ("shares",)
@@ -28,15 +30,16 @@ class PriorAdjusted(HostGradient):
     def loss(self, logits: Tensor, active: Tensor, batch: Batch, store: Store) -> Tensor:
         hot, even = one_hot(batch.targets, logits), active / active.sum()
         self.shares.lerp_(hot.mean(0, dtype=torch.float64), SHARE_RATE)
-        offsets = self.shares.float().add_(even, alpha=SHARE_RATE).log_().nan_to_num_(neginf=0)
-        # torch's own smoothing would spread over the spare rows too.
-        return cross_entropy(logits + offsets, hot.lerp_(even, self.smoothing))
+        prior = self.shares.float().add_(even, alpha=SHARE_RATE)
+        offsets = prior.log().nan_to_num_(neginf=0)
+        return cross_entropy(logits + offsets, hot.lerp_(prior / prior.sum(), self.smoothing))
 
     def gradient(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         (rows, classes), rate = logits.shape, SHARE_RATE
         shares = self.shares.numpy()[:classes]
         shares += rate * (np.bincount(targets, minlength=classes) / rows - shares)
-        found = np.exp(logits - logits.max(1, keepdims=True)) * (shares + rate / classes)
+        prior = shares + rate / classes
+        found = np.exp(logits - logits.max(1, keepdims=True)) * prior
         found /= found.sum(1, keepdims=True)
         found[np.arange(rows), targets] -= 1 - self.smoothing
-        return (found - self.smoothing / classes) / rows
+        return (found - self.smoothing / prior.sum() * prior) / rows

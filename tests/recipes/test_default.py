@@ -89,6 +89,21 @@ def test_skewed_draws_teach_even_logits():
     assert odds == pytest.approx(7 * (1 / 8 + 0.01) / (7 / 8 + 0.01), rel=0.01)
 
 
+def test_smoothing_does_not_favour_a_rare_class():
+    """Smoothed evenly, the class that is 1 in 64 would get 2.7 times the odds of the other."""
+    objective, bias = PriorAdjusted(smoothing=0.1), torch.zeros(16, requires_grad=True)
+    objective.grow(16)
+    batch, active = Batch(None, torch.tensor([0] * 63 + [1]), None), torch.arange(16) < 2
+    for _ in range(400):
+        loss = objective.loss(bias.expand(64, 16).where(active, -1e9), active, batch, None)
+        bias.detach().sub_(*torch.autograd.grad(loss, bias), alpha=4)
+    prior = (1 / 64 + 0.01) / 1.02
+    target = 0.9 / 64 + 0.1 * prior
+    odds = float((bias[1] - bias[0]).detach().exp())
+    assert odds == pytest.approx(target / (1 - target) / (prior / (1 - prior)), rel=0.01)
+    assert odds < 1
+
+
 def test_smoothing_spreads_over_the_classes_seen_and_no_spare_row():
     objective, targets = PriorAdjusted(smoothing=0.2), torch.tensor([0, 1, 2])
     objective.grow(16)
