@@ -107,7 +107,7 @@ class Mistakes(Part):
         newest = guesses[own & (guesses != label)][-NEWEST_ERRORS:]
         guess = int(np.bincount(newest + 1).argmax()) - 1
         (splits,) = (own & (guesses == guess)).nonzero()
-        before, total = np.cumsum(own)[splits] - 1, np.count_nonzero(own)
+        before, total = np.cumsum(own)[splits] - 1, int(own.sum())
         evidence = _evidence(before, total) * (before >= LEAST_BEFORE)
         # A class that is new or growing takes samples from its neighbours, but its guesses get no
         # worse. One that has left the stream has no record to compare with.
