@@ -19,7 +19,7 @@ WIDTHS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 #: The width for this many FLOPs a sample, and for budgets that are given in updates.
 REFERENCE_WIDTH, REFERENCE_FLOPS = 16, 40e6
 #: The most of the byte cap that the weights and their copies may take from the samples.
-WEIGHT_SHARE = 0.25
+WEIGHT_SHARE, MLP_WEIGHT_SHARE = 1 / 3, 1 / 4
 BATCH_SIZES = (16, 32, 64, 128)
 MLP_WIDTHS = (8, 16, 32, 64)
 #: This many samples should pay for an update of an `mlp`.
@@ -63,7 +63,7 @@ def choose_mlp(budget: Budget, inputs: int) -> str:
         update_flops = 6 * weights * FEATURE_BATCH_SIZE + sum(map(muon_flops, matrices))
         flops = MLP_SAMPLES_PER_UPDATE * (budget.flops_per_sample or math.inf)
         cap = budget.memory if isinstance(budget.memory, int) else math.inf
-        return update_flops <= flops and 12 * weights <= WEIGHT_SHARE * cap
+        return update_flops <= flops and 12 * weights <= MLP_WEIGHT_SHARE * cap
 
     return f"mlp:{max(filter(fits, MLP_WIDTHS), default=MLP_WIDTHS[0])}"
 
