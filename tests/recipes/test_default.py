@@ -28,6 +28,7 @@ ONE = torch.tensor(1.0)
     [
         ("cifar10-tiny", 32, "compact:16, batch 32"),
         (Budget("200M", "7.64MiB", exempt=["optimizer"]), 32, "compact:24, batch 64"),
+        (Budget("1G", "7.64MiB", exempt=["optimizer"]), 32, "compact:32, batch 64"),
         (Budget("2M", "7.64MiB"), 32, "compact:8, batch 16"),
         (Budget("6G", "1GiB"), 32, "compact:64, batch 128"),
         (Budget("6G", "4MiB"), 32, "compact:16, batch 32"),
