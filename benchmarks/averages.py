@@ -7,10 +7,12 @@ import json
 
 import numpy as np
 import torch
+from accuracy import FORMAT_VERSION
 from common import RESULTS, parser, percent, print_table
 from studies import VALIDATION_SEEDS
 
 import streamcl
+from streamcl.budget.spec import as_budget, overridden
 from streamcl.data.splits import open_splits
 from streamcl.data.streams import make_stream
 from streamcl.engine.shadow import WeightAverage
@@ -47,18 +49,14 @@ def main() -> None:
     splits = open_splits(given.data, 0.06, seed=seed)
     stream, held = make_stream(splits.train, "gaussian", seed).samples, splits.test
     validation = [(held.sample(row), held.label(row)) for row in range(len(held))]
-    budget = streamcl.Budget(
-        given.flops_per_sample, "7.64MiB", exempt=("optimizer", "slot_metadata")
-    )
-    learner, curves = (
-        streamcl.create(backbone=given.backbone or "auto", budget=budget, seed=seed),
-        {},
-    )
+    budget = overridden(as_budget("cifar10-tiny"), given.flops_per_sample, None, None)
+    learner = streamcl.create(backbone=given.backbone or "auto", budget=budget, seed=seed)
+    curves: dict[WeightAverage, list[float]] = {}
     for row in range(len(stream)):
         learner.learn_one(stream.sample(row), stream.label(row))
         engine = session_of(learner).built.engine
-        own = engine.weights.shadows["average"]
         if not curves:
+            own = engine.weights.shadows["average"]
             curves = {WeightAverage(own.live, own.names, d, own.span): [] for d in given.decays}
         for average in curves:
             follow(average, engine.ledger.steps_by_depth.total())
@@ -70,7 +68,7 @@ def main() -> None:
     usage = learner.usage
     records = [
         {
-            "format_version": 1,
+            "format_version": FORMAT_VERSION,
             "decay": average.decay,
             "reach": round(len(stream) / usage.steps / (1 - average.decay)),
             "curve": curve,

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from accuracy import FORMAT_VERSION
+from accuracy import FORMAT_VERSION, by_case
 from common import RESULTS, percent, print_table
 from studies import TEST_SEEDS, VALIDATION_SEEDS
 
@@ -90,8 +90,7 @@ def run(case: str, settings: dict, seed: int, splits: dict[str, Samples], tunes:
 
 def print_records(records: list[dict]) -> None:
     rows = []
-    for case in dict.fromkeys(record["case"] for record in records):
-        runs = [record for record in records if record["case"] == case]
+    for case, runs in by_case(records).items():
         scores = ([np.mean(r[key]) for r in runs] for key in ("given_id", "routed"))
         added = np.mean([sum(task["added_weights"] for task in r["growth"]) for r in runs])
         flops = (np.mean([r[key] for r in runs]) / 1e12 for key in ("flops", "search_flops"))

@@ -84,14 +84,14 @@ def ablation() -> dict[str, Case]:
 
 def paper() -> dict[str, Case]:
     """al-sar at its paper's budget: about 50,000 updates a run."""
-    base = "--method al-sar --backbone resnet32 --budget cifar10-paper --eval-every"
+    base = "--method al-sar --backbone resnet32 --budget cifar10-paper"
     theirs = (
         "--set learning_rate=3e-4 --set weight_average=0 --set augment=randaugment "
         "--set frequency=divided --set temperature=0.125"
     )
     return {
-        "the paper's settings": Case(f"{base} 2500 {theirs}"),
-        "our defaults": Case(f"{base} 1000"),
+        "the paper's settings": Case(f"{base} --eval-every 2500 {theirs}"),
+        "our defaults": Case(f"{base} --eval-every 1000"),
     }
 
 

@@ -78,29 +78,28 @@ def test_draws_favour_little_used_samples_and_small_classes():
     assert counts / 4000 == pytest.approx(weights / weights.sum(), abs=0.025)
 
 
+def learned_odds(rows, smoothing, steps, rate):
+    """Of the common class over the one that has one of the rows, from a bias alone."""
+    objective, bias = PriorAdjusted(smoothing), torch.zeros(16, requires_grad=True)
+    objective.grow(16)
+    batch, active = Batch(None, torch.tensor([0] * (rows - 1) + [1]), None), torch.arange(16) < 2
+    for _ in range(steps):
+        loss = objective.loss(bias.expand(rows, 16).where(active, -1e9), active, batch, None)
+        bias.detach().sub_(*torch.autograd.grad(loss, bias), alpha=rate)
+    return float((bias[0] - bias[1]).detach().exp())
+
+
 def test_skewed_draws_teach_even_logits():
     """With nothing to tell the classes apart, plain cross-entropy would learn odds of 7 to 1."""
-    objective, bias = PriorAdjusted(smoothing=0), torch.zeros(16, requires_grad=True)
-    objective.grow(16)
-    batch, active = Batch(None, torch.tensor([0] * 7 + [1]), None), torch.arange(16) < 2
-    for _ in range(300):
-        loss = objective.loss(bias.expand(8, 16).where(active, -1e9), active, batch, None)
-        bias.detach().sub_(*torch.autograd.grad(loss, bias))
-    odds = float((bias[0] - bias[1]).detach().exp())
+    odds = learned_odds(8, smoothing=0, steps=300, rate=1)
     assert odds == pytest.approx(7 * (1 / 8 + 0.01) / (7 / 8 + 0.01), rel=0.01)
 
 
 def test_smoothing_does_not_favour_a_rare_class():
     """Smoothed evenly, the class that is 1 in 64 would get 2.7 times the odds of the other."""
-    objective, bias = PriorAdjusted(smoothing=0.1), torch.zeros(16, requires_grad=True)
-    objective.grow(16)
-    batch, active = Batch(None, torch.tensor([0] * 63 + [1]), None), torch.arange(16) < 2
-    for _ in range(400):
-        loss = objective.loss(bias.expand(64, 16).where(active, -1e9), active, batch, None)
-        bias.detach().sub_(*torch.autograd.grad(loss, bias), alpha=4)
     prior = (1 / 64 + 0.01) / 1.02
     target = 0.9 / 64 + 0.1 * prior
-    odds = float((bias[1] - bias[0]).detach().exp())
+    odds = 1 / learned_odds(64, smoothing=0.1, steps=400, rate=4)
     assert odds == pytest.approx(target / (1 - target) / (prior / (1 - prior)), rel=0.01)
     assert odds < 1
 

@@ -51,8 +51,9 @@ class Watcher:
         whitens = fits and not (self.places_move or inputs.observes)
         self.familiarity = Familiarity(self.width, whitens, max(LEAST_ENTRIES, entries // 8))
         self.calibration, self.newest = Calibration(), _Newest(max(2, schedule.trace.rows // 2))
-        mistakes = Mistakes(entries, unsteady=self.places_move)
-        self.doubts = Doubts(self, mistakes) if schedule.parts.follows_drift else None
+        self.doubts: Doubts | None = None
+        if schedule.parts.follows_drift:
+            self.doubts = Doubts(self, Mistakes(entries, unsteady=self.places_move))
 
     def tables(self) -> dict[str, Part]:
         own = {"calibration": self.calibration, "familiarity": self.familiarity}
