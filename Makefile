@@ -5,14 +5,18 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 # PyTorch's own builds for CPUs. The usual ones for Linux bring 4 GB of CUDA libraries.
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint docs gpu install
+.PHONY: demo test test-slow lint docs gpu install
 
 demo: .venv/demo
 	@$(BIN)/streamcl run --out runs/demo --overwrite
 
+# For another CPU's precision: make test ARGS=--cpu-precision=bf16
 test: install
-	$(PYTEST)
-	$(PYTEST) tests/second_device
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) tests/second_device $(ARGS)
 
 docs: install
 	$(BIN)/python docs/reference/generate.py

@@ -124,6 +124,8 @@ def measure(method: str, kind: str, settings: dict, options: dict, folder: Path)
     except ValueError:  # The method does not take this kind of backbone.
         return {}
     short = {name: value for name, value in SHORT.items() if name in known}
+    if "path" in settings:  # Then nothing reads it.
+        del short["search_samples"]
     learner, stream = create({"precision": "fp32"} | layers | short | settings), stream_of(kind)
     found = {aspect: [] for aspect in ASPECTS}
     for place, (x, y) in enumerate(stream):
@@ -143,7 +145,9 @@ def measure(method: str, kind: str, settings: dict, options: dict, folder: Path)
 def tensor_bytes(path: Path) -> dict[str, str]:
     from safetensors.numpy import load_file
 
-    return {name: hashlib.sha256(t.tobytes()).hexdigest() for name, t in load_file(path).items()}
+    # Before version 6, a memory's inputs were saved as "images".
+    tensors = {name.replace("/images", "/inputs"): t for name, t in load_file(path).items()}
+    return {name: hashlib.sha256(t.tobytes()).hexdigest() for name, t in tensors.items()}
 
 
 def record(tree: Path, only: str, out: Path) -> None:

@@ -10,6 +10,7 @@ from streamcl.budget.ledger import Usage
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import BudgetError, CheckpointError, DivergedError
 from streamcl.core.prompt import Prompt
+from streamcl.core.version import VERSION
 
 if TYPE_CHECKING:
     from streamcl.experiment.evaluating import evaluate
@@ -17,15 +18,14 @@ if TYPE_CHECKING:
     from streamcl.learner.neighbours import Neighbour
     from streamcl.learner.public import Learner
     from streamcl.live.kafka import KafkaSource
-    from streamcl.live.metrics import serve_metrics
     from streamcl.live.redis import RedisSource
-    from streamcl.live.runner import Runner
+    from streamcl.live.runner import Runner, serve_metrics
     from streamcl.parts import register
     from streamcl.recipes.registry import methods
     from streamcl.river_classifier import RiverClassifier, RiverRegressor
     from streamcl.testing.contract import check_method
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Budget",
     "BudgetError",
@@ -64,7 +64,7 @@ _LAZY = {
     "load": "learner.factory",
     "methods": "recipes.registry",
     "register": "parts",
-    "serve_metrics": "live.metrics",
+    "serve_metrics": "live.runner",
 }
 
 

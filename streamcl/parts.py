@@ -1,11 +1,11 @@
 """What a method of your own is made of. docs/guides/extending.md says what you may rely on."""
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, make_dataclass, replace
+from dataclasses import dataclass, make_dataclass, replace
 from typing import Any
 
 from numpy.random import Generator
+from pydantic import StrictBool, StrictFloat, StrictInt, StrictStr
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
 from streamcl.engine.kit import Parts
@@ -14,13 +14,13 @@ from streamcl.memory.retrieval import Weighted as Retriever
 from streamcl.recipes.lora.adapter import Adapter, Incremental, Site, sites_of
 from streamcl.recipes.recipe import Model
 from streamcl.recipes.registry import RECIPES
-from streamcl.recipes.settings import Settings, setting
+from streamcl.recipes.settings import Settings
 
 __all__ = ["Adapter", "Freezer", "Incremental", "Objective", "Retriever", "Setup"]
 _BUILT_IN = frozenset(RECIPES)
-#: Marks the settings that a user's method adds.
-_OWN = "own"
 _KINDS = {"retriever": Retriever, "objective": Objective, "freezer": Freezer, "adapter": Adapter}
+#: By the type of its default, what a setting of the user's own accepts.
+_TYPES = {bool: StrictBool, str: StrictStr} | dict.fromkeys((int, float), StrictInt | StrictFloat)
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ def register(
     _check_base(base, makers)
 
     def parts(model: Model, chosen: Any) -> Parts:
-        usual, (watched, reads) = recipe.parts(model, chosen), _watched(chosen)
-        setup = Setup(watched, len(model.trace.blocks), sites_of(model), model.rng)
+        usual = recipe.parts(model, chosen)
+        setup = Setup(chosen, len(model.trace.blocks), sites_of(model), model.rng)
         made = {kind: maker(setup) for kind, maker in makers.items()}
         for kind, part in made.items():
             if not isinstance(part, _KINDS[kind]):
@@ -76,18 +76,10 @@ def register(
             raise InvalidValueError(
                 f"{name} has a retriever, and no memory to draw from; set replay"
             )
-        unread = dict(recipe.unread(chosen) if recipe.unread else {}) | dict(usual.unread)
-        for own in fields(chosen):
-            if own.metadata["part"] in (*made, _OWN):
-                unread[own.name] = "none of its parts reads it"
-        alive = weakref.ref(watched)
-        del watched, setup
-        # A part that keeps the settings may read any of them later.
-        unread = {} if alive() else {key: why for key, why in unread.items() if key not in reads}
         probe = None if "retriever" in made else usual.probe  # It serves the replaced retriever.
-        return replace(usual, **made, probe=probe, draws=usual.draws or bool(made), unread=unread)
+        return replace(usual, **made, probe=probe, draws=usual.draws or bool(made))
 
-    RECIPES[name] = replace(recipe, parts=parts, settings=own_settings, unread=None)
+    RECIPES[name] = replace(recipe, parts=parts, settings=own_settings)
 
 
 def _check_base(base: str, makers: Mapping[str, Maker]) -> None:
@@ -102,30 +94,12 @@ def _check_base(base: str, makers: Mapping[str, Maker]) -> None:
 def _extended(usual: Settings, changes: Mapping[str, Any]) -> Settings:
     new = []
     for name, value in changes.items():
-        if hasattr(usual, name):
+        if name in vars(usual):
             continue
-        if not isinstance(value, bool | int | float | str):
+        if not (kind := next((_TYPES[t] for t in _TYPES if isinstance(value, t)), None)):
             raise InvalidTypeError(
                 f"setting {name} must be a number, a bool or a string, not {value!r}"
             )
-        new.append((name, type(value), setting(value, _check_like, _OWN, like=value)))
-    kind = make_dataclass("OwnSettings", new, bases=(type(usual),), frozen=True)
-    return kind(**vars(usual)).updated(changes)
-
-
-def _check_like(name: str, value: object, like: object) -> None:
-    if type(value) is not type(like) and {type(value), type(like)} != {int, float}:
-        raise InvalidTypeError(f"{name} must be like its default, {like!r}, not {value!r:.80}")
-
-
-def _watched(settings: Settings) -> tuple[Settings, set[str]]:
-    """An equal copy, and the names that get read from it."""
-    reads: set[str] = set()
-
-    def read(self: Settings, name: str) -> Any:
-        reads.update(vars(settings) if name == "__dict__" else [name])
-        return object.__getattribute__(self, name)
-
-    watched = type("Settings", (type(settings),), {"__getattribute__": read})(**vars(settings))
-    reads.clear()
-    return watched, reads
+        new.append((name, kind, value))
+    extended = make_dataclass("OwnSettings", new, bases=(type(usual),), frozen=True)
+    return extended(**vars(usual)).updated(changes)

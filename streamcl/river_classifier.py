@@ -1,8 +1,6 @@
 """A learner behind River's interfaces."""
 
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,8 +10,13 @@ from river import base
 from torch import nn
 
 from streamcl.budget.spec import BudgetLike
-from streamcl.learner.factory import create, load
-from streamcl.learner.public import Learner
+from streamcl.core.devices import pick_device
+from streamcl.learner.built import restore
+from streamcl.learner.checkpoint import from_bytes, to_bytes
+from streamcl.learner.factory import create
+from streamcl.learner.migrations import migrate_river_model
+from streamcl.learner.public import Learner, session_of
+from streamcl.learner.session import Session
 
 
 class _Wrapped:
@@ -73,16 +76,14 @@ class _Wrapped:
 
     def __getstate__(self) -> dict[str, Any]:
         """As a checkpoint, which is the same bytes for the same state, and outlives a release."""
-        with tempfile.TemporaryDirectory() as folder:
-            self._learner.save(path := Path(folder, "learner"))
-            return vars(self) | {"_learner": path.read_bytes()}
+        saved = {"learner": session_of(self._learner).built.snapshot()}
+        return vars(self) | {"_learner": to_bytes(saved)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"freeze_depth": None} | state)  # Older pickles lack it.
+        vars(self).update(migrate_river_model(state))
         module = self.backbone if isinstance(self.backbone, nn.Module) else None
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "learner")).write_bytes(state["_learner"])
-            self._learner = load(path, device=self.device, backbone=module)
+        saved = from_bytes(state["_learner"])["learner"]
+        self._learner = Learner(Session(restore(saved, pick_device(self.device), module)))
 
 
 class RiverClassifier(_Wrapped, base.Classifier):

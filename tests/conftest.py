@@ -12,6 +12,23 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # tensors here are too small to share out
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cpu-precision",
+        choices=("fp32", "bf16"),
+        help="what `auto` chooses on a CPU, whatever this one has",
+    )
+
+
+def pytest_configure(config):
+    if precision := config.getoption("--cpu-precision"):
+        streamcl.core.devices.has_native_bf16 = _as_if(precision)
+
+
+def _as_if(precision, usual=streamcl.core.devices.has_native_bf16):
+    return lambda device: precision == "bf16" if device.type == "cpu" else usual(device)
+
+
 def pytest_collection_finish():
     """Each full collection would walk the million objects that importing has made."""
     gc.freeze()
@@ -21,6 +38,18 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def cpu_has(monkeypatch):
+    """Call it with "fp32" or "bf16", to have `auto` choose that on any CPU."""
+    return lambda name: monkeypatch.setattr(streamcl.core.devices, "has_native_bf16", _as_if(name))
+
+
+@pytest.fixture(params=["fp32", "bf16"])
+def precision(request, cpu_has):
+    cpu_has(request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -17,11 +17,15 @@ import torch
 from PIL import Image
 
 import streamcl
+from streamcl.budget.spec import as_budget
 from streamcl.core.shape import Shape
+from streamcl.learner.factory import recipe_for
 from streamcl.learner.public import session_of
 from streamcl.memory.codecs import Raw
 from streamcl.memory.store import Store
+from streamcl.recipes.settings import Problem
 from streamcl.samples.kind import INPUTS
+from streamcl.samples.registry import INPUT_KINDS, TARGET_KINDS
 from streamcl.testing.subjects import feed, state_of  # noqa: F401
 from streamcl.testing.toys import image_of, network_for, samples, tiny_network, tiny_vit  # noqa: F401
 
@@ -46,6 +50,11 @@ SHORT_STREAM_SETTINGS = {
 }
 
 
+def in_tiers(methods, quick=("default", "gdumb", "icarl", "slda", "lb-cl", "artihippo")):
+    """One method for each schedule runs in the quick tier, and the others in the slow one."""
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in methods]
+
+
 def backbone_for(method, name):
     """The named network or, for a method that adapts one, one with layers to adapt."""
     return network_for(method) if method in (*ADAPTERS, "artihippo") else name
@@ -60,6 +69,14 @@ def make(method="al-sar", **options):
         "settings": SHORT_STREAM_SETTINGS.get(method),
     }
     return streamcl.create(method, **defaults | options)
+
+
+def unread_settings(config):
+    """It raises for an unknown method, preset or setting, and downloads nothing."""
+    recipe = recipe_for(config.method, config.backbone, config.target)[1]
+    problem = Problem(INPUT_KINDS, TARGET_KINDS[config.target], as_budget(config.budget))
+    settings = recipe.settings.updated(config.method_settings)
+    return settings.without_effect(problem).keys() & config.method_settings.keys()
 
 
 def engine_of(learner):
@@ -117,6 +134,13 @@ def events(count, seed=0):
         )
         for tiny, huge, kind in ([float(value) for value in row] for row in rows)
     ]
+
+
+def vectors(count):
+    """Three classes in turn, each around its own axis."""
+    rng = np.random.default_rng(0)
+    centres = (3 * np.eye(3)[number % 3] for number in range(count))
+    return [((rng.normal(size=3) + centre).tolist(), f"c{centre.argmax()}") for centre in centres]
 
 
 def small_learner(**options):

@@ -12,10 +12,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from helpers import feed, from_hub, samples
+from helpers import feed, from_hub, samples, unread_settings
 
 import streamcl
 from streamcl.command.cli import main
+from streamcl.command.options import typed
+from streamcl.experiment.config import RunConfig
 from streamcl.experiment.sweep.study import read_study
 
 ROOT = Path(__file__).parents[1]
@@ -48,9 +50,15 @@ def taken_for_granted(page):
     return names
 
 
-@pytest.mark.filterwarnings("error:.* has no effect on")
 @pytest.mark.usefixtures("own_methods")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page in DOWNLOADS))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
 def test_a_pages_python_gives_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page in DOWNLOADS:
@@ -77,14 +85,21 @@ def test_the_river_classifier_takes_the_arguments_of_create():
     assert river.parameters.keys() == plain.parameters.keys() - {"target"}
 
 
-def test_the_commands_have_only_real_options():
+@pytest.mark.usefixtures("own_methods")
+def test_the_commands_have_only_real_options_methods_presets_and_settings(monkeypatch):
+    monkeypatch.chdir(ROOT)
     text = "".join(code for page in PAGES for code in blocks(page, "")).replace("\\\n", "")
     lines = re.findall("^streamcl (.*)", text, re.M)
     assert len(lines) > 10
     for name, *arguments in (shlex.split(line, comments=True) for line in lines):
         command = main.commands[name]
-        _, left_over, _ = command.make_parser(click.Context(command)).parse_args(arguments)
+        _, left_over, _ = command.make_parser(click.Context(command)).parse_args(arguments[:])
         assert not left_over
+        if name in ("run", "serve"):
+            with command.make_context(name, arguments) as context:
+                given = typed(context.params).items()
+            config = RunConfig.of({key: value for key, value in given if key in vars(RunConfig())})
+            assert unread_settings(config) == set()
 
 
 def test_the_study_file_reads(tmp_path):

@@ -17,6 +17,7 @@ from streamcl.command.cli import main
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_all_of_streamcl_and_nothing_else(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "runs", "build", "dist")
@@ -52,7 +53,9 @@ def test_the_wheel_holds_all_of_streamcl_and_nothing_else(tmp_path):
 def test_a_missing_extra_gives_its_command(module, command, extra, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
-    assert f"pip install '.[{extra}]'" in CliRunner().invoke(main, command).output
+    outcome = CliRunner().invoke(main, command)
+    assert (outcome.exit_code, type(outcome.exception)) == (1, SystemExit)
+    assert f"pip install '.[{extra}]'" in outcome.output
 
 
 def test_a_missing_broker_client_gives_its_command(monkeypatch):

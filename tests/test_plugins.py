@@ -75,7 +75,7 @@ def test_the_example_keeps_its_settings(tmp_path):
     learner = feed(make("rare-first", settings={"power": 2}), samples(40))
     learner.save(tmp_path / "saved")
     assert streamcl.load(tmp_path / "saved", backbone=tiny_network()).settings["power"] == 2
-    with pytest.raises(TypeError, match="power must be like its default"):
+    with pytest.raises(TypeError, match="power must be a valid integer or a valid number"):
         make("rare-first", settings={"power": "high"})
     del RECIPES["rare-first"]
     with pytest.raises(streamcl.CheckpointError, match="load its plugin"):
@@ -106,6 +106,7 @@ def test_a_freezer_an_adapter_and_an_objective_are_used_and_billed():
         ({"objective": lambda setup: Unseeded()}, "global generator.*predicting changes.*differs"),
     ],
 )
+@pytest.mark.slow
 def test_the_contract_names_what_a_method_breaks(parts, causes):
     streamcl.register("mine", base="balanced-er", **parts)
     with pytest.raises(AssertionError, match=f"(?s){causes}"):

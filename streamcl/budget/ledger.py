@@ -200,9 +200,9 @@ class Ledger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.byte_cap = state["byte_cap"]
         self.samples = state["samples"]
-        self.counts = {name: state.get(name, 0) for name in _COUNTS}
+        self.counts = {name: state[name] for name in _COUNTS}
         self._allowed = int(Fraction(state["allowance"]) * self._unit)
-        self.flops_by_item.update(state["flops_by_item"])
+        self.flops_by_item = {item: state["flops_by_item"][item] for item in FLOP_ITEMS}
         self.add_up()
         self.steps_by_depth = Counter(dict(state["steps_by_depth"]))
         self.peak_nbytes = state["peak_nbytes"]

@@ -8,21 +8,11 @@ from typing import Any
 import click
 
 import streamcl
-from streamcl.command.options import (
-    BACKBONES,
-    COUNT,
-    DEFAULTS,
-    device_option,
-    learner_options,
-    plugin_option,
-    typed,
-)
+from streamcl.command.options import COUNT, config_options, device_option, plugin_option, typed
 from streamcl.core.errors import StreamclError
 from streamcl.core.extras import import_extra
-from streamcl.experiment.config import STREAMS, data_option
+from streamcl.experiment.config import BACKBONES, data_option
 
-_STREAMS = click.Choice(STREAMS, case_sensitive=False)
-_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _tensorboard = click.option("--tensorboard", is_flag=True, help="Log each evaluation to it.")
 
 
@@ -47,85 +37,7 @@ def main() -> None:
 
 
 @main.command()
-@click.option(
-    "--data",
-    metavar="PATH",
-    multiple=True,
-    help="Class folders; Parquet, CSV, JSON Lines, .npz or IDX files; hf:OWNER/NAME; or "
-    "torchvision:NAME. Repeat it to make each a task.  [default: a bundled Fashion-MNIST subset]",
-)
-@click.option("--label-column", metavar="NAME", help="The label column, if ambiguous.")
-@click.option("--columns", metavar="A,B,C", help="The input columns, if ambiguous.")
-@click.option("--time-column", metavar="NAME", help="Samples arrive in this column's order.")
-@click.option(
-    "--holdout",
-    type=_SHARE,
-    metavar="SHARE",
-    help="Evaluate on this share of the training data, for tuning.",
-)
-@click.option(
-    "--validation",
-    type=_SHARE,
-    metavar="SHARE",
-    help="The same, from what is left once any test samples are held out.",
-)
-@click.option(
-    "--split-seed",
-    type=click.IntRange(min=0),
-    metavar="N",
-    help="Fixes the held-out test samples.  [default: --seed]",
-)
-@click.option("--limit", type=COUNT, metavar="N", help="Use a seeded subset of N samples.")
-@click.option(
-    "--stream",
-    type=_STREAMS,
-    help=f"The order of arrival.  [default: {DEFAULTS.stream}; tasks for several data sets]",
-)
-@click.option(
-    "--sigma",
-    type=float,
-    default=DEFAULTS.sigma,
-    metavar="X",
-    help="gaussian: each class's spread in time.",
-)
-@click.option(
-    "--tasks",
-    type=COUNT,
-    default=DEFAULTS.tasks,
-    metavar="N",
-    help="disjoint, blurry, tasks: the number of tasks.",
-)
-@click.option(
-    "--task-order",
-    metavar="A,B,C",
-    help="The order of the tasks in the data's task column.  [default: as they first appear]",
-)
-@click.option(
-    "--blur",
-    type=click.FloatRange(0, 1),
-    default=DEFAULTS.blur,
-    metavar="SHARE",
-    help="blurry: the share of samples outside their task.",
-)
-@click.option(
-    "--imbalance",
-    type=float,
-    default=DEFAULTS.imbalance,
-    metavar="RATIO",
-    help="Thin the classes to a long tail; the rarest keeps 1/RATIO of its samples.",
-)
-@learner_options
-@click.option(
-    "--eval-every",
-    type=COUNT,
-    metavar="N",
-    help="Samples between evaluations.  [default: 1/20 of the stream]",
-)
-@click.option(
-    "--prequential/--no-prequential",
-    default=DEFAULTS.prequential,
-    help="Predict each sample before learning it.",
-)
+@config_options(learner_only=False)
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -134,7 +46,6 @@ def main() -> None:
 )
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint in the output folder.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in the output folder.")
-@click.option("--name", help="What a report calls this run's row.  [default: the method]")
 @_tensorboard
 def run(
     device: str, out: Path | None, resume: bool, overwrite: bool, tensorboard: bool, **options: Any
@@ -166,7 +77,7 @@ def run(
 @click.option(
     "--token", envvar="STREAMCL_TOKEN", show_envvar=True, help="The bearer token for requests."
 )
-@learner_options
+@config_options(learner_only=True)
 @click.option(
     "--seconds-per-sample",
     type=float,
@@ -279,10 +190,13 @@ def flops(backbone: str, image_size: int | None, batch_size: int) -> None:
 @click.argument("checkpoint", type=click.Path(exists=True, dir_okay=False))
 @click.argument("folder", type=click.Path(file_okay=False))
 @click.option(
-    "--format", "kind", type=click.Choice(["peft", "merged", "onnx"], False), default="peft"
+    "--format",
+    "kind",
+    type=click.Choice(["peft", "merged", "onnx"], False),
+    help="[default: peft for adapter methods, and otherwise onnx]",
 )
 @plugin_option
-def export(checkpoint: str, folder: str, kind: str) -> None:
+def export(checkpoint: str, folder: str, kind: str | None) -> None:
     """Write the model and its labels to a new folder. peft and merged are for adapter methods."""
     streamcl.load(checkpoint, device="cpu").export(folder, format=kind)
     click.echo(f"Wrote {folder}")

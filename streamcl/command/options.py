@@ -1,20 +1,32 @@
-"""The options that describe a learner, which several commands take."""
+"""Options that several commands take. Those of a run are made from the fields of `RunConfig`."""
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import Field, fields
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from streamcl.budget.spec import preset_names
+from streamcl.core.errors import StreamclError
 from streamcl.core.plugins import load_plugin
-from streamcl.experiment.config import TARGETS, RunConfig
-from streamcl.recipes.catalog import METHODS
+from streamcl.core.validation import validated
+from streamcl.experiment.config import RunConfig, option_name
 
-DEFAULTS = RunConfig()
 COUNT = click.IntRange(min=1)
-BACKBONES = "compact:WIDTH, small, resnet32, timm:NAME or hf:NAME"
+Command = Callable[..., None]
+
+
+def _parse(_: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    name = str(parameter.name)
+    try:
+        return (
+            text
+            if text is None
+            else getattr(validated(RunConfig, {name: text}, "option", from_text=True), name)
+        )
+    except StreamclError as error:
+        raise click.BadParameter(str(error)) from error
 
 
 def _parse_settings(
@@ -29,7 +41,7 @@ def _parse_settings(
         for number in (float, int):
             with suppress(ValueError):
                 value = number(text)
-        settings[name.strip().lower().replace("-", "_")] = value
+        settings[option_name(name)] = value
     return settings
 
 
@@ -52,76 +64,30 @@ device_option = click.option(
     metavar="NAME",
     help="auto, cpu, cuda, cuda:N or another of torch's.",
 )
-_OPTIONS = [
-    plugin_option,
-    click.option(
-        "--method",
-        default=DEFAULTS.method,
-        metavar="NAME",
-        help=f"{', '.join(METHODS)}; or a plugin's.",
-    ),
-    click.option(
-        "--target",
-        type=click.Choice(TARGETS, case_sensitive=False),
-        default=DEFAULTS.target,
-        help="With number, the label is a quantity. With text, a language model writes answers.",
-    ),
-    click.option(
-        "--backbone",
-        metavar="NAME",
-        help=f"auto, {BACKBONES}; for features, mlp:WIDTH or linear.  [default: the method's own]",
-    ),
-    click.option(
-        "--image-size",
-        type=COUNT,
-        metavar="N",
-        help="The network's input side.  [default: the first image's size]",
-    ),
-    click.option(
-        "--max-tokens", type=COUNT, metavar="N", help="Where texts are cut.  [default: 128]"
-    ),
-    click.option(
-        "--max-features",
-        type=COUNT,
-        metavar="N",
-        help="The network's inputs, for feature dicts.  [default: from the first dict]",
-    ),
-    click.option(
-        "--freeze-depth",
-        type=click.IntRange(min=0),
-        metavar="N",
-        help="Freeze N blocks in every update.",
-    ),
-    click.option(
-        "--set",
-        "method_settings",
-        multiple=True,
-        callback=_parse_settings,
-        metavar="NAME=VALUE",
-        help="A method setting, such as augment=randaugment, "
-        "learning_rate=3e-4 or batch_size=32. Repeatable.",
-    ),
-    click.option(
-        "--budget", metavar="PRESET", help=f"A TOML file, or: {', '.join(preset_names())}."
-    ),
-    click.option("--flops-per-sample", metavar="414M", help="Overrides the budget's compute."),
-    click.option("--updates-per-sample", metavar="1/16", help="The same, in unfrozen updates."),
-    click.option("--memory", metavar="16MiB", help="Overrides the budget's bytes; or 'unlimited'."),
-    click.option(
-        "--seed",
-        type=click.IntRange(min=0),
-        default=DEFAULTS.seed,
-        metavar="N",
-        help="Fixes the stream and the learner.",
-    ),
-    device_option,
-]
 
 
-def learner_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def _flag(option: Field[Any]) -> Callable[[Command], Command]:
+    flag, facts = f"--{option.name.replace('_', '-')}", option.metadata
+    shown = {"metavar": facts["metavar"], "help": facts["help"]}
+    if option.name == "data":
+        return click.option(flag, multiple=True, **shown)
+    if option.name == "method_settings":
+        return click.option("--set", option.name, multiple=True, callback=_parse_settings, **shown)
+    if isinstance(option.default, bool):
+        return click.option(f"{flag}/--no{flag[1:]}", default=option.default, help=facts["help"])
+    default = None if option.default is None else str(option.default)
+    return click.option(flag, default=default, callback=_parse, **shown)
+
+
+def config_options(learner_only: bool) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        command = plugin_option(device_option(command))
+        for option in reversed(fields(RunConfig)):
+            if option.metadata["of_learner"] or not learner_only:
+                command = _flag(option)(command)
+        return command
+
+    return add
 
 
 def typed(options: dict[str, Any]) -> dict[str, Any]:

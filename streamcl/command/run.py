@@ -27,7 +27,7 @@ from streamcl.experiment.result import result_of
 from streamcl.experiment.run import Run
 from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.recipes.catalog import pictured
-from streamcl.recipes.recipe import AUTO
+from streamcl.recipes.settings import AUTO
 
 INTERRUPTED_STATUS = 130
 
@@ -57,7 +57,7 @@ def run_command(
     )
     if columns := run.splits.train.columns:
         inputs = textwrap.shorten(", ".join(columns[:-1]), 300)
-        role = "answer" if config.target == "text" else "label"
+        role = run.session.built.target.noun
         console.print(f"The {role} is {columns[-1]}, and the {run.kind} are from: {inputs}")
     out.mkdir(parents=True, exist_ok=True)
 
@@ -139,7 +139,7 @@ def _drive(run: Run, out: Path, console: Console, tensorboard: bool) -> None:
             doing = "evaluating" if run.evaluates_next else "learning  "
             bar.update(task, completed=run.position, description=doing)
             if evaluated:
-                name = "ROUGE-L" if run.config.target == "text" else "accuracy"
+                name = run.config.defaults.score
                 score = f"{name} {run.evaluator.record.curve[-1]['accuracy']:.1%}"
                 bar.update(task, score=score)
                 if not console.is_terminal:  # A log file shows no moving bar.

@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.host import own_modes
+from streamcl.core.torch_private import cpu_has_bf16, without_dispatch_modes
 
 PRECISIONS = ("auto", "fp32", "bf16")
 CPU = torch.device("cpu")
@@ -52,7 +52,7 @@ def probe(device: torch.device) -> None:
     }
     for need, attempt in needs.items():
         try:
-            with own_modes(), _disable_current_modes():  # A counter around us sees no work.
+            with own_modes(), without_dispatch_modes():  # A counter around us sees no work.
                 attempt()
         except torch.OutOfMemoryError:
             raise
@@ -68,7 +68,7 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
+        return cpu_has_bf16()
     return getattr(torch.get_device_module(device), "is_bf16_supported", bool)()
 
 

@@ -12,10 +12,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from streamcl.core.devices import CPU
+from streamcl.core.torch_private import (
+    TorchDispatchMode,
+    arguments_of,
+    plain_attention,
+    pop_mode,
+    push_mode,
+    tree_leaves,
+    tree_map_only,
+)
 
 
 class Draws:
@@ -48,12 +55,12 @@ class Draws:
 
     @contextmanager
     def _redirected(self) -> Iterator[None]:
-        _push_mode(_Redirect(self.generators))  # `with` would also set flags for every thread.
+        push_mode(_Redirect(self.generators))  # `with` would also set flags for every thread.
         try:
             with nullcontext() if self.device == CPU else _PlainAttention():
                 yield
         finally:
-            _pop_mode()
+            pop_mode()
 
     @contextmanager
     def _borrowed(self) -> Iterator[None]:
@@ -108,7 +115,7 @@ class _Redirect(TorchDispatchMode):
         on_host = tree_map_only(Tensor, Tensor.cpu, args[fills:])
         on_host = [torch.empty_like(args[0], device=CPU), *on_host] if fills else on_host
         drawn = self._draw(operator, on_host, kwargs | dict.fromkeys({"device"} & {*kwargs}, CPU))
-        for spec, tensor, written in zip(operator._schema.arguments, args, on_host, strict=False):
+        for spec, tensor, written in zip(arguments_of(operator), args, on_host, strict=False):
             if spec.is_write:
                 tensor.copy_(written.pin_memory(), non_blocking=True)
         in_place = drawn is on_host[0]
@@ -117,8 +124,8 @@ class _Redirect(TorchDispatchMode):
 
 @cache
 def _takes_generator(packet: Any) -> bool:
-    schemas = (getattr(packet, overload)._schema for overload in packet.overloads())
-    return any(spec.name == "generator" for schema in schemas for spec in schema.arguments)
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return any(spec.name == "generator" for one in overloads for spec in arguments_of(one))
 
 
 class _PlainAttention(TorchFunctionMode):
@@ -139,5 +146,4 @@ def _attention(
         return attend(query, key, value, attn_mask, *rest, **options)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0, -torch.inf).to(query.dtype)
-    plain = torch.ops.aten._scaled_dot_product_attention_math
-    return plain(query, key, value, attn_mask, *rest, **options)[0]
+    return plain_attention(query, key, value, attn_mask, *rest, **options)[0]

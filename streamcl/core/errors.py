@@ -23,6 +23,15 @@ class BudgetError(InvalidValueError):
     """The budget is malformed, or too small for what is asked of it."""
 
 
+class UnusedSettingError(InvalidValueError):
+    """Its arguments are the method, and the reason for each setting that it would not read."""
+
+    def __str__(self) -> str:
+        method, reasons = self.args
+        causes = (f"{name} has no effect on {method}, since {why}" for name, why in reasons.items())
+        return f"{'; '.join(causes)}. Leave {'them' if len(reasons) > 1 else 'it'} out"
+
+
 class CheckpointError(InvalidValueError):
     """The file is not a checkpoint that this release can load."""
 
@@ -37,10 +46,6 @@ class SourceError(StreamclError):
 
 class DivergedError(StreamclError, ArithmeticError):
     """The network's numbers are no longer finite."""
-
-
-class WrongKindError(InvalidTypeError, InvalidValueError):
-    """A vector or a dict where an image is due: a wrong type or, for an array, a wrong shape."""
 
 
 def shown(value: object, most: int = 80) -> str:
@@ -73,9 +78,9 @@ def check_integer(name: str, value: object, least: int, most: float = math.inf) 
     return int(value)
 
 
-def check_number(name: str, value: object, least: float) -> None:
-    if not least <= _as_float(name, value) < math.inf:
-        raise InvalidValueError(f"{name} must be finite and at least {least:g}, not {value}")
+def check_share(name: str, value: object) -> None:
+    if not 0 <= _as_float(name, value) < 1:
+        raise InvalidValueError(f"{name} must be at least 0 and below 1, not {value}")
 
 
 def check_positive(name: str, value: object) -> None:

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from streamcl.core.torch_private import (
+    allow_cudnn_tf32,
+    count_function_modes,
+    cudnn_allows_tf32,
+    is_any_autocast_on,
+    tree_leaves,
+    without_autocast,
+)
 
 _REDUCED = ("tf32", "bf16")
 _FLOAT_FACTORIES = ("empty", "zeros", "ones", "eye", "rand", "randn", "linspace")
@@ -48,13 +56,13 @@ class own_modes(ContextDecorator):
         return own_modes()
 
     def __enter__(self) -> None:
-        casts, modes = torch._C._is_any_autocast_enabled(), torch._C._len_torch_function_stack()
+        casts, modes = is_any_autocast_on(), count_function_modes()
         other_type = torch.get_default_dtype() != torch.float32
         no_gradients = not torch.is_grad_enabled() or torch.is_inference_mode_enabled()
         if casts or modes or other_type or no_gradients:
             self._undo = undo = ExitStack()
             undo.enter_context(torch.inference_mode(False))
-            undo.enter_context(torch._C._DisableAutocast())
+            undo.enter_context(without_autocast())
             # A device context slows every call, so it is entered only to undo another.
             if modes and torch.get_default_device().type != "cpu":
                 undo.enter_context(torch.device("cpu"))
@@ -104,6 +112,6 @@ class ExactFloat32:
             self._undo.callback(torch.set_float32_matmul_precision, before)
             torch.set_float32_matmul_precision("highest")
         with suppress(RuntimeError):
-            if not self.on_cpu and torch._C._get_cudnn_allow_tf32():
-                self._undo.callback(torch._C._set_cudnn_allow_tf32, True)
-                torch._C._set_cudnn_allow_tf32(False)
+            if not self.on_cpu and cudnn_allows_tf32():
+                self._undo.callback(allow_cudnn_tf32, True)
+                allow_cudnn_tf32(False)

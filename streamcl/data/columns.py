@@ -3,13 +3,14 @@
 import datetime as dt
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, ClassVar
 
 from streamcl.core.errors import DataError
+from streamcl.data.dataset import Dataset
 from streamcl.data.folders import IMAGE_SUFFIXES
 from streamcl.samples.features import plain_features
 from streamcl.samples.labels import Label
@@ -31,8 +32,19 @@ class Choice:
     #: With commas between them.
     inputs: str | None = None
     time: str | None = None
-    #: Whether the rows are prompts with written answers.
-    writes: bool = False
+
+    #: What the column of targets may be called.
+    target_names: ClassVar[Sequence[Sequence[str]]] = LABEL_NAMES
+
+    def may_be_header(self, names: list[str]) -> bool:
+        return sum(map(bool, names)) > 1
+
+    def check_header(self, path: Path, names: list[str]) -> None:
+        find_label_column(path, names, self.label)
+
+    def read(self, paths: Sequence[Path], rows: Any, as_table: Callable[[], Dataset]) -> Dataset:
+        """A format offers its plain `rows`, and its own reading of them as a table."""
+        return as_table()
 
 
 def tidy(name: str) -> str:

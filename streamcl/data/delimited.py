@@ -8,9 +8,8 @@ from pathlib import Path
 
 from streamcl.core.errors import DataError
 from streamcl.data.cells import TextCells
-from streamcl.data.columns import LABEL_NAMES, Choice, find_label_column, label_columns, tidy
+from streamcl.data.columns import Choice, label_columns, tidy
 from streamcl.data.dataset import Dataset
-from streamcl.data.prompts import ANSWER_NAMES, MESSAGES, read_prompts
 from streamcl.data.table import Rows, read_table
 
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -20,9 +19,7 @@ HEADER_LINES = 50
 
 def read_csv(paths: Sequence[Path], choice: Choice) -> Dataset:
     rows = (row for path in paths for row in _rows(path, choice))
-    if choice.writes:
-        return read_prompts(paths, rows, choice)
-    return read_table(paths, rows, choice, TextCells())
+    return choice.read(paths, rows, lambda: read_table(paths, rows, choice, TextCells()))
 
 
 def _rows(path: Path, choice: Choice) -> Rows:
@@ -55,18 +52,15 @@ def _header(path: Path, lines: list[str], choice: Choice) -> tuple[int, str, lis
         for separator in SEPARATORS
         for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
     ]
-    readings = [
-        r for r in readings if sum(map(bool, r[2])) > 1 or (choice.writes and r[2] == [MESSAGES])
-    ]
+    readings = [reading for reading in readings if choice.may_be_header(reading[2])]
     if not readings:
         raise DataError(f"{path} has no header of two or more columns")
     widest = max(readings, key=lambda reading: sum(map(bool, reading[2])))
-    label, usual = choice.label, (*ANSWER_NAMES, (MESSAGES,)) if choice.writes else LABEL_NAMES
+    label, usual = choice.label, choice.target_names
     found = next(
         (reading for reading in readings if label_columns(reading[2], label, usual)), widest
     )
-    if not choice.writes:
-        find_label_column(path, found[2], label)
+    choice.check_header(path, found[2])
     if twice := [name for name, count in Counter(found[2]).items() if name and count > 1]:
         raise DataError(f"{path} has more than one column called {twice[0]!r}")
     return found

@@ -8,15 +8,14 @@ from pathlib import Path
 from streamcl.core.errors import DataError
 from streamcl.data.columns import Choice, Row, tidy
 from streamcl.data.dataset import Dataset
-from streamcl.data.prompts import read_prompts
 from streamcl.data.table import Rows, read_table
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
 
 
 def read_jsonl(paths: Sequence[Path], choice: Choice) -> Dataset:
-    read = read_prompts if choice.writes else read_table
-    return read(paths, (row for path in paths for row in _rows(path)), choice)
+    rows = (row for path in paths for row in _rows(path))
+    return choice.read(paths, rows, lambda: read_table(paths, rows, choice))
 
 
 def _rows(path: Path) -> Rows:
@@ -41,8 +40,8 @@ def _rows(path: Path) -> Rows:
 def _refuse_array(text: str, place: str) -> None:
     if re.match(r"\[\s*(\{|$)", text):
         raise DataError(
-            f"{place} is not one JSON object, but starts a JSON array; put one object on each "
-            'line, or with pandas save it by to_json(path, orient="records", lines=True)'
+            f"{place} starts a JSON array, and JSON Lines has one object on each line; with "
+            'pandas, save it by to_json(path, orient="records", lines=True)'
         )
 
 

@@ -25,7 +25,6 @@ from streamcl.data.columns import (
     tidy,
 )
 from streamcl.data.dataset import Dataset, ImageSource
-from streamcl.data.prompts import read_prompts
 from streamcl.data.spool import Spool
 from streamcl.data.table import Rows, read_table
 from streamcl.samples.labels import Label
@@ -72,8 +71,11 @@ class _Images(ImageSource):
 
 
 def read_parquet(paths: Sequence[Path], choice: Choice) -> Dataset:
-    if choice.writes:
-        return read_prompts(paths, (row for path in paths for row in _rows(path, None)), choice)
+    rows = (row for path in paths for row in _rows(path, None))
+    return choice.read(paths, rows, lambda: _read_table(paths, choice))
+
+
+def _read_table(paths: Sequence[Path], choice: Choice) -> Dataset:
     with _opened(paths[0]) as file:
         schema = file.schema_arrow
         label = find_label_column(paths[0], schema.names, choice.label, list(_class_names(schema)))

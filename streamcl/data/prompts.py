@@ -1,7 +1,7 @@
 """Rows of prompts with their answers, or of chat messages."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,21 @@ ANSWER_NAMES = (("target",), ("answer", "response", "completion", "output"))
 MESSAGES = "messages"
 #: The one task of data that names none.
 ONLY_TASK = "all"
+
+
+class PromptChoice(Choice):
+    """For rows that are prompts with written answers."""
+
+    target_names = (*ANSWER_NAMES, (MESSAGES,))
+
+    def may_be_header(self, names: list[str]) -> bool:
+        return super().may_be_header(names) or names == [MESSAGES]
+
+    def check_header(self, path: Path, names: list[str]) -> None:
+        """Each row names what it lacks."""
+
+    def read(self, paths: Sequence[Path], rows: Rows, as_table: Callable[[], Dataset]) -> Dataset:
+        return read_prompts(paths, rows, self)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from streamcl.data.columns import Choice
 from streamcl.data.dataset import Dataset, split_named
 from streamcl.data.layouts import Readers, find_splits
 from streamcl.data.named import located
+from streamcl.data.prompts import PromptChoice
 
 BUNDLED = Path(__file__).with_name("fashion-mnist")
 DEFAULT_HOLDOUT = 0.1
@@ -34,8 +35,13 @@ def open_splits(
     time_column: str | None = None,
     writes: bool = False,
 ) -> Splits:
-    readers = find_splits(located(path), Choice(label_column, columns, time_column, writes))
-    return read_splits(readers, path, holdout, seed)
+    choice = (PromptChoice if writes else Choice)(label_column, columns, time_column)
+    splits = read_splits(find_splits(located(path), choice), path, holdout, seed)
+    if writes and splits.train.answers is None:
+        raise DataError(
+            "--target text needs JSON Lines, CSV or Parquet, with a prompt and a target"
+        )
+    return splits
 
 
 def read_splits(readers: Readers, path: Path | str, holdout: float | None, seed: int) -> Splits:

@@ -9,7 +9,7 @@ from itertools import zip_longest
 import numpy as np
 from numpy.random import Generator
 
-from streamcl.core.errors import InvalidValueError, check_choice, check_number
+from streamcl.core.errors import InvalidValueError, check_choice
 from streamcl.data.dataset import Dataset
 from streamcl.samples.labels import Label
 
@@ -56,8 +56,6 @@ def make_stream(
     task_order: str | None = None,
 ) -> Stream:
     check_choice("stream", kind, ("gaussian", "disjoint", "blurry", "tasks", "as-is"))
-    check_number("sigma", sigma, 0)
-    check_number("imbalance", imbalance, 1)
     names = _task_names(data, kind, task_order)
     # Apart from the learner's generator, which the same seed starts.
     rng = np.random.default_rng([seed, 1])

@@ -14,7 +14,7 @@ from streamcl.samples.labels import Label, LabelMap, label_nbytes
 
 class Corrections:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.schedule, self.space = engine, engine.schedule, engine.space
+        self.engine, self.space, self.unlearner = engine, engine.space, engine.schedule.unlearner
         self.memory = memory = engine.memory
         self.store, self.recent = memory.store, memory.recent
 
@@ -32,8 +32,8 @@ class Corrections:
         self._withdraw(slots, positions)
         self.store.relabel(slots, space.labels.indices[label])
         self.recent.relabel(positions, space.labels.indices[label])
-        self.schedule.restore(slots)
-        self._finish(self.schedule.withdrawal_flops(len(slots)))
+        self.unlearner.restore(slots)
+        self._finish(self.unlearner.withdrawal_flops(len(slots)))
         return count
 
     def forget(self, keys: Collection[bytes], label: Label | None) -> int:
@@ -44,10 +44,8 @@ class Corrections:
         count = self._count(slots, positions)
         self._withdraw(slots, positions)
         self.memory.remove(slots, positions)
-        for part in self._store_parts():
-            part.erase(self.store)
         self.engine.inputs.erase()
-        self.schedule.target.erase()
+        self.engine.target.erase()
         if index is not None:
             self._drop(index, None)
         self._finish()
@@ -77,27 +75,24 @@ class Corrections:
     def _withdraw(self, slots: np.ndarray, positions: np.ndarray) -> None:
         if DOUBTED in self.store.columns:  # Those are out already.
             slots = slots[~self.store.column(DOUBTED)[slots]]
-        self.schedule.withdraw(slots)
-        self._spent(self.schedule.withdrawal_flops(len(slots)))
-        self._spent(self.schedule.correcting(positions))
+        self.unlearner.withdraw(slots)
+        self._spent(self.unlearner.withdrawal_flops(len(slots)))
+        self._spent(self.unlearner.correcting(positions))
 
     def _drop(self, index: int, into: int | None) -> None:
         space = self.space
         self.engine.weights.drop_class(index, into)
         for table in space.tables.values():
             table.drop_class(index, into)
-        for part in self._store_parts():
-            part.renumber(self.store, index)
+        for part in vars(self.engine.parts).values():
+            if isinstance(part, StorePart):
+                part.renumber(self.store, index)
         space.labels = LabelMap(space.labels.labels[:index] + space.labels.labels[index + 1 :])
         if self.engine.watcher and self.engine.watcher.doubts:
             self.engine.watcher.doubts.state.start[...] = 0  # It names classes by their old places.
 
-    def _store_parts(self) -> list[StorePart]:
-        parts = {id(part): part for part in vars(self.engine.parts).values()}
-        return [part for part in parts.values() if isinstance(part, StorePart)]
-
     def _finish(self, flops: int = 0) -> None:
-        self._spent(flops + self.schedule.corrected())
+        self._spent(flops + self.unlearner.corrected())
 
     def _spent(self, flops: int) -> None:
         self.engine.ledger.counts["correction_flops"] += flops

@@ -13,10 +13,9 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from streamcl.core.draws import Draws
+from streamcl.core.torch_private import TorchDispatchMode, index_put_impl, to_copy, tree_leaves
 
 Feed = Mapping[str, Tensor]
 #: Each list is compared as one vector, so its tensors should be of one scale.
@@ -95,10 +94,10 @@ def waits_for_device(operator: Any, args: Sequence[Any], output: Any) -> bool:
     aten, packet = torch.ops.aten, operator.overloadpacket
     if packet is aten.lift_fresh:  # All that shows of `torch.tensor` and `new_tensor`.
         return not output.is_cpu
-    indexes = packet in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+    indexes = packet in (aten.index, aten.index_put, aten.index_put_, index_put_impl)
     if indexes and any(index is not None and index.dtype == torch.bool for index in args[1]):
         return True
-    if indexes or packet in (aten._to_copy, aten.copy_):
+    if indexes or packet in (to_copy, aten.copy_):
         tensors = [leaf for leaf in tree_leaves((args, output)) if isinstance(leaf, Tensor)]
         return len({tensor.is_cpu for tensor in tensors}) > 1
     return bool(

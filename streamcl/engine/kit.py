@@ -1,8 +1,7 @@
 """What a recipe hands to the engine, and what the engine hands to the recipe's schedule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.random import Generator
@@ -15,11 +14,8 @@ from streamcl.engine.roles import (
     Objective,
     Probe,
     Readout,
-    Rester,
     Screening,
-    Shortcut,
     Steering,
-    Teacher,
 )
 from streamcl.engine.segments import Segments
 from streamcl.engine.weights import Weights
@@ -31,18 +27,35 @@ from streamcl.memory.store import ARRIVED, DOUBTED, Store, StorePart
 from streamcl.networks.heads import GrowingHead
 from streamcl.samples.kind import INPUTS, InputKind, TargetKind
 
-if TYPE_CHECKING:
-    from streamcl.engine.schedule import Schedule
+
+@dataclass(frozen=True)
+class Optimization:
+    """How the weights are stepped and averaged."""
+
+    rates: Rates = field(default_factory=Rates)
+    #: The decay of the weight average that predicts; 0 for none.
+    ema_decay: float = 0.0
+    #: The most of the updates so far that the average reaches back over.
+    ema_span: float = 1.0
+    cuda_graphs: bool = False
+
+
+@dataclass(frozen=True)
+class Monitoring:
+    """How arrivals are predicted before they are learned."""
+
+    #: The share of the FLOPs that the predictions may take.
+    share: float
+    follows_drift: bool
+    #: Whether the schedule's own work makes them, at no further cost.
+    inline: bool
 
 
 @dataclass(frozen=True)
 class Parts:
     """Checkpoints hold a part's state under its field's name."""
 
-    schedule: Callable[["Rig"], "Schedule"]
     head: type[GrowingHead] = GrowingHead
-    #: Where the head sees something other than the backbone's features.
-    head_width: int | None = None
     memory: Callable[[Admission | None, int, Store], Memory] = Memory
     #: None for no episodic memory.
     admission: Admission | None = None
@@ -55,26 +68,15 @@ class Parts:
     augment: Augment = unchanged
     probe: Probe | None = None
     freezer: Freezer | None = None
-    shortcut: Shortcut | None = None
-    rester: Rester | None = None
     #: None for the target's own loss.
     objective: Objective | None = None
-    teacher: Teacher | None = None
     readout: Readout = field(default_factory=Readout)
     adapter: Steering | None = None
     segments: Segments | None = None
-    #: The share of the FLOPs for predicting on arrivals; 0 for no watcher.
-    watching: float = 0.0
-    follows_drift: bool = False
-    rates: Rates = field(default_factory=Rates)
-    #: The decay of the weight average that predicts; 0 for none.
-    weight_average: float = 0.0
-    average_span: float = 1.0
-    cuda_graphs: bool = False
+    monitoring: Monitoring | None = None
+    optimization: Optimization = field(default_factory=Optimization)
     #: Whether a part may call torch for random numbers.
     draws: bool = False
-    #: Settings that these parts turned out not to read, each with the reason.
-    unread: Mapping[str, str] = field(default_factory=dict)
 
     def stateful(self) -> dict[str, Part]:
         parts = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
@@ -88,17 +90,17 @@ class Parts:
         codecs = {INPUTS: Raw(inputs.dtype)} | {name: Raw(*form) for name, form in others.items()}
         store = Store(codecs, inputs.device, columns, class_columns)
         memory = self.memory(self.admission, self.stream_rows, store)
-        if self.watching:
+        if self.monitoring:
             for table in memory.tables().values():
                 table.columns[ARRIVED] = np.zeros(0, np.uint32)
-        if self.follows_drift:
+        if self.monitoring and self.monitoring.follows_drift:
             memory.store.columns[DOUBTED] = np.zeros(0, np.bool_)
         return memory
 
 
 @dataclass(frozen=True)
 class Rig:
-    """All that a schedule works on. The ledger is not among it."""
+    """All that a schedule works on. It pays for nothing: the engine does."""
 
     parts: Parts
     weights: Weights
@@ -109,5 +111,3 @@ class Rig:
     forced_depth: int | None
     #: Roughly what the cap leaves beside the weights. Optional tables are sized by it.
     spare_nbytes: int
-    #: Whether it may keep bytes for folded weights. A learner from before they were kept has none.
-    prepares: bool

@@ -11,21 +11,19 @@ from streamcl.engine.passes import Passes, Pricing
 from streamcl.engine.roles import HostGradient, Readout
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.networks.builtin import Mlp
-from streamcl.samples.kind import INPUTS
-from streamcl.samples.numbers import VALUE, Numbers
-from streamcl.samples.vectors import Vectors
+from streamcl.samples.kind import INPUTS, HostLoss
 
 
 class LeanPasses(Passes):
     @staticmethod
     def suits(rig: Rig) -> bool:
         parts, network = rig.parts, rig.weights.network
-        others = (parts.probe, parts.freezer, parts.rester, parts.adapter, parts.screening)
+        others = (parts.probe, parts.freezer, parts.adapter, parts.screening)
         return (
             type(network.backbone) is Mlp
             and (network.device.type, network.bf16) == ("cpu", False)
             and (type(parts.retriever), type(parts.readout)) == (FreshFirst, Readout)
-            and (isinstance(parts.objective, HostGradient) or isinstance(rig.target, Numbers))
+            and (isinstance(parts.objective or rig.target, HostGradient | HostLoss))
             and not (any(others) or parts.stream_rows or rig.forced_depth)
         )
 
@@ -37,19 +35,23 @@ class LeanPasses(Passes):
     def update(self, rate_scale: float = 1.0, pricing: Pricing | None = None) -> Iterator[Bill]:
         store, retriever, lean = self.memory.store, self.parts.retriever, self.network.lean
         inputs, target, objective = self.network.inputs, self.rig.target, self.parts.objective
-        assert lean and isinstance(retriever, FreshFirst) and isinstance(inputs, Vectors)  # noqa: PT018
-        slots = retriever.draw_on_host(store, self.network.trace.rows, self.rig.rng)
+        assert lean
+        self._seed()  # Nothing here needs it, but the batches must be those of any other device.
+        rows = self.network.trace.rows
+        slots = retriever.draw(store, min(rows, store.drawable), self.rig.rng)[0].numpy()
+        retriever.count_uses(store, slots)
+        slots = slots if len(slots) == rows else np.resize(slots, rows)
         outputs, saved = lean.forward(inputs.prepared_on_host(store.fields[INPUTS].numpy()[slots]))
         price = self.prices.at_full_length()
         if not math.isfinite(outputs.sum(dtype=np.float64)):
             yield from self._skip(price)
             return
         yield Bill(price, 0)
-        if isinstance(target, Numbers):
-            at_outputs = target.gradient(outputs, store.fields[VALUE].numpy()[slots])
-        else:
-            assert isinstance(objective, HostGradient)
+        if isinstance(objective, HostGradient):
             at_outputs = objective.gradient(outputs, store.labels[slots])
+        else:
+            assert isinstance(target, HostLoss)
+            at_outputs = target.gradient(outputs, store.fields, slots)
         gradients = zip(self.optimizer.parameters, lean.backward(saved, at_outputs), strict=True)
         self.optimizer.step(dict(gradients), rate_scale)
         self._finish()

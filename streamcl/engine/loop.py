@@ -1,12 +1,12 @@
 """The engine: it stores each sample, and holds the one loop that turns credit into work."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from typing import Any
 
 from streamcl.budget.ledger import Bill, Ledger, Work
 from streamcl.budget.spec import Budget
@@ -16,11 +16,13 @@ from streamcl.core.shape import Shape
 from streamcl.core.state import State
 from streamcl.engine.kit import Rig
 from streamcl.engine.packing import Packing
+from streamcl.engine.schedule import Schedule, TaskIncremental
 from streamcl.engine.shadow import Shadow
 from streamcl.engine.space import Demand, Promise, Space
+from streamcl.engine.weights import SharedLock
 from streamcl.memory.store import ARRIVED, KEY
 from streamcl.samples.kind import INPUTS, Encoded
-from streamcl.samples.labels import LabelMap
+from streamcl.samples.labels import Label, LabelMap
 
 NOTHING_PROMISED = Promise()
 #: The most of the spare bytes that folded weights may take, to make single predictions quicker.
@@ -28,26 +30,27 @@ PREPARED_SHARE = 0.04
 
 
 class Engine:
-    def __init__(self, rig: Rig, budget: Budget) -> None:
-        self.schedule = schedule = rig.parts.schedule(rig)
-        self.parts, self.weights, self.memory, self.rng = (
-            rig.parts,
-            rig.weights,
-            rig.memory,
-            rig.rng,
-        )
+    def __init__(self, rig: Rig, schedule: Schedule, budget: Budget) -> None:
+        self.schedule = schedule
+        self.parts, self.weights, self.memory = rig.parts, rig.weights, rig.memory
         self.network, self.inputs = schedule.network, schedule.network.inputs
+        self.target, self.rng = rig.target, rig.rng
         self.watcher, self.ledger = schedule.watcher, Ledger(budget)
-        self.space = Space(schedule, self.ledger)
+        self.tasks = schedule if isinstance(schedule, TaskIncremental) else None
+        tables = schedule.tables() | (self.watcher.tables() if self.watcher else {})
+        self.space = Space(rig, self.ledger, tables, schedule.itemised, schedule.reprice)
         ratio = rig.parts.compression if self.inputs.compresses else 0
         self.packing = Packing(self.space, ratio) if ratio else None
-        first = Demand(1, 0, self.inputs.shape)
-        if rig.prepares:
-            spare = rig.spare_nbytes
-            if (cap := self.ledger.byte_cap) is not None:
-                spare = cap - self.ledger.counted(self.space.least_nbytes(first))
-            self.weights.prepare(PREPARED_SHARE * spare)
+        first, spare = Demand(1, 0, self.inputs.shape), rig.spare_nbytes
+        if (cap := self.ledger.byte_cap) is not None:
+            spare = cap - self.ledger.counted(self.space.least_nbytes(first))
+        self.weights.prepare(PREPARED_SHARE * spare)
         self.ledger.size_auto_cap(self.space.least_nbytes(first))
+
+    @property
+    def labels(self) -> list[Label]:
+        """The groups so far, in order of arrival."""
+        return self.space.labels.labels
 
     @property
     def rate(self) -> Fraction:
@@ -62,18 +65,21 @@ class Engine:
                 flops := self.inputs.arrival_flops(sample.fields[INPUTS])
             ):
                 self.ledger.require_rate(flops, "this sample's images")
+        if not self.tasks:
+            return promise
         arriving = (
             sample.task
             for sample in samples
             if INPUTS in sample.fields and sample.group is not None
         )
-        tasks = self.schedule.tasks_with(behind.tasks, arriving)
+        tasks = self.tasks.tasks_with(behind.tasks, arriving)
         return promise if tasks == behind.tasks else replace(promise, tasks=tasks)
 
     def check_room(self, promise: Promise) -> None:
         if (demand := self.space.demand(promise)) != self.space.demand():
             self.space.check_room(demand)
-        self.schedule.check_room(promise, self.space)
+        if self.tasks:
+            self.tasks.check_room(promise, self.space)
 
     def learn(self, sample: Encoded, promise: Promise, earns: bool = True) -> None:
         """Store a sample that was promised, then do the work that it pays for.
@@ -98,7 +104,7 @@ class Engine:
                     space.add_class(sample.group)
         group = space.labels.indices[sample.group]
         with uninterrupted() if self.parts.segments else nullcontext():
-            self.schedule.announce(group, sample.task, space, promise)
+            self.schedule.on_sample(group, sample.task, space, promise)
         if self.packing:
             self.packing.make_way()
         price = {"forward": self.inputs.arrival_flops(sample.fields[INPUTS])}
@@ -117,7 +123,7 @@ class Engine:
                 values = self.inputs.observe(sample)
         else:
             values = self.inputs.observe(sample)
-        self.schedule.target.observe(sample)
+        self.target.observe(sample)
         arrival = (self.ledger.samples + 1) % 2**32
         slot = self.memory.offer(values, group, self.rng, {KEY: sample.key, ARRIVED: arrival})
         if self.watcher and slot is not None:
@@ -133,7 +139,7 @@ class Engine:
                 for bill in work.run():
                     ledger.pay(bill)
 
-    def share(self, turn: Any) -> None:
+    def share(self, turn: SharedLock | None) -> None:
         """Let other threads predict during updates, holding the lock `turn`; None ends that.
 
         A network that both trains and answers needs a copy for it, if the bytes allow one.
@@ -179,7 +185,7 @@ class Engine:
             yield bill
         if self.schedule.refreshes:
             self.inputs.refresh()
-            self.schedule.target.refresh()
+            self.target.refresh()
         try:
             yield from work.run()
         finally:
@@ -187,7 +193,7 @@ class Engine:
 
     def state_dict(self) -> State:
         return {
-            "labels": self.space.labels.labels,
+            "labels": self.labels,
             "rng": self.rng.bit_generator.state,
             "ledger": self.ledger.state_dict(),
             **self.weights.state_dict(),
@@ -210,3 +216,18 @@ class Engine:
             self.packing.load_state_dict(state["packing"], shape)
         for name, table in space.tables.items():
             table.load_state_dict(state["tables"][name])
+        self._fit_the_cap()
+
+    def _fit_the_cap(self) -> None:
+        """A loaded state may be larger than it was: in another precision, or once migrated."""
+        space, ledger = self.space, self.ledger
+        if not ledger.fits(space.held()):
+            self.weights.prepare(0)  # Folded weights only save time, so they go before any sample.
+        if not ledger.fits(least := space.least_nbytes(space.demand())):
+            ledger.byte_cap = ledger.counted(least)
+            warnings.warn(
+                f"this learner no longer fits its cap, which is raised to {ledger.byte_cap} bytes",
+                stacklevel=2,
+            )
+        if not ledger.fits(space.held()):
+            space.make_room(space.demand())

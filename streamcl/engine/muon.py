@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from streamcl.core.torch_private import foreach_lerp, foreach_lerp_, foreach_mul_
+
 MOMENTUM = 0.9
 ITERATIONS = 3
 #: The odd quintic that each iteration applies to the singular values.
@@ -32,9 +34,9 @@ def muon_step(
     decay: float,
 ) -> None:
     """The three lists must share each tensor's memory layout, and it must be a dense one."""
-    torch._foreach_lerp_(means, gradients, 1 - MOMENTUM)
-    ahead = torch._foreach_lerp(gradients, means, MOMENTUM)
-    torch._foreach_mul_(weights, 1 - rate * decay)
+    foreach_lerp_(means, gradients, 1 - MOMENTUM)
+    ahead = foreach_lerp(gradients, means, MOMENTUM)
+    foreach_mul_(weights, 1 - rate * decay)
     matrices = [_wide(tensor) for tensor in ahead]
     for weight, matrix, whitener in zip(weights, matrices, whiteners(matrices, rate), strict=True):
         view = _wide(weight)

@@ -70,12 +70,15 @@ class Network(nn.Module):
         with self.running(training):
             return self.inputs.features(self.backbone, fields).float()
 
-    @contextmanager
-    def running(self, training: bool) -> Iterator[None]:
+    def set_training(self, training: bool) -> None:
         if training != self.training:
             self.train(training)
             for layer in self._always_in_eval:
                 layer.training = False
+
+    @contextmanager
+    def running(self, training: bool) -> Iterator[None]:
+        self.set_training(training)
         draws = ("training" if training else "evaluation") in self.trace.draws
         if not (draws or self.bf16):
             yield

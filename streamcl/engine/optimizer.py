@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.core.state import State, copy_saved, drop_row
+from streamcl.core.torch_private import foreach_add_, fused_adam_
 from streamcl.engine.muon import muon_flops, muon_step, takes_muon
 
 #: Two moment updates, the bias corrections, a root, a division and the step.
@@ -73,9 +74,9 @@ class Optimizer:
         for rate, names in by_rate.items():
             weights, found, means, squares, steps = ([t[n] for n in names] for t in tables)
             # torch.optim's own wrapper takes longer than a small step.
-            torch._foreach_add_(steps, 1)
+            foreach_add_(steps, 1)
             scaled: Any = rate * rate_scale
-            torch._fused_adam_(weights, found, means, squares, [], steps, lr=scaled, **_ADAM)
+            fused_adam_(weights, found, means, squares, [], steps, lr=scaled, **_ADAM)
         if names := [name for name in gradients if name not in self.steps]:
             weights, found, means = ([t[n] for n in names] for t in tables[:3])
             muon_step(weights, found, means, self.rates.muon * rate_scale, MUON_DECAY)

@@ -85,7 +85,7 @@ class Packing:
         demand, space.wanted_shape = replace(space.demand(), slot_shape=shape), None
         if (slots := space.affordable_slots(demand) or 0) < space.least_slots:
             return
-        keep = self.memory.survivors(slots, space.schedule.rng)
+        keep = self.memory.survivors(slots, space.rng)
         yield Bill({"encoding": len(keep) * store.decoding_flops})
         store.recode(self.raw, shape, len(keep), keep)
         self._use(None)

@@ -18,6 +18,7 @@ from torch.nn.functional import normalize
 from streamcl.budget.ledger import Bill, Items
 from streamcl.core.devices import download_all, upload
 from streamcl.core.errors import DivergedError
+from streamcl.core.torch_private import foreach_norm
 from streamcl.engine.augment import randaugment
 from streamcl.engine.graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
 from streamcl.engine.kit import Rig
@@ -35,7 +36,7 @@ MOST_SKIPPED = 10
 
 
 class Passes:
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, familiarity: Familiarity | None = None) -> None:
         self.rig, self.parts, self.memory = rig, rig.parts, rig.memory
         self.network = network = rig.weights.network
         self.forced_depth = rig.forced_depth
@@ -45,37 +46,31 @@ class Passes:
         self.train_also([name for name, _ in network.head.named_parameters("head")])
         self.average = None
         #: Told where each batch's samples lie.
-        self.watcher: Familiarity | None = None
+        self.familiarity = familiarity
         buffers = network.named_buffers()
         self._variances = [buffer for name, buffer in buffers if name.endswith(".running_var")]
-        if decay := self.parts.weight_average:
-            trained, span = self.optimizer.parameters, self.parts.average_span
+        options = self.parts.optimization
+        if decay := options.ema_decay:
+            trained, span = self.optimizer.parameters, options.ema_span
             self.average = WeightAverage(network, trained, decay, span)
             rig.weights.shadows["average"] = self.average
             rig.weights.predictor = self.average.network
-        device = network.device
-        graphed = self.parts.cuda_graphs and network.inputs.fixed_shapes and device.type == "cuda"
-        varies = network.draws.borrows or self.parts.rester or self.parts.shortcut
-        graphed = graphed and not varies
-        self.graphs = Graphs(
-            partial(CudaRecorder, network.draws) if graphed else None, network.draws
-        )
+        capturable = network.inputs.fixed_shapes and not network.draws.borrows
+        graphed = options.cuda_graphs and capturable and network.device.type == "cuda"
+        recorder = partial(CudaRecorder, network.draws) if graphed else None
+        self.graphs = Graphs(recorder, network.draws)
         self.reprice()
 
-    @property
-    def fixed_depth(self) -> int:
-        return int(self.parts.shortcut.depth) if self.parts.shortcut else 0
-
     def most_flops(self) -> int:
-        shortcut, depth = self.parts.shortcut, max(self.forced_depth or 0, self.fixed_depth)
-        saved = shortcut.saved_flops(self.network.trace.rows) if shortcut else 0
-        return self.prices.most(depth) - saved
+        return self.prices.most(self.forced_depth or 0)
 
     def train_also(self, names: list[str]) -> None:
         """Beside the blocks: these weights, which never freeze. The optimizer starts afresh."""
         self.never_frozen = names
         trained = {name: self.network.get_parameter(name) for name in self._live_weights(0)}
-        self.optimizer = self.rig.weights.optimizer = Optimizer(trained, self.parts.rates)
+        self.optimizer = self.rig.weights.optimizer = Optimizer(
+            trained, self.parts.optimization.rates
+        )
 
     def add_shadow(self, name: str) -> Shadow:
         self.rig.weights.shadows[name] = Shadow(self.network, self.optimizer.parameters)
@@ -86,28 +81,26 @@ class Passes:
 
     def update(self, rate_scale: float = 1.0, pricing: Pricing | None = None) -> Iterator[Bill]:
         """The bill comes between the passes, when the freeze depth is known."""
-        parts, draws = self.parts, self.network.draws.seed(int(self.rig.rng.integers(2**63)))
+        parts, draws = self.parts, self.network.draws.seed(self._seed())
         with self.rig.weights.unobserved():
             with draws.own(parts.draws or parts.augment is randaugment):
                 batch, drawn = self._draw()
-                feed, saved = self._feed(batch, rate_scale), 0
-            if parts.shortcut and parts.shortcut.depth:
-                store = self.memory.store
-                lower, missing = parts.shortcut.lower_outputs(self.network, batch, store)
-                feed, saved = feed | lower, parts.shortcut.saved_flops(missing)
+                feed = self._feed(batch, rate_scale)
             forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
-            is_finite, depth, resting = self._read_back(forward, drawn)
-            price = self.prices.without((pricing or self.prices.of)(depth, feed), resting, saved)
+            is_finite, depth = self._read_back(forward, drawn)
+            price = (pricing or self.prices.of)(depth, feed)
             if is_finite:
                 yield Bill(price, depth)
-                backward = partial(self._backward, forward, depth, resting)
-                self.graphs.backward(backward, depth, self._changing)
+                self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
         if not is_finite:
             yield from self._skip(price)
             return
         with self.network.draws.own(parts.draws):
             parts.readout.observe(forward.features.detach(), forward.feed["targets"])
         self._finish()
+
+    def _seed(self) -> int:
+        return int(self.rig.rng.integers(2**63))
 
     def _finish(self) -> None:
         if self.average:
@@ -171,11 +164,9 @@ class Passes:
 
     def _feed(self, batch: Batch, rate_scale: float) -> dict[str, Tensor]:
         parts, device = self.parts, self.network.device
-        notes = parts.teacher.notes() if parts.teacher else {}
+        notes = self.prices.teacher.notes() if self.prices.teacher else {}
         if parts.freezer:
-            flops = np.array(self.prices.flops_by_depth, np.float64)
-            saved = parts.shortcut.saved_flops(0) if parts.shortcut else 0
-            notes["flops_by_depth"] = flops.clip(max=flops[self.fixed_depth]) - saved
+            notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
         fields = self.network.inputs.collated(batch.fields)
         return {
             **fields,
@@ -189,9 +180,7 @@ class Passes:
 
     def _forward(self, feed: Feed) -> Forward:
         probe, freezer, depth = self.parts.probe, self.parts.freezer, None
-        shortcut = self.parts.shortcut
-        skipping = shortcut.skipping(self.network, feed) if shortcut else nullcontext()
-        with skipping, probe.recording() if probe else nullcontext() as probed:
+        with probe.recording() if probe else nullcontext() as probed:
             features = self.network.features(feed, training=True)
         with self.network.draws.own(self.parts.draws):
             loss = self._loss(features, feed)
@@ -209,34 +198,37 @@ class Passes:
         batch = Batch(feed, targets, feed["slots"], self.memory.window)
         return self.parts.objective.loss(logits, active, batch, self.memory.store)
 
-    def _read_back(self, forward: Forward, drawn: Tensor | None) -> tuple[bool, int, Items]:
-        """The update's one read from the device: if it is finite, its depth, and what rests."""
-        segments, rester, labels = self.parts.segments, self.parts.rester, forward.feed["targets"]
+    def _read_back(self, forward: Forward, drawn: Tensor | None) -> tuple[bool, int]:
+        """The update's one read from the device: whether it is finite, and its depth."""
+        segments, labels = self.parts.segments, forward.feed["targets"]
         # A variance can overflow and leave the loss finite.
         variances = torch.cat(self._variances).sum() if self._variances else None
-        places = normalize(forward.features.detach()) if self.watcher else None
-        loss, variance, slots, chosen, gains, seen, of = download_all(
-            *(forward.loss, variances, drawn, forward.depth, rester.gains if rester else None),
-            *(places, labels if self.watcher else None),
+        places = normalize(forward.features.detach()) if self.familiarity else None
+        loss, variance, slots, chosen, seen, of = download_all(
+            forward.loss,
+            variances,
+            drawn,
+            forward.depth,
+            places,
+            labels if self.familiarity else None,
         )
         if len(slots):
             self.parts.retriever.count_uses(self.memory.store, slots.astype(np.int64))
         if not math.isfinite(loss[0] + variance.sum()):
-            return False, 0, {}
+            return False, 0
         if segments and segments.watches_loss:
             segments.observe(float(loss[0]))
-        if self.watcher:
-            self.watcher.observe(seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int64))
-        depth = int(chosen.sum()) if self.forced_depth is None else self.forced_depth
-        depth = max(depth, self.fixed_depth)
-        return True, depth, rester.choose(gains) if rester and not depth else {}
+        if self.familiarity:
+            self.familiarity.observe(
+                seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int64)
+            )
+        return True, int(chosen.sum()) if self.forced_depth is None else self.forced_depth
 
-    def _backward(self, forward: Forward, depth: int, resting: Items, keep_graph: bool) -> None:
+    def _backward(self, forward: Forward, depth: int, keep_graph: bool) -> None:
         parts, targets = self.parts, forward.feed["targets"]
         # Autograd prunes the graph below these weights. Clearing `requires_grad` after the
         # forward pass would skip nothing.
-        live = [name for name in self._live_weights(depth) if name not in resting]
-        gradients = self.optimizer.gradients(forward.loss, live, keep_graph)
+        gradients = self.optimizer.gradients(forward.loss, self._live_weights(depth), keep_graph)
         _make_finite(list(gradients.values()), may_ask=not keep_graph)
         with self.network.draws.own(parts.draws):
             if parts.probe and forward.probed is not None:
@@ -245,17 +237,9 @@ class Passes:
                 parts.freezer.observe(depth, self._squared_norms(gradients, depth))
             if parts.adapter:
                 parts.adapter.steer(gradients)
-            self._step(gradients, forward.feed["rate_scale"])
+            self.optimizer.step(gradients, forward.feed["rate_scale"])
             if parts.adapter:
                 parts.adapter.settle(gradients)
-
-    @torch.no_grad()
-    def _step(self, gradients: Mapping[str, Tensor], rate_scale: Tensor) -> None:
-        rester, weights = self.parts.rester, self.optimizer.parameters
-        before = {n: weights[n].clone() for n in gradients if rester and n in rester.costs}
-        self.optimizer.step(gradients, rate_scale)
-        if rester:
-            rester.observe(gradients, {n: old.sub_(weights[n]) for n, old in before.items()})
 
     def _live_weights(self, depth: int) -> list[str]:
         return [name for block in self.blocks[depth:] for name in block] + self.never_frozen
@@ -264,18 +248,14 @@ class Passes:
         blocks = self.blocks[depth:]
         # A weight that this batch did not reach has no gradient.
         zero = self.network.head.weight.new_zeros(1)
-        norms = torch._foreach_norm([gradients.get(n, zero) for block in blocks for n in block])
+        norms = foreach_norm([gradients.get(n, zero) for block in blocks for n in block])
         by_block = torch.stack(norms).split([len(block) for block in blocks])
-        return torch.stack(torch._foreach_norm(by_block)).square()
+        return torch.stack(foreach_norm(by_block)).square()
 
     def _layout(self) -> Hashable:
         """Changes whenever the graphs' work does, or a tensor that they use is replaced."""
-        store, teacher = self.memory.store, self.parts.teacher
-        return (
-            len(self.network.head.weight),
-            store.generation,
-            teacher.passes if teacher else 0,
-        )
+        rows = len(self.network.head.weight)
+        return rows, self.memory.store.generation, self.prices.teacher_passes
 
     def _changing(self) -> TensorGroups:
         """Every tensor that `_forward` or `_backward` changes."""
@@ -292,7 +272,7 @@ class Passes:
 def _make_finite(gradients: list[Tensor], may_ask: bool) -> None:
     """A finite loss can have a gradient that is not. Only a CPU can ask first, without a wait."""
     on_cpu = may_ask and gradients and gradients[0].is_cpu
-    if on_cpu and math.isfinite(torch.stack(torch._foreach_norm(gradients)).sum()):
+    if on_cpu and math.isfinite(torch.stack(foreach_norm(gradients)).sum()):
         return
     for gradient in gradients:
         gradient.nan_to_num_(0, 0, 0)

@@ -1,10 +1,10 @@
 """Predicting: inputs in batches, through a backbone with its batch norms folded."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,18 +13,14 @@ from torch import Tensor
 from streamcl.core.devices import download, download_all, upload
 from streamcl.core.errors import DivergedError
 from streamcl.core.host import ExactFloat32, own_modes
+from streamcl.engine.kit import Rig
 from streamcl.engine.roles import Readout
 from streamcl.engine.weights import Weights
+from streamcl.memory.store import Store
 from streamcl.networks.folding import Folded
 from streamcl.networks.trace import pool_features
 from streamcl.samples.kind import INPUTS, Fields, TargetKind
 from streamcl.samples.labels import Label
-from streamcl.samples.numbers import VALUE, Numbers
-from streamcl.samples.prompts import Prompts
-from streamcl.samples.vectors import Vectors
-
-if TYPE_CHECKING:
-    from streamcl.engine.watch.watcher import Watcher
 
 FOLDED_ROWS = 4
 
@@ -43,20 +39,16 @@ class Prediction:
     """For one call: it may hold weights derived from the learner's present ones."""
 
     def __init__(
-        self,
-        weights: Weights,
-        readout: Readout,
-        target: TargetKind | None = None,
-        watcher: "Watcher | None" = None,
+        self, weights: Weights, readout: Readout, target: TargetKind, logit_scale: float = 1.0
     ) -> None:
         self.weights, self.readout, self.target = weights, readout, target
         self.network = network = weights.predictor
-        self.factor = float(watcher.calibration.factor) if watcher else 1.0
+        #: One over the temperature that calibrates the probabilities.
+        self.logit_scale = logit_scale
         # A network that also trains might cache an inference tensor, which autograd refuses. And
         # in inference mode, dropout could not be given a generator.
         plain = network is weights.network or "evaluation" in network.trace.draws
         self.mode = torch.no_grad if plain else torch.inference_mode
-        self.places: Callable[[Fields, Tensor], Tensor] = network.inputs.places
         self._folded: Folded | None = None
 
     @property
@@ -65,6 +57,12 @@ class Prediction:
         live = self.weights.network
         trains = self.weights.optimizer and (live.trace.blocks or live.keeps_running_statistics)
         return not (trains or live.inputs.observes)
+
+    def flops(self) -> int:
+        """The price of one sample's answer."""
+        network = self.network
+        head_flops = 2 * network.head.weight.numel() + self.readout.logits_flops()
+        return network.trace.forward_flops_of(1) + head_flops
 
     def batches(self, inputs: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
         """One at a time, so that `inputs` may be longer than would fit in memory."""
@@ -80,7 +78,6 @@ class Prediction:
     def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
         network = self.network
         if network.lean and type(self.readout) is Readout and len(inputs) == 1:
-            assert isinstance(network.inputs, Vectors)
             return network.lean.outputs_of_one(network.inputs.prepared_on_host(inputs[0][None]))
         with self.working():
             return self.read_out(self.features(inputs))
@@ -96,26 +93,20 @@ class Prediction:
         outputs = outputs.astype(np.float64)
         if not math.isfinite(np.add.reduce(outputs, None)):
             raise DivergedError("the network's answer is not finite; lower its learning rate")
-        if isinstance(self.target, Numbers):
-            return self.target.numbers(outputs)
-        outputs -= np.maximum.reduce(outputs, 1, keepdims=True)
-        outputs *= self.factor
-        np.exp(outputs, out=outputs)
-        return np.divide(outputs, np.add.reduce(outputs, 1, keepdims=True), out=outputs)
+        return self.target.decode(outputs, self.logit_scale)
 
     def examine(self, batch: Fields) -> Examined:
-        network, inputs = self.network, self.network.inputs
+        network, inputs, values = self.network, self.network.inputs, self.target.values(batch)
         if network.lean and type(self.readout) is Readout:
-            assert isinstance(inputs, Vectors)
             places = inputs.prepared_on_host(batch[INPUTS].numpy())
-            values = batch[VALUE].numpy().reshape(-1, 1) if VALUE in batch else None
-            return Examined(places, network.lean.forward(places)[0], values)
+            amounts = None if values is None else values.numpy().reshape(-1, 1)
+            return Examined(places, network.lean.forward(places)[0], amounts)
         with self.working(), self._folding(len(batch[INPUTS])):
             features = network.features(batch, training=False)
             outputs = self.readout.logits(network.head, features)
-            found = download_all(self.places(batch, features), outputs, batch.get(VALUE))
-        places, scores, values = (part.reshape(len(features), -1) for part in found)
-        return Examined(places.astype(np.float32), scores, values if VALUE in batch else None)
+            found = download_all(self.readout.places(inputs, batch, features), outputs, values)
+        places, scores, amounts = (part.reshape(len(features), -1) for part in found)
+        return Examined(places.astype(np.float32), scores, None if values is None else amounts)
 
     def examined(self, inputs: list[np.ndarray]) -> Examined:
         """`examine` for one of `batches`."""
@@ -123,12 +114,11 @@ class Prediction:
         places, outputs, _ = zip(*(self.examine({INPUTS: b}) for b in batches), strict=True)
         return Examined(np.concatenate(places)[order], np.concatenate(outputs)[order])
 
-    def written(self, inputs: list[np.ndarray]) -> list[str]:
-        """In place of `answer`, for a learner that writes."""
+    def generate(self, inputs: list[np.ndarray]) -> list[str]:
+        """In place of `answer`, for a generative target."""
         network = self.network
-        assert isinstance(network.inputs, Prompts)
         with self.working(), network.running(training=False):
-            return network.inputs.written(network.backbone, inputs)
+            return network.inputs.generate(network.backbone, inputs)
 
     def routes(self, inputs: list[np.ndarray]) -> list[Label | None] | None:
         """For a learner that sends each input to one task: that task's id."""
@@ -138,11 +128,9 @@ class Prediction:
         """`answer` in tensor operations alone, for export. It takes what the backbone does."""
         network = self.network
         features = pool_features(network.backbone(batch), batch.shape[0])
-        outputs = self.readout.logits(network.head, features)
-        if isinstance(self.target, Numbers):
-            scale = self.target.scale  # A plain float would be exported as float32.
-            return outputs.double() * torch.tensor(scale.spread) + torch.tensor(scale.mean)
-        return (outputs * self.factor).softmax(1)
+        return self.target.decode_traced(
+            self.readout.logits(network.head, features), self.logit_scale
+        )
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -181,3 +169,19 @@ class Prediction:
         batches = (np.array([inputs[row] for row in rows]) for rows in by_shape.values())
         order = np.array([row for rows in by_shape.values() for row in rows]).argsort()
         return [upload(batch, self.network.device) for batch in batches], order
+
+
+class StorePredictor:
+    """Predicts on the samples that a memory holds."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.rig, self.network, self.store = rig, rig.weights.network, rig.memory.store
+
+    def examine(self, store: Store, slots: np.ndarray) -> Examined:
+        rig, batch = self.rig, self.network.inputs.collated(store.read(slots))
+        return Prediction(rig.weights, rig.parts.readout, rig.target).examine(batch)
+
+    def flops(self, rows: int) -> int:
+        """Texts are billed at the longest that they may be."""
+        each = 2 * self.network.head.weight.numel() + self.store.decoding_flops
+        return self.network.trace.forward_flops_of(rows) + rows * each

@@ -3,7 +3,9 @@
 from streamcl.budget.ledger import Items
 from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import Optimizer
+from streamcl.engine.roles import Teacher
 from streamcl.engine.shadow import WeightAverage
+from streamcl.memory.retrieval import POOL_BATCHES
 from streamcl.memory.store import POOL_SLOTS
 from streamcl.networks.trace import Trace
 from streamcl.samples.kind import Fields
@@ -15,21 +17,25 @@ class UpdatePrices:
     def __init__(self, rig: Rig, optimizer: Optimizer, average: WeightAverage | None) -> None:
         self.parts, self.store, self.trace = rig.parts, rig.memory.store, rig.weights.network.trace
         self.inputs = rig.weights.network.inputs
+        self.teacher = rig.parts.objective if isinstance(rig.parts.objective, Teacher) else None
         #: Whether a watcher follows the features of each batch.
         self.moves = not self.inputs.observes
-        self.pooled = max(POOL_SLOTS, 16 * self.trace.rows)
+        self.pooled = max(POOL_SLOTS, POOL_BATCHES * self.trace.rows)
         self._known: tuple[object, int] = None, 0
-        self.step_flops = optimizer.flops
         depths = range(len(self.trace.backward_by_depth))
         self.by_depth = [self._fixed(depth, optimizer, average) for depth in depths]
         self.flops_by_depth = [sum(price.values()) for price in self.by_depth]
 
+    @property
+    def teacher_passes(self) -> int:
+        return self.teacher.passes if self.teacher else 0
+
     def most(self, depth: int) -> int:
         if (longest := self.inputs.longest(self.trace)) is not self.trace:
             return sum(self._at(depth, longest).values())
-        teacher, store = self.parts.teacher, self.store
+        store = self.store
         # Every sample asks, and little that the answer rests on ever changes.
-        state = min(store.size, self.pooled), store.generation, teacher and teacher.passes
+        state = min(store.size, self.pooled), store.generation, self.teacher_passes
         if state != self._known[0]:
             self._known = state, sum(self.varying(self.by_depth[0]["forward"]).values())
         return self.flops_by_depth[depth] + self._known[1]
@@ -40,17 +46,6 @@ class UpdatePrices:
     def at_full_length(self) -> Items:
         """With nothing frozen."""
         return self._at(0, self.trace)
-
-    def without(self, price: Items, resting: Items, saved: int) -> Items:
-        """`resting` has the FLOPs of skipped weight gradients, and `saved` of blocks."""
-        if not (resting or saved):
-            return price
-        return {
-            **price,
-            "forward": price["forward"] - saved,
-            "backward": price["backward"] - sum(resting.values()),
-            "optimizer": price["optimizer"] - sum(map(self.step_flops, resting)),
-        }
 
     def typical(self) -> int:
         """With nothing frozen."""
@@ -69,7 +64,7 @@ class UpdatePrices:
         replayed = parts.screening.candidates if parts.screening else rows - parts.stream_rows
         return {
             "retrieval": parts.retriever.flops(store, rows) + replayed * store.decoding_flops,
-            "teacher": parts.teacher.passes * forward_flops if parts.teacher else 0,
+            "teacher": self.teacher_passes * forward_flops,
         }
 
     def _fixed(
@@ -85,8 +80,6 @@ class UpdatePrices:
             signal_flops = head_flops + 2 * rows * trace.feature_width
             live_weights = sum(weights[name].numel() for name in live)
             probes += signal_flops + 2 * live_weights + parts.freezer.flops()
-        if parts.rester:
-            probes += 3 * sum(weights[name].numel() for name in parts.rester.costs)
         screening, objective = parts.screening, parts.objective
         class_rows = len(weights["head.weight"])
         return {
@@ -96,7 +89,7 @@ class UpdatePrices:
             "weight_average": average.flops if average else 0,
             "probes": probes,
             "trials": screening.flops(trace, weights, parts.stream_rows) if screening else 0,
-            "watching": 2 * rows**2 * trace.feature_width if parts.watching and self.moves else 0,
+            "watching": 2 * rows**2 * trace.feature_width if parts.monitoring and self.moves else 0,
             "statistics": parts.readout.flops(rows, class_rows)
             + (objective.flops(rows, class_rows) if objective else 0),
             "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,

@@ -1,4 +1,4 @@
-"""The roles that a recipe's parts can take in an update.
+"""The interfaces of a recipe's parts.
 
 Parts return values. None of them sees the learner, steps the optimizer or bills.
 """
@@ -19,6 +19,7 @@ from streamcl.memory.episodic import Batch
 from streamcl.memory.retrieval import Sketch
 from streamcl.memory.store import Store, StorePart
 from streamcl.networks.trace import Trace
+from streamcl.samples.kind import Fields, InputKind
 
 Gradients = dict[str, Tensor]
 
@@ -41,15 +42,17 @@ class HostGradient(Objective, ABC):
         """Of `loss`, at the logits of the real classes, for a learner on a CPU."""
 
 
-class Teacher(Protocol):
-    """A second network, whose answers the objective wants."""
+class Teacher(Objective, ABC):
+    """An objective that runs a second network."""
 
     @property
+    @abstractmethod
     def passes(self) -> int:
         """How many forward passes it adds to the next update."""
 
+    @abstractmethod
     def notes(self) -> dict[str, np.ndarray]:
-        """What the objective needs from the host. They become fields of the batch."""
+        """What `loss` needs from the host. They become fields of the batch."""
 
 
 class Freezer(Part, ABC):
@@ -66,44 +69,6 @@ class Freezer(Part, ABC):
     @abstractmethod
     def flops(self) -> int:
         """The cost of one `depth` and one `observe`."""
-
-
-class Rester(Part, ABC):
-    """Chooses, for each update, single layers whose weight gradients are skipped."""
-
-    #: By weight that may rest, the FLOPs of its gradient.
-    costs: dict[str, int]
-    #: A number for each of them, which comes to the host with the update's one read.
-    gains: Tensor
-
-    @abstractmethod
-    def choose(self, gains: np.ndarray) -> dict[str, int]:
-        """The part of `costs` that rests."""
-
-    @abstractmethod
-    def observe(self, gradients: Mapping[str, Tensor], steps: Mapping[str, Tensor]) -> None:
-        """Take the steps of those that trained. It may cost 3 FLOPs a weight."""
-
-
-class Shortcut(StorePart, ABC):
-    """Stands in for the lowest blocks, once they are fixed for good."""
-
-    #: How many they are.
-    depth: np.ndarray
-
-    @abstractmethod
-    def lower_outputs(
-        self, network: Network, batch: Batch, store: Store
-    ) -> tuple[dict[str, Tensor], int]:
-        """More fields for the batch, and for how many of its rows the blocks had to run."""
-
-    @abstractmethod
-    def skipping(self, network: Network, feed: Any) -> AbstractContextManager[None]:
-        """Around the forward pass."""
-
-    @abstractmethod
-    def saved_flops(self, missing: int) -> int:
-        """Of a batch's forward pass. With many rows `missing`, it is below 0."""
 
 
 class Steering(Part):
@@ -146,8 +111,19 @@ class Screening(Protocol):
 class Readout(Part):
     """How features become an answer. By default, the head's own logits."""
 
+    def head_width(self, feature_width: int) -> int:
+        return feature_width
+
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
         return head(features)
+
+    def logits_flops(self) -> int:
+        """What `logits` costs for one sample, beside the head's own product."""
+        return 0
+
+    def places(self, inputs: InputKind, batch: Fields, features: Tensor) -> Tensor:
+        """Where samples lie, for telling how near they are to each other."""
+        return inputs.places(batch, features)
 
     def head_rows(self, head: Any) -> Tensor:
         """The weights that `logits` reads, a row for each class."""
@@ -158,6 +134,31 @@ class Readout(Part):
 
     def flops(self, rows: int, class_rows: int) -> int:
         """The cost of one `observe`."""
+        return 0
+
+
+class Unlearner:
+    """Takes stored samples out of what was learned, which trained weights cannot do."""
+
+    def withdraw(self, slots: np.ndarray) -> None:
+        """Take these stored samples out."""
+
+    def restore(self, slots: np.ndarray) -> None:
+        """Put them back, under their present labels."""
+
+    def withdrawal_flops(self, samples: int) -> int:
+        """The cost of withdrawing this many, or of restoring them."""
+        return 0
+
+    def start_over(self, classes: list[int]) -> None:
+        """The rule behind these classes has changed."""
+
+    def correcting(self, positions: np.ndarray) -> int:
+        """Hear that these samples of the window will be changed. Returns the FLOPs that it took."""
+        return 0
+
+    def corrected(self) -> int:
+        """Bring predictions up to date with a correction. Returns the FLOPs that it took."""
         return 0
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from streamcl.core.state import State, copy_saved
+from streamcl.core.torch_private import foreach_copy_, foreach_lerp_
 from streamcl.engine.network import Network
 
 FLOPS_PER_VALUE = 3
@@ -33,11 +34,11 @@ class Shadow:
 
     @torch.no_grad()
     def copy_from_live(self) -> None:
-        torch._foreach_copy_(self._own, self._sources)
+        foreach_copy_(self._own, self._sources)
 
     @torch.no_grad()
     def copy_to_live(self) -> None:
-        torch._foreach_copy_(self._sources, self._own)
+        foreach_copy_(self._sources, self._own)
 
     def grow(self, class_rows: int) -> None:
         """Follow the live head, which has already grown."""
@@ -86,7 +87,7 @@ class WeightAverage(Shadow):
         """At first it reaches back over `span` of the updates, and never to the initial weights."""
         self.steps += 1
         weight = max(1 - self.decay, 1 / max(1, self.span * self.steps))
-        torch._foreach_lerp_(self._own, self._sources, weight)
+        foreach_lerp_(self._own, self._sources, weight)
 
     def state_dict(self) -> State:
         return {"steps": self.steps} | super().state_dict()

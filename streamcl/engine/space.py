@@ -1,13 +1,13 @@
 """The bytes that a learner's state takes, as classes and larger inputs arrive."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from streamcl.budget.ledger import Ledger
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
-from streamcl.engine.schedule import Schedule
+from streamcl.engine.kit import Rig
 from streamcl.samples.keys import key_width
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label, LabelMap, TaskIds, label_nbytes
@@ -50,25 +50,32 @@ class Demand:
 class Space:
     """The memory gets the bytes that all else leaves. Nothing here spends FLOPs."""
 
-    def __init__(self, schedule: Schedule, ledger: Ledger) -> None:
-        self.schedule, self.weights, self.memory = schedule, schedule.weights, schedule.memory
-        self.inputs, self.store = schedule.network.inputs, schedule.memory.store
-        self.ledger = ledger
+    def __init__(
+        self,
+        rig: Rig,
+        ledger: Ledger,
+        tables: dict[str, Part],
+        itemised: Callable[[dict[str, int]], dict[str, int]],
+        on_growth: Callable[[], None],
+    ) -> None:
+        """`itemised` adds a schedule's bytes to the weights'. `on_growth` hears of the head's."""
+        self.weights, self.memory, self.store = rig.weights, rig.memory, rig.memory.store
+        self.inputs, self.rng = rig.weights.network.inputs, rig.rng
+        self.ledger, self.itemised, self.on_growth = ledger, itemised, on_growth
         self.labels = LabelMap()
         self.tables: dict[str, Part] = {
             **self.memory.tables(),
-            **schedule.parts.stateful(),
-            **schedule.tables(),
+            **rig.parts.stateful(),
             **self.inputs.tables,
-            **schedule.target.tables,
-            **(schedule.watcher.tables() if schedule.watcher else {}),
+            **rig.target.tables,
+            **tables,
         }
         for table in self.tables.values():
             table.move_to(self.inputs.device)
         #: What a compressed store could not grow to at once. Until it does, images are reduced.
         self.wanted_shape: Shape | None = None
         #: A store must hold a batch.
-        self.least_slots = schedule.trace.rows if self.memory.admission else 0
+        self.least_slots = rig.weights.network.trace.rows if self.memory.admission else 0
 
     @property
     def outgrown(self) -> bool:
@@ -119,7 +126,7 @@ class Space:
         rows = max(demand.class_rows, len(self.weights.network.head.weight))  # They never shrink.
         held = {
             **self.memory.nbytes_by_item(slots, demand.slot_shape, rows),
-            **self.schedule.itemised(self.weights.nbytes_by_item(rows)),
+            **self.itemised(self.weights.nbytes_by_item(rows)),
             "statistics": COUNTER_NBYTES,
             "labels": max(rows * LABEL_NBYTES_PER_ROW, demand.label_nbytes),
         }
@@ -137,7 +144,7 @@ class Space:
             demand = replace(demand, slot_shape=self.store.shape)
         if least:
             slots = self.memory.wanted_slots(least, self.affordable_slots(demand))
-        self.memory.resize(slots, demand.slot_shape, self.schedule.rng)
+        self.memory.resize(slots, demand.slot_shape, self.rng)
         for store in (self.store, self.memory.recent):
             store.widen_keys(demand.key_width)
         self.grow(demand.class_rows)
@@ -157,14 +164,14 @@ class Space:
 
     def add_class(self, label: Label) -> None:
         """There must be room for it."""
-        self.weights.add_classes(len(self.labels) + 1, self.schedule.rng)
+        self.weights.add_classes(len(self.labels) + 1, self.rng)
         self.labels.add(label)
 
     def grow(self, class_rows: int) -> None:
         """The store's table grows last, so that an interrupted call is done again."""
         if class_rows > len(self.store.class_sizes):
             self.weights.grow(class_rows)
-            self.schedule.reprice()
+            self.on_growth()
             for table in reversed(self.tables.values()):
                 table.grow(class_rows)
 

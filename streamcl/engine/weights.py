@@ -1,17 +1,28 @@
 """A network's weights, with all that follows their shape as classes arrive."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
 from numpy.random import Generator
 
 from streamcl.core.state import State, load_module
 from streamcl.engine.network import Network
 from streamcl.engine.optimizer import Optimizer
-from streamcl.engine.shadow import Shadow
+from streamcl.engine.shadow import Shadow, WeightAverage
 from streamcl.networks.flat import Step, flattened
 from streamcl.networks.folding import Folded
+
+
+class SharedLock(Protocol):
+    """Held while a learner is used, where other threads predict."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def lent(self) -> AbstractContextManager[None]:
+        """For its holder: let others have it during the block."""
 
 
 class Weights:
@@ -28,15 +39,14 @@ class Weights:
         self.prepared_is_stale = True
         #: For the usual predictor, the quickest way from one prepared image to its features.
         self.flat: dict[Network, Step | None] = {}
-        #: A lock that is held while the learner is used, where other threads predict.
-        self.turn: Any = None
+        self.turn: SharedLock | None = None
         #: What answers during an update, where the live network would otherwise.
         self.published: Shadow | None = None
 
     def prepare(self, most_nbytes: float) -> None:
         """Keep folded weights between predictions, if they take no more than this."""
-        if (folded := self.predictor.folded()) and folded.nbytes <= most_nbytes:
-            self.prepared = folded
+        folded = self.predictor.folded()
+        self.prepared = folded if folded and folded.nbytes <= most_nbytes else None
         self.flat = {self.predictor: flattened(self.predictor.backbone, self.prepared)}
 
     def folded(self, afresh: bool) -> Folded | None:
@@ -88,6 +98,10 @@ class Weights:
         for shadow in self.copies().values():
             shadow.drop_class(index, into)
 
+    def restart_average(self) -> None:
+        if isinstance(average := self.shadows.get("average"), WeightAverage):
+            average.steps = 0
+
     def copies(self) -> dict[str, Shadow]:
         return self.shadows | ({"published": self.published} if self.published else {})
 
@@ -114,11 +128,13 @@ class Weights:
     def state_dict(self) -> State:
         followers = {name: part.state_dict() for name, part in self._followers().items()}
         own = {"network": dict(self.network.state_dict()), "skipped": self.skipped_in_a_row}
-        return own | followers
+        return own | followers | {"folded": bool(self.prepared)}
 
     def load_state_dict(self, state: State) -> None:
         load_module(self.network, state["network"])
-        self.skipped_in_a_row = state.get("skipped", 0)
+        self.skipped_in_a_row = state["skipped"]
+        if not state["folded"]:
+            self.prepare(0)
         for name, part in self._followers().items():
             part.load_state_dict(state[name])
 

@@ -5,83 +5,163 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
-from streamcl.core.errors import (
-    InvalidTypeError,
-    InvalidValueError,
-    check_choice,
-    check_integer,
-    check_number,
-)
+from pydantic import BeforeValidator, Field, StrictBool, StrictStr
+
+from streamcl.budget.spec import preset_names
+from streamcl.core.errors import InvalidValueError, check_choice
 from streamcl.core.files import replacing
+from streamcl.core.validation import Count, Index, NonNegative, field_names, one_of, validated
+from streamcl.recipes.catalog import METHODS
 
 CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
 PLOT = "accuracy.png"
 STREAMS = ("gaussian", "disjoint", "blurry", "tasks", "as-is")
-TARGETS = ("class", "text", "number")
-_AMOUNTS = ("flops_per_sample", "updates_per_sample", "memory")
-#: With the least that each may be.
-_COUNTS = {
-    **dict.fromkeys(
-        ("limit", "tasks", "image_size", "eval_every", "max_tokens", "max_features"), 1
-    ),
-    **dict.fromkeys(("freeze_depth", "seed", "split_seed"), 0),
+BACKBONES = "compact:WIDTH, small, resnet32, timm:NAME or hf:NAME"
+
+
+class TargetDefaults(NamedTuple):
+    """What the commands do for one kind of target."""
+
+    #: The name of the score.
+    score: str = "accuracy"
+    #: By kind of input, the backbone where none is given.
+    backbones: Mapping[str, str] = {
+        "texts": "hf:distilbert/distilbert-base-uncased",
+        "features": "auto",
+    }
+    prequential: bool = True
+    #: Whether files hold prompts and answers.
+    reads_prompts: bool = False
+    #: An input for a server to build its learner on, where one is needed before any has come.
+    stand_in: Any = None
+
+
+TARGETS = {
+    "class": TargetDefaults(),
+    # Generating takes longer than learning, and a language model answers before it learns.
+    "text": TargetDefaults("ROUGE-L", {}, prequential=False, reads_prompts=True, stand_in=""),
+    "number": TargetDefaults(stand_in=(0,)),
 }
-_SHARES = ("holdout", "validation", "blur")
-_NUMBERS = (*_SHARES, "sigma", "imbalance")
+
+
+def option_name(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def _joined(names: object) -> object:
+    return ",".join(map(str, names)) if isinstance(names, list) else names
+
+
+def _option(default: Any, metavar: str, help_text: str, of_learner: bool = False) -> Any:
+    """The command makes its flags from these. Those of the learner are the server's too."""
+    facts = {"metavar": metavar, "help": help_text, "of_learner": of_learner}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=facts)
+    return field(default=default, metadata=facts)
+
+
+_learner_option = partial(_option, of_learner=True)
+_Amount = Annotated[str, BeforeValidator(str)]
+_Names = Annotated[StrictStr, BeforeValidator(_joined)]
+_Share = Annotated[NonNegative, Field(gt=0, lt=1)]
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    #: None for the bundled data. Each of several is a task.
-    data: str | list[str] | None = None
-    label_column: str | None = None
-    holdout: float | None = None
-    limit: int | None = None
-    stream: str = "gaussian"
-    sigma: float = 0.1
-    tasks: int = 5
-    blur: float = 0.1
-    imbalance: float = 1.0
-    method: str = "default"
-    backbone: str | None = None
-    image_size: int | None = None
-    freeze_depth: int | None = None
-    method_settings: dict[str, Any] = field(default_factory=dict)
-    budget: str | None = None
-    flops_per_sample: str | None = None
-    updates_per_sample: str | None = None
-    memory: str | None = None
-    seed: int = 1
-    #: None for 20 evaluations.
-    eval_every: int | None = None
-    prequential: bool = True
-    max_tokens: int | None = None
-    #: The names in the data's task column, with commas between them.
-    task_order: str | None = None
-    max_features: int | None = None
-    #: The inputs' columns, with commas between them.
-    columns: str | None = None
-    time_column: str | None = None
-    #: For held-out test samples; None for `seed`.
-    split_seed: int | None = None
-    validation: float | None = None
-    #: What a report calls the run's row; None for the method.
-    name: str | None = None
-    target: str = "class"
+    """The names are in stored runs, and in the hash that names a run's folder."""
+
+    data: StrictStr | list[StrictStr] | None = _option(
+        None,
+        "PATH",
+        "Class folders; Parquet, CSV, JSON Lines, .npz or IDX files; hf:OWNER/NAME; or "
+        "torchvision:NAME. Repeat it to make each a task.  [default: a bundled Fashion-MNIST "
+        "subset]",
+    )
+    label_column: StrictStr | None = _option(None, "NAME", "The label column, if ambiguous.")
+    columns: _Names | None = _option(None, "A,B,C", "The input columns, if ambiguous.")
+    time_column: StrictStr | None = _option(None, "NAME", "Samples arrive in this column's order.")
+    holdout: _Share | None = _option(
+        None, "SHARE", "Evaluate on this share of the training data, for tuning."
+    )
+    validation: _Share | None = _option(
+        None, "SHARE", "The same, from what is left once any test samples are held out."
+    )
+    split_seed: Index | None = _option(
+        None, "N", "Fixes the held-out test samples.  [default: --seed]"
+    )
+    limit: Count | None = _option(None, "N", "Use a seeded subset of N samples.")
+    stream: Annotated[str, one_of(STREAMS, any_case=True)] = _option(
+        "gaussian", "|".join(STREAMS), "The order of arrival; tasks for several data sets."
+    )
+    sigma: NonNegative = _option(0.1, "X", "gaussian: each class's spread in time.")
+    tasks: Count = _option(5, "N", "disjoint, blurry, tasks: the number of tasks.")
+    task_order: _Names | None = _option(
+        None, "A,B,C", "The order of the data's tasks.  [default: as they first appear]"
+    )
+    blur: Annotated[NonNegative, Field(le=1)] = _option(
+        0.1, "SHARE", "blurry: the share of samples outside their task."
+    )
+    imbalance: Annotated[NonNegative, Field(ge=1)] = _option(
+        1.0, "RATIO", "Thin the classes to a long tail; the rarest keeps 1/RATIO of its samples."
+    )
+    method: StrictStr = _learner_option("default", "NAME", f"{', '.join(METHODS)}; or a plugin's.")
+    target: Annotated[str, one_of(TARGETS, any_case=True)] = _learner_option(
+        "class", "|".join(TARGETS), "A label, an answer that a model generates, or a quantity."
+    )
+    backbone: StrictStr | None = _learner_option(
+        None,
+        "NAME",
+        f"auto, {BACKBONES}; for features, mlp:WIDTH or linear.  [default: the method's own]",
+    )
+    image_size: Count | None = _learner_option(
+        None, "N", "The network's input side.  [default: the first image's size]"
+    )
+    max_tokens: Count | None = _learner_option(None, "N", "Where texts are cut.  [default: 128]")
+    max_features: Count | None = _learner_option(
+        None, "N", "The network's inputs, for feature dicts.  [default: from the first dict]"
+    )
+    freeze_depth: Index | None = _learner_option(None, "N", "Freeze N blocks in every update.")
+    method_settings: dict[Annotated[str, BeforeValidator(option_name)], Any] = _learner_option(
+        {}, "NAME=VALUE", "A method setting, such as augment=shift or batch_size=32. Repeatable."
+    )
+    budget: StrictStr | None = _learner_option(
+        None, "PRESET", f"A TOML file, or: {', '.join(preset_names())}."
+    )
+    flops_per_sample: _Amount | None = _learner_option(
+        None, "414M", "Overrides the budget's compute."
+    )
+    updates_per_sample: _Amount | None = _learner_option(
+        None, "1/16", "The same, in unfrozen updates."
+    )
+    memory: _Amount | None = _learner_option(
+        None, "16MiB", "Overrides the budget's bytes; or 'unlimited'."
+    )
+    seed: Index = _learner_option(1, "N", "Fixes the stream and the learner.")
+    eval_every: Count | None = _option(
+        None, "N", "Samples between evaluations.  [default: 1/20 of the stream]"
+    )
+    prequential: StrictBool = _option(True, "", "Predict each sample before learning it.")
+    name: StrictStr | None = _option(
+        None, "NAME", "What a report calls this run's row.  [default: the method]"
+    )
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
         """With the stream that suits the data, where none is given."""
         config = cls(**given)
-        if config.target == "text" and "prequential" not in given:
-            config = replace(config, prequential=False)  # Writing takes longer than learning.
+        config = replace(config, prequential=given.get("prequential", config.defaults.prequential))
         if "stream" in given:
             return config
         usual = "as-is" if config.time_column else "tasks" if len(config.paths) > 1 else cls.stream
         return replace(config, stream=usual)
+
+    @property
+    def defaults(self) -> TargetDefaults:
+        return TARGETS[self.target]
 
     @property
     def holdout_seed(self) -> int:
@@ -100,7 +180,7 @@ class RunConfig:
         return f"{name}-{self.stream}-seed{self.seed}-{digest[:6]}"
 
 
-OPTIONS = [name.removeprefix("method_") for name in asdict(RunConfig())]
+OPTIONS = [name.removeprefix("method_") for name in field_names(RunConfig)]
 
 
 def check_unchanged(before: RunConfig, given: dict[str, Any], what: str) -> None:
@@ -124,51 +204,21 @@ def data_option(paths: Sequence[str], beside: Path = Path()) -> str | list[str] 
 
 def checked_options(options: Mapping[str, Any], beside: Path = Path()) -> dict[str, Any]:
     """A run's options from Python or a study file, as `RunConfig` fields."""
-    checked = {}
-    for key, value in options.items():
-        name = option_name(key)
+    given = {option_name(key): value for key, value in options.items()}
+    for name in given:
         check_choice("option", name, OPTIONS)
-        if value is None:
-            continue
-        if name == "data":
-            paths = value if isinstance(value, list) else [value]
-            value = data_option([_of_type(name, path, str) for path in paths], beside)
-        elif name == "settings":
-            name = "method_settings"
-            value = {option_name(k): v for k, v in _of_type("settings", value, dict).items()}
-        elif name in _AMOUNTS:
-            value = str(value)
-        elif name in _COUNTS:
-            value = check_integer(name, value, _COUNTS[name])
-        elif name in _NUMBERS:
-            check_number(name, value, 0)
-            if name in _SHARES and not (value <= 1 if name == "blur" else 0 < value < 1):
-                raise InvalidValueError(f"{name} must be between 0 and 1, not {value}")
-            value = float(value)
-        elif name in ("columns", "task_order") and isinstance(value, list):
-            value = ",".join(map(str, value))
-        else:
-            value = _of_type(name, value, bool if name == "prequential" else str)
-        if name == "stream":
-            check_choice("stream", value := value.lower(), STREAMS)
-        if name == "target":
-            check_choice("target", value := value.lower(), TARGETS)
-        if name == "budget" and value.lower().endswith(".toml"):
-            value = str((beside / value).resolve())
-        checked[name] = value
+    given["method_settings"] = given.pop("settings", None)
+    given = {name: value for name, value in given.items() if value is not None}
+    config = validated(RunConfig, given, "option")
+    checked = {name: getattr(config, name) for name in given}
+    if config.data is not None:
+        paths = [config.data] if isinstance(config.data, str) else config.data
+        checked["data"] = data_option(paths, beside)
+    if config.budget and config.budget.lower().endswith(".toml"):
+        checked["budget"] = str((beside / config.budget).resolve())
     return checked
-
-
-def option_name(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
 
 
 def write_result(result: Mapping[str, Any], out: Path) -> None:
     with replacing(out / RESULT) as scratch:
         scratch.write_text(json.dumps(result, indent=2) + "\n")
-
-
-def _of_type(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise InvalidTypeError(f"{name} must be a {kind.__name__}, not {value!r:.80}")
-    return value

@@ -7,14 +7,11 @@ from streamcl.experiment.config import RunConfig
 from streamcl.learner.factory import create, recipe_for
 from streamcl.learner.public import Learner
 
-TEXT_BACKBONE = "hf:distilbert/distilbert-base-uncased"
-
 
 def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Learner:
     """`kind` is what it will be given: "images", "texts", "features" or "prompts"."""
     overrides = config.flops_per_sample, config.updates_per_sample, config.memory
-    backbones = {"texts": TEXT_BACKBONE, "features": "auto"} if config.target != "text" else {}
-    backbone = config.backbone or backbones.get(kind)
+    backbone = config.backbone or config.defaults.backbones.get(kind)
     usual = recipe_for(config.method, backbone, config.target)[1].budget
     return create(
         config.method,

@@ -43,7 +43,7 @@ def evaluate(
     if not is_path:
         given = {"train": data, "test": test}
         readers: Readers = {
-            n: partial(from_torch, d, config.target == "text")
+            n: partial(from_torch, d, config.defaults.reads_prompts)
             for n, d in given.items()
             if d is not None
         }

@@ -12,15 +12,11 @@ from streamcl.experiment.config import RunConfig
 def open_data(config: RunConfig) -> Splits:
     paths = config.paths or [BUNDLED]
     named: dict[str, Any] = {"columns": config.columns, "time_column": config.time_column}
-    named["writes"] = config.target == "text"
+    named["writes"] = config.defaults.reads_prompts
     opened = [
         open_splits(path, config.holdout, config.label_column, config.holdout_seed, **named)
         for path in paths
     ]
-    if named["writes"] and any(splits.train.answers is None for splits in opened):
-        raise DataError(
-            "--target text needs JSON Lines, CSV or Parquet, with a prompt and a target"
-        )
     return as_tasks(paths, opened) if len(paths) > 1 else opened[0]
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-import streamcl
 from streamcl.budget.spec import as_arguments
 from streamcl.core.devices import has_native_bf16
+from streamcl.core.version import VERSION
 from streamcl.engine.segments import Segments
 from streamcl.experiment.insights import insights
 from streamcl.experiment.run import Run
@@ -53,7 +53,7 @@ def result_of(run: Run) -> dict[str, Any]:
         **{key: _with_task_names(run, run.session.finding(key)) for key in PICTURED},
         "stream_hash": run.stream.digest(),
         "versions": {
-            "streamcl": streamcl.__version__,
+            "streamcl": VERSION,
             "python": platform.python_version(),
             **{name: version(name) for name in _LIBRARIES},
         },

@@ -22,13 +22,14 @@ from streamcl.experiment.evaluation.anytime import AnytimeEvaluator
 from streamcl.experiment.evaluation.prequential import Prequential
 from streamcl.experiment.evaluation.writing import WritingEvaluator
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
+from streamcl.learner.built import restore
 from streamcl.learner.checkpoint import write_checkpoint
-from streamcl.learner.factory import restore
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.session import Session
-from streamcl.recipes.recipe import AUTO
+from streamcl.recipes.settings import AUTO
 
 DEFAULT_EVALUATIONS = 20
+EVALUATORS = {"class": AnytimeEvaluator, "text": WritingEvaluator}
 _CHUNK_SAMPLES = 64
 _CHUNK_NBYTES = 64 * 2**20
 
@@ -42,7 +43,7 @@ class Run:
         splits: Splits | None = None,
     ) -> None:
         """`saved` is the content of a checkpoint that `save` wrote. `splits` replace its data."""
-        if config.target == "number":
+        if config.target not in EVALUATORS:
             raise InvalidValueError(
                 "a run scores classes and texts; for numbers, use streamcl.RiverRegressor with "
                 "River's own evaluation, or streamcl serve"
@@ -72,7 +73,7 @@ class Run:
             self.unreadable.search(self.splits.test)
         self.position = self.learner.usage.samples + self.unreadable.train
         test = self.unreadable.readable(self.splits.test)
-        kind = WritingEvaluator if self.session.built.target.writes else AnytimeEvaluator
+        kind = EVALUATORS[config.target]
         self.evaluator = kind(test, self.stream, self.eval_every, progress.get("evaluator"))
         self.prequential = Prequential(**progress.get("prequential", {}))
         self.seconds = progress.get("seconds", {"train": 0.0, "evaluation": 0.0})
@@ -104,7 +105,7 @@ class Run:
             "seconds": self.seconds,
             "unreadable": asdict(self.unreadable),
         }
-        write_checkpoint(path, {"learner": self.session.snapshot(), "run": progress})
+        write_checkpoint(path, {"learner": self.session.built.snapshot(), "run": progress})
 
     def _skip_unreadable(self, limit: int) -> bool:
         """Pass over the images that cannot be read, if there are any next."""
@@ -141,7 +142,7 @@ class Run:
                 break
             labels.append(samples.target(index))
             nbytes += sample_nbytes(inputs[-1])
-            is_new = labels[-1] not in known and not self.session.built.target.writes
+            is_new = not known.issuperset(self.session.built.target.classes(labels[-1:]))
             if is_new or nbytes > _CHUNK_NBYTES:
                 break
         with self._timed("evaluation"):

@@ -1,24 +1,27 @@
 """A learner as far as it has been built. Its engine comes once the input's size is known."""
 
-import warnings
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
+from torch import nn
 
+from streamcl.core.errors import CheckpointError, UnusedSettingError
 from streamcl.core.host import own_modes
+from streamcl.core.state import State, load_module
 from streamcl.engine.loop import Engine
 from streamcl.learner.blueprint import Blueprint
+from streamcl.learner.build import build
+from streamcl.learner.resolve import resolve
+from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.recipes.registry import RECIPES
-from streamcl.samples.features import holds_plain_values, read_features
-from streamcl.samples.frames import from_row
-from streamcl.samples.images import Images
+from streamcl.recipes.registry import methods
+from streamcl.recipes.settings import Problem
 from streamcl.samples.kind import InputKind, TargetKind
-from streamcl.samples.registry import TARGET_KINDS, kind_of
-from streamcl.samples.vectors import Dicts, Vectors
+from streamcl.samples.registry import INPUT_KINDS, InputReader
 
 
 @dataclass(frozen=True)
@@ -27,92 +30,86 @@ class Built:
     backbone: Backbone
     device: torch.device
     engine: Engine | None = None
-    #: The settings and arguments that the user gave, and has not been warned of.
+    #: The settings and arguments that the user gave. A stored learner has none, so never refuses.
     given: tuple[str, ...] = ()
 
     @cached_property
     def kinds(self) -> tuple[type[InputKind], ...]:
         """What it takes. Among several, the first sample decides."""
-        blueprint, backbone = self.blueprint, self.backbone
-        if blueprint.features or blueprint.max_features or backbone.takes_features:
-            return Vectors, Dicts
-        if not self.engine and blueprint.may_take_features(backbone):
-            return Images, Vectors, Dicts
-        return (blueprint.kind(backbone),)
+        if self.engine and not self.blueprint.features:
+            return (type(self.engine.inputs),)
+        return self.blueprint.input_kinds(self.backbone)
+
+    @cached_property
+    def inputs(self) -> InputReader:
+        return InputReader(self.kinds, self.backbone)
 
     @cached_property
     def target(self) -> TargetKind:
         """For reading. The engine has its own, which keeps any state."""
-        return TARGET_KINDS[self.blueprint.target](self.backbone)
-
-    def read(self, x: object) -> tuple[type[InputKind], np.ndarray, bool]:
-        """Its kind, its values, and whether they were cut. The caller may reuse its buffer."""
-        if type(x) is dict and self.kinds[-1] is Dicts:
-            return Dicts, self._read_dict(x), False
-        x = from_row(x, of_text=bool(self.backbone.reader))
-        kind = kind_of(x, self.kinds)
-        values, cut = kind.read(x, self.backbone)
-        return kind, values.copy(), cut
-
-    def _read_dict(self, x: dict[Any, Any]) -> np.ndarray:
-        """A dict that was just predicted on is not encoded again, to be learned."""
-        last = self._last_dict
-        if last and holds_plain_values(x) and x == last[0]:
-            return last[1]
-        entries = read_features(x)
-        last[:] = (dict(x), entries) if holds_plain_values(x) else ()
-        return entries
-
-    @cached_property
-    def _last_dict(self) -> list[Any]:
-        return []
+        return self.blueprint.target_kind(self.backbone)
 
     @own_modes()
-    def settled(self, kind: type[InputKind], first: np.ndarray) -> Self:
+    def materialize(self, kind: type[InputKind], first: np.ndarray) -> Self:
         """With an engine for this first input."""
         size = kind.size_for(first, self.blueprint.max_features)
         blueprint = replace(self.blueprint, features=kind.variant)
-        blueprint, backbone = blueprint.fitted(self.backbone, size, self.device)
-        engine = blueprint.build(backbone, size, self.device)
-        return replace(self, blueprint=blueprint, backbone=backbone, engine=engine).warned(engine)
+        refuse_unused(blueprint, self.given, (kind,), self.backbone)
+        built = replace(self, blueprint=blueprint).with_engine(size)
+        refuse_unused(built.blueprint, self.given, (kind,), built.backbone)
+        return built
 
-    def warned(self, engine: Engine | None) -> Self:
-        """Name what was given and is not read. Refusing it would break released programs."""
-        reasons = {} if self.blueprint.may_adapt else self._unread(engine)
-        for name in filter(reasons.__contains__, self.given):
-            message = f"{name} has no effect on {self.blueprint.recipe}, since {reasons[name]}"
-            warnings.warn(message, stacklevel=4)
-        return replace(self, given=tuple(name for name in self.given if name not in reasons))
+    def with_engine(self, size: Size) -> Self:
+        blueprint, backbone = resolve(self.blueprint, self.backbone, size, self.device)
+        engine = build(blueprint, backbone, size, self.device)
+        return replace(self, blueprint=blueprint, backbone=backbone, engine=engine)
 
-    def _unread(self, engine: Engine | None) -> dict[str, str]:
-        recipe, settings = RECIPES[self.blueprint.recipe], self.blueprint.settings
-        reasons = dict(recipe.unread(settings) if recipe.unread else {})
-        reasons |= engine.parts.unread if engine else {}
-        if not recipe.freezes:
-            reasons["freeze_depth"] = "it freezes no blocks by depth"
-        if getattr(settings, "weight_average", None) == 0:
-            reasons["average_span"] = "weight_average is 0"
-        if not any(kind.augments for kind in self.kinds):
-            reasons["augment"] = "only images are augmented"
-        if not any(kind.compresses for kind in self.kinds):
-            reasons["compression"] = "only images are compressed"
-            if getattr(settings, "storage", "raw") != "raw":
-                reasons["storage"] = reasons["compression"]
-        elif getattr(settings, "storage", None) == "raw":
-            reasons["compression"] = "storage is raw"
-        if self.blueprint.features == Vectors.variant:
-            reasons["max_features"] = "a vector's length is its width"
-        if self.target.writes:
-            reasons |= dict.fromkeys(("watching", "drift", "readout"), "it writes its answers")
-            reasons["head_rate"] = "a learner that writes has no head"
-            if engine and not engine.inputs.fields:
-                reasons["max_images"] = "its backbone takes no images"
+    def snapshot(self) -> State:
+        """What a checkpoint holds. It shares tensors with the live learner."""
+        saved: State = {"config": self.blueprint.as_data()}
+        if description := self.backbone.description:
+            saved["description"] = description
+        if not (engine := self.engine):
+            return saved | {"backbone": dict(self.backbone.module.state_dict())}
+        return saved | {"input_size": engine.inputs.shape[:2], "state": engine.state_dict()}
+
+
+def refuse_unused(
+    blueprint: Blueprint,
+    given: Collection[str],
+    inputs: tuple[type[InputKind], ...] = INPUT_KINDS,
+    backbone: Backbone | None = None,
+) -> None:
+    """Refuse whatever was given and, as far as is known yet, would not be read."""
+    problem = Problem(inputs, blueprint.target_kind, blueprint.budget, backbone)
+    reasons = blueprint.settings.without_effect(problem)
+    if not (blueprint.method.freezes or blueprint.may_adapt):
+        reasons["freeze_depth"] = "it freezes no blocks by depth"
+    if blueprint.features == "vectors":
+        reasons["max_features"] = "a vector's length is its width"
+    if unused := {name: reasons[name] for name in given if name in reasons}:
+        raise UnusedSettingError(blueprint.recipe, unused)
+
+
+@own_modes()
+def restore(saved: State, device: torch.device, module: nn.Module | None = None) -> Built:
+    """From a `snapshot` that has been through a file, and so shares nothing."""
+    if (recipe := saved["config"]["recipe"]) not in methods():
+        raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
+    blueprint = Blueprint.from_data(saved["config"])
+    source = blueprint.backbone or module
+    if source is None:
+        raise CheckpointError("this learner was made with your own module; pass it as backbone=")
+    if module is not None and module != source:
+        raise CheckpointError(f"this learner's backbone is {source!r}; leave out backbone=")
+    size = tuple(saved["input_size"]) if "state" in saved else None
+    backbone = blueprint.make_backbone(source, size, saved)
+    engine = build(blueprint, backbone, size, device) if size else None
+    try:
+        if engine:
+            engine.load_state_dict(saved["state"])
         else:
-            writing = ("answer_tokens", "max_images", "recompute")
-            own = [
-                field
-                for field in fields(settings)
-                if field.name in writing and not field.metadata["part"]
-            ]
-            reasons |= {field.name: "its target is not text" for field in own}
-        return reasons
+            load_module(backbone.module, saved["backbone"])
+    except KeyError as error:
+        raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
+    return Built(blueprint, backbone, device, engine)

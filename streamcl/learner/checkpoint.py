@@ -1,7 +1,7 @@
 """The checkpoint file: safetensors, with the rest of the state as JSON in its header.
 
 docs/reference/formats.md describes the format. A change to what is stored needs a new version,
-and a migration that the fixtures in tests/fixtures prove.
+and a function in migrations.py that the fixtures in tests/fixtures prove.
 """
 
 import hashlib
@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from streamcl.core.errors import CheckpointError
 from streamcl.core.files import replacing
 from streamcl.core.host import own_modes
 from streamcl.core.state import State
+from streamcl.learner.migrations import CHECKPOINT_VERSION, migrate_checkpoint
 
-FORMAT_VERSION = 5
 _HEADER_KEY = "streamcl"
 _TENSOR_MARK = "$tensor"
 
@@ -31,12 +31,10 @@ def write_checkpoint(path: str | os.PathLike[str], state: State) -> None:
     """Save nested dicts of tensors, arrays and plain data. Equal states give equal files."""
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder; a checkpoint needs a file name")
-    tensors: dict[str, Tensor] = {}
-    tree = _split(state, "", tensors)
-    header = {"version": FORMAT_VERSION, "sha256": _digest(tree, tensors), "state": tree}
+    tensors, metadata = _contents(state)
     with replacing(Path(path)) as scratch:
         try:
-            save_file(tensors, scratch, {_HEADER_KEY: json.dumps(header)})
+            save_file(tensors, scratch, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
 
@@ -50,36 +48,43 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()[_HEADER_KEY])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        version = header["version"]
-        readable = version in range(1, FORMAT_VERSION + 1)
-        intact = readable and header["sha256"] == _digest(header["state"], tensors)
+        return _state(path, header, tensors)
+    except CheckpointError:
+        raise
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is corrupt, or not a streamcl checkpoint") from error
-    if not readable:
-        raise CheckpointError(
-            f"{path} has format version {version}, and this release reads versions 1 to "
-            f"{FORMAT_VERSION}; upgrade streamcl"
-        )
-    if not intact:
-        raise CheckpointError(f"{path} is corrupt: its checksum does not match")
-    state = _join(header["state"], tensors)
-    if version < 2:
-        _add_similarity_groups(state["learner"])
-    return state
 
 
-def as_tensors(state: State) -> State:
-    """What writing and reading it would give."""
+@own_modes()
+def to_bytes(state: State) -> bytes:
+    """What `write_checkpoint` would write."""
+    return save(*_contents(state))
+
+
+@own_modes()
+def from_bytes(data: bytes) -> State:
+    """A file starts with the length of its JSON, which the library gives only for a path."""
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+    return _state("the pickled learner", json.loads(metadata[_HEADER_KEY]), load(data))
+
+
+def _contents(state: State) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors: dict[str, Tensor] = {}
-    return _join(_split(state, "", tensors), tensors)
+    tree = _split(state, "", tensors)
+    header = {"version": CHECKPOINT_VERSION, "sha256": _digest(tree, tensors), "state": tree}
+    return tensors, {_HEADER_KEY: json.dumps(header)}
 
 
-def _add_similarity_groups(learner: State) -> None:
-    """In version 1 every class had its own mean gradient, however many there were."""
-    if learner["blueprint"]["recipe"] in ("sar", "al-sar"):
-        learner["blueprint"]["settings"]["similarity_groups"] = 0
-        if "state" in learner:
-            learner["state"]["tables"]["retriever"]["joined"] = torch.zeros(0, dtype=torch.int32)
+def _state(source: object, header: dict[str, Any], tensors: dict[str, Tensor]) -> State:
+    if (version := header["version"]) not in range(1, CHECKPOINT_VERSION + 1):
+        raise CheckpointError(
+            f"{source} has format version {version}, and this release reads versions 1 to "
+            f"{CHECKPOINT_VERSION}; upgrade streamcl"
+        )
+    if header["sha256"] != _digest(header["state"], tensors):
+        raise CheckpointError(f"{source} is corrupt: its checksum does not match")
+    migrate_checkpoint(state := _join(header["state"], tensors), version)
+    return state
 
 
 def _split(node: Any, path: str, tensors: dict[str, Tensor]) -> Any:

@@ -1,20 +1,56 @@
 """Corrections as users ask for them: checked, and refused by name where need be."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import astuple, dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import PlainValidator
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
 from streamcl.core.host import ExactFloat32, own_modes
 from streamcl.core.interrupts import uninterrupted
+from streamcl.core.validation import field_names, validated
 from streamcl.engine.corrections import Corrections
 from streamcl.learner.built import Built
-from streamcl.recipes.registry import RECIPES
 from streamcl.samples.keys import Key, as_key, packed_key
 from streamcl.samples.labels import Label, as_label
 
-#: Each action's arguments.
-ACTIONS = {"relabel": ("key", "label"), "forget": ("keys", "label"), "rename": ("old", "new")}
+
+def _as_keys(keys: object) -> tuple[Key, ...]:
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise InvalidTypeError(f"keys must be a list, such as [{shown(keys)}]")
+    return tuple(map(as_key, keys))
+
+
+_Key = Annotated[Key, PlainValidator(as_key, json_schema_input_type=Key)]
+_Keys = Annotated[tuple[Key, ...], PlainValidator(_as_keys, json_schema_input_type=list[Key])]
+_Label = Annotated[Label, PlainValidator(lambda y: as_label(y), json_schema_input_type=Label)]
+
+
+@dataclass(frozen=True)
+class Relabel:
+    key: _Key
+    label: _Label
+
+
+@dataclass(frozen=True)
+class Forget:
+    keys: _Keys | None = None
+    label: _Label | None = None
+
+    def __post_init__(self) -> None:
+        if self.keys is None and self.label is None:
+            raise InvalidValueError("forget needs keys or a label")
+
+
+@dataclass(frozen=True)
+class Rename:
+    old: _Label
+    new: _Label
+
+
+#: Each action's arguments, from Python, a broker or HTTP.
+ACTIONS: dict[str, Any] = {"relabel": Relabel, "forget": Forget, "rename": Rename}
 
 
 @dataclass(frozen=True)
@@ -28,32 +64,24 @@ class Correction:
     @classmethod
     def checked(cls, action: str, given: Mapping[str, Any]) -> Self:
         check_choice("correction", action, ACTIONS)
-        for name in given:
-            check_choice("field", name, ACTIONS[action])
-        first, second = map(given.get, ACTIONS[action])
+        first, second = astuple(validated(ACTIONS[action], given, "field"))
         if action == "relabel":
-            return cls(action, (as_key(first),), new=as_label(second))
+            return cls(action, (first,), new=second)
         if action == "rename":
-            return cls(action, old=as_label(first), new=as_label(second))
-        if first is None and second is None:
-            raise InvalidValueError("forget needs keys or a label")
-        if isinstance(first, str | bytes) or not isinstance(first, Iterable | None):
-            raise InvalidTypeError(f"keys must be a list, such as [{shown(first)}]")
-        keys = tuple(map(as_key, () if first is None else first))
-        return cls(action, keys, None if second is None else as_label(second))
+            return cls(action, old=first, new=second)
+        return cls(action, first or (), second)
 
     def arguments(self) -> dict[str, Any]:
         """What `checked` reads."""
         first: Any = {"relabel": next(iter(self.keys), None), "rename": self.old}.get(self.action)
         values = (list(self.keys), self.old) if self.action == "forget" else (first, self.new)
-        return dict(zip(ACTIONS[self.action], values, strict=True))
+        return dict(zip(field_names(ACTIONS[self.action]), values, strict=True))
 
     def check_method(self, built: Built) -> None:
         """The refusals that no state can change."""
-        if not (built.target.classifies or (self.old is None and self.new is None)):
-            raise InvalidValueError(
-                f"this learner has no classes to {self.action}; forget a sample by its key, and "
-                "teach it again"
+        if self.old is not None or self.new is not None:
+            built.target.require_classes(
+                f"and so none to {self.action}; forget a sample by its key, and teach it again"
             )
         if self.action != "rename":
             _require_memory(built, self.action)
@@ -80,5 +108,6 @@ class Correction:
 
 
 def _require_memory(built: Built, action: str) -> None:
-    if not RECIPES[recipe := built.blueprint.recipe].correctable:
+    if not built.blueprint.method.correctable:
+        recipe = built.blueprint.recipe
         raise InvalidValueError(f"{recipe} cannot {action}, since it never changes a finished task")

@@ -16,17 +16,12 @@ from streamcl.core.devices import CPU
 from streamcl.core.errors import InvalidValueError, check_choice
 from streamcl.core.host import ExactFloat32, own_modes
 from streamcl.engine.loop import Engine
+from streamcl.learner.build import build
 from streamcl.learner.built import Built
-from streamcl.learner.checkpoint import as_tensors
+from streamcl.learner.checkpoint import from_bytes, to_bytes
 from streamcl.learner.onnx import write_onnx
-from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import LOGIT_SCALE
 from streamcl.networks.low_rank import AdaptedLinear, HalvedLinear
-from streamcl.networks.writing.tokens import PromptReader
-from streamcl.recipes.registry import RECIPES
-from streamcl.samples.columns import KeyedColumns
-from streamcl.samples.labels import Label
-from streamcl.samples.vectors import Vectors
 
 FORMAT_VERSION = 1
 FORMATS = ("peft", "merged", "onnx")
@@ -36,17 +31,18 @@ _RANK_TOLERANCE = 1e-6
 
 @own_modes()
 @torch.no_grad()
-def export(built: Built, folder: Path, kind: str) -> None:
+def export(built: Built, folder: Path, kind: str | None) -> None:
     engine, backbone, name = built.engine, built.backbone, built.blueprint.backbone
-    check_choice("export format", kind, FORMATS)
-    if kind != "onnx" and "adapter" not in RECIPES[recipe := built.blueprint.recipe].replaceable:
+    has_adapters = "adapter" in built.blueprint.method.replaceable
+    able = [form for form in built.target.exports if has_adapters or form == "onnx"]
+    check_choice("export format", kind := able[0] if kind is None else kind, FORMATS)
+    if kind not in built.target.exports:
+        raise InvalidValueError(f"{built.target.subject} exports as {' or '.join(able)}")
+    if kind not in able:
+        recipe = built.blueprint.recipe
         raise InvalidValueError(
-            f'only adapter methods export, and this is {recipe}, unless you give format="onnx"'
+            f'only adapter methods export as {kind}, and this is {recipe}; give format="onnx"'
         )
-    if kind == "onnx" and built.target.writes:
-        raise InvalidValueError('a learner that writes exports as "peft" or "merged"')
-    if kind != "onnx" and built.blueprint.target == "number":
-        raise InvalidValueError('a learner of numbers exports as "onnx"')
     if not (engine and engine.space.labels):
         raise InvalidValueError("the learner has learned nothing yet")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -57,11 +53,14 @@ def export(built: Built, folder: Path, kind: str) -> None:
         scratch.mkdir()
         if kind == "onnx":
             write_onnx(_portable(built, engine), scratch / "model.onnx")
-            _write_json(_labels(engine), scratch / "labels.json")
+            _write_json(engine.target.classes(engine.labels), scratch / "labels.json")
         else:
             _write_adapted(built, engine, kind, scratch)
-        card = {"format_version": FORMAT_VERSION, "format": kind, "backbone": name}
-        _write_json(card | _card(engine, backbone), scratch / "streamcl.json")
+        card: dict[str, Any] = {"format_version": FORMAT_VERSION, "format": kind, "backbone": name}
+        card |= engine.target.card(
+            engine.labels, LOGIT_SCALE * engine.schedule.prediction(None).logit_scale
+        )
+        _write_json(card | engine.inputs.card(), scratch / "streamcl.json")
         if backbone.reader:
             backbone.reader.tokenizer.save(str(scratch / "tokenizer.json"))
         scratch.replace(folder)
@@ -72,8 +71,10 @@ def _portable(built: Built, engine: Engine) -> Engine:
     blueprint, module = built.blueprint, copy.deepcopy(built.backbone.module)
     blueprint = replace(blueprint, settings=replace(blueprint.settings, precision="fp32"))
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-        twin = blueprint.build(replace(built.backbone, module=module), engine.inputs.shape[:2], CPU)
-    twin.load_state_dict(as_tensors(engine.state_dict()))
+        twin = build(
+            blueprint, replace(built.backbone, module=module), engine.inputs.shape[:2], CPU
+        )
+    twin.load_state_dict(from_bytes(to_bytes(engine.state_dict())))
     return twin
 
 
@@ -87,28 +88,6 @@ def _write_adapted(built: Built, engine: Engine, kind: str, folder: Path) -> Non
         _write_merged(model, from_transformers, folder)
     if not built.target.writes:
         _save({"weight": engine.parts.readout.head_rows(network.head)}, folder / "head.safetensors")
-
-
-def _labels(engine: Engine) -> list[Label]:
-    return engine.space.labels.labels if engine.schedule.target.classifies else []
-
-
-def _card(engine: Engine, backbone: Backbone) -> dict[str, Any]:
-    if isinstance(reader := backbone.reader, PromptReader):
-        limits = {"max_tokens": reader.max_tokens, "answer_tokens": reader.answer_tokens}
-        return {"target": "text"} | limits
-    inputs, (mean, std) = engine.inputs, backbone.normalisation
-    factor = engine.schedule.prediction(None).factor
-    card: dict[str, Any] = {"labels": _labels(engine), "logit_scale": LOGIT_SCALE * factor}
-    if isinstance(inputs, Vectors):
-        card["features"] = inputs.shape.height
-        card["standardisation"] = inputs.standardisation.tolist()
-        if isinstance(columns := inputs.columns, KeyedColumns):
-            hashes = list(map(str, columns.keys[: columns.taken].tolist()))
-            card |= {"column_hashes": hashes, "first_shared_column": len(columns.keys)}
-        return card
-    image = {"image_size": inputs.shape[:2], "channels": inputs.shape[2], "mean": mean, "std": std}
-    return card | ({"max_tokens": inputs.shape.height} if reader else image)
 
 
 def _write_peft(model: Any, name: str | None, folder: Path) -> None:

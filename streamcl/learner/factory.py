@@ -11,21 +11,23 @@ from torch import nn
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import BudgetLike, as_budget
 from streamcl.core.devices import pick_device
-from streamcl.core.errors import CheckpointError, InvalidValueError, check_choice, check_integer
+from streamcl.core.errors import check_choice, check_integer
 from streamcl.core.host import own_modes
 from streamcl.core.shape import Shape
-from streamcl.core.state import State, load_module
+from streamcl.core.state import State
 from streamcl.engine.loop import Engine
 from streamcl.engine.space import Demand
 from streamcl.learner.blueprint import Blueprint
-from streamcl.learner.built import Built
+from streamcl.learner.built import Built, refuse_unused, restore
 from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.learner.public import Learner
+from streamcl.learner.resolve import SHARED_WITH_ADAPTERS
 from streamcl.learner.session import Session
 from streamcl.networks.catalog import is_pretrained
-from streamcl.recipes.default import ADAPTER_DEFAULT, FREE, PRETRAINED_DEFAULT, WATCHFUL
-from streamcl.recipes.recipe import AUTO, Recipe
+from streamcl.recipes.default import ADAPTER_DEFAULT, PRETRAINED_DEFAULT, WATCHFUL
+from streamcl.recipes.recipe import Recipe
 from streamcl.recipes.registry import RECIPES, methods
+from streamcl.recipes.settings import AUTO, Settings
 from streamcl.recipes.writing import for_writing
 from streamcl.samples.columns import LEAST_COLUMNS
 from streamcl.samples.features import MAX_FEATURES
@@ -62,7 +64,7 @@ def create(
         device: "auto" (CUDA where there is one), "cpu", "cuda", "cuda:N", or another
             accelerator that torch has registered.
         settings: changes to the method's settings, such as `{"augment": "none"}`. One that
-            nothing reads gets a warning.
+            nothing would read is refused.
         max_tokens: for a text backbone, where longer texts are cut. The default is 128.
         max_features: for feature dicts, the network's inputs. Keys beyond them share inputs.
             Without it, the first dict sets the number.
@@ -87,42 +89,42 @@ def create(
         max_tokens=max_tokens,
         max_features=max_features,
         target=target,
-        free=[name for name in FREE if recipe == "default" and name not in (settings or ())],
     )
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
     if recipe == PRETRAINED_DEFAULT != method and blueprint.budget.flops_per_sample:
-        blueprint = replace(blueprint, may_adapt=set(settings or ()) <= {"precision", "drift"})
-    place = pick_device(device)
-    size = (image_size, image_size) if image_size else None
-    made = blueprint.made(source, size)
-    if made.reader:
-        if size and target != "text":
-            raise InvalidValueError(f"{source} takes text, so give max_tokens and not image_size")
-        size = made.native_size
-    elif max_tokens is not None:
-        raise InvalidValueError("max_tokens is for text backbones, and this one takes none")
-    takes_features = made.takes_features or max_features is not None
-    if takes_features and (size or not blueprint.may_take_features(made)):
-        raise InvalidValueError(
-            "a learner of vectors or dicts has no image_size, and its backbone is auto, mlp:WIDTH, "
-            "linear or your own module"
-        )
+        blueprint = replace(blueprint, may_adapt=set(settings or ()) <= SHARED_WITH_ADAPTERS)
+    arguments = {"freeze_depth": freeze_depth, "max_features": max_features}
+    given = [name for name, value in arguments.items() if value is not None]
+    given += _asked_for(settings or {}, usual.settings)
+    return Learner(Session(_begin(blueprint, source, pick_device(device), tuple(given))))
 
-    arguments = {"freeze_depth": freeze_depth, "max_features": max_features, **(settings or {})}
-    if arguments.get("augment") == "none":  # It asks for nothing.
-        del arguments["augment"]
-    given = tuple(name for name, value in arguments.items() if value is not None)
-    built, engine = Built(blueprint, made, place, given=given), None
-    if (likely_size := size or made.native_size) and not takes_features:
-        fitted, sized = blueprint.fitted(made, likely_size, place)
-        engine = fitted.build(sized, likely_size, place)
-        _refuse_if_no_image_fits(engine)
-        if size:
-            built = Built(fitted, sized, place, engine, given)
-    else:
-        blueprint.trainable(made)  # It refuses a backbone with no layer to adapt.
-        Ledger(blueprint.budget).require(made.nbytes_by_item(), "the backbone's weights alone")
-    return Learner(Session(built.warned(engine)))
+
+def _asked_for(changes: Mapping[str, Any], usual: Settings) -> list[str]:
+    """Another learner's whole `settings` may be given. Its defaults then ask for nothing."""
+    defaults = vars(usual) if changes.keys() == vars(usual).keys() else {}
+    return [name for name, value in changes.items() if defaults.get(name) != value]
+
+
+def _begin(
+    blueprint: Blueprint, source: object, device: torch.device, given: tuple[str, ...]
+) -> Built:
+    """Built as far as it can be with no sample, so that it refuses all that it can."""
+    refuse_unused(blueprint, given)  # before any download
+    side = blueprint.image_size
+    backbone = blueprint.make_backbone(source, (side, side) if side else None)
+    size, unbuilt = blueprint.input_size(backbone), Built(blueprint, backbone, device, given=given)
+    refuse_unused(blueprint, given, unbuilt.kinds, backbone)
+    if blueprint.max_features or not (likely_size := size or backbone.native_size):
+        blueprint.trainable(backbone)  # It refuses a backbone with no layer to adapt.
+        Ledger(blueprint.budget).require(backbone.nbytes_by_item(), "the backbone's weights alone")
+        return unbuilt
+    built = unbuilt.with_engine(likely_size)
+    assert built.engine
+    _refuse_if_no_image_fits(built.engine)
+    if not size:
+        return unbuilt
+    refuse_unused(built.blueprint, given, built.kinds, built.backbone)
+    return built
 
 
 def recipe_for(method: str, backbone: object, target: str) -> tuple[str, Recipe]:
@@ -146,37 +148,19 @@ def load(
     backbone: nn.Module | None = None,
 ) -> Learner:
     """Load a checkpoint. No code is stored, so your own `backbone` must be passed again."""
-    return Learner(Session(restore(read_checkpoint(path)["learner"], device, backbone)))
-
-
-@own_modes()
-def restore(saved: State, device: str | torch.device, module: nn.Module | None = None) -> Built:
-    if (recipe := saved["blueprint"]["recipe"]) not in methods():
-        raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
-    blueprint = Blueprint.from_data(saved["blueprint"])
-    source = blueprint.backbone or module
-    if source is None:
-        raise CheckpointError("this learner was made with your own module; pass it as backbone=")
-    if module is not None and module != source:
-        raise CheckpointError(f"this learner's backbone is {source!r}; leave out backbone=")
-    place = pick_device(device)
-    size = tuple(saved["input_size"]) if "state" in saved else None
-    made = blueprint.made(source, size, saved)
-    engine = blueprint.build(made, size, place) if size else None
-    try:
-        if engine:
-            engine.load_state_dict(saved["state"])
-        else:
-            load_module(made.module, saved["backbone"])
-    except KeyError as error:
-        raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
-    return Built(blueprint, made, place, engine)
+    return Learner(
+        Session(restore(read_checkpoint(path)["learner"], pick_device(device), backbone))
+    )
 
 
 def restore_into(session: Session, saved: State) -> list[str]:
     """Take the saved learner. Returns the present one's arguments that the saved one lacks."""
-    given, module = session.built.blueprint, session.built.backbone.module
-    kept = Blueprint.from_data(saved["blueprint"])
+    given, module, names = (
+        session.built.blueprint,
+        session.built.backbone.module,
+        session.built.given,
+    )
+    kept = Blueprint.from_data(saved["config"])
     own = module if given.backbone is None and kept.backbone is None else None
     session.built = restore(saved, session.built.device, own)
     same = {
@@ -188,10 +172,8 @@ def restore_into(session: Session, saved: State) -> list[str]:
         "target": given.target == kept.target,
     }
     if given.recipe == kept.recipe:
-        usual, theirs = vars(RECIPES[given.recipe].settings), vars(kept.settings)
-        same |= {n: value in (usual[n], theirs[n]) for n, value in vars(given.settings).items()}
-        if kept.layout < given.layout:  # Nobody chose these: they came with the later release.
-            same |= dict.fromkeys(WATCHFUL, True)
+        ours, theirs = vars(given.settings), vars(kept.settings)
+        same |= {name: ours[name] in (AUTO, theirs[name]) for name in names if name in ours}
     return [name for name in same if not same[name]]
 
 

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamcl.core.errors import InvalidValueError, check_integer
+from streamcl.core.errors import check_integer
 from streamcl.core.host import own_modes
 from streamcl.learner.session import Session
 from streamcl.memory.episodic import NOT_STORED
 from streamcl.memory.store import KEY, Store
-from streamcl.recipes.registry import RECIPES
 from streamcl.samples.keys import Key, unpacked_key
 from streamcl.samples.labels import Label
 
@@ -29,9 +28,7 @@ class Neighbour:
 @own_modes()
 def neighbours(session: Session, x: object, count: int) -> list[Neighbour]:
     built, count = session.built, check_integer("the number of neighbours", count, 1)
-    if built.target.writes or not RECIPES[built.blueprint.recipe].correctable:
-        subject = "a learner that writes" if built.target.writes else built.blueprint.recipe
-        raise InvalidValueError(f"{subject} has no one space of features to find neighbours in")
+    session.require_embeddings()
     values = session.read(x)
     if not ((engine := built.engine) and (current := session.prediction())):
         return []
@@ -40,10 +37,10 @@ def neighbours(session: Session, x: object, count: int) -> list[Neighbour]:
     found, rows = [], engine.inputs.prediction_rows()
     for store, slots in ((memory.store, np.arange(memory.store.size)), (memory.recent, unstored)):
         for batch in (slots[start : start + rows] for start in range(0, len(slots), rows)):
-            places, _, numbers = engine.schedule.examine(store, batch)
+            places, _, numbers = engine.schedule.stored.examine(store, batch)
             similarities = engine.inputs.similarities(np.linalg.norm(places - place, axis=1))
             for row in np.argsort(-similarities, kind="stable")[:count]:
-                label = engine.space.labels.labels[store.labels[batch[row]]]
+                label = engine.labels[store.labels[batch[row]]]
                 target = label if numbers is None else float(numbers[row, 0])
                 found.append(Neighbour(_key(store, batch[row]), target, float(similarities[row])))
     return sorted(found, key=lambda neighbour: -neighbour.similarity)[:count]

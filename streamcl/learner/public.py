@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ from torch import nn
 
 from streamcl.budget.ledger import Ledger, Usage
 from streamcl.budget.spec import Budget
+from streamcl.core.devices import pick_device
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.files import save_figure
-from streamcl.learner.checkpoint import write_checkpoint
+from streamcl.learner.built import restore
+from streamcl.learner.checkpoint import from_bytes, to_bytes, write_checkpoint
 from streamcl.learner.corrections import Correction
 from streamcl.learner.export import export
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.refit import refitted
 from streamcl.learner.session import Row, Session
 from streamcl.recipes.catalog import PICTURED, module
-from streamcl.samples.frames import from_frame, one_column
+from streamcl.samples.frames import one_column
 from streamcl.samples.keys import Key, as_key
 from streamcl.samples.labels import Label, as_label
 
@@ -30,7 +32,8 @@ class Learner:
     """Learns from one sample at a time, within a budget. Made by `create` or `load`.
 
     Calls must not overlap: a learner is not thread-safe. `task` is accepted everywhere, and
-    ignored by methods that need no task ids.
+    ignored by methods that need no task ids. `pickle` and `copy.deepcopy` give a learner that
+    goes on as this one does.
     """
 
     def __init__(self, session: Session) -> None:
@@ -38,6 +41,26 @@ class Learner:
 
     def __repr__(self) -> str:
         return f"<Learner {self.plan} ({self._session.built.device}): {self.budget}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A checkpoint, which outlives a release, and the user's module that one lacks."""
+        built = self._session.built
+        if built.engine:
+            built.engine.network.set_training(True)  # The module's own modes, as they were given.
+        return {
+            "checkpoint": to_bytes({"learner": built.snapshot()}),
+            "module": None if built.blueprint.backbone else built.backbone.module,
+            "device": str(built.device),
+            "given": built.given,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        built = restore(
+            from_bytes(state["checkpoint"])["learner"],
+            pick_device(state["device"]),
+            state["module"],
+        )
+        self._session = Session(replace(built, given=state["given"]))
 
     @property
     def plan(self) -> str:
@@ -60,8 +83,7 @@ class Learner:
     @property
     def classes(self) -> list[Label]:
         """The labels seen so far, in order of first appearance. Only a classifier has any."""
-        engine, target = self._session.built.engine, self._session.built.target
-        return list(engine.space.labels.labels) if engine and target.classifies else []
+        return self._session.classes
 
     @property
     def usage(self) -> Usage:
@@ -69,7 +91,7 @@ class Learner:
         built = self._session.built
         if not (engine := built.engine):
             return Ledger(self.budget).usage(built.backbone.nbytes_by_item(), 0, 0, 0)
-        store, prediction_flops = engine.memory.store, engine.schedule.prediction_flops()
+        store, prediction_flops = engine.memory.store, engine.schedule.prediction(None).flops()
         return engine.ledger.usage(
             engine.space.held(), store.size, store.capacity, prediction_flops
         )
@@ -127,22 +149,20 @@ class Learner:
 
         With `reject=0.05`, it is None for a sample stranger than all but 5% of the recent ones.
         """
-        session, task = self._session, _as_task(task)
-        if reject is not None or session.built.target.writes:
-            return session.answers([x], task, reject)[0]
-        return session.chosen(session.answered_one(x, task), None)[0]
+        return self._session.answer_one(x, _as_task(task), reject)
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """A probability for each label seen so far."""
-        self._session.require_classes()
-        (row,) = self._session.answered_one(x, _as_task(task)).tolist()
-        return dict(zip(self.classes, row, strict=True))
+        self._session.require_probabilities()
+        rows = self._session.decode_one(x, _as_task(task))
+        return {} if rows is None else dict(zip(self.classes, rows[0].tolist(), strict=True))
 
     def predict_many(
         self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
     ) -> list[Any]:
         """`predict_one` for each of `xs`, in batches."""
-        return self._session.answers(several(self._session, xs), _as_task(task), reject)
+        answers = self._session.answers(several(self._session, xs), _as_task(task), reject)
+        return [answer.value for answer in answers]
 
     def relabel(self, key: Key, label: Label) -> int:
         """Give the stored samples with this key another label. Returns how many they are."""
@@ -172,10 +192,13 @@ class Learner:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one checkpoint file, replacing any old one atomically."""
-        write_checkpoint(path, {"learner": self._session.snapshot()})
+        write_checkpoint(path, {"learner": self._session.built.snapshot()})
 
-    def export(self, folder: str | os.PathLike[str], *, format: str = "peft") -> None:
-        """Write the model to a new folder: as "onnx" or, for adapters, as "peft" or "merged"."""
+    def export(self, folder: str | os.PathLike[str], *, format: str | None = None) -> None:
+        """Write the model to a new folder: as "onnx" or, for adapters, as "peft" or "merged".
+
+        The default is "peft" where the learner can be written so, and otherwise "onnx".
+        """
         export(self._session.built, Path(folder), format)
 
     def draw_tree(self) -> str:
@@ -205,13 +228,12 @@ def several(session: Session, xs: Iterable[Any]) -> Iterable[Any]:
     built = session.built
     # The rows of one colour image would otherwise pass for narrow grey images.
     one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
-    one_dict = isinstance(xs, Mapping) and not built.backbone.reader  # Keys may be texts.
-    if one_array or one_dict or isinstance(xs, Image.Image | str) or not isinstance(xs, Iterable):
+    if one_array or isinstance(xs, Image.Image | Mapping | str) or not isinstance(xs, Iterable):
         noun = built.kinds[0].noun
         raise InvalidTypeError(
             f"xs must hold several {noun}s; use the _one methods for a single {noun}"
         )
-    return from_frame(xs, of_text=bool(built.backbone.reader))
+    return built.kinds[0].rows(xs)
 
 
 def session_of(learner: Learner) -> Session:

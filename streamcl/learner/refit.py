@@ -6,6 +6,7 @@ from torch import nn
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.host import own_modes
 from streamcl.engine.loop import NOTHING_PROMISED, Engine
+from streamcl.learner.build import build
 from streamcl.learner.built import Built
 from streamcl.memory.store import KEY
 from streamcl.samples.kind import INPUTS, Encoded
@@ -25,8 +26,8 @@ def refitted(built: Built, module: nn.Module | None) -> Built:
     if (source := blueprint.backbone or module) is None:
         raise InvalidValueError("pass your own module, as it was at first, as backbone=")
     size = old.inputs.shape[:2]
-    backbone = blueprint.made(source, size)
-    engine = blueprint.build(backbone, size, built.device)
+    backbone = blueprint.make_backbone(source, size)
+    engine = build(blueprint, backbone, size, built.device)
     for slot in engine.rng.permutation(old.memory.store.size):
         engine.learn(_as_arrival(old, slot), NOTHING_PROMISED)
     return Built(blueprint, backbone, built.device, engine)
@@ -37,4 +38,4 @@ def _as_arrival(engine: Engine, slot: np.integer) -> Encoded:
     (fields,) = store.samples(np.array([slot]))
     key = bytes(store.columns[KEY][slot]) if KEY in store.columns else b""
     inputs = {INPUTS: engine.inputs.as_read(fields[INPUTS])}
-    return Encoded({**fields, **inputs}, engine.space.labels.labels[store.labels[slot]], key=key)
+    return Encoded({**fields, **inputs}, engine.labels[store.labels[slot]], key=key)

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_share
 from streamcl.core.host import own_modes
 from streamcl.core.prompt import Prompt
-from streamcl.core.state import State
 from streamcl.engine.loop import NOTHING_PROMISED, Engine
 from streamcl.engine.predict import Prediction
 from streamcl.engine.space import Promise
+from streamcl.engine.weights import SharedLock
 from streamcl.learner.built import Built
-from streamcl.recipes.registry import RECIPES
-from streamcl.recipes.settings import check_share
+from streamcl.recipes.settings import MonitorSettings
 from streamcl.samples.keys import Key, packed_key
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label
@@ -42,6 +41,13 @@ class Checked(NamedTuple):
     promise: Promise
 
 
+class Answer(NamedTuple):
+    #: A label, a number or a text; None if the sample is strange, or nothing is known yet.
+    value: Any
+    #: Empty for any learner but a classifier.
+    probabilities: dict[Label, float]
+
+
 class Session:
     """The public learner, a run, the runner and the server each hold one."""
 
@@ -51,7 +57,11 @@ class Session:
         self.choose: Callable[[Any], Built] | None = None
         #: Set where samples are accepted some time before they are committed.
         self.promised: Promise | None = None
-        self.turn: Any = None
+        self.turn: SharedLock | None = None
+
+    @property
+    def classes(self) -> list[Label]:
+        return self.built.target.classes(self.built.engine.labels if self.built.engine else ())
 
     def check(self, rows: Iterable[Row]) -> Checked:
         """All or none. It changes nothing."""
@@ -66,7 +76,7 @@ class Session:
             self.built = checked.built
             self.share(self.turn)
 
-    def share(self, turn: Any) -> None:
+    def share(self, turn: SharedLock | None) -> None:
         """Let other threads predict during updates, holding the lock `turn`; None ends that."""
         self.turn = turn
         if (engine := self.built.engine) and engine.weights.turn is not turn:
@@ -85,7 +95,7 @@ class Session:
                     _warn_of_numbers(engine)
 
     @contextmanager
-    def promising(self, rows: Iterable[Row], turn: Any) -> Iterator[None]:
+    def promising(self, rows: Iterable[Row], turn: SharedLock) -> Iterator[None]:
         """Check samples that will wait in a queue, and keep their room unless the block raises.
 
         Another thread commits meanwhile, holding the lock `turn`. Few samples need to wait for it.
@@ -112,93 +122,76 @@ class Session:
             return None
         return engine.schedule.prediction(task)
 
-    def require_classes(self) -> None:
-        if not self.built.target.classifies:
-            kind = "that writes" if self.built.target.writes else "of numbers"
-            raise InvalidTypeError(f"a learner {kind} has no probabilities; use predict_one")
+    def require_probabilities(self) -> None:
+        if not (target := self.built.target).classifies:
+            raise InvalidTypeError(f"{target.subject} has no probabilities; use predict_one")
 
-    def answered(
-        self, xs: Iterable[Any], task: Label | None, reject: float | None = None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """A batch at a time: its probabilities or numbers and, with `reject`, which are strange."""
-        inputs, current = map(self.read, xs), self.prediction(task)
+    def require_embeddings(self) -> None:
+        blueprint, target = self.built.blueprint, self.built.target
+        if target.writes or not blueprint.method.correctable:
+            subject = target.subject if target.writes else blueprint.recipe
+            raise InvalidValueError(f"{subject} has no one space of features to find neighbours in")
+
+    def decode_one(self, x: object, task: Label | None) -> np.ndarray | None:
+        """Its row of probabilities or its number, by the shortest way; None before any learning."""
+        values, current = self.read(x), self.prediction(task)
+        return current.answer_one(values) if current else None
+
+    def answer_one(self, x: object, task: Label | None, reject: float | None) -> Any:
+        if reject is not None or self.built.target.writes:
+            return self.answers([x], task, reject)[0].value
+        row, engine = self.decode_one(x, task), self.built.engine
+        return engine.target.answers(row, engine.labels)[0] if engine and row is not None else None
+
+    def answers(
+        self, xs: Iterable[Any], task: Label | None, reject: float | None, in_full: bool = False
+    ) -> list[Answer]:
+        """They have their probabilities only `in_full`."""
+        inputs, current, engine = map(self.read, xs), self.prediction(task), self.built.engine
         if reject is not None:
             self._check_reject(reject)
-        if not current:
-            return ((np.empty((1, 0)), None) for _ in inputs)
-        if not reject:
-            return ((current.answer(batch), None) for batch in current.batches(inputs))
-        assert self.built.engine and self.built.engine.watcher  # noqa: PT018
-        familiarity = self.built.engine.watcher.familiarity
-        return (
-            (current.finished(outputs), familiarity.distances(places) > familiarity.limit(reject))
-            for places, outputs, _ in map(current.examined, current.batches(inputs))
-        )
-
-    def answered_one(self, x: object, task: Label | None) -> np.ndarray:
-        """`answered` for one sample, by the shortest way."""
-        values, current = self.read(x), self.prediction(task)
-        return current.answer_one(values) if current else np.empty((1, 0))
-
-    def answers(self, xs: Iterable[Any], task: Label | None, reject: float | None) -> list[Any]:
-        """For each, its label, number or text; None if it is strange, or nothing is known yet."""
-        if self.built.target.writes and reject is None:
-            return self.written(xs)
-        answers: list[Any] = []
-        for rows, strange in self.answered(xs, task, reject):
-            answers += self.chosen(rows, strange)
+        if not (current and engine):
+            return [Answer(None, {}) for _ in inputs]
+        batches = current.batches(inputs)
+        if engine.target.writes:
+            return [Answer(text, {}) for batch in batches for text in current.generate(batch)]
+        answers, classes = [], self.classes if in_full else []
+        for batch in batches:
+            if reject and engine.watcher:
+                (places, outputs, _), familiarity = (
+                    current.examined(batch),
+                    engine.watcher.familiarity,
+                )
+                rows = current.finished(outputs)
+                strange = familiarity.distances(places) > familiarity.limit(reject)
+            else:
+                rows, strange = current.answer(batch), np.zeros(len(batch), np.bool_)
+            values = engine.target.answers(rows, engine.labels)
+            for value, row, refused in zip(values, rows.tolist(), strange, strict=True):
+                shares = dict(zip(classes, row, strict=False))
+                answers.append(Answer(None if refused else value, shares))
         return answers
-
-    def chosen(self, rows: np.ndarray, strange: np.ndarray | None) -> list[Any]:
-        """The answers in one batch of `answered`."""
-        if not (rows.shape[1] and (engine := self.built.engine)):
-            return [None] * len(rows)
-        if self.built.target.classifies:
-            found = [engine.space.labels.labels[index] for index in rows.argmax(1).tolist()]
-        else:
-            found = rows[:, 0].tolist()
-        if strange is None:
-            return found
-        return [None if refused else answer for answer, refused in zip(found, strange, strict=True)]
-
-    def written(self, xs: Iterable[Any]) -> list[str]:
-        current = self.prediction()
-        assert current
-        return [
-            text for batch in current.batches(map(self.read, xs)) for text in current.written(batch)
-        ]
 
     def _check_reject(self, share: float) -> None:
         check_share("reject", share)
-        blueprint, writes = self.built.blueprint, self.built.target.writes
-        if (watching := getattr(blueprint.settings, "watching", None)) is None or writes:
-            subject = "a learner that writes" if writes else blueprint.recipe
+        blueprint, target = self.built.blueprint, self.built.target
+        if target.writes or not isinstance(settings := blueprint.settings, MonitorSettings):
+            subject = target.subject if target.writes else blueprint.recipe
             raise InvalidValueError(f"{subject} cannot reject samples")
-        if not watching:
-            example = "True" if isinstance(watching, bool) else "0.05"
+        if not settings.watching:
             raise InvalidValueError(
                 f"this {blueprint.recipe} learner does not watch its stream, so it cannot reject "
-                f"samples; make one with the setting watching={example}"
+                f"samples; make one with the setting watching={settings.monitors_inline or 0.05}"
             )
 
     def read(self, x: object) -> np.ndarray:
-        return self.built.read(x)[1]
+        return self.built.inputs.read(x)[1]
 
     @own_modes()
     def finding(self, key: str) -> Any:
         """What the method tells about itself under this key, or None."""
-        find = RECIPES[self.built.blueprint.recipe].findings.get(key)
+        find = self.built.blueprint.method.findings.get(key)
         return find and find(self.built.engine)
-
-    def snapshot(self) -> State:
-        """What a checkpoint holds. It shares tensors with the live learner."""
-        built = self.built
-        saved: State = {"blueprint": built.blueprint.as_data()}
-        if description := built.backbone.description:
-            saved["description"] = description
-        if not (engine := built.engine):
-            return saved | {"backbone": dict(built.backbone.module.state_dict())}
-        return saved | {"input_size": engine.inputs.shape[:2], "state": engine.state_dict()}
 
     def _draft(self, rows: Iterable[Row], behind: Promise) -> Checked:
         """Every refusal but that for room."""
@@ -208,7 +201,7 @@ class Session:
             if x is not ABSENT:
                 if self.choose and not (built.engine or firsts):
                     built = self.choose(x)
-                kind, fields[INPUTS], cut = built.read(x)
+                kind, fields[INPUTS], cut = built.inputs.read(x)
                 firsts.setdefault(kind.name, (kind, fields[INPUTS]))
             samples.append((fields, cut, x if isinstance(x, str | Prompt) else "", y, task, key))
         encoded = []
@@ -221,13 +214,13 @@ class Session:
                 "a learner takes images or features, and these samples hold both"
             )
         if firsts and not built.engine:
-            built = built.settled(*firsts.popitem()[1])
+            built = built.materialize(*firsts.popitem()[1])
         promise = built.engine.promise(encoded, behind) if built.engine else behind
         return Checked(built, encoded, promise)
 
 
 def _warn_of_numbers(engine: Engine) -> None:
-    if engine.schedule.target.classifies and engine.ledger.samples <= 1.25 * MANY_LABELS:
+    if engine.target.classifies and engine.ledger.samples <= 1.25 * MANY_LABELS:
         warnings.warn(
             f"{MANY_LABELS} of the first {engine.ledger.samples} samples each brought a new class. "
             'If the labels are amounts, create the learner with target="number"',

@@ -4,24 +4,17 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from streamcl.core.errors import StreamclError
-from streamcl.learner.session import Session
+from prometheus_client import Histogram
+
+from streamcl.core.errors import StreamclError, check_share
+from streamcl.learner.session import Answer, Session
 from streamcl.live.timing import TurnLock
-from streamcl.recipes.settings import check_share
-from streamcl.samples.labels import Label
+from streamcl.samples.labels import Label, as_label
 
 #: More samples than this are a batch of their own.
 MOST_GATHERED = 256
-
-
-class Answer(NamedTuple):
-    #: A label, a number or a text.
-    value: Any
-    #: A classifier's labels, and their probabilities.
-    classes: list[Label]
-    probabilities: Any
 
 
 @dataclass
@@ -33,17 +26,18 @@ class _Request:
 
 
 class Asking:
-    def __init__(self, session: Session, turn: TurnLock) -> None:
-        self.session, self.turn = session, turn
+    def __init__(self, session: Session, turn: TurnLock, latency: Histogram) -> None:
+        self.session, self.turn, self.latency = session, turn, latency
         self._waiting: deque[_Request] = deque()
 
-    def ask(self, xs: Any, task: Label | None, reject: float | None) -> list[Answer]:
+    def ask(self, xs: Any, task: object, reject: float | None) -> list[Answer]:
+        task = None if task is None else as_label(task, "task")
         if reject is not None:
             check_share("reject", reject)
         request = _Request(xs, (task, reject))
         if isinstance(xs, list) and len(xs) <= MOST_GATHERED:
             self._waiting.append(request)
-        with self.turn:
+        with self.latency.time(), self.turn:
             waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
             for options in {other.options for other in waiting} if len(waiting) > 1 else ():
                 self._together([other for other in waiting if other.options == options])
@@ -58,13 +52,4 @@ class Asking:
                 request.answers = list(islice(answers, len(request.xs)))
 
     def _answers(self, xs: Any, task: Label | None, reject: float | None) -> list[Answer]:
-        session, built = self.session, self.session.built
-        if built.target.writes:
-            return [Answer(text, [], ()) for text in session.answers(xs, task, reject)]
-        classes = list(built.engine.space.labels.labels) if built.engine else []
-        shown = classes if built.target.classifies else []
-        return [
-            Answer(value, shown, row if shown else ())
-            for rows, strange in session.answered(xs, task, reject)
-            for value, row in zip(session.chosen(rows, strange), rows.tolist(), strict=True)
-        ]
+        return self.session.answers(xs, task, reject, in_full=True)

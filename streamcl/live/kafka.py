@@ -9,9 +9,8 @@ from typing import Any
 from streamcl.core.errors import shown
 from streamcl.core.extras import import_extra
 from streamcl.live.records import Record, read_or_refuse
-from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Source
+from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Positions, Source, log
 from streamcl.live.wire import decode_message
-from streamcl.live.writer import Positions, log
 
 REQUEST_SECONDS, PARTITION_CHECK_SECONDS = 10, 60
 

@@ -1,10 +1,10 @@
 """Runners' figures for Prometheus. Nothing is registered globally, or kept in a learner."""
 
+import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
-from wsgiref.simple_server import WSGIServer
+from typing import Any
 
-from prometheus_client import CollectorRegistry, core, generate_latest, start_http_server
+from prometheus_client import CollectorRegistry, core
 from prometheus_client.registry import Collector
 
 from streamcl.core.errors import InvalidValueError
@@ -43,23 +43,51 @@ _GAUGES = {
 _LEARNER = ["learner"]
 
 
-class Watched(Protocol):
-    """A runner."""
-
-    name: str
-    _writer: Writer
-
-    def status(self) -> dict[str, Any]: ...
+def status_of(writer: Writer) -> dict[str, Any]:
+    """docs/guides/live.md lists the keys."""
+    learner, monitor, source = writer.learner, writer.monitor, writer.monitor.source
+    with writer.turn:
+        usage = learner.usage
+        return {
+            "plan": learner.plan,
+            "running": writer.is_alive() and not writer.failure,
+            "records": writer.records,
+            "samples": usage.samples,
+            "steps": usage.steps,
+            "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
+            "classes": len(learner.classes),
+            "flops": usage.flops,
+            "flop_budget": usage.flop_budget,
+            "nbytes": usage.nbytes,
+            "byte_budget": usage.byte_budget,
+            "queued": len(writer.inbox),
+            "queue_size": writer.inbox.capacity,
+            "pending": len(writer.pending.halves),
+            "unlabelled": monitor.unlabelled,
+            "unfunded": monitor.unfunded,
+            "rejected": dict(monitor.rejected),
+            **dict.fromkeys(("accuracy", "mean_error")),
+            writer.session.built.target.metric: monitor.mean_score,
+            "scored": monitor.scored,
+            "drift_alarms": monitor.drift_alarms,
+            "rule_changes": usage.rule_changes,
+            "skipped_steps": usage.skipped_steps,
+            "lost_letters": monitor.lost_letters,
+            "missed": source.missed if source else 0,
+            "gaps": source.gaps if source else 0,
+            "checkpoint_age": time.monotonic() - monitor.saved_at if writer.folder else None,
+            "checkpoint_failures": monitor.checkpoint_failures,
+        }
 
 
 class _Runners(Collector):
-    def __init__(self, runners: Sequence[Watched]) -> None:
-        self.runners = {runner.name: runner for runner in runners}
-        if len(self.runners) < len(runners):
+    def __init__(self, writers: Sequence[Writer]) -> None:
+        self.writers = {writer.monitor.name: writer for writer in writers}
+        if len(self.writers) < len(writers):
             raise InvalidValueError("each runner needs a name= of its own")
 
     def collect(self) -> Iterator[core.Metric]:
-        statuses = {name: runner.status() for name, runner in self.runners.items()}
+        statuses = {name: status_of(writer) for name, writer in self.writers.items()}
         yield from _plain(core.CounterMetricFamily, _COUNTERS, statuses)
         yield from _plain(core.GaugeMetricFamily, _GAUGES, statuses)
         depth = core.SummaryMetricFamily(
@@ -76,11 +104,9 @@ class _Runners(Collector):
 
     def _histogram(self, activity: str) -> core.Metric:
         family = core.Metric(f"streamcl_{activity}_seconds", LATENCIES[activity], "histogram")
-        for name, runner in self.runners.items():
-            (own,) = runner._writer.monitor.latency[activity].collect()
-            for sample in own.samples:
-                if not sample.name.endswith("_created"):
-                    family.add_sample(sample.name, {"learner": name, **sample.labels}, sample.value)
+        for writer in self.writers.values():
+            (own,) = writer.monitor.histograms[activity].collect()
+            family.samples += [one for one in own.samples if not one.name.endswith("_created")]
         return family
 
 
@@ -95,16 +121,7 @@ def _plain(
         yield family
 
 
-def _registry(runners: Sequence[Watched]) -> CollectorRegistry:
+def registry_of(writers: Sequence[Writer]) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Runners(runners))
+    registry.register(_Runners(writers))
     return registry
-
-
-def exposition(runners: Sequence[Watched]) -> str:
-    return generate_latest(_registry(runners)).decode()
-
-
-def serve_metrics(*runners: Watched, port: int, host: str = "127.0.0.1") -> WSGIServer:
-    """Answer scrapes in a daemon thread, with no authentication. The result has `shutdown()`."""
-    return start_http_server(port, host, _registry(runners))[0]

@@ -7,6 +7,8 @@ from typing import Any
 
 from prometheus_client import Histogram
 
+from streamcl.live.source import Source
+
 ACCURACY_WINDOW = 1000
 #: While records wait, scoring takes about this share of learning's time, and one sample in at most
 #: this many is scored. They are drawn at random, so that a burst is covered as evenly as a trickle.
@@ -23,14 +25,24 @@ REASONS = ("invalid", "unmatched", "queue_full", "storage")
 
 
 class Monitor:
-    def __init__(self) -> None:
-        self.latency = {
-            name: Histogram(f"streamcl_{name}_seconds", text, buckets=LATENCY_BOUNDS, registry=None)
-            for name, text in LATENCIES.items()
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.histograms = {
+            activity: Histogram(
+                f"streamcl_{activity}_seconds",
+                text,
+                ["learner"],
+                buckets=LATENCY_BOUNDS,
+                registry=None,
+            )
+            for activity, text in LATENCIES.items()
         }
+        self.latency = {activity: own.labels(name) for activity, own in self.histograms.items()}
         self.rejected = dict.fromkeys(REASONS, 0)
         self.unlabelled = self.unfunded = self.checkpoint_failures = self.drift_alarms = 0
         self.lost_letters = 0
+        #: A broker's, where records come from one.
+        self.source: Source | None = None
         #: When the checkpoint last held everything that was learned.
         self.saved_at = time.monotonic()
         #: For each of the newest samples, its score and how many it stands for; or 0 for both.
@@ -60,10 +72,10 @@ class Monitor:
     def took(self, activity: str, seconds: float) -> None:
         self._seconds[activity] += 0.02 * (seconds - self._seconds[activity])
 
-    def note(self, score: float, weight: float, is_share: bool) -> None:
+    def note(self, score: float, weight: float, metric: str) -> None:
         """ADWIN also notices a model getting better, which is no cause for alarm."""
         self._outcomes.append((score, weight) if weight and score == score else (0, 0))
-        if not (is_share and weight):
+        if not (metric == "accuracy" and weight):
             return
         if self._errors is None:
             from river.drift import ADWIN

@@ -12,6 +12,7 @@ import numpy as np
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
 from streamcl.core.prompt import Prompt
+from streamcl.core.validation import field_names
 from streamcl.learner.corrections import ACTIONS, Correction
 from streamcl.learner.session import ABSENT, Row, Session
 from streamcl.samples.features import is_features, plain_features, read_features
@@ -64,7 +65,9 @@ class Record:
             raise InvalidValueError(f"the record has no {missing}, and no id to wait for it by")
         return cls(
             None if x is None else plain_sample(x),
-            as_number(y) if _is_fraction(y) else checked_name(y, "label", MAX_ANSWER_NBYTES),
+            as_number(y)
+            if _is_fraction(y)
+            else checked_name(y, "label or an answer", MAX_ANSWER_NBYTES),
             None if id is None else str(checked_name(id, "record's id")),
             checked_name(task, "task"),
             key=None if key is None else as_key(key),
@@ -158,8 +161,8 @@ def rows_of(records: Sequence[Record], session: Session) -> list[Row]:
     rows = []
     for record in records:
         y = record.correction.new if record.correction else record.y
-        if session.built.target.classifies:
-            checked_name(y, "label")
+        for label in session.built.target.classes([y]):
+            checked_name(label, "label")
         x = ABSENT if record.x is None else record.x
         rows.append(Row(x, ABSENT if y is None else y, record.task, record.key))
     return rows
@@ -184,7 +187,9 @@ def as_record(item: object) -> Record:
         raise InvalidTypeError(f"a record is an (x, y) pair or a dict, not {type(item).__name__}")
     if len(item) == 1 and (action := next(iter(item))) in ACTIONS:
         if not isinstance(item[action], Mapping):
-            raise InvalidTypeError(f"{action} takes a dict of: {', '.join(ACTIONS[action])}")
+            raise InvalidTypeError(
+                f"{action} takes a dict of: {', '.join(field_names(ACTIONS[action]))}"
+            )
         return Record.correcting(action, item[action])
     for key in item:
         check_choice("field", key, FIELDS)

@@ -8,16 +8,15 @@ from typing import Any
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.live.records import Record, read_or_refuse
-from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Source
+from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Positions, Source, log
 from streamcl.live.wire import decode_message
-from streamcl.live.writer import Positions, log
 
 REQUEST_SECONDS = 10
 _CONSUMER = "streamcl"
 Fields = dict[bytes, bytes]
 
 
-def decode_entry(fields: Fields) -> dict[str, Any]:
+def decode_entry(fields: Fields) -> object:
     if b"record" not in fields:
         raise InvalidValueError('the entry has no field "record"')
     return decode_message(fields[b"record"])

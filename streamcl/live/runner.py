@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import time
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
@@ -10,22 +9,24 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
+from wsgiref.simple_server import WSGIServer
+
+from prometheus_client import generate_latest, start_http_server
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_integer, check_positive
 from streamcl.learner.factory import create, restore_into
 from streamcl.learner.neighbours import Neighbour
 from streamcl.learner.public import Learner, several
-from streamcl.live.asking import Answer, Asking
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
-from streamcl.live.metrics import exposition
+from streamcl.live.metrics import registry_of, status_of
 from streamcl.live.pending import Pending
 from streamcl.live.records import Record, read_or_refuse
 from streamcl.live.signals import Stopper, exiting_on_sigterm
 from streamcl.live.source import Source
 from streamcl.live.writer import Writer
 from streamcl.samples.keys import Key
-from streamcl.samples.labels import Label, as_label
+from streamcl.samples.labels import Label
 
 
 class Runner:
@@ -66,9 +67,7 @@ class Runner:
         self._stopper, self._exits = Stopper(), ExitStack()
         folder = None if state is None else StateFolder(Path(state))
         timing = checkpoint_seconds, seconds_per_sample
-        self._writer = Writer(self.learner, inbox, pending, folder, *timing)
-        self._asking = Asking(self._writer.session, self._writer.turn)
-        self._source: Source | None = None
+        self._writer = Writer(self.learner, inbox, pending, folder, *timing, self.name)
         if folder:
             with ExitStack() as undo:
                 undo.callback(folder.release)
@@ -98,7 +97,7 @@ class Runner:
             exits.callback(self.close)
             for record in self._stopper.items(self._read(records)):
                 if record:
-                    self._put(record)
+                    self._writer.put(record)
                 elif self._writer.inbox.closed:
                     break
 
@@ -116,12 +115,13 @@ class Runner:
 
         It waits while the queue is full, and raises `queue.Full` after `timeout` seconds.
         """
-        self._put(read_or_refuse({"x": x, "y": y, "id": id, "task": task, "key": key}), timeout)
+        self._writer.put(
+            read_or_refuse({"x": x, "y": y, "id": id, "task": task, "key": key}), timeout
+        )
 
     def flush(self) -> None:
         """Wait until the queue is empty."""
-        self._writer.inbox.wait_until_empty()
-        self._raise_failure()
+        self._writer.flush()
 
     def stop(self) -> None:
         """Have `run` take no more records."""
@@ -135,37 +135,39 @@ class Runner:
         writer.join()
         if writer.folder:
             writer.folder.release()
-        self._raise_failure()
+        writer.raise_failure()
 
     def relabel(self, key: Key, label: Label) -> int:
         """As the learner's, after all that was submitted before. It waits for that."""
         return self._correct("relabel", key=key, label=label)
 
     def forget(self, *, keys: Iterable[Key] | None = None, label: Label | None = None) -> int:
-        """Likewise. After the next checkpoint, the samples are in no file of the state folder."""
+        """As the learner's, after all that was submitted before. It waits for that.
+
+        After the next checkpoint, the samples are in no file of the state folder.
+        """
         return self._correct("forget", keys=keys, label=label)
 
     def rename(self, old: Label, new: Label) -> None:
-        """Likewise."""
+        """As the learner's, after all that was submitted before. It waits for that."""
         self._correct("rename", old=old, new=new)
 
     def predict_one(
         self, x: object, *, task: Label | None = None, reject: float | None = None
     ) -> Any:
         """As the learner's. It waits neither for the queue nor for an update that is under way."""
-        return self._ask([x], task, reject)[0].value
+        return self._writer.asking.ask([x], task, reject)[0].value
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """As the learner's."""
-        self._writer.session.require_classes()
-        (answer,) = self._ask([x], task, None)
-        return dict(zip(answer.classes, answer.probabilities, strict=True))
+        self._writer.session.require_probabilities()
+        return self._writer.asking.ask([x], task, None)[0].probabilities
 
     def predict_many(
         self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
     ) -> list[Any]:
         """As the learner's."""
-        answers = self._ask(several(self._writer.session, xs), task, reject)
+        answers = self._writer.asking.ask(several(self._writer.session, xs), task, reject)
         return [answer.value for answer in answers]
 
     def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
@@ -175,54 +177,15 @@ class Runner:
 
     def status(self) -> dict[str, Any]:
         """Plain data; docs/guides/live.md lists the keys."""
-        writer, monitor = self._writer, self._writer.monitor
-        with writer.turn:
-            usage = self.learner.usage
-            of_numbers = writer.session.built.blueprint.target == "number"
-            return {
-                "plan": self.learner.plan,
-                "running": writer.is_alive() and not writer.failure,
-                "records": writer.records,
-                "samples": usage.samples,
-                "steps": usage.steps,
-                "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
-                "classes": len(self.learner.classes),
-                "flops": usage.flops,
-                "flop_budget": usage.flop_budget,
-                "nbytes": usage.nbytes,
-                "byte_budget": usage.byte_budget,
-                "queued": len(writer.inbox),
-                "queue_size": writer.inbox.capacity,
-                "pending": len(writer.pending.halves),
-                "unlabelled": monitor.unlabelled,
-                "unfunded": monitor.unfunded,
-                "rejected": dict(monitor.rejected),
-                "accuracy": None if of_numbers else monitor.mean_score,
-                "mean_error": monitor.mean_score if of_numbers else None,
-                "scored": monitor.scored,
-                "drift_alarms": monitor.drift_alarms,
-                "rule_changes": usage.rule_changes,
-                "skipped_steps": usage.skipped_steps,
-                "lost_letters": monitor.lost_letters,
-                "missed": self._source.missed if self._source else 0,
-                "gaps": self._source.gaps if self._source else 0,
-                "checkpoint_age": time.monotonic() - monitor.saved_at if writer.folder else None,
-                "checkpoint_failures": monitor.checkpoint_failures,
-            }
+        return status_of(self._writer)
 
     def metrics(self) -> str:
         """In Prometheus's text format."""
-        return exposition([self])
-
-    def _ask(self, xs: Iterable[Any], task: object, reject: float | None) -> list[Answer]:
-        started = time.perf_counter()
-        answers = self._asking.ask(xs, None if task is None else as_label(task, "task"), reject)
-        self._writer.monitor.latency["predict"].observe(time.perf_counter() - started)
-        return answers
+        return generate_latest(registry_of([self._writer])).decode()
 
     def _correct(self, action: str, **given: Any) -> int:
         outcome = Future[int]()
-        self._put(replace(Record.correcting(action, given), outcome=outcome))
+        self._writer.put(replace(Record.correcting(action, given), outcome=outcome))
         return self._writer.outcome(outcome)
 
     def _resume(self, folder: StateFolder, warn: bool) -> None:
@@ -244,15 +207,15 @@ class Runner:
             raise InvalidValueError(
                 "a broker's position is kept in the checkpoint; give state=FOLDER"
             )
-        self._writer.commit, self._source = records.commit, records
+        self._writer.commit, self._writer.monitor.source = records.commit, records
         return records.read(dict(self._writer.positions))
 
-    def _put(self, record: Record, timeout: float | None = None) -> None:
-        if not self._writer.inbox.put([record], timeout):
-            self._raise_failure()
-            raise RuntimeError("the runner is closed")
 
-    def _raise_failure(self) -> None:
-        if failure := self._writer.failure:
-            kind = OSError if isinstance(failure, OSError) else RuntimeError
-            raise kind(f"learning has stopped: {failure}") from failure
+def writer_of(runner: Runner) -> Writer:
+    """The learning thread, which the server drives directly."""
+    return runner._writer
+
+
+def serve_metrics(*runners: Runner, port: int, host: str = "127.0.0.1") -> WSGIServer:
+    """Answer scrapes in a daemon thread, with no authentication. The result has `shutdown()`."""
+    return start_http_server(port, host, registry_of(list(map(writer_of, runners))))[0]

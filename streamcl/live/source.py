@@ -1,11 +1,13 @@
 """A broker's side of the bargain: give records after a position, and hear when one is durable."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from streamcl.live.records import Record
-from streamcl.live.writer import Positions, log
 
+Positions = Mapping[str, int | str]
+log = logging.getLogger("streamcl")
 #: The longest that a source waits before it lets the runner look for a stop.
 POLL_SECONDS = 0.2
 BATCH_RECORDS = 256

@@ -5,15 +5,25 @@ import binascii
 import io
 import json
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
+from pydantic import (
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+)
 
-from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.prompt import Prompt
+from streamcl.core.validation import validated
 from streamcl.learner.corrections import ACTIONS
-from streamcl.live.records import FIELDS, Record
+from streamcl.live.records import Record, checked_name, plain_sample
 from streamcl.samples.images import DECODE_ERRORS, as_pixels
 
 MAX_PIXELS = 16 * 2**20
@@ -25,6 +35,83 @@ class TooLargeError(InvalidValueError):
     """Input past a stated limit."""
 
 
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text.rpartition(",")[2])
+    except (binascii.Error, ValueError) as error:
+        raise InvalidValueError(f"image must be an image file in base64: {error}") from error
+
+
+def _no_target(y: object) -> None:
+    if y is not None:
+        raise InvalidValueError("a prediction takes x and no y")
+
+
+_Name = StrictStr | StrictInt
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    x: Annotated[
+        dict[Any, Any] | list[Any] | StrictStr | None,
+        Field(description="A dict of features, a vector, a text, or an image as rows of pixels."),
+    ] = None
+    image: Annotated[StrictStr | None, Field(description="In place of x: a file in base64.")] = None
+    images: Annotated[
+        list[StrictStr] | None, Field(description="Beside a prompt as x: files in base64.")
+    ] = None
+    id: Annotated[_Name | None, Field(description="Joins x to y, and makes a retry safe.")] = None
+    task: _Name | StrictBool | None = None
+    key: Annotated[_Name | None, Field(description="What a correction finds the sample by.")] = None
+
+    def __post_init__(self) -> None:
+        if self.images is not None and not (isinstance(self.x, str | None) and self.image is None):
+            raise InvalidValueError(
+                "images is a list of files in base64, and goes with a text as x"
+            )
+        if self.image is not None and self.x is not None:
+            raise InvalidValueError("give x or image, not both; a prompt takes a list, images")
+
+    def sample(self, most_pixels: int) -> Any:
+        """`x`, with any images decoded."""
+        x = self.x
+        if self.images is not None:
+            images = []
+            for file in self.images:
+                images.append(decode_image(_from_base64(file), most_pixels))
+                most_pixels -= math.prod(images[-1].shape[:2])
+            return Prompt(str(x or ""), images)
+        if self.image is not None or (isinstance(x, str) and x.startswith("data:image/")):
+            return decode_image(
+                _from_base64(str(x) if self.image is None else self.image), most_pixels
+            )
+        return _from_rows(x) if isinstance(x, list) and x and isinstance(x[0], list) else x
+
+
+@dataclass(frozen=True)
+class LearnRequest(SampleRequest):
+    y: Annotated[
+        _Name | StrictBool | StrictFloat | None,
+        Field(description="The label, the number or the answer."),
+    ] = None
+
+    def record(self, x: object) -> Record:
+        return Record.checked(x, self.y, self.id, self.task, self.key)
+
+
+@dataclass(frozen=True)
+class PredictRequest(SampleRequest):
+    y: Annotated[None, BeforeValidator(_no_target)] = None
+
+    def record(self, x: object) -> Record:
+        """It needs no id."""
+        if x is None:
+            raise InvalidValueError("a prediction takes x and no y")
+        if self.id is not None:
+            return Record.checked(x, None, self.id, self.task, self.key)
+        return Record(plain_sample(x), task=checked_name(self.task, "task"))
+
+
 def parse_json(text: bytes | str) -> Any:
     try:
         return json.loads(text)
@@ -32,47 +119,28 @@ def parse_json(text: bytes | str) -> Any:
         raise InvalidValueError(f"it is not JSON: {error}") from error
 
 
-def decode_message(message: bytes) -> dict[str, Any]:
-    return from_json(parse_json(message))
+def decode_message(message: bytes) -> object:
+    """A broker's message, as a record or a correction."""
+    if is_correction(data := as_object(parse_json(message))):
+        return data
+    request = validated(LearnRequest, data, "field")
+    return request.record(request.sample(MAX_PIXELS))
 
 
-def from_json(data: object, most_pixels: int = MAX_PIXELS) -> dict[str, Any]:
-    """The record's fields, with an image decoded into `x`."""
+def as_object(data: object) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise InvalidTypeError(
             f'a record is an object such as {{"x": [1, 2], "y": "a"}}: {shown(data, 40)}'
         )
-    if len(data) == 1 and data.keys() <= ACTIONS.keys():
-        return data
-    for key in data:
-        check_choice("field", key[:40], (*FIELDS, "image", "images"))
-    fields = {name: data.get(name) for name in FIELDS}
-    x, image = fields["x"], data.get("image")
-    if (files := data.get("images")) is not None:
-        if not (isinstance(files, list) and isinstance(x, str | None) and image is None):
-            raise InvalidTypeError("images is a list of files in base64, and goes with a text as x")
-        images = []
-        for file in files:
-            images.append(decode_image(_from_base64(file), most_pixels))
-            most_pixels -= math.prod(images[-1].shape[:2])
-        fields["x"] = Prompt(x or "", images)
-    elif image is not None:
-        if x is not None:
-            raise InvalidValueError("give x or image, not both; a prompt takes a list, images")
-        fields["x"] = decode_image(_from_base64(image), most_pixels)
-    elif isinstance(x, str) and x.startswith("data:image/"):
-        fields["x"] = decode_image(_from_base64(x), most_pixels)
-    elif isinstance(x, list) and x and isinstance(x[0], list):
-        fields["x"] = _from_rows(x)
-    elif not isinstance(x, list | dict | str | None):
-        raise InvalidTypeError(
-            f"x must be a list of numbers, an object, a text or rows of pixels: {x}"
-        )
-    return fields
+    return data
+
+
+def is_correction(data: dict[str, Any]) -> bool:
+    return len(data) == 1 and data.keys() <= ACTIONS.keys()
 
 
 def to_json(record: Record) -> dict[str, Any]:
-    """What `from_json` reads, so that a dead letter can be sent again."""
+    """What `decode_message` reads, so that a dead letter can be sent again."""
     if record.correction:
         return {record.correction.action: record.correction.arguments()}
     x: Any = record.x
@@ -105,15 +173,6 @@ def decode_image(file: bytes, most_pixels: int = MAX_PIXELS) -> np.ndarray:
 def _as_png(x: np.ndarray) -> str:
     Image.fromarray(x[:, :, 0] if x.shape[2] == 1 else x).save(file := io.BytesIO(), "PNG")
     return base64.b64encode(file.getvalue()).decode()
-
-
-def _from_base64(text: object) -> bytes:
-    if not isinstance(text, str):
-        raise InvalidTypeError("image must be an image file in base64")
-    try:
-        return base64.b64decode(text.rpartition(",")[2])
-    except (binascii.Error, ValueError) as error:
-        raise InvalidValueError(f"image must be an image file in base64: {error}") from error
 
 
 def _from_rows(rows: list[Any]) -> np.ndarray:

@@ -1,9 +1,8 @@
 """The one thread that changes a live learner."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -14,16 +13,14 @@ from streamcl.core.state import State
 from streamcl.learner.corrections import Correction
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.session import Checked
+from streamcl.live.asking import Asking
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
 from streamcl.live.monitor import Monitor
 from streamcl.live.pending import Pending
 from streamcl.live.records import Record, rows_of
+from streamcl.live.source import Positions, log
 from streamcl.live.timing import TimeBank, TurnLock
-from streamcl.samples.numbers import Numbers
-
-Positions = Mapping[str, int | str]
-log = logging.getLogger("streamcl")
 
 
 class Writer(threading.Thread):
@@ -35,6 +32,7 @@ class Writer(threading.Thread):
         folder: StateFolder | None,
         checkpoint_seconds: float,
         seconds_per_sample: float | None,
+        name: str,
     ) -> None:
         super().__init__(name="streamcl-writer", daemon=True)
         self.learner, self.session = learner, session_of(learner)
@@ -45,7 +43,8 @@ class Writer(threading.Thread):
         self.seconds_per_sample = seconds_per_sample
         #: Held for every use of the learner. An update lends it out for most of its time.
         self.turn = TurnLock()
-        self.monitor = Monitor()
+        self.monitor = Monitor(name)
+        self.asking = Asking(self.session, self.turn, self.monitor.latency["predict"])
         self.records = 0
         self.positions: dict[str, int | str] = {}
         #: Told the positions of each checkpoint, once it is durable.
@@ -69,6 +68,20 @@ class Writer(threading.Thread):
             self.inbox.close(discard=True)
             with self.turn:
                 self.session.share(None)
+
+    def put(self, record: Record, timeout: float | None = None) -> None:
+        if not self.inbox.put([record], timeout):
+            self.raise_failure()
+            raise RuntimeError("the runner is closed")
+
+    def flush(self) -> None:
+        self.inbox.wait_until_empty()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if failure := self.failure:
+            kind = OSError if isinstance(failure, OSError) else RuntimeError
+            raise kind(f"learning has stopped: {failure}") from failure
 
     def outcome(self, future: "Future[int]") -> int:
         """Wait for a correction that was queued."""
@@ -176,7 +189,7 @@ class Writer(threading.Thread):
         if weight := 1 if record.answer else self.monitor.draw_weight(len(self.inbox) > 1):
             (answer,) = record.answer or (self._answer(record),)
             score = target.score(answer, record.y)
-        self.monitor.note(score, weight, not isinstance(target, Numbers))
+        self.monitor.note(score, weight, target.metric)
 
     def _answer(self, record: Record) -> Any:
         started = time.perf_counter()
@@ -207,7 +220,7 @@ class Writer(threading.Thread):
                 "pending": self.pending.state_dict(),
             }
             with self.turn:
-                learner = self.session.snapshot()
+                learner = self.session.built.snapshot()
             # Predictions go on meanwhile: they change nothing, and no other thread does.
             with self.monitor.latency["checkpoint"].time():
                 self.folder.write({"learner": learner, "live": live})

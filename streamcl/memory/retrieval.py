@@ -12,6 +12,9 @@ from torch import Tensor
 from streamcl.core.devices import upload
 from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart
 
+#: A pool of much fewer batches would leave the weights little say.
+POOL_BATCHES = 16
+
 
 @dataclass(frozen=True)
 class Sketch:
@@ -73,13 +76,15 @@ class Weighted(Retriever, ABC):
 
     columns: ClassVar[Columns] = {"uses": np.float32}
     counts_uses = True
+    #: A pool has this many slots, or `POOL_BATCHES` batches if that is more.
+    pool_slots = POOL_SLOTS
 
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
         total, device = store.drawable, store.device
         sizes: np.ndarray = store.class_sizes
-        if (size := _pool_size(total, count)) == total:
+        if (size := self.pool_size(total, count)) == total:
             slots = np.arange(size)
         else:
             slots = rng.choice(total, size, replace=False, shuffle=False)
@@ -99,7 +104,10 @@ class Weighted(Retriever, ABC):
         store.column("uses")[slots] += 1
 
     def flops(self, store: Store, rows: int) -> int:
-        return self.flops_per_slot * _pool_size(store.size, rows)
+        return self.flops_per_slot * self.pool_size(store.size, rows)
+
+    def pool_size(self, slots: int, count: int) -> int:
+        return min(slots, max(self.pool_slots, POOL_BATCHES * count))
 
     @property
     @abstractmethod
@@ -117,28 +125,14 @@ class FreshFirst(Weighted):
 
     flops_per_slot = 10
 
-    def __init__(self, freshness: float, balance: float = 0.5) -> None:
-        self.freshness, self.balance = freshness, balance
+    def __init__(
+        self, freshness: float, balance: float = 0.5, pool_slots: int = POOL_SLOTS
+    ) -> None:
+        self.freshness, self.balance, self.pool_slots = freshness, balance, pool_slots
 
     def log_weights(self, pool: Pool, store: Store) -> Tensor:
         by_class = pool.class_sizes.log().mul_(-self.balance).index_select(0, pool.labels)
         return by_class.sub_(pool.uses.log1p(), alpha=self.freshness)
-
-    def draw_on_host(self, store: Store, count: int, rng: Generator) -> np.ndarray:
-        """Slots, with their uses counted. Its pool is small, since time here is all dispatch."""
-        trusted, uses = store.trusted(), store.columns["uses"]
-        sizes: np.ndarray = store.class_sizes
-        total = store.size if trusted is None else len(trusted)
-        slots = rng.integers(total, size=16 * count) if total > 16 * count else np.arange(total)
-        if trusted is not None:
-            slots, sizes = trusted[slots], np.bincount(store.labels[trusted])
-        waits = rng.standard_exponential(len(slots)) * (sizes**self.balance).take(
-            store.labels[slots]
-        )
-        waits *= (1 + uses[slots]) ** self.freshness
-        chosen = slots[waits.argpartition(count)[:count]] if total > count else slots
-        uses[chosen] += 1
-        return chosen if len(chosen) == count else np.resize(chosen, count)
 
 
 def draw_weighted(log_weights: Tensor, count: int, rng: Generator) -> Tensor:
@@ -148,8 +142,3 @@ def draw_weighted(log_weights: Tensor, count: int, rng: Generator) -> Tensor:
     """
     exponentials = upload(rng.standard_exponential(len(log_weights)), log_weights.device)
     return torch.topk(log_weights - exponentials.log_(), count).indices
-
-
-def _pool_size(slots: int, count: int) -> int:
-    """A pool much smaller than 16 batches would leave the weights little say."""
-    return min(slots, max(POOL_SLOTS, 16 * count))

@@ -25,8 +25,6 @@ Values = Mapping[str, np.ndarray]
 KEY, ARRIVED = "key", "arrived"
 #: A column for samples that a change of rule may have outdated. They are not replayed.
 DOUBTED = "doubted"
-#: Checkpoints hold every kind of input under this name.
-_SAVED_AS = {INPUTS: "images"}
 
 
 class StorePart(Part):
@@ -34,9 +32,6 @@ class StorePart(Part):
 
     columns: ClassVar[Columns] = {}
     class_columns: ClassVar[tuple[str, ...]] = ()
-
-    def erase(self, store: "Store") -> None:
-        """Drop whatever it holds of samples that have left the store."""
 
     def renumber(self, store: "Store", dropped: int) -> None:
         """Mend its columns, now that the classes after this one have moved down."""
@@ -233,17 +228,17 @@ class Store(Part):
         return super().state_dict() | {
             "capacity": self.capacity,
             "shape": list(self.shape),
-            **{_SAVED_AS.get(name, name): held[: self.size] for name, held in self.fields.items()},
+            **{name: held[: self.size] for name, held in self.fields.items()},
             "columns": {name: self._savable(name) for name in self.columns},
         }
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self.size, *shape = state[_SAVED_AS[INPUTS]].shape
-        self.capacity, self.shape = state["capacity"], Shape(*state.get("shape", shape))
+        self.size = len(state[INPUTS])
+        self.capacity, self.shape = state["capacity"], Shape(*state["shape"])
         self.fields = self._allocate(self.capacity, self.shape, self.codecs)
         for name, held in self.fields.items():
-            copy_saved(held[: self.size], state[_SAVED_AS.get(name, name)], name)
+            copy_saved(held[: self.size], state[name], name)
         if KEY in state["columns"]:
             self.widen_keys(state["columns"][KEY].shape[1])
         for name, column in self.columns.items():

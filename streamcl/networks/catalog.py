@@ -38,8 +38,8 @@ class Backbone:
     reader: TextReader | PromptReader | None = None
     #: Set where it takes only vectors and dicts. Its size is then their width × 1.
     takes_features: bool = False
-    #: Set for a checkpoint before version 5, whose vectors are float32.
-    rounds_features: bool = False
+    #: Set where its prompts may hold images.
+    has_vision_tower: bool = False
 
     def for_size(self, size: Size) -> "Backbone":
         return self.rebuild(size) if self.rebuild and size != self.native_size else self

@@ -34,8 +34,9 @@ def _steps(layer: Any, folded: Mapping[nn.Module, Any]) -> Iterator[Step]:
         own = folded[layer].keywords if layer in folded else {"weight": layer.weight}
         yield partial(torch.conv2d, stride=layer.stride, padding=layer.padding, **own)
     elif type(layer) is nn.BatchNorm2d and layer not in folded:
-        held = layer.weight, layer.bias, layer.running_mean, layer.running_var
-        yield lambda x: torch.native_batch_norm(x, *held, False, 0, layer.eps)[0]
+        yield partial(
+            _normed, (layer.weight, layer.bias, layer.running_mean, layer.running_var), layer.eps
+        )
     elif type(layer) is Gelu:
         yield nn.functional.gelu  # The kernel that is faster on a batch is slow to start.
     elif type(layer) is MeanPool:
@@ -52,3 +53,7 @@ def _run(steps: list[Step], x: Tensor) -> Tensor:
 
 def _added(branch: list[Step], shortcut: list[Step], x: Tensor) -> Tensor:
     return _run(branch, x).add_(_run(shortcut, x))
+
+
+def _normed(held: tuple[Any, Any, Any, Any], eps: float, x: Tensor) -> Tensor:
+    return torch.native_batch_norm(x, *held, False, 0, eps)[0]

@@ -8,9 +8,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from streamcl.core.torch_private import (
+    TorchDispatchMode,
+    convolution_of,
+    foreach_add,
+    foreach_mul_,
+    foreach_rsqrt_,
+    has_forward_hooks,
+    tree_leaves,
+)
 from streamcl.networks.layers import replaced_forwards
 
 
@@ -37,7 +44,7 @@ def foldable_pairs(module: nn.Module, images: Tensor) -> list[tuple[str, str]]:
     passing: dict[str, list[Tensor]] = defaultdict(list)
     for name, layer in module.named_modules():
         layer.training = False  # In some transformers releases, `eval` refuses meta tensors.
-        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        if has_forward_hooks(layer) or "forward" in vars(layer):
             continue
         if type(layer) is nn.Conv2d:
             layer.register_forward_hook(lambda _, __, out, name=name: passing[name].append(out))
@@ -61,7 +68,7 @@ class Folded:
         self.biases = [torch.empty_like(norm.bias, dtype=dtype) for _, norm in pairs]
         self.forwards: dict[nn.Module, Any] = {norm: _unchanged for _, norm in pairs}
         for (conv, _), weight, bias in zip(pairs, self.weights, self.biases, strict=True):
-            self.forwards[conv] = partial(conv._conv_forward, weight=weight, bias=bias)
+            self.forwards[conv] = partial(convolution_of(conv), weight=weight, bias=bias)
 
     @property
     def nbytes(self) -> int:
@@ -70,9 +77,9 @@ class Folded:
     def refresh(self) -> Self:
         norms = [norm for _, norm in self.pairs]
         with torch.no_grad():
-            scales = torch._foreach_add([n.running_var for n in norms], [n.eps for n in norms])
-            torch._foreach_rsqrt_(scales)
-            torch._foreach_mul_(scales, [norm.weight for norm in norms])
+            scales = foreach_add([n.running_var for n in norms], [n.eps for n in norms])
+            foreach_rsqrt_(scales)
+            foreach_mul_(scales, [norm.weight for norm in norms])
             tables = zip(self.pairs, scales, self.weights, self.biases, strict=True)
             for (conv, norm), scale, weight, bias in tables:
                 mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias

@@ -11,9 +11,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from streamcl.core.draws import may_draw
+from streamcl.core.torch_private import TorchDispatchMode
 
 Price = Callable[[Sequence[Any], Any], int]
 

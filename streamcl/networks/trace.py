@@ -15,12 +15,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from streamcl.core.draws import seeded
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.shape import Shape
+from streamcl.core.torch_private import tree_leaves, without_dispatch_modes
 from streamcl.networks.blocks import Block, split_blocks
 from streamcl.networks.folding import foldable_pairs
 from streamcl.networks.operators import OperatorCounter
@@ -120,7 +119,7 @@ def first_that_runs(
     # The module is foreign code, and may fail in any way.
     for shape in shapes:
         # A counter that the user runs around us must not take shape inference for work.
-        with suppress(Exception), _disable_current_modes():
+        with suppress(Exception), without_dispatch_modes():
             return work(shape, "meta")
     failures = []
     for shape in shapes:  # A module that branches on its values needs real ones.
@@ -194,7 +193,7 @@ def trace_module(
         blocks = split_blocks(module, used)
         backward = [_count_backward(module, features, blocks)] if blocks else []
         # Where the whole pass drew nothing, the shorter ones are spared the cost of redirecting.
-        with nullcontext() if backward and backward[0].draws else _disable_current_modes():
+        with nullcontext() if backward and backward[0].draws else without_dispatch_modes():
             backward += [
                 _count_backward(module, features, blocks[n:]) for n in range(1, len(blocks))
             ]

@@ -3,56 +3,51 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamcl.core.errors import check_number
+from streamcl.core.validation import NonNegative, Share
 from streamcl.engine.kit import Parts
 from streamcl.memory.retrieval import FreshFirst
-from streamcl.recipes.al_sar.resting import LeastGain
+from streamcl.memory.store import POOL_SLOTS
+from streamcl.recipes.planning import AUTO_STEPS
 from streamcl.recipes.priors import PriorAdjusted
 from streamcl.recipes.recipe import Model, Recipe
 from streamcl.recipes.replay import balanced_er
-from streamcl.recipes.settings import ReplaySettings, check_share, setting
+from streamcl.recipes.settings import AUTO, FreshnessSettings, Problem, Reasons, ReplaySettings
 
 #: What it stands for on a pretrained backbone: on a short budget, and on one that pays for updates.
 PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"
 #: What the default adds to whichever recipe it stands for.
-WATCHFUL: dict[str, Any] = {"watching": 0.03, "drift": True}
-_FOR_NUMBERS = dict.fromkeys(("smoothing", "resting"), "its targets are numbers")
+WATCHFUL: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "drift": True}
 
 
 @dataclass(frozen=True)
-class DefaultSettings(ReplaySettings):
-    freshness: float = setting(0.5, check_number, "retriever", least=0)
-    balance: float = setting(0.5, check_number, "retriever", least=0)
-    smoothing: float = setting(0.1, check_share, "objective")
-    resting: float = setting(0.0, check_share)
+class DefaultSettings(FreshnessSettings, ReplaySettings):
+    balance: NonNegative = 0.5
+    smoothing: Share = 0.1
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        names = () if problem.target.classifies else ("balance", "smoothing")
+        return super().without_effect(problem) | dict.fromkeys(names, "it has no classes")
 
 
 def default(model: Model, settings: DefaultSettings) -> Parts:
-    retriever, objective = (
-        FreshFirst(settings.freshness, settings.balance),
-        PriorAdjusted(settings.smoothing),
+    pool_slots = 0 if model.inputs.has_cheap_passes else POOL_SLOTS
+    return replace(
+        balanced_er(model, settings),
+        retriever=FreshFirst(settings.freshness, settings.balance, pool_slots),
+        objective=PriorAdjusted(settings.smoothing) if model.target.classifies else None,
     )
-    if not model.classifies:
-        return replace(balanced_er(model, settings), retriever=retriever, unread=_FOR_NUMBERS)
-    rester = LeastGain(model, settings.resting) if settings.resting else None
-    parts = balanced_er(model, settings)
-    return replace(parts, retriever=retriever, objective=objective, rester=rester)
 
 
 _SETTINGS = DefaultSettings(
-    batch_size="auto",
-    learning_rate=3e-3,
-    muon_rate=0.03,
+    batch_size=AUTO,
+    learning_rate=AUTO,
+    muon_rate=AUTO,
+    augment=AUTO,
     weight_average=0.995,
     average_span=0.2,
     admission="balanced-fresh",
-    storage="auto",
-    **WATCHFUL,
+    storage=AUTO,
+    watching=AUTO,
+    drift=True,
 )
-#: On the features' small network, Muon would take six times the FLOPs of the passes.
-FEATURE_RATES = {"muon_rate": 0.0, "learning_rate": 0.01}
-#: There a prediction is so cheap that this share watches every sample.
-FEATURE_WATCHING = 0.1
-#: What it chooses by its inputs and its budget, unless told.
-FREE = ("augment", "watching", *FEATURE_RATES)
 RECIPES = {"default": Recipe(default, _SETTINGS)}

@@ -1,7 +1,8 @@
 """What `auto` means: a network and its settings, from the budget and the input's size alone."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -13,7 +14,8 @@ from streamcl.engine.muon import muon_flops, takes_muon
 from streamcl.memory.transform import Tiling
 from streamcl.networks.builtin import Size, compact
 from streamcl.networks.trace import Trace
-from streamcl.recipes.settings import StepSettings
+from streamcl.recipes.settings import AUTO, BatchSettings, Settings, StepSettings, StorageSettings
+from streamcl.samples.kind import InputKind, TargetKind
 
 WIDTHS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 #: The width for this many FLOPs a sample, and for budgets that are given in updates.
@@ -38,6 +40,61 @@ CODEC_SHARE = 0.05
 #: The plan expects a stream at least this long, whose oldest classes live on in the memory.
 PLANNED_SAMPLES = 50_000
 AUGMENT_BY_REPLAYS = ((150, "cutout"), (75, "crop-flip"), (0, "shift-flip"))
+#: For the rates and for watching, on images and texts.
+AUTO_STEPS = {"learning_rate": 3e-3, "muon_rate": 0.03, "watching": 0.03}
+#: On the features' small network, Muon would take six times the FLOPs of the passes.
+FEATURE_RATES = {"learning_rate": 0.01, "muon_rate": 0.0}
+#: There a prediction is so cheap that this share watches every sample.
+FEATURE_WATCHING = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that the choice of an `auto` setting may rest on."""
+
+    budget: Budget
+    size: Size
+    inputs: type[InputKind]
+    target: type[TargetKind]
+    device: torch.device
+    #: Whether the backbone was given by name, and not as a module.
+    is_named: bool
+    #: Under some settings: the module that is trained, and its trace.
+    module: Callable[[Settings], nn.Module]
+    trace: Callable[[Settings], Trace]
+
+
+def resolved(settings: Settings, plan: Plan) -> Settings:
+    """With a value for each `auto` of the shared parts."""
+    if isinstance(settings, StepSettings):
+        settings = settings.updated(_choose_steps(settings, plan))
+    if isinstance(settings, StorageSettings) and settings.storage == AUTO:
+        storage = choose_storage(plan.budget, Shape(*plan.size, 3))
+        settings = replace(settings, storage=storage if plan.inputs.compresses else "raw")
+    if not isinstance(settings, BatchSettings):
+        return settings
+    if settings.batch_size == AUTO and plan.inputs.has_cheap_passes:
+        settings = replace(settings, batch_size=FEATURE_BATCH_SIZE)
+    elif settings.batch_size == AUTO:
+        module, trace = plan.module(settings), plan.trace(settings)
+        trained = (module.get_parameter(n) for block in trace.blocks for n in block.parameters)
+        settings = replace(settings, batch_size=choose_batch_size(plan.budget, trace, trained))
+    if not plan.inputs.augments:
+        return replace(settings, augment="none")
+    if settings.augment != AUTO:
+        return settings
+    return replace(settings, augment=choose_augment(plan.budget, plan.trace(settings), settings))
+
+
+def _choose_steps(settings: StepSettings, plan: Plan) -> dict[str, float | str]:
+    chosen: dict[str, float | str] = dict(AUTO_STEPS)
+    if plan.inputs.has_cheap_passes:
+        chosen["watching"] = FEATURE_WATCHING
+    if plan.inputs.has_cheap_passes and plan.is_named:
+        chosen["precision"] = "fp32"  # Casts would take longer than they save.
+        if settings.learning_rate == settings.muon_rate == AUTO:
+            chosen |= FEATURE_RATES
+    return {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}
 
 
 def choose_network(budget: Budget, size: Size) -> str:
@@ -86,13 +143,13 @@ def choose_storage(budget: Budget, shape: Shape) -> str:
     return "compressed" if affords and budget.memory is not None else "raw"
 
 
-def choose_augment(budget: Budget, trace: Trace, settings: StepSettings) -> str:
+def choose_augment(budget: Budget, trace: Trace, settings: Settings) -> str:
     """By how often a stored sample will be replayed, so that no budget overfits its memory."""
     rows = (budget.updates_per_sample or 0) * trace.rows
     replays = rows or (budget.flops_per_sample or 0) / _row_flops(trace)
     if isinstance(budget.memory, int):
-        ratio = getattr(settings, "most_compression", 0) or 1
-        slots = ratio * budget.memory / math.prod(trace.input_shape)
+        ratio = isinstance(settings, StorageSettings) and settings.most_compression
+        slots = (ratio or 1) * budget.memory / math.prod(trace.input_shape)
         replays *= max(1, PLANNED_SAMPLES / slots)
     return next(name for least, name in AUGMENT_BY_REPLAYS if replays >= least)
 

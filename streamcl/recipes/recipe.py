@@ -9,13 +9,13 @@ from torch import nn
 
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import check_integer
-from streamcl.engine.kit import Parts
+from streamcl.engine.kit import Parts, Rig
 from streamcl.engine.loop import Engine
+from streamcl.engine.schedule import Schedule, Updates
 from streamcl.networks.trace import Trace
-from streamcl.recipes.settings import Settings
-from streamcl.samples.kind import InputKind
-
-AUTO = "auto"
+from streamcl.recipes.planning import Plan
+from streamcl.recipes.settings import AUTO, Settings
+from streamcl.samples.kind import InputKind, TargetKind
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,8 @@ class Model:
     backbone: nn.Module
     trace: Trace
     rng: Generator
-    #: Whether its targets are classes.
-    classifies: bool = True
-    #: Whether the backbone hands on a table's columns as they are.
-    is_table: bool = False
+    inputs: InputKind
+    target: TargetKind
 
     def one_part_in(self, parts: int) -> int:
         """That share of a batch's rows."""
@@ -48,6 +46,10 @@ class Toy:
         return replace(self, settings={**self.settings, **settings})
 
 
+def updates(rig: Rig, settings: Settings) -> Schedule:
+    return Updates(rig)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """With the settings, backbone and budget that it takes where the user gives none."""
@@ -56,12 +58,12 @@ class Recipe:
     settings: Settings
     backbone: str = AUTO
     budget: Budget = Budget()  # noqa: RUF009 (it is frozen)
+    #: From what it works on and the settings, to what decides its work.
+    schedule: Callable[[Rig, Any], Schedule] = updates
     #: From the backbone, the settings and the kind of input, to the module that it trains.
     alter: Callable[[nn.Module, Any, type[InputKind]], nn.Module] | None = None
-    #: From the settings, the budget and that module, to settings without its own `auto` values.
-    fit: Callable[[Any, Budget, nn.Module], Settings] | None = None
-    #: The settings that no part reads, given the others; each with the reason.
-    unread: Callable[[Any], Mapping[str, str]] | None = None
+    #: Gives a value to each `auto` among its own settings.
+    resolve: Callable[[Any, Plan], Settings] | None = None
     #: What it can tell about itself, by key. Before the first sample there is no engine.
     findings: Mapping[str, Callable[[Engine | None], Any]] = field(default_factory=dict)
     #: The parts that a user's method may replace.

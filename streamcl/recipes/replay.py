@@ -3,29 +3,21 @@
 from dataclasses import replace
 
 from streamcl.engine.augment import AUGMENTS
-from streamcl.engine.kit import Parts
+from streamcl.engine.kit import Optimization, Parts
 from streamcl.engine.optimizer import Rates
-from streamcl.engine.schedule import Updates
 from streamcl.memory.admission import ADMISSIONS
 from streamcl.recipes.recipe import Model, Recipe
 from streamcl.recipes.settings import AverageSettings, ReplaySettings, StepSettings
 
 
-def stepped(settings: StepSettings) -> Parts:
-    rates, augment = Rates(settings.learning_rate, settings.muon_rate), AUGMENTS[settings.augment]
-    return Parts(Updates, augment=augment, rates=rates, cuda_graphs=settings.cuda_graphs)
-
-
-def watched(parts: Parts, share: float, drift: bool) -> Parts:
-    """Drift is found by watching, and mended in the memory, so it needs both."""
-    follows = drift and bool(share and parts.admission)
-    unread = {"drift": "it needs watching and a memory"} if drift and not follows else {}
-    return replace(parts, watching=share, follows_drift=follows, unread={**parts.unread, **unread})
+def stepped(settings: StepSettings, ema_decay: float = 0, ema_span: float = 1) -> Parts:
+    rates = Rates(float(settings.learning_rate), float(settings.muon_rate))
+    optimization = Optimization(rates, ema_decay, ema_span, settings.cuda_graphs)
+    return Parts(augment=AUGMENTS[settings.augment], optimization=optimization)
 
 
 def averaged(settings: AverageSettings) -> Parts:
-    decay, span = settings.weight_average, settings.average_span
-    return replace(stepped(settings), weight_average=decay, average_span=span)
+    return stepped(settings, settings.weight_average, settings.average_span)
 
 
 def finetune(model: Model, settings: AverageSettings) -> Parts:

@@ -27,12 +27,12 @@ def for_writing(method: str) -> tuple[str, Recipe]:
     name = "seq-lora" if method in _OVER_ONE_LORA else method
     if "adapter" not in (recipe := RECIPES[name]).replaceable:
         able = (m for m in RECIPES if m in _OVER_ONE_LORA or "adapter" in RECIPES[m].replaceable)
-        raise InvalidValueError(f"{method} cannot learn to write. Choose from: {', '.join(able)}")
+        raise InvalidValueError(f"{method} cannot generate text. Choose from: {', '.join(able)}")
     settings = recipe.settings
     if method in METHODS:  # A plugin keeps the defaults that it was given.
         settings = settings.updated(_SHARED | _OVER_ONE_LORA.get(method, {}) | {**recipe.writing})
     # Without replay, this is a little over one pass over the stream.
-    updates = "1/7" if getattr(settings, "replay", "none") == "none" else "1/3"
+    updates = "1/3" if settings.keeps_a_memory else "1/7"
     return name, replace(
         recipe, settings=settings, backbone=BACKBONE, budget=Budget(updates_per_sample=updates)
     )

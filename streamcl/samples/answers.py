@@ -1,6 +1,7 @@
 """Targets that are texts, and their scores."""
 
 import zlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -24,7 +25,8 @@ _OPENING_WORDS = 3
 
 
 class Answers(TargetKind):
-    writes = True
+    noun, subject, output, writes = "answer", "a generative learner", "text", True
+    exports = "peft", "merged"
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
@@ -46,6 +48,9 @@ class Answers(TargetKind):
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
     ) -> Tensor:
         return cross_entropy(logits, fields[NEXT], reduction=reduction)
+
+    def card(self, groups: Sequence[Label], logit_scale: float) -> dict[str, Any]:
+        return {"target": "text", "answer_tokens": self.reader.answer_tokens}
 
     @staticmethod
     def score(answer: Label | None, truth: Label) -> float:

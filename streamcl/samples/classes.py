@@ -1,5 +1,9 @@
 """Targets that are classes. A class is its own group."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -9,7 +13,8 @@ from streamcl.samples.labels import Label, as_label
 
 
 class Classes(TargetKind):
-    classifies = True
+    noun, subject, output, classifies = "label", "a classifier", "probabilities", True
+    exports = "peft", "merged", "onnx"
 
     def read(self, y: object, task: Label | None, x: object) -> Encoded:
         return Encoded({}, as_label(y), task)
@@ -21,6 +26,21 @@ class Classes(TargetKind):
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
     ) -> Tensor:
         return cross_entropy(logits, groups, reduction=reduction)
+
+    def decode(self, outputs: np.ndarray, logit_scale: float) -> np.ndarray:
+        outputs -= np.maximum.reduce(outputs, 1, keepdims=True)
+        outputs *= logit_scale
+        np.exp(outputs, out=outputs)
+        return np.divide(outputs, np.add.reduce(outputs, 1, keepdims=True), out=outputs)
+
+    def decode_traced(self, outputs: Tensor, logit_scale: float) -> Tensor:
+        return (outputs * logit_scale).softmax(1)
+
+    def answers(self, rows: np.ndarray, groups: Sequence[Label]) -> list[Any]:
+        return [groups[index] for index in rows.argmax(1).tolist()]
+
+    def classes(self, groups: Iterable[Any]) -> list[Label]:
+        return list(groups)
 
     @staticmethod
     def score(answer: Label | None, truth: Label) -> float:

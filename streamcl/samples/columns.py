@@ -33,17 +33,21 @@ def columns_for(first: np.ndarray) -> int:
 class Columns(Part):
     """For vectors, whose places are their columns."""
 
-    arrays: ClassVar[tuple[str, ...]] = ("samples", "counts", "means", "squares")
+    arrays: ClassVar[tuple[str, ...]] = (
+        "samples",
+        "counts",
+        "means",
+        "squares",
+        "first",
+        "origins",
+    )
 
-    def __init__(self, width: int, exact: bool = True) -> None:
+    def __init__(self, width: int) -> None:
         self.width = width
         self.samples = np.zeros((), np.int64)
         self.counts, self.means, self.squares = (np.zeros(width) for _ in range(3))
-        #: Checkpoints before version 5 have float32 values, and none of the first ones.
-        self.dtype = np.float64 if exact else np.float32
-        self.first = np.full((FIRST_VALUES * exact, width), np.nan)
-        self.origins = np.zeros(width * exact)
-        vars(self)["arrays"] = self.arrays + ("first", "origins") * exact
+        self.first = np.full((FIRST_VALUES, width), np.nan)
+        self.origins = np.zeros(width)
 
     @property
     def spreads(self) -> np.ndarray:
@@ -60,7 +64,7 @@ class Columns(Part):
     def placed(self, sample: np.ndarray) -> np.ndarray:
         """width × 1 × 1 values, with NaN for the missing."""
         self.check(sample)
-        return sample.astype(self.dtype, copy=False).reshape(-1, 1, 1)
+        return sample.reshape(-1, 1, 1)
 
     def unplaced(self, values: np.ndarray) -> np.ndarray:
         return values
@@ -83,7 +87,7 @@ class Columns(Part):
         self.counts[present] = counts
         self.means[present] += moves
         self.squares[present] = squares + steps * (steps - moves)
-        if is_early and len(self.first):
+        if is_early:
             early = counts <= FIRST_VALUES
             self._start_over(present[early], values[early], counts[early].astype(np.int64))
         return placed
@@ -124,7 +128,7 @@ class Columns(Part):
         # The mean of equal values is off by its rounding, which is no spread.
         scales = seen / np.where(spreads > 1e-30 + 1e-15 * np.abs(self.means), spreads, 1)
         offsets = seen * (1 - self.counts / self.samples)
-        return np.array([self.means, scales, offsets], self.dtype)
+        return np.array([self.means, scales, offsets])
 
 
 class KeyedColumns(Columns):
@@ -132,8 +136,8 @@ class KeyedColumns(Columns):
 
     arrays = (*Columns.arrays, "keys", "taken")
 
-    def __init__(self, width: int, exact: bool = True) -> None:
-        super().__init__(width, exact)
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
         self.keys = np.zeros(width - width // SHARED_ONE_IN, np.int64)
         self.taken = np.zeros((), np.int64)
         self._places: dict[int, int] = {}
@@ -146,7 +150,7 @@ class KeyedColumns(Columns):
 
     def placed(self, sample: np.ndarray) -> np.ndarray:
         self.check(sample)
-        values, keys = np.full(self.width, np.nan, self.dtype), sample["key"].tolist()
+        values, keys = np.full(self.width, np.nan), sample["key"].tolist()
         known, places = self._last
         if keys == known:
             values.put(places, sample["value"])
@@ -157,7 +161,7 @@ class KeyedColumns(Columns):
         if max(places, default=0) < own:
             self._last = keys, places
         values[places] = 0
-        np.add.at(values, np.array(places, np.int64), sample["value"].astype(self.dtype))
+        np.add.at(values, np.array(places, np.int64), sample["value"])
         return values.reshape(-1, 1, 1)
 
     def unplaced(self, values: np.ndarray) -> np.ndarray:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import ExifTags, Image
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import interpolate
 
-from streamcl.core.errors import InvalidTypeError, InvalidValueError, WrongKindError
+from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.prompt import Prompt
 from streamcl.core.shape import Shape
 from streamcl.networks.builtin import Size
@@ -31,6 +32,8 @@ _TURNS: dict[Any, Image.Transpose] = {
     8: Image.Transpose.ROTATE_90,
 }
 _ROUNDING_SLACK = 1e-3
+#: ITU-R 601, as Pillow has it.
+_LUMA = (0.299, 0.587, 0.114)
 
 
 class Images(InputKind):
@@ -38,7 +41,7 @@ class Images(InputKind):
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
-        self.layout = backbone.layout
+        self.layout, self.normalisation = backbone.layout, backbone.normalisation
         self.mean, self.std = (
             255 * torch.tensor(values[: shape.channels], device=device).view(-1, 1, 1)
             for values in backbone.normalisation
@@ -55,7 +58,7 @@ class Images(InputKind):
     @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
         if is_features(x):
-            raise WrongKindError(
+            raise InvalidTypeError(
                 "this learner takes images, not vectors or dicts. For those, make a learner with "
                 "the backbone auto, mlp:WIDTH or linear, and no image_size"
             )
@@ -80,11 +83,30 @@ class Images(InputKind):
     def prepare(self, batch: Tensor) -> Tensor:
         x, size = batch.permute(0, 3, 1, 2).float(), self.shape[:2]
         if x.shape[2:] != size:
-            x = nn.functional.interpolate(x, size, mode="bicubic").clamp_(0, 255)
+            x = interpolate(x, size, mode="bicubic").clamp_(0, 255)
         if x.shape[1] == 1:
             # Not contiguous(), which leaves a grey batch with strides that pass for either layout.
             x = x.expand(-1, self.shape.channels, -1, -1).clone(memory_format=self.layout)
         return x.contiguous(memory_format=self.layout).sub_(self.mean).div_(self.std)
+
+    def card(self) -> dict[str, Any]:
+        mean, std = self.normalisation
+        return {"image_size": self.shape[:2], "channels": self.shape[2], "mean": mean, "std": std}
+
+    def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
+        height, width, _ = self.shape
+        return {"images": (torch.zeros(5, height + 2, width + 4, 3, dtype=torch.uint8), 4)}
+
+    def from_onnx(self, *given: Tensor) -> Tensor:
+        """As the learner does: a larger image is reduced smoothly, and a smaller one enlarged."""
+        x, (height, width, channels) = given[0].permute(0, 3, 1, 2).float(), self.shape
+        x = torch.cat([x, x, x], 1)[:, :3]  # grey, colour, or colour and alpha
+        if channels == 1:
+            x = (x * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+        within: Any = torch.sym_min(x.shape[2], height), torch.sym_min(x.shape[3], width)
+        x = interpolate(x, within, mode="bicubic", antialias=True).round().clamp(0, 255)
+        x = interpolate(x, (height, width), mode="bicubic").clamp(0, 255)
+        return (x - self.mean) / self.std
 
     def slot_shape(self, values: np.ndarray) -> Shape:
         return self.shape if values.shape == self.shape else Shape(*values.shape).within(self.shape)

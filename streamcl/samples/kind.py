@@ -1,7 +1,7 @@
 """What a kind of input, or of target, must say. The engine never asks which kind it holds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from streamcl.core.errors import InvalidValueError
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
+from streamcl.core.torch_private import without_autocast
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace, pool_features
+from streamcl.samples.frames import from_frame
 from streamcl.samples.labels import Label
 
 #: The field that holds a sample's input. A kind of target may add others.
@@ -53,6 +56,8 @@ class InputKind(ABC):
     observes: ClassVar[bool] = False
     #: A replayed batch is one of this many, which are drawn together and sorted by `lengths`.
     buckets: ClassVar[int] = 1
+    #: Whether a pass is so cheap that weighing thousands of slots for its batch would outlast it.
+    has_cheap_passes: ClassVar[bool] = False
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         #: The network's input.
@@ -75,6 +80,11 @@ class InputKind(ABC):
         """Check one input. Returns its values, and whether they were cut."""
 
     @staticmethod
+    def rows(xs: Iterable[Any]) -> Iterable[Any]:
+        """The samples in a collection of them, which may be a frame."""
+        return from_frame(xs, of_text=False)
+
+    @staticmethod
     def size_for(first: np.ndarray, most_features: int | None) -> Size:
         """The network's input, where the first sample decides it."""
         return len(first), 1
@@ -94,6 +104,26 @@ class InputKind(ABC):
     @abstractmethod
     def prepare(self, batch: Tensor) -> Tensor:
         """What the backbone takes."""
+
+    @abstractmethod
+    def card(self) -> dict[str, Any]:
+        """What an export must say of its input."""
+
+    def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
+        """An exported graph's inputs by name, each with how many of its leading axes may vary."""
+        raise NotImplementedError
+
+    def from_onnx(self, *given: Tensor) -> Tensor:
+        """`prepare` for those inputs."""
+        return self.prepare(*given)
+
+    def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
+        """`prepare` in numpy, for a kind that the built-in `mlp` takes."""
+        raise NotImplementedError
+
+    def generate(self, backbone: Any, inputs: list[np.ndarray]) -> list[str]:
+        """The answers, for a kind that goes with a generative target."""
+        raise NotImplementedError
 
     def slot_shape(self, values: np.ndarray) -> Shape:
         """The slot that these need. It refuses values that do not suit this network."""
@@ -146,7 +176,7 @@ class InputKind(ABC):
         return trace
 
     def features(self, backbone: nn.Module, batch: Fields) -> Tensor:
-        with torch._C._DisableAutocast():  # Inputs are prepared in fp32.
+        with without_autocast():  # Inputs are prepared in fp32.
             prepared = self.prepare(batch[INPUTS])
         return pool_features(backbone(prepared), len(prepared))
 
@@ -163,10 +193,19 @@ class InputKind(ABC):
 
 
 class TargetKind(ABC):
-    #: Whether its answers are generated text, in place of probabilities over the groups.
+    #: As messages call one target, and a learner of such targets.
+    noun: ClassVar[str]
+    subject: ClassVar[str]
+    #: The name of the rows that `decode` gives.
+    output: ClassVar[str]
+    #: Whether its answers are generated text, in place of a head's decoded outputs.
     writes: ClassVar[bool] = False
     #: Whether its groups are the answers.
     classifies: ClassVar[bool] = False
+    #: The name of the mean of `score`. An "accuracy" lies from 0 to 1.
+    metric: ClassVar[str] = "accuracy"
+    #: The formats that it exports as, the usual one first.
+    exports: ClassVar[tuple[str, ...]]
 
     def __init__(self, backbone: Backbone) -> None:
         #: What it stores beside each input.
@@ -177,10 +216,10 @@ class TargetKind(ABC):
         """See a sample that is being learned."""
 
     def refresh(self) -> None:  # noqa: B027
-        """As an input kind's."""
+        """Hand running statistics to the network. It is called only with an update."""
 
     def erase(self) -> None:  # noqa: B027
-        """Likewise."""
+        """Drop any single sample's value that `observe` has kept."""
 
     @abstractmethod
     def read(self, y: object, task: Label | None, x: object) -> Encoded:
@@ -196,7 +235,42 @@ class TargetKind(ABC):
     ) -> Tensor:
         """The plain loss, which a recipe's objective may replace."""
 
+    def decode(self, outputs: np.ndarray, logit_scale: float) -> np.ndarray:
+        """From the head's outputs in float64, which it may overwrite, to a row for each sample."""
+        raise NotImplementedError
+
+    def decode_traced(self, outputs: Tensor, logit_scale: float) -> Tensor:
+        """`decode` in tensor operations alone, for export."""
+        raise NotImplementedError
+
+    def answers(self, rows: np.ndarray, groups: Sequence[Label]) -> list[Any]:
+        """What the user gets for each decoded row."""
+        raise NotImplementedError
+
+    def values(self, batch: Fields) -> Tensor | None:
+        """A batch's targets, where they are amounts."""
+        return None
+
+    def classes(self, groups: Iterable[Any]) -> list[Label]:
+        """Those of these groups, or targets, that are classes."""
+        return []
+
+    @classmethod
+    def require_classes(cls, need: str) -> None:
+        if not cls.classifies:
+            raise InvalidValueError(f"{cls.subject} has no classes, {need}")
+
+    def card(self, groups: Sequence[Label], logit_scale: float) -> dict[str, Any]:
+        """What an export must say of its output."""
+        return {"labels": self.classes(groups), "logit_scale": logit_scale}
+
     @staticmethod
     @abstractmethod
     def score(answer: Any, truth: Any) -> float:
         """From 0 to 1 or, for numbers, the error's size."""
+
+
+class HostLoss(TargetKind, ABC):
+    @abstractmethod
+    def gradient(self, outputs: np.ndarray, stored: Fields, slots: np.ndarray) -> np.ndarray:
+        """Of `loss` at the outputs for these slots of a store's fields, for a learner on a CPU."""

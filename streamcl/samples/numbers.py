@@ -1,6 +1,7 @@
 """Targets that are numbers. They form one group, and the head's one row gives a standard score."""
 
 import math
+from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -17,7 +18,7 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
 from streamcl.samples.columns import Columns
 from streamcl.samples.features import MAX_MAGNITUDE
-from streamcl.samples.kind import Encoded, Fields, TargetKind
+from streamcl.samples.kind import Encoded, Fields, HostLoss
 from streamcl.samples.labels import Label
 
 VALUE = "value"
@@ -44,7 +45,10 @@ class _Scale(Part):
         self.mean, self.spread = np.zeros(()), np.zeros(())
 
 
-class Numbers(TargetKind):
+class Numbers(HostLoss):
+    noun, subject, output, metric = "number", "a learner of numbers", "number", "mean_error"
+    exports = ("onnx",)
+
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
         self.fields[VALUE] = torch.float64, Shape(1, 1, 1)
@@ -73,8 +77,18 @@ class Numbers(TargetKind):
         """The targets of a batch, as the head should give them."""
         return (values.reshape(-1) - float(self.scale.mean)) / (float(self.scale.spread) or 1)
 
-    def numbers(self, outputs: np.ndarray) -> np.ndarray:
+    def decode(self, outputs: np.ndarray, logit_scale: float) -> np.ndarray:
         return outputs[:, :1] * float(self.scale.spread) + float(self.scale.mean)
+
+    def decode_traced(self, outputs: Tensor, logit_scale: float) -> Tensor:
+        scale = self.scale  # A plain float would be exported as float32.
+        return outputs.double() * torch.tensor(scale.spread) + torch.tensor(scale.mean)
+
+    def answers(self, rows: np.ndarray, groups: Sequence[Label]) -> list[Any]:
+        return rows[:, 0].tolist()
+
+    def values(self, batch: Fields) -> Tensor | None:
+        return batch.get(VALUE)
 
     def loss(
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
@@ -82,9 +96,8 @@ class Numbers(TargetKind):
         wanted = self.standard(fields[VALUE]).float()
         return smooth_l1_loss(logits[:, 0], wanted, reduction=reduction, beta=QUADRATIC_WITHIN)
 
-    def gradient(self, outputs: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Of `loss` at the outputs, on the host."""
-        errors = (outputs - self.standard(values)[:, None]) / QUADRATIC_WITHIN
+    def gradient(self, outputs: np.ndarray, stored: Fields, slots: np.ndarray) -> np.ndarray:
+        errors = (outputs - self.standard(stored[VALUE].numpy()[slots])[:, None]) / QUADRATIC_WITHIN
         return errors.clip(-1, 1) / len(outputs)
 
     @staticmethod

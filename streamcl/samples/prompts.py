@@ -1,6 +1,7 @@
 """Prompts for a model that writes. Images go through its tower once, and are stored as tokens."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from streamcl.networks.trace import Trace
 from streamcl.networks.writing.model import LanguageModel
 from streamcl.networks.writing.prices import at_lengths, tower_flops, trace_writer, without_padding
 from streamcl.networks.writing.tokens import PromptReader
+from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.images import as_pixels, conform
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
 
@@ -59,7 +61,7 @@ class Prompts(InputKind):
     @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
         """One record, of its ids and its images."""
-        if not isinstance(x, str | Prompt):
+        if not isinstance(x := from_row(x, of_text=True), str | Prompt):
             raise InvalidTypeError(
                 f"a prompt is a string or a streamcl.Prompt, not {type(x).__name__}"
             )
@@ -74,6 +76,13 @@ class Prompts(InputKind):
         shape = Shape(model.side, model.side, 3)
         pixels = np.array([conform(as_pixels(image), shape) for image in prompt.images], np.uint8)
         return _record(ids, pixels.reshape(len(pixels), *shape)), cut
+
+    @staticmethod
+    def rows(xs: Iterable[Any]) -> Iterable[Any]:
+        return from_frame(xs, of_text=True)
+
+    def card(self) -> dict[str, Any]:
+        return {"max_tokens": self.reader.max_tokens}
 
     def as_read(self, stored: np.ndarray) -> np.ndarray:
         return _record(stored, np.zeros((0, 0, 0, 3), np.uint8))
@@ -153,14 +162,17 @@ class Prompts(InputKind):
         ids, real = self.prepare(batch[INPUTS]), [batch[name] for name in REAL]
         return backbone(ids, batch[ENCODED].shape[1], batch[PLACES], seen, real)
 
-    def written(self, backbone: Any, inputs: list[np.ndarray]) -> list[str]:
+    def generate(self, backbone: Any, inputs: list[np.ndarray]) -> list[str]:
         """In groups of like length, so that little of the work is padding."""
         prompts = _unpadded(np.array([values["ids"].ravel() for values in inputs]))
         order, texts = np.argsort(list(map(len, prompts)), kind="stable"), [""] * len(inputs)
         for rows in np.array_split(order, math.ceil(len(order) / self._rows_for(1, 32, 256))):
             ids = _padded([prompts[row] for row in rows], first=not self.model.has_encoder)
-            seen = torch.stack([self._seen(inputs[row]) for row in rows]) if self.fields else None
-            answers = backbone.write(upload(ids, self.device), seen, self.reader.answer_tokens)
+            # Autocast to bf16 refuses to join float16 tensors.
+            seen = [self._seen(inputs[row]).float() for row in rows] if self.fields else None
+            answers = backbone.write(
+                upload(ids, self.device), seen and torch.stack(seen), self.reader.answer_tokens
+            )
             for row, answer in zip(rows, answers, strict=True):
                 texts[row] = self.reader.text(answer)
         return texts

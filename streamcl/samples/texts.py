@@ -1,6 +1,7 @@
 """Texts, held as a column of token ids and then padding."""
 
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.text import PADDING, TextReader
 from streamcl.networks.trace import Trace, trace_text_backbone
+from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Fields, InputKind
 
 #: Texts are predicted in groups of one length, rounded up to this.
@@ -32,7 +34,11 @@ class Texts(InputKind):
     @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
         assert isinstance(backbone.reader, TextReader)
-        return backbone.reader.read(x)
+        return backbone.reader.read(from_row(x, of_text=True))
+
+    @staticmethod
+    def rows(xs: Iterable[Any]) -> Iterable[Any]:
+        return from_frame(xs, of_text=True)
 
     def describe(self, shape: Shape) -> str:
         return f"texts of {self.shape.height} tokens"
@@ -42,6 +48,17 @@ class Texts(InputKind):
 
     def prepare(self, batch: Tensor) -> Tensor:
         return batch.flatten(1).long()
+
+    def card(self) -> dict[str, Any]:
+        return {"max_tokens": self.shape.height}
+
+    def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
+        ids = torch.ones(2, min(self.shape.height, 6), dtype=torch.int64)
+        return {"input_ids": (ids, 2), "attention_mask": (ids.clone(), 2)}
+
+    def from_onnx(self, *given: Tensor) -> Tensor:
+        ids, mask = given
+        return ids.where(mask > 0, PADDING)
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
         return trimmed(values[None], LENGTH_STEP)[0]

@@ -1,7 +1,7 @@
 """Vectors and feature dicts. They are stored raw, so a replayed one gets today's statistics."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,18 +23,18 @@ MOST_SPREADS = 6
 
 class Vectors(InputKind):
     name, noun, variant, observes = "features", "sample", "vectors", True
+    #: float32 would round a time to two minutes.
+    dtype, has_cheap_passes = torch.float64, True
     columns_kind: ClassVar[type[Columns]] = Columns
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
-        # float32 would round a time to two minutes.
-        self.dtype = torch.float32 if backbone.rounds_features else torch.float64
-        self.columns = self.columns_kind(shape.height, not backbone.rounds_features)
+        self.columns = self.columns_kind(shape.height)
         self.tables["columns"] = self.columns
         self.standardisation = torch.zeros(3, shape.height, dtype=self.dtype, device=device)
         self.buffers["standardisation"] = self.standardisation
-        #: "running"; "none"; or "given", where the third row is what stands for a missing value.
-        self.scaling = "running"
+        #: Whether its owner sets `standardisation`, whose third row then fills missing values.
+        self.scaling_is_given = False
 
     @staticmethod
     def recognises(x: object) -> bool:
@@ -56,9 +56,7 @@ class Vectors(InputKind):
 
     def prepare(self, batch: Tensor) -> Tensor:
         values, (means, scales, third) = batch.flatten(1), self.standardisation
-        if self.scaling == "none":
-            return values.nan_to_num().float()
-        if self.scaling == "given":
+        if self.scaling_is_given:
             return ((torch.where(values.isnan(), third, values) - means) * scales).float()
         scores = ((values - means) * scales).clamp(-MOST_SPREADS, MOST_SPREADS) + third
         return torch.where(scores.isnan(), 0, scores).float()
@@ -72,6 +70,12 @@ class Vectors(InputKind):
         scores += offsets
         scores[scores != scores] = 0
         return scores.astype(np.float32)
+
+    def card(self) -> dict[str, Any]:
+        return {"features": self.shape.height, "standardisation": self.standardisation.tolist()}
+
+    def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
+        return {"features": (torch.zeros(2, self.shape.height, dtype=self.dtype), 1)}
 
     def places(self, batch: Fields, features: Tensor) -> Tensor:
         """A small network's features would hide how far an input lies from all the others."""
@@ -94,7 +98,7 @@ class Vectors(InputKind):
         self.columns.first.fill(np.nan)
 
     def refresh(self) -> None:
-        if self.scaling != "given":
+        if not self.scaling_is_given:
             self.standardisation.copy_(upload(self.columns.standardisation(), self.device))
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
@@ -103,6 +107,7 @@ class Vectors(InputKind):
 
 class Dicts(Vectors):
     variant, columns_kind = "dicts", KeyedColumns
+    columns: KeyedColumns
 
     @staticmethod
     def recognises(x: object) -> bool:
@@ -111,3 +116,8 @@ class Dicts(Vectors):
     @staticmethod
     def size_for(first: np.ndarray, most_features: int | None) -> Size:
         return most_features or columns_for(first), 1
+
+    def card(self) -> dict[str, Any]:
+        keys, taken = self.columns.keys, self.columns.taken
+        hashes = list(map(str, keys[:taken].tolist()))
+        return super().card() | {"column_hashes": hashes, "first_shared_column": len(keys)}

@@ -5,7 +5,6 @@ import json
 import queue
 import secrets
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import asdict
 from functools import partial
 from itertools import groupby
 from typing import Annotated, Any
@@ -17,12 +16,13 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-import streamcl
 from streamcl.core.errors import DivergedError, InvalidTypeError
+from streamcl.core.version import VERSION
 from streamcl.learner.corrections import ACTIONS
 from streamcl.live.records import FIELDS, Record
 from streamcl.live.runner import Runner
-from streamcl.live.wire import TooLargeError, parse_json
+from streamcl.live.wire import LearnRequest, PredictRequest, TooLargeError, parse_json
+from streamcl.live.writer import Writer
 from streamcl.server import bodies, schema
 from streamcl.server.intake import Intake, StoppedError, json_key
 
@@ -42,19 +42,20 @@ _REFUSALS: list[tuple[Any, int, str | None]] = [
 
 
 def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
-    app = FastAPI(title="streamcl", version=streamcl.__version__, redoc_url=None)
+    app = FastAPI(title="streamcl", version=VERSION, redoc_url=None)
     routes = APIRouter(dependencies=[Depends(_token_check(token) if token else _check_origin)])
+    writer = intake.writer
     learning, predicting = _Door(intake, closes=True), _Door(intake, closes=False)
-    # Doors of their own, since these wait long, and would hold up the others.
+    # Limiters of their own, since these wait long, and would hold up the others.
     correcting, searching = _Door(intake, True, SLOW_AT_ONCE), _Door(intake, False, SLOW_AT_ONCE)
+    samples, questions = (partial(_read, intake, model) for model in (LearnRequest, PredictRequest))
 
-    def accept(rows: list[bodies.Fields], _: bool) -> object:
-        accepted = intake.accept(bodies.as_records(rows, Record.checked))
-        return {"accepted": accepted, "duplicates": len(rows) - accepted}
+    def accept(records: list[Record], _: bool) -> object:
+        accepted = intake.accept(records)
+        return schema.LearnResponse(accepted, len(records) - accepted)
 
-    def answer(reject: float | None, rows: list[bodies.Fields], batch: bool) -> object:
-        records = bodies.as_records(rows, bodies.question)
-        answers = _answers(runner, records, reject)
+    def answer(reject: float | None, records: list[Record], batch: bool) -> object:
+        answers = _answers(writer, records, reject)
         if kept := [record for record in records if record.id is not None]:
             intake.accept(kept)
         return answers if batch else answers[0]
@@ -62,7 +63,7 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
     @routes.post("/learn", openapi_extra=schema.LEARN)
     async def learn(request: Request) -> Response:
         """Journal records, and queue them. With an `id`, `x` and `y` may come apart."""
-        return await learning.serve(request, accept)
+        return await learning.serve(request, samples, accept)
 
     @routes.post("/predict", openapi_extra=schema.PREDICT)
     async def predict(request: Request, reject: float | None = None) -> Response:
@@ -70,12 +71,11 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
 
         With `reject=0.05`, a sample stranger than all but 5% of the recent ones gets no label.
         """
-        return await predicting.serve(request, partial(answer, reject))
+        return await predicting.serve(request, questions, partial(answer, reject))
 
-    def find(count: int, rows: list[bodies.Fields], batch: bool) -> object:
-        records = bodies.as_records(rows, bodies.question)
-        known = runner._writer.session.built.engine
-        found = [list(map(asdict, runner.neighbours(r.x, count))) if known else [] for r in records]
+    def find(count: int, records: list[Record], batch: bool) -> object:
+        known = writer.session.built.engine
+        found = [runner.neighbours(r.x, count) if known else [] for r in records]
         return found if batch else found[0]
 
     @routes.post("/neighbours", openapi_extra=schema.NEIGHBOURS)
@@ -83,17 +83,17 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
         request: Request, count: Annotated[int, Query(ge=1, le=1000)] = 5
     ) -> Response:
         """The most similar stored samples, the nearest first."""
-        return await searching.serve(request, partial(find, count))
+        return await searching.serve(request, questions, partial(find, count))
 
     def add_correction(action: str) -> None:
         def apply(given: dict[str, Any]) -> object:
             count = intake.correct(Record.correcting(action, given))
-            return {} if action == "rename" else {"samples": count}
+            return {} if action == "rename" else schema.CorrectionResponse(count)
 
         @routes.post(f"/{action}", name=action, openapi_extra=schema.CORRECTIONS[action])
         async def correct(request: Request) -> Response:
             """Journalled, and applied after all that was acknowledged before. It waits for that."""
-            return await correcting.serve(request, apply, _read_object)
+            return await correcting.serve(request, _read_object, apply)
 
     for action in ACTIONS:
         add_correction(action)
@@ -111,7 +111,7 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
     @app.get("/healthz")
     async def healthz() -> Response:
         """200 while learning goes on. It needs no token."""
-        stopped = intake.writer.inbox.closed
+        stopped = writer.inbox.closed
         return _json({"status": "stopped" if stopped else "ok"}, 503 if stopped else 200)
 
     app.include_router(routes)
@@ -127,15 +127,13 @@ class _Door:
         self.closes = closes
         self._turns = asyncio.Semaphore(at_once)
 
-    async def serve(
-        self, request: Request, work: Callable[..., object], read: Any = None
-    ) -> Response:
+    async def serve(self, request: Request, read: Any, work: Callable[..., object]) -> Response:
         try:
             async with self._turns:
                 if self.closes:
                     self.intake.check_open()
                 async with asyncio.timeout(BODY_SECONDS):
-                    rows = await (read or self._read)(request)
+                    rows = await read(request)
                 return await run_in_threadpool(lambda: _json(work(*rows())))
         except Exception as error:
             for kinds, status, reason in _REFUSALS:
@@ -147,26 +145,29 @@ class _Door:
                     return _json({"detail": str(error) or "the body did not arrive"}, status)
             raise
 
-    async def _read(self, request: Request) -> Callable[[], tuple[list[bodies.Fields], bool]]:
-        """Decoding is left to the function that it returns, which runs off the event loop."""
-        kind, texts = request.headers.get("content-type", "").lower(), []
-        if kind.startswith("multipart/"):
-            fields = len(FIELDS) * bodies.MAX_BATCH
-            parser = MultiPartParser(request.headers, _chunks(request), max_fields=fields)
-            form, files = await parser.parse(), []
-            for name, part in form.multi_items():
-                if isinstance(part, str):
-                    texts.append((name, part))
-                else:
-                    files.append(await part.read())
-            await form.close()
-        else:
-            body = b"".join([chunk async for chunk in _chunks(request)])
-            if not kind.startswith("image/"):
-                return lambda: _json_rows(body)
-            files, pairs = [body], request.query_params.multi_items()
-            texts = [pair for pair in pairs if pair[0] not in ("reject", "count")]
-        return lambda: (list(bodies.from_uploads(files, texts, self.intake.labels)), len(files) > 1)
+
+async def _read(
+    intake: Intake, model: bodies.Model, request: Request
+) -> Callable[[], tuple[list[Record], bool]]:
+    """Decoding is left to the function that it returns, which runs off the event loop."""
+    kind, texts = request.headers.get("content-type", "").lower(), []
+    if kind.startswith("multipart/"):
+        fields = len(FIELDS) * bodies.MAX_BATCH
+        parser = MultiPartParser(request.headers, _chunks(request), max_fields=fields)
+        form, files = await parser.parse(), []
+        for name, part in form.multi_items():
+            if isinstance(part, str):
+                texts.append((name, part))
+            else:
+                files.append(await part.read())
+        await form.close()
+    else:
+        body = b"".join([chunk async for chunk in _chunks(request)])
+        if not kind.startswith("image/"):
+            return lambda: _json_rows(body, model)
+        files, pairs = [body], request.query_params.multi_items()
+        texts = [pair for pair in pairs if pair[0] not in ("reject", "count")]
+    return lambda: (list(bodies.from_uploads(files, texts, intake.labels, model)), len(files) > 1)
 
 
 async def _read_object(request: Request) -> Callable[[], list[dict[str, Any]]]:
@@ -176,9 +177,9 @@ async def _read_object(request: Request) -> Callable[[], list[dict[str, Any]]]:
     return lambda: [given]
 
 
-def _json_rows(body: bytes) -> tuple[list[bodies.Fields], bool]:
+def _json_rows(body: bytes, model: bodies.Model) -> tuple[list[Record], bool]:
     data = parse_json(body)
-    return list(bodies.from_json_body(data)), isinstance(data, list)
+    return list(bodies.from_json_body(data, model)), isinstance(data, list)
 
 
 async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
@@ -192,23 +193,22 @@ async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-def _answers(runner: Runner, records: list[Record], reject: float | None) -> list[dict[str, Any]]:
-    if not runner._writer.session.built.engine:  # Any kind of input may yet be the right one.
-        return [{"label": None, "probabilities": {}} for _ in records]
+def _answers(
+    writer: Writer, records: list[Record], reject: float | None
+) -> list[schema.PredictResponse]:
+    if not writer.session.built.engine:  # Any kind of input may yet be the right one.
+        return [schema.PredictResponse(None, {}) for _ in records]
     return [
-        {
-            "label": value,
-            "probabilities": dict(zip(map(json_key, classes), probabilities, strict=True)),
-        }
+        schema.PredictResponse(value, {json_key(label): p for label, p in probabilities.items()})
         for task, group in groupby(records, lambda record: record.task)
-        for value, classes, probabilities in runner._ask([r.x for r in group], task, reject)
+        for value, probabilities in writer.asking.ask([r.x for r in group], task, reject)
     ]
 
 
 def _json(data: object, status: int = 200) -> Response:
     """In ASCII, since a label may hold half a surrogate pair."""
     headers = {"Retry-After": "1"} if status == 429 else None
-    return Response(json.dumps(data) + "\n", status, headers, "application/json")
+    return Response(json.dumps(data, default=vars) + "\n", status, headers, "application/json")
 
 
 def _token_check(token: str) -> Callable[..., Any]:

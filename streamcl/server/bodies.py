@@ -1,6 +1,6 @@
 """A request's body as records, within the stated limits."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,32 +8,43 @@ import numpy as np
 
 from streamcl.core.errors import InvalidValueError, check_choice
 from streamcl.core.prompt import Prompt
-from streamcl.live.records import FIELDS, Record, checked_name, plain_sample
-from streamcl.live.wire import MAX_PIXELS, TooLargeError, decode_image, from_json
+from streamcl.core.validation import validated
+from streamcl.live.records import FIELDS, Record
+from streamcl.live.wire import (
+    MAX_PIXELS,
+    LearnRequest,
+    PredictRequest,
+    TooLargeError,
+    as_object,
+    decode_image,
+    is_correction,
+)
 from streamcl.samples.features import MAX_FEATURES, is_features
 from streamcl.samples.labels import Label
 
 MAX_BODY_NBYTES = 16 * 2**20
 MAX_BATCH = 1000
-Fields = dict[str, Any]
+Model = type[LearnRequest | PredictRequest]
 
 
-def from_json_body(data: object) -> Iterator[Fields]:
+def from_json_body(data: object, model: Model) -> Iterator[Record]:
     """One record, or a list of them."""
     pixels = MAX_PIXELS
     for number, item in enumerate(_within_batch(data if isinstance(data, list) else [data])):
         with _naming(number, isinstance(data, list)):
-            if "x" not in (fields := from_json(item, pixels)):
-                raise InvalidValueError(f"a correction has its own route, /{next(iter(fields))}")
-            if is_features(x := fields["x"]) and len(x) > MAX_FEATURES:
+            if is_correction(item := as_object(item)):
+                raise InvalidValueError(f"a correction has its own route, /{next(iter(item))}")
+            request = validated(model, item, "field")
+            if is_features(x := request.sample(pixels)) and len(x) > MAX_FEATURES:
                 raise TooLargeError(f"a sample has at most {MAX_FEATURES:,} features")
+            record = request.record(x)
         pixels -= _pixels(x)
-        yield fields
+        yield record
 
 
 def from_uploads(
-    files: list[bytes], texts: list[tuple[str, str]], labels: Mapping[str, Label]
-) -> Iterator[Fields]:
+    files: list[bytes], texts: list[tuple[str, str]], labels: Mapping[str, Label], model: Model
+) -> Iterator[Record]:
     """A form has only text, so a `y` that spells a known integer or bool label is that label."""
     columns: dict[str, list[str]] = {}
     for name, text in texts:
@@ -45,28 +56,13 @@ def from_uploads(
         )
     pixels = MAX_PIXELS
     for number, file in enumerate(_within_batch(files)):
-        fields: Fields = dict.fromkeys(FIELDS) | {n: c[number] or None for n, c in columns.items()}
+        given: dict[str, Any] = {name: c[number] for name, c in columns.items() if c[number]}
+        if "y" in given:
+            given["y"] = labels.get(given["y"], given["y"])
         with _naming(number, len(files) > 1):
-            x = decode_image(file, pixels)
+            record = validated(model, given, "field").record(x := decode_image(file, pixels))
         pixels -= _pixels(x)
-        yield fields | {"x": x, "y": labels.get(fields["y"], fields["y"])}
-
-
-def as_records(rows: list[Fields], read: Callable[..., Record]) -> list[Record]:
-    records = []
-    for number, fields in enumerate(rows):
-        with _naming(number, len(rows) > 1):
-            records.append(read(**fields))
-    return records
-
-
-def question(x: object, y: object, id: object, task: object, key: object) -> Record:
-    """A record for /predict, which needs no id."""
-    if x is None or y is not None:
-        raise InvalidValueError("a prediction takes x and no y")
-    if id is not None:
-        return Record.checked(x, y, id, task, key)
-    return Record(plain_sample(x), task=checked_name(task, "task"))
+        yield record
 
 
 def _within_batch(items: list[Any]) -> list[Any]:

@@ -13,8 +13,8 @@ from streamcl.core.errors import InvalidValueError
 from streamcl.engine.loop import Engine
 from streamcl.live.pending import Pending
 from streamcl.live.records import Record, rows_of
-from streamcl.live.runner import Runner
 from streamcl.live.wire import TooLargeError
+from streamcl.live.writer import Writer
 from streamcl.samples.labels import Label, as_label
 from streamcl.server.journal import Journal
 
@@ -30,8 +30,8 @@ def json_key(label: Label) -> str:
 class Intake:
     """The learner lags behind the queue, so this keeps what has been promised to clients."""
 
-    def __init__(self, runner: Runner, journal: Journal, max_classes: int) -> None:
-        self.writer = writer = runner._writer
+    def __init__(self, writer: Writer, journal: Journal, max_classes: int) -> None:
+        self.writer = writer
         self.journal = journal
         self.max_classes = max_classes
         self._lock = threading.Lock()
@@ -46,11 +46,14 @@ class Intake:
                 pass
             self._follow([record])
         for record in journal.replay(positions):
-            runner._put(record)
-        runner.flush()
-        halves = writer.pending.halves.values() if writer.session.built.target.classifies else ()
-        waiting = (as_label(half.y) for half in halves if half.y is not None)
-        self.labels = {json_key(label): label for label in (*runner.learner.classes, *waiting)}
+            writer.put(record)
+        writer.flush()
+        waiting = (half.y for half in writer.pending.halves.values() if half.y is not None)
+        known = (
+            *writer.session.classes,
+            *map(as_label, writer.session.built.target.classes(waiting)),
+        )
+        self.labels = {json_key(label): label for label in known}
 
     def check_open(self) -> None:
         if self.writer.inbox.closed:
@@ -88,11 +91,9 @@ class Intake:
         return count
 
     def _with_labels(self, records: Sequence[Record]) -> dict[str, Label]:
-        if not self.writer.session.built.target.classifies:
-            return {}
-        labels = self.labels
+        labels, target = self.labels, self.writer.session.built.target
         given = (record.correction.new if record.correction else record.y for record in records)
-        for label in (as_label(label) for label in given if label is not None):
+        for label in map(as_label, target.classes(y for y in given if y is not None)):
             if (key := json_key(label)) not in labels:
                 labels = labels | {key: label}
             elif labels[key] != label:

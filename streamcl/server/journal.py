@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from streamcl.core.errors import CheckpointError
+from streamcl.learner.migrations import JOURNAL_MIGRATIONS
 from streamcl.live.records import Record
-from streamcl.live.writer import Positions, log
+from streamcl.live.source import Positions, log
 
 FORMAT_VERSION = 2
 #: The journal's name among a checkpoint's positions.
@@ -29,14 +30,6 @@ CREATE TABLE ids (half BLOB PRIMARY KEY, number INTEGER NOT NULL) WITHOUT ROWID;
 CREATE INDEX ids_by_number ON ids (number);
 CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
-#: Version 1 had no checksums, and left deleted records in its free pages.
-_FROM_VERSION_1 = """
-VACUUM;
-BEGIN;
-ALTER TABLE records ADD COLUMN crc INTEGER;
-PRAGMA user_version = 2;
 COMMIT;
 """
 _WAY_BACK = "If it is damaged, move it away and give --skip-damaged, to go on from the checkpoint"
@@ -61,8 +54,8 @@ class Journal:
             # With FULL, a commit returns only once the log is on the disk.
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
             self._db.executescript("PRAGMA secure_delete = ON;")
-            if version < FORMAT_VERSION:
-                self._db.executescript(_FROM_VERSION_1 if version else _SCHEMA)
+            steps = map(JOURNAL_MIGRATIONS.__getitem__, range(version, FORMAT_VERSION))
+            self._db.executescript("".join(steps) if version else _SCHEMA)
         except sqlite3.Error as error:
             raise OSError(f"cannot open {path}: {error}. {_WAY_BACK}") from error
         self._mark = self._mark_path.open("r+b" if self._mark_path.exists() else "w+b", buffering=0)

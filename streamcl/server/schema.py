@@ -1,9 +1,13 @@
-"""The OpenAPI description of the bodies, which the routes read themselves."""
+"""The answers' models, and the OpenAPI description of the bodies, which the routes read."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
-
+from streamcl.core.validation import adapter
+from streamcl.learner.corrections import ACTIONS
+from streamcl.learner.neighbours import Neighbour
+from streamcl.live.records import FIELDS
+from streamcl.live.wire import LearnRequest, PredictRequest
 from streamcl.samples.labels import Label
 from streamcl.server.bodies import MAX_BATCH
 
@@ -16,80 +20,42 @@ _ERRORS = {
 }
 
 
-class _Closed(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Question(_Closed):
-    x: dict[str, Any] | list[Any] | str | None = Field(
-        None, description="A dict of features, a vector, a text, or an image as rows of pixels."
-    )
-    image: str | None = Field(None, description="In place of x: an image file in base64.")
-    images: list[str] | None = Field(
-        None, description="Beside a prompt as x: image files in base64."
-    )
-    id: str | int | None = Field(None, description="Joins halves, and makes a retry safe.")
-    task: Label | None = None
-    key: str | int | None = Field(None, description="What a correction finds the sample by.")
-
-
-class Lesson(Question):
-    y: Label | float | None = Field(None, description="The label, the number or the answer.")
-
-
-class Receipt(_Closed):
+@dataclass(frozen=True)
+class LearnResponse:
     accepted: int
     duplicates: int
 
 
-class Answer(_Closed):
+@dataclass(frozen=True)
+class PredictResponse:
     label: Label | float | None
     probabilities: dict[str, float]
 
 
-class Neighbour(_Closed):
-    key: str | int | None
-    label: Label | float
-    similarity: float
+@dataclass(frozen=True)
+class CorrectionResponse:
+    """How many stored samples it touched. A rename gives an empty object."""
+
+    samples: int = 0
 
 
-class Relabel(_Closed):
-    key: str | int
-    label: Label
+def _schema(model: Any) -> dict[str, Any]:
+    return adapter(model).json_schema() | {"additionalProperties": False}
 
 
-class Forget(_Closed):
-    keys: list[str | int] | None = None
-    label: Label | None = None
-
-
-class Rename(_Closed):
-    old: Label
-    new: Label
-
-
-class Touched(_Closed):
-    samples: int | None = Field(None, description="How many stored samples; absent for a rename.")
-
-
-def _one_or_many(model: type[BaseModel]) -> dict[str, Any]:
-    schema = model.model_json_schema()
+def _one_or_many(schema: dict[str, Any]) -> dict[str, Any]:
     return {"oneOf": [schema, {"type": "array", "items": schema, "maxItems": MAX_BATCH}]}
 
 
-def _operation(model: type[Question], example: object, answer: object) -> dict[str, Any]:
-    form = {name: {"type": "string"} for name in model.model_fields if not name.startswith("image")}
-    form["x"]["format"] = "binary"
+def _operation(model: Any, example: object, answer: object) -> dict[str, Any]:
+    file = {"type": "string", "format": "binary"}
+    form = {name: {"type": "string"} for name in FIELDS} | {"x": file}
     bodies = {
-        "application/json": {"schema": _one_or_many(model), "example": example},
+        "application/json": {"schema": _one_or_many(_schema(model)), "example": example},
         "multipart/form-data": {"schema": {"type": "object", "properties": form}},
+        "image/*": {"schema": file},
     }
     return _exchange(bodies, answer)
-
-
-def _correction(model: type[BaseModel], example: object) -> dict[str, Any]:
-    body = {"schema": model.model_json_schema(), "example": example}
-    return _exchange({"application/json": body}, Touched.model_json_schema())
 
 
 def _exchange(bodies: dict[str, Any], answer: object) -> dict[str, Any]:
@@ -100,12 +66,21 @@ def _exchange(bodies: dict[str, Any], answer: object) -> dict[str, Any]:
     }
 
 
-_X = {"amount": 12.5, "country": "fr"}
-LEARN = _operation(Lesson, {"x": _X, "y": "ok", "id": "order-1"}, Receipt.model_json_schema())
-PREDICT = _operation(Question, {"x": _X}, _one_or_many(Answer))
-NEIGHBOURS = _operation(Question, {"x": _X}, {"type": "array", "items": _one_or_many(Neighbour)})
+_X = {"x": {"amount": 12.5, "country": "fr"}}
+LEARN = _operation(LearnRequest, _X | {"y": "ok", "id": "order-1"}, _schema(LearnResponse))
+PREDICT = _operation(PredictRequest, _X, _one_or_many(_schema(PredictResponse)))
+NEIGHBOURS = _operation(
+    PredictRequest, _X, _one_or_many({"type": "array", "items": _schema(Neighbour)})
+)
+_EXAMPLES = {
+    "relabel": {"key": "order-1", "label": "fraud"},
+    "forget": {"keys": ["order-1"]},
+    "rename": {"old": "ok", "new": "genuine"},
+}
 CORRECTIONS = {
-    "relabel": _correction(Relabel, {"key": "order-1", "label": "fraud"}),
-    "forget": _correction(Forget, {"keys": ["order-1"]}),
-    "rename": _correction(Rename, {"old": "ok", "new": "genuine"}),
+    action: _exchange(
+        {"application/json": {"schema": _schema(model), "example": _EXAMPLES[action]}},
+        _schema(CorrectionResponse),
+    )
+    for action, model in ACTIONS.items()
 }

@@ -15,15 +15,16 @@ from typing import Any
 import numpy as np
 import uvicorn
 
-from streamcl.core.errors import InvalidValueError
+from streamcl.core.errors import InvalidValueError, UnusedSettingError
 from streamcl.core.interrupts import STOP_SIGNALS, handling
 from streamcl.experiment.config import RunConfig, check_unchanged
 from streamcl.experiment.configured import learner_for
 from streamcl.learner.built import Built
 from streamcl.learner.factory import create
+from streamcl.learner.migrations import migrate_options
 from streamcl.learner.public import session_of
-from streamcl.live.runner import Runner
-from streamcl.live.writer import log
+from streamcl.live.runner import Runner, writer_of
+from streamcl.live.source import log
 from streamcl.samples.registry import kind_of
 from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
@@ -66,7 +67,7 @@ def serve(
             server.should_exit = True
 
         def stop_with_the_writer() -> None:
-            runner._writer.join()
+            intake.writer.join()
             stop()
 
         threading.Thread(target=stop_with_the_writer, daemon=True).start()
@@ -96,13 +97,18 @@ def opened(
     # The runner closes first, since its last checkpoint trims the journal.
     with ExitStack() as afterwards, closing(runner):
         journal = afterwards.enter_context(closing(Journal(state / JOURNAL, skip_damaged)))
-        config, session = _config(journal, given, runner, device), runner._writer.session
-        session.choose = partial(_first_learner, config, device)
-        if config.target != "class" and not session.built.engine:
-            # A writer answers before it learns, and any target may come before its input.
-            session.built = session.choose("" if config.target == "text" else [0])
-            session.share(runner._writer.turn)
-        yield runner, Intake(runner, journal, max_classes)
+        writer, has_records = (
+            writer_of(runner),
+            runner.status()["samples"] or not journal.is_empty(),
+        )
+        config, session = _config(journal, given, has_records, device), writer.session
+        session.choose = partial(
+            _first_learner if given and not has_records else _stored_learner, config, device
+        )
+        if config.defaults.stand_in is not None and not session.built.engine:
+            session.built = session.choose(config.defaults.stand_in)
+            session.share(writer.turn)
+        yield runner, Intake(writer, journal, max_classes)
 
 
 def _listen(access: Access) -> socket.socket:
@@ -123,17 +129,21 @@ def _listen(access: Access) -> socket.socket:
     return listener
 
 
-def _config(journal: Journal, given: dict[str, Any], runner: Runner, device: str) -> RunConfig:
+def _config(journal: Journal, given: dict[str, Any], has_records: bool, device: str) -> RunConfig:
     """The options are kept, so that a restart with none replays into the same learner."""
-    before = journal.fact("options")
-    if runner.status()["samples"] or not journal.is_empty():
-        check_unchanged(RunConfig(**before or {}), given, f"the learner in {journal.path.parent}")
-        return RunConfig(**before or {})
-    options = given or before or {}
-    config = RunConfig(**options)
+    before = migrate_options(journal.fact("options") or {})
+    if has_records:
+        check_unchanged(RunConfig(**before), given, f"the learner in {journal.path.parent}")
+        return RunConfig(**before)
+    if not given:
+        return RunConfig(**before)
+    config = RunConfig(**given)
     # A wrong option is refused now, and not at the first request.
-    learner_for(config, "texts" if config.max_tokens else "images", device)
-    journal.set_fact("options", options)
+    if_features = config.max_features or "standardise" in config.method_settings
+    learner_for(
+        config, "texts" if config.max_tokens else "features" if if_features else "images", device
+    )
+    journal.set_fact("options", given)
     return config
 
 
@@ -141,3 +151,14 @@ def _first_learner(config: RunConfig, device: str, x: object) -> Built:
     if isinstance(x, np.ndarray) and x.ndim == 3 and max(x.shape) > PHOTO_SIDE:
         config = replace(config, image_size=config.image_size or PHOTO_INPUT)
     return session_of(learner_for(config, kind_of(x).name, device)).built
+
+
+def _stored_learner(config: RunConfig, device: str, x: object) -> Built:
+    """A folder's own options always open, so a setting with no effect is passed over."""
+    try:
+        return replace(_first_learner(config, device, x), given=())
+    except UnusedSettingError as error:
+        _, unused = error.args
+        kept = {name: v for name, v in config.method_settings.items() if name not in unused}
+        arguments: dict[str, Any] = dict.fromkeys(unused.keys() & vars(config).keys())
+        return _stored_learner(replace(config, method_settings=kept, **arguments), device, x)

@@ -75,13 +75,10 @@ def prediction_changes_nothing(subject: Subject) -> None:
     learner = subject.make()
     for x, y in subject.stream:
         usage = learner.usage
-        if subject.target == "class":
+        if learner.classes:
             probabilities = learner.predict_proba_one(x)
             _require(list(probabilities) == learner.classes, "a label has no probability")
-            _require(
-                abs(sum(probabilities.values()) - bool(usage.samples)) < 1e-9,
-                "they do not sum to 1",
-            )
+            _require(abs(sum(probabilities.values()) - 1) < 1e-9, "they do not sum to 1")
         if usage.samples % 10 == 0:
             learner.predict_many(x for x, _ in subject.stream[:3])
         _require(learner.usage == usage, "predicting changes the ledger")

@@ -1,6 +1,5 @@
 """A method, with the toy that it is tried on."""
 
-import tempfile
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,10 +11,13 @@ import numpy as np
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from streamcl.budget.spec import Budget
+from streamcl.learner.checkpoint import to_bytes
 from streamcl.learner.factory import create, load
-from streamcl.learner.public import Learner
+from streamcl.learner.public import Learner, session_of
 from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.settings import Problem, Settings
 from streamcl.recipes.writing import for_writing
+from streamcl.samples.registry import INPUT_KINDS, TARGET_KINDS
 from streamcl.testing.toys import image_of, network_for, samples
 from streamcl.testing.writers import lessons, tiny_writer
 
@@ -27,9 +29,7 @@ def feed(learner: Learner, stream: list[Any]) -> Learner:
 
 
 def state_of(learner: Learner) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        learner.save(path := Path(folder, "state"))
-        return path.read_bytes()
+    return to_bytes({"learner": session_of(learner).built.snapshot()})
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,15 @@ class Subject:
         return nullcontext()
 
     def _options(self) -> dict[str, Any]:
-        settings = {**RECIPES[self.method].toy.settings, **self.changes}
+        settings = self._settings(RECIPES[self.method].settings, RECIPES[self.method].toy.settings)
         return {"backbone": network_for(self.method), "settings": settings}
+
+    def _settings(self, usual: Settings, toy: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's changes, and those of the toy's that the method then reads."""
+        problem = Problem(INPUT_KINDS, TARGET_KINDS[self.target], Budget())
+        toy = {name: value for name, value in toy.items() if name in vars(usual)}
+        unread = usual.updated({**toy, **self.changes}).without_effect(problem)
+        return {name: value for name, value in toy.items() if name not in unread} | {**self.changes}
 
 
 @dataclass(frozen=True)
@@ -107,9 +114,8 @@ class WritingSubject(Subject):
     def _options(self) -> dict[str, Any]:
         toy = {"layers": "all", "rank": 2, "alpha": 4, "learning_rate": 0.02, "batch_size": 4}
         toy |= {"segment_samples": 15, "answer_tokens": 4, "kept_segments": 2, "seed_samples": 2}
-        usual = for_writing(self.method)[1].settings
-        settings = {name: value for name, value in toy.items() if hasattr(usual, name)}
-        backbone, settings = tiny_writer(self.architecture), settings | dict(self.changes)
+        backbone = tiny_writer(self.architecture)
+        settings = self._settings(for_writing(self.method)[1].settings, toy)
         return {"backbone": backbone, "target": "text", "max_tokens": 8, "settings": settings}
 
 

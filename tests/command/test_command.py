@@ -150,10 +150,8 @@ def test_too_little_compute_is_refused_with_an_amount_that_works(data):
     [
         ("--memory 10KiB", "needs at least"),
         ("--method sra", "Did you mean 'sar'"),
-        ("--set batch_size=many", "batch_size must be an integer"),
+        ("--set batch_size=many", "batch_size must be a valid integer"),
         ("--budget missing.toml", "missing.toml"),
-        ("--sigma nan", "sigma"),
-        ("--imbalance 0.5", "imbalance must be"),
         ("--backbone compact:wide", "needs a width"),
     ],
 )
@@ -161,6 +159,21 @@ def test_bad_options_give_one_line_and_write_nothing(data, arguments, cause):
     (line,) = run(data, arguments, status=1).splitlines()
     assert cause in line
     assert not os.path.exists("runs")
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "cause"),
+    [
+        ("sigma", "nan", "a finite number"),
+        ("imbalance", 0.5, "greater than or equal to 1"),
+        ("limit", "few", "a valid integer"),
+        ("holdout", 1, "less than 1"),
+    ],
+)
+def test_the_command_and_python_refuse_an_option_in_the_same_words(data, flag, value, cause):
+    assert f"{flag} must be {cause}" in run(data, f"--{flag} {value}", status=2)
+    with pytest.raises((TypeError, ValueError), match=f"{flag} must be {cause}"):
+        streamcl.evaluate(data, **{flag: float(value) if value == "nan" else value})
 
 
 def test_the_default_says_what_it_chose(data):
@@ -183,6 +196,7 @@ def test_a_closed_form_head_keeps_its_own_compute_under_a_memory_override(data):
     assert "90 of 90 samples" in output
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_bundled_data(tmp_path):
     run(None, f"--out {tmp_path} --eval-every 5000 --no-prequential")
     assert result_in(tmp_path)["a_last"] >= 0.75
@@ -207,8 +221,10 @@ def test_a_fault_of_its_own_keeps_its_traceback(fault, data, monkeypatch):
 
 
 def test_an_unread_setting_gets_one_plain_line(data):
-    output = run(data, "--method ncm --backbone small --freeze-depth 1 --eval-every 90 --out o")
-    assert output.startswith("Warning: freeze_depth has no effect on ncm, since ")
+    output = run(
+        data, "--method ncm --backbone small --freeze-depth 1 --eval-every 90 --out o", status=1
+    )
+    assert output.startswith("Error: freeze_depth has no effect on ncm, since ")
 
 
 def test_evaluate_takes_a_list_of_paths_as_tasks(data):

@@ -29,6 +29,7 @@ def in_float64():
     [lambda: torch.device("meta"), lambda: torch.autocast("cpu"), torch.inference_mode, in_float64],
     ids=["default device", "autocast", "inference", "default type"],
 )
+@pytest.mark.slow
 def test_the_callers_modes_change_no_result(method, mode, tmp_path):
     plain, module = feed(make(method), STREAM), network_for(method)
     with mode():

@@ -47,7 +47,7 @@ def test_a_variant_reads_as_the_clean_file(content, tmp_path):
         (CLEAN.encode("utf-16"), "line 1 .* not UTF-8"),
         ("My data\n" + CLEAN, "line 1 .* not one JSON object"),
         (CLEAN[:-5], "line 2 .* not one JSON object"),
-        ('[{"text": "a", "label": 1}]', "not one JSON object"),
+        ('[{"text": "a", "label": 1}]', "starts a JSON array"),
         (CLEAN.replace('"tea"', '" "'), "line 2 .* has no text"),
         (CLEAN.replace("2}", "null}"), "line 2 .* has label None"),
         (CLEAN.replace("label", "topic"), "give --label-column one of: task, text, topic"),

@@ -65,6 +65,7 @@ def raise_it():
 
 @pytest.mark.parametrize("interrupt", [raise_it, lambda: signal.raise_signal(signal.SIGINT)])
 @pytest.mark.parametrize("method", ["default", "slda"])
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_leaves_a_usable_learner(method, interrupt):
     """The sample brings a seventeenth class, so every table grows."""
     image, before = STREAM[0][0], signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -38,6 +38,7 @@ STREAM = samples(150, classes=20)
         ("default", {"precision": "bf16"}),
     ],
 )
+@pytest.mark.slow
 def test_replayed_graphs_equal_eager_bit_for_bit(method, settings):
     """Across new classes, a grown head, a shrunk memory, boundaries, dropout and freeze depths."""
     options = {"image_size": 8} | ({"settings": settings} if settings else {})

@@ -14,25 +14,30 @@ from streamcl.engine.passes import Passes
 
 @pytest.mark.parametrize("target", ["class", "number"])
 @pytest.mark.parametrize("settings", [{}, {"muon_rate": 0.03}])
-def test_an_update_by_hand_equals_autograds(target, settings, monkeypatch):
-    stream = events(60) if target == "class" else [(x, x["huge"]) for x, _ in events(60)]
+@pytest.mark.parametrize("samples_seen", [10, 700])
+def test_an_update_by_hand_equals_autograds(target, settings, samples_seen, monkeypatch):
+    """With less than a batch in the memory, and with more than the sampler's pool."""
+    stream = [(x, y if target == "class" else x["huge"]) for x, y in events(samples_seen)]
     learner = feed(streamcl.create(target=target, device="cpu", settings=settings), stream)
+    monkeypatch.setattr(LeanPasses, "suits", lambda rig: False)
     lean, plain = engine_of(learner), engine_of(copy.deepcopy(learner))
-    assert type(lean.schedule.passes) is LeanPasses
-    slots = np.arange(32)
-    labels = torch.tensor(lean.memory.store.labels[slots]).long()
-    monkeypatch.setattr(lean.parts.retriever, "draw_on_host", lambda *_: slots)
-    monkeypatch.setattr(plain.parts.retriever, "draw", lambda *_: (torch.tensor(slots), labels))
-    assert list(lean.schedule.passes.update()) == list(Passes.update(plain.schedule.passes))
+    assert [type(engine.schedule.passes) for engine in (lean, plain)] == [LeanPasses, Passes]
+    assert list(lean.schedule.passes.update()) == list(plain.schedule.passes.update())
     for name in ("means", "parameters"):
         ours, theirs = (getattr(engine.weights.optimizer, name) for engine in (lean, plain))
         torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+    for _ in range(10):
+        for engine in (lean, plain):
+            list(engine.schedule.passes.update())
+    assert lean.memory.store.column("uses").tolist() == plain.memory.store.column("uses").tolist()
 
 
 def test_one_dict_gets_the_answer_that_it_gets_in_a_batch():
     learner = feed(streamcl.create(device="cpu"), stream := events(100))
     xs = [x for x, _ in stream[:5]] + [{"new": 1.0}]
-    ((batch, _),) = learner._session.answered(xs, None)
+    batch = np.array(
+        [[*shares.values()] for _, shares in learner._session.answers(xs, None, None, in_full=True)]
+    )
     singly = [list(learner.predict_proba_one(x).values()) for x in xs]
     assert batch == pytest.approx(np.array(singly), abs=1e-5)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from helpers import events
+from helpers import events, unread_settings
 
 from streamcl.command.cli import main
 from streamcl.experiment.opening import for_tuning, open_data
@@ -77,6 +77,7 @@ def starts(out):
     return sorted(path.read_text().count(" started on ") for path in out.rglob("log.txt"))
 
 
+@pytest.mark.slow
 def test_a_study_survives_a_killed_worker_and_a_failure_here_and_on_ray(study):
     folder, out = study.parent, study.parent / "out"
     (folder / "armed").touch()
@@ -127,13 +128,13 @@ def test_tuning_never_sees_held_out_test_samples(study):
         ("[method.er]", "[method.err]", "Did you mean 'er'"),
         ("grid", "grids", "Did you mean 'grid'"),
         ('{ flops_per_sample = "1M", memory = "1MiB" }', '"cifar10-tin"', "mean 'cifar10-tiny'"),
-        ("0.01]", "-1]", "learning_rate must be positive"),
+        ("0.01]", "-1]", "learning_rate must be greater than 0"),
         ("1MiB", "1KiB", "too small"),
         ("events.jsonl", "event.jsonl", "does not exist"),
         ("[1, 2]", "[1, 1]", "seeds lists a value twice"),
         ("[1, 2]", "[101]", "must differ"),
         ("[1, 2]", "[1, 2", "line 8"),
-        ("= 50", '= "50"', "eval_every must be an integer"),
+        ("= 50", '= "50"', "eval_every must be a valid integer"),
         ("[1, 2]", str(list(range(200, 40_000))), "at most 100,000 runs"),
         ("data", "format_version = 2\ndata", "format_version"),
     ],
@@ -153,11 +154,7 @@ def test_other_spellings_give_the_same_study(study):
 
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "studies").glob("*.toml")))
-def test_a_shipped_study_names_real_methods_and_settings(path):
-    from streamcl.recipes.registry import RECIPES
-
+def test_a_shipped_study_gives_only_settings_that_its_methods_read(path):
     for cell in read_study(path).cells:
-        for changes in cell.candidates or [{}]:
-            settings = cell.with_settings(changes).method_settings
-            updated = RECIPES[cell.config.method].settings.updated(settings)
-            assert settings.items() <= vars(updated).items()
+        for config in map(cell.with_settings, cell.candidates or [{}]):
+            assert unread_settings(config) == set()

@@ -96,11 +96,13 @@ def test_a_bad_row_is_named(row, cause, tmp_path):
         contents(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "target": 1}, row]))
 
 
-def test_a_run_scores_each_task_and_the_report_shows_answers_as_text(tmp_path):
+def test_a_run_scores_each_task_and_the_report_shows_answers_as_text(precision, tmp_path):
+    """At the usual gain of 16 and a rate of 0.02, this toy diverges in either precision."""
     data, out = write_jsonl(tmp_path / "a.jsonl", ROWS), tmp_path / "out"
-    options = [f"--set={name}={value}" for name, value in SETTINGS.items()]
+    stable = SETTINGS | {"rank": 8, "alpha": 16, "learning_rate": 0.005}
+    options = [f"--set={name}={value}" for name, value in stable.items()]
     options += (
-        f"--target text --stream tasks --eval-every 18 --updates-per-sample 2 --out {out}".split()
+        f"--target text --stream tasks --eval-every 18 --updates-per-sample 4 --out {out}".split()
     )
     assert "ROUGE-L" in invoke("run", "--data", data, "--backbone", tiny_writer("llama"), *options)
     result = json.loads((out / "result.json").read_text())
@@ -110,7 +112,7 @@ def test_a_run_scores_each_task_and_the_report_shows_answers_as_text(tmp_path):
     )
     scores = [Answers.score(learner.predict_one(test.sample(n)), test.target(n)) for n in range(4)]
     assert result["a_last"] == pytest.approx(sum(scores) / 4)
-    assert result["a_last"] > result["untouched"] + 0.3
+    assert result["a_last"] > 0.7 > 0.2 > result["untouched"]  # One answer for both tasks gets 0.5.
     assert (result["score"], result["curve"][0]["classes"], result["prequential"]) == (
         "rouge_l",
         1,
@@ -154,7 +156,7 @@ def test_a_sweep_prices_its_runs(tmp_path):
     assert "72 MFLOPs" in invoke("sweep", study, "--dry-run")
 
 
-def test_the_runner_and_the_server_learn_prompts_with_images(tmp_path):
+def test_the_runner_and_the_server_learn_prompts_with_images(precision, tmp_path):
     images = [image for image, _ in samples(6)]
     stream = [(streamcl.Prompt("red", [image]), "one two " * 100) for image in images]
     options = {"target": "text", "backbone": tiny_writer("idefics3"), "seed": 1}

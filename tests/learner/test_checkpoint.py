@@ -12,6 +12,7 @@ from streamcl import CheckpointError
 from streamcl.learner import checkpoint
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_exactly(tmp_path):
     stream = samples(60, classes=20)
     feed(make(backbone="small", budget=None), stream[:37]).save(tmp_path / "saved")
@@ -55,7 +56,7 @@ def test_a_pickle_is_refused_without_being_run(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "FORMAT_VERSION", 99)
+        patch.setattr(checkpoint, "CHECKPOINT_VERSION", 99)
         make().save(tmp_path / "saved")
     with pytest.raises(CheckpointError, match=r"version 99.*upgrade"):
         streamcl.load(tmp_path / "saved")

@@ -68,9 +68,16 @@ def test_a_text_model_by_the_command(model_type, kind, tmp_path):
     assert_same_answers(learner, "red cat", features, out)
 
 
+def test_the_method_chooses_the_format_where_none_is_given(tmp_path):
+    feed(adapting("seq-lora"), STREAM[:5]).export(tmp_path / "peft")
+    feed(streamcl.create(), [([1.0], "a"), ([2.0], "b")]).export(tmp_path / "onnx")
+    for name in ("peft", "onnx"):
+        assert json.loads((tmp_path / name / "streamcl.json").read_text())["format"] == name
+
+
 def test_what_cannot_be_exported_is_explained_and_nothing_is_overwritten(tmp_path):
-    with pytest.raises(ValueError, match="only adapter methods export, and this is er"):
-        feed(make("er"), STREAM[:5]).export(tmp_path)
+    with pytest.raises(ValueError, match="only adapter methods export as peft, and this is er"):
+        feed(make("er"), STREAM[:5]).export(tmp_path, format="peft")
     learner = adapting("seq-lora")
     with pytest.raises(ValueError, match="learned nothing"):
         learner.export(tmp_path)

@@ -2,59 +2,135 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from click.testing import CliRunner
-from helpers import events, feed, network_for, samples, tiny_network
+from helpers import (
+    engine_of,
+    events,
+    feed,
+    network_for,
+    samples,
+    state_of,
+    tiny_network,
+    tiny_vit,
+    vectors,
+)
 from tiny_models import texts
 
 import streamcl
 from streamcl.command.cli import main
-from streamcl.learner.checkpoint import read_checkpoint
+from streamcl.learner.checkpoint import read_checkpoint, write_checkpoint
 from streamcl.networks.builtin import BUILT_IN
+from streamcl.server.serve import opened
+from streamcl.testing.contract import tensor_nbytes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 IMAGE = samples(1)[0][0]
+STREAMS = {
+    "images": samples(20),
+    "text": texts(20, np.random.default_rng(0)),
+    "events": events(20),
+    "vectors": vectors(20),
+    "amounts": [(x, 1e4 * x["tiny"]) for x, _ in events(20)],
+}
+COUNTS = ("samples", "steps", "flops", "flop_budget", "byte_budget")
+#: Between precisions, as docs/guides/checkpoints.md states it.
+TOLERANCE = 0.02
 
 
-def assert_holds(whole, saved, path=""):
-    """Later releases may add entries, but every stored value must come back."""
-    if isinstance(saved, dict):
-        for key, value in saved.items():
-            if value != {}:
-                assert_holds(whole[key], value, f"{path}/{key}")
-    elif isinstance(saved, torch.Tensor):
-        torch.testing.assert_close(whole, saved, rtol=0, atol=0, equal_nan=True, msg=path)
-    else:
-        assert whole == saved, path
+def opened_fixture(name):
+    """The learner, what its release said of it, and a stream that it takes."""
+    path = FIXTURES / f"{name}.safetensors"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    module = (
+        tiny_vit(*expected["vit"], mlp_ratio=2) if "vit" in expected else network_for(name[:-3])
+    )
+    is_named = read_checkpoint(path)["learner"]["config"]["backbone"]
+    usual = {"text": "text", "features": "events"}.get(name[:-3], "images")
+    learner = streamcl.load(path, backbone=None if is_named else module, device="cpu")
+    return learner, module, expected, STREAMS[expected.get("stream", usual)]
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FIXTURES.glob("*.json")))
-def test_a_stored_learner_opens_whole_and_goes_on(name, tmp_path):
-    path = FIXTURES / f"{name}.safetensors"
-    expected = json.loads((FIXTURES / f"{name}.json").read_text())
-    saved = read_checkpoint(path)
-    module = None if saved["learner"]["blueprint"]["backbone"] else network_for(name[:-3])
-    learner = streamcl.load(path, backbone=module, device="cpu")
-    learner.save(tmp_path / "again")
-    assert_holds(read_checkpoint(tmp_path / "again"), saved)
-    assert_holds(json.loads(json.dumps(asdict(learner.usage))), expected["usage"])
-    stream = texts(20, np.random.default_rng(0)) if name.startswith("text") else samples(20)
-    stream = events(20) if name.startswith("features") else stream
-    asked = stream[0][0] if name.startswith(("text", "features")) else IMAGE
-    probabilities = learner.predict_proba_one(asked)
-    assert probabilities == pytest.approx(expected["probabilities"], abs=1e-5)
-    assert feed(learner, stream).usage.steps > expected["usage"]["steps"]
+def test_a_stored_learner_opens_whole_in_either_precision_and_goes_on(name, precision):
+    learner, _, expected, stream = opened_fixture(name)
+    usage, before = learner.usage, expected["usage"]
+    assert {key: getattr(usage, key) for key in COUNTS} == {key: before[key] for key in COUNTS}
+    assert tensor_nbytes(learner) <= usage.nbytes + sum(usage.exempt_nbytes_by_item.values())
+    assert usage.nbytes <= usage.byte_budget
+    # Only float32 features, which now take twice the bytes, may have had to give up slots.
+    is_widened = name in ("features-v3", "full-features-v4", "resaved-features-v5")
+    kept = (
+        min(before["stored_samples"], usage.memory_slots)
+        if is_widened
+        else before["stored_samples"]
+    )
+    assert usage.stored_samples == kept
+    assert usage.memory_slots >= (0.4 if is_widened else 1) * before["memory_slots"]
+
+    asked = IMAGE if stream is STREAMS["images"] else stream[0][0]
+    same = precision == "fp32" and not expected.get("bf16")
+    if "answer" in expected:
+        assert learner.predict_one(asked) == pytest.approx(expected["answer"], abs=1e-5)
+    else:
+        assert learner.classes == list(expected["probabilities"])
+        wanted = pytest.approx(expected["probabilities"], abs=1e-5 if same else TOLERANCE)
+        assert learner.predict_proba_one(asked) == wanted
+    usage = feed(learner, stream).usage
+    assert usage.steps > before["steps"]
+    assert usage.peak_nbytes <= usage.byte_budget
 
 
-def test_a_stored_writer_opens_whole_without_its_models_folder(tmp_path):
-    learner = streamcl.load(path := FIXTURES / "writer-v4.safetensors", device="cpu")
+@pytest.mark.parametrize(
+    "name", ["made-in-bf16-v5", "fix-after-v5", "recall-v5", "full-features-v4", "ncm-features-v4"]
+)
+def test_a_migrated_learner_resumes_exactly_from_todays_format(name, fp32, tmp_path):
+    learner, module, expected, stream = opened_fixture(name)
     learner.save(tmp_path / "again")
-    assert_holds(read_checkpoint(tmp_path / "again"), read_checkpoint(path))
+    again = streamcl.load(tmp_path / "again", backbone=module if "vit" in expected else None)
+    assert state_of(feed(again, stream)) == state_of(feed(learner, stream))
+    assert not {"resting", "fix_after", "cache_bytes", "recall"} & set(learner.settings)
+    assert "cache" not in learner.usage.nbytes_by_item
+
+
+def test_widened_features_keep_their_values_and_the_sums_their_meaning(fp32):
+    saved = read_checkpoint(FIXTURES / "full-features-v4.safetensors")["learner"]["state"]
+    old = {row.double().numpy().tobytes() for row in saved["tables"]["store"]["inputs"]}
+    store = engine_of(opened_fixture("full-features-v4")[0]).memory.store
+    assert {row.numpy().tobytes() for row in store.fields["inputs"][: store.size]} <= old
+
+    learner, _, _, stream = opened_fixture("ncm-features-v4")
+    rows = np.array([x for x, _ in vectors(60) + stream])
+    units, labels = rows / np.linalg.norm(rows, axis=1, keepdims=True), np.r_[:60, :20] % 3
+    sums = [units[labels == label].sum(0) for label in range(3)]
+    assert engine_of(feed(learner, stream)).schedule.form.sums[:3].numpy() == pytest.approx(
+        np.array(sums), abs=1e-4
+    )
+
+
+def test_a_learner_that_outgrows_its_cap_on_loading_still_opens(tmp_path):
+    saved = read_checkpoint(FIXTURES / "ncm-features-v4.safetensors")
+    saved["learner"]["state"]["ledger"]["byte_cap"] = 2396  # all that version 4 held
+    write_checkpoint(tmp_path / "tight", saved)
+    with pytest.warns(UserWarning, match="no longer fits its cap"):
+        learner = streamcl.load(tmp_path / "tight")
+    usage = feed(learner, vectors(5)).usage
+    assert (usage.samples, usage.nbytes) == (65, usage.byte_budget)
+
+
+def test_a_learner_stored_before_its_first_sample_still_chooses_and_refuses_nothing():
+    learner = feed(streamcl.load(FIXTURES / "unbuilt-v5.safetensors"), events(3))
+    chosen = {name: learner.settings[name] for name in ("augment", "learning_rate", "watching")}
+    assert chosen == {"augment": "none", "learning_rate": 0.01, "watching": 0.1}
+
+
+def test_a_stored_writer_opens_whole_without_its_models_folder(precision):
+    learner = streamcl.load(FIXTURES / "writer-v4.safetensors", device="cpu")
     assert learner.predict_many(["red cat", "blue dog"]) == ["one two", "three"]
     steps = learner.usage.steps
     assert feed(learner, [(streamcl.Prompt("red", [IMAGE]), "fox")] * 5).usage.steps > steps
@@ -65,14 +141,38 @@ def test_a_version_1_learner_keeps_a_mean_gradient_for_every_class():
     assert learner.settings["similarity_groups"] == 0
 
 
-def test_a_version_1_run_resumes(tmp_path):
-    path = tmp_path / "checkpoint.safetensors"
-    path.write_bytes((FIXTURES / "run-v1.safetensors").read_bytes())
+def test_a_pickled_river_model_opens():
+    model = pickle.loads((FIXTURES / "river-v5.pickle").read_bytes())
+    assert model.predict_proba_one(events(20)[0][0])["high"] == pytest.approx(0.987754, abs=1e-5)
+    assert (model.learner.usage.samples, model.clone().learner.usage.samples) == (60, 0)
+
+
+@pytest.mark.parametrize("version", [1, 5])
+def test_a_stored_run_resumes(version, tmp_path):
+    """That of version 5 has `resting`, and a setting with no effect."""
+    path = shutil.copy(
+        FIXTURES / f"run-v{version}.safetensors", tmp_path / "checkpoint.safetensors"
+    )
     curve = read_checkpoint(path)["run"]["evaluator"]["curve"]
     outcome = CliRunner().invoke(main, ["run", "--resume", "--out", str(tmp_path)])
     assert outcome.exit_code == 0, outcome.output
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["samples"], result["curve"][:1]) == (60, curve)
+    assert "resting" not in result["settings"]["method_settings"]
+
+
+def test_a_journal_with_no_checkpoint_is_learned_whatever_its_options(tmp_path):
+    """They have `resting`, and two settings with no effect on its features."""
+    state = shutil.copytree(FIXTURES / "state-v2-unsaved", tmp_path / "state")
+    with opened(state, {}, "cpu", 10, {}) as (runner, _):
+        status = runner.status()
+    assert (status["samples"], status["flop_budget"]) == (12, 1_200_000)
+
+
+def test_a_result_has_every_key_of_version_1():
+    result = streamcl.evaluate([(np.array([n % 2, 1.0]), n % 2) for n in range(40)])
+    inner = {f"{k}.{key}" for k in result if isinstance(result[k], dict) for key in result[k]}
+    assert set((FIXTURES / "results/keys-v1.txt").read_text().split()) <= {*result, *inner}
 
 
 @pytest.mark.parametrize(

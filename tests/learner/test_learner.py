@@ -79,7 +79,7 @@ def test_slots_take_the_smaller_of_the_images_size_and_the_input_size():
         assert usage.nbytes_by_item["samples"] == usage.memory_slots * slot_nbytes
     assert usage.stored_samples == 3
     assert usage.peak_nbytes <= 64 * 1024
-    assert (learner._session.snapshot()["state"]["tables"]["store"]["images"][0] == 9).all()
+    assert (learner._session.built.snapshot()["state"]["tables"]["store"]["inputs"][0] == 9).all()
 
 
 def test_predict_many_keeps_the_order_of_mixed_sizes():
@@ -99,7 +99,7 @@ def test_a_growing_head_keeps_its_weights_and_optimizer_state():
     feed(learner, [(image_of(i % 16, np.random.default_rng(i)), i % 16) for i in range(48)])
 
     def tensors():
-        state = learner._session.snapshot()["state"]
+        state = learner._session.built.snapshot()["state"]
         tables = {"weights": state["network"], **state["optimizer"]}
         return {(kind, name): t.clone() for kind in tables for name, t in tables[kind].items()}
 
@@ -130,9 +130,9 @@ def test_a_copy_goes_on_like_the_original():
     assert state_of(feed(twin, samples(30))) == state_of(feed(learner, samples(30)))
 
 
-def test_bf16_is_used_only_where_it_is_native(monkeypatch):
+def test_bf16_is_used_only_where_it_is_native(cpu_has):
     for native in (False, True):
-        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda native=native: native)
+        cpu_has("bf16" if native else "fp32")
         module, seen = tiny_network(), []
         module[3].register_forward_hook(lambda _, __, out, seen=seen: seen.append(out.dtype))
         learner = feed(make(backbone=module), samples(60))
@@ -155,7 +155,7 @@ def test_bf16_is_used_only_where_it_is_native(monkeypatch):
         ({"image_size": 0}, "image_size must be"),
         ({"seed": 1.5}, "seed must be an integer"),
         ({"settings": {"learningrate": 1}}, "Did you mean 'learning_rate'"),
-        ({"settings": {"learning_rate": float("nan")}}, "positive and finite"),
+        ({"settings": {"learning_rate": float("nan")}}, "learning_rate must be a finite number"),
         ({"settings": {"augment": "mixup"}}, "unknown augment"),
         ({"settings": {"cuda_graphs": "maybe"}}, "cuda_graphs"),
         ({"settings": {"similarity_groups": -1}}, "similarity_groups"),

@@ -34,6 +34,7 @@ def own_answers(learner, xs):
 
 
 @pytest.mark.parametrize("method", ["default", "artihippo"])
+@pytest.mark.slow
 def test_images_of_any_size_and_grey_ones(method, tmp_path):
     options = {"backbone": "compact:4", "budget": None} if method == "default" else {}
     learner = feed(make(method, **options), samples(90))

@@ -136,6 +136,7 @@ def test_kafka_offsets_are_committed_only_once_durable(cluster, tmp_path):
     assert state_of(runner.learner) == state_of(feed(small_learner(), STREAM))
 
 
+@pytest.mark.slow
 def test_the_kafka_example_reads_every_partition_and_stops_on_sigterm(cluster, tmp_path):
     servers, send = cluster
     send(MESSAGES, partitions=3)
@@ -207,6 +208,7 @@ def test_a_new_state_folder_reads_what_its_kafka_group_has_passed(cluster, tmp_p
         assert runner.status()["samples"] == 90
 
 
+@pytest.mark.slow
 def test_records_that_kafka_has_dropped_are_counted_while_it_reads(cluster):
     """The mock broker keeps only the last few megabytes of a partition."""
     servers, send = cluster

@@ -45,7 +45,7 @@ def test_a_prediction_does_not_wait_for_an_update_and_flush_makes_it_current(met
 
 def test_waiting_requests_share_one_batch_and_a_bad_one_fails_alone():
     with streamcl.Runner(feed(small_learner(), STREAM)) as runner, ThreadPoolExecutor(6) as pool:
-        asking, sizes = runner._asking, []
+        asking, sizes = runner._writer.asking, []
         answers = asking._answers
         asking._answers = lambda xs, *options: sizes.append(len(xs)) or answers(xs, *options)
         xs = [x for x, _ in STREAM[:5]]

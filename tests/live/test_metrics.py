@@ -54,12 +54,12 @@ def test_a_sample_is_scored_before_it_is_learned():
 
 
 def test_only_a_rise_in_errors_is_a_drift_alarm():
-    monitor = Monitor()
+    monitor = Monitor("default")
     for right in [False] * 300 + [True] * 900:
-        monitor.note(right, 1, is_share=True)
+        monitor.note(right, 1, "accuracy")
     assert (monitor.drift_alarms, monitor.mean_score) == (0, 0.9)
     for right in [False] * 100:
-        monitor.note(right, 1, is_share=True)
+        monitor.note(right, 1, "accuracy")
     assert monitor.drift_alarms > 0
 
 
@@ -78,6 +78,7 @@ def test_promtool_accepts_the_output_and_every_alert_fires_in_trouble(runners):
 
 
 @needs("prometheus")
+@pytest.mark.slow
 def test_a_real_prometheus_scrapes_two_learners_and_fills_the_dashboard(runners, tmp_path):
     exporter, port = streamcl.serve_metrics(*runners, port=0), free_port()
     job = {"job_name": "j", "static_configs": [{"targets": [f"127.0.0.1:{exporter.server_port}"]}]}

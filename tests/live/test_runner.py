@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import streamcl
 from streamcl.live import folder, pending, signals, writer
 from streamcl.live.records import Record, as_record
-from streamcl.live.wire import from_json, to_json
+from streamcl.live.wire import decode_message, to_json
 
 STREAM = events(120)
 
@@ -100,7 +100,7 @@ def test_waiting_samples_are_bounded_in_count_and_bytes(tmp_path, monkeypatch):
 )
 def test_a_record_survives_the_journal_and_the_dead_letters(x):
     record = as_record({"x": x, "y": True, "id": 7, "task": "t"})
-    letter = from_json(json.loads(json.dumps(to_json(record))))
+    letter = decode_message(json.dumps(to_json(record)))
     for copy in (Record.unpacked(record.packed()), as_record(letter)):
         np.testing.assert_equal(copy.x, record.x)
         assert (copy.y, copy.id, copy.task) == (True, "7", "t")

@@ -20,6 +20,7 @@ def small_pools(monkeypatch):
     def shrink(slots):
         for module in (admission, retrieval):
             monkeypatch.setattr(module, "POOL_SLOTS", slots)
+            monkeypatch.setattr("streamcl.memory.retrieval.Weighted.pool_slots", slots)
 
     return shrink
 

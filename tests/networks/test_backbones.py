@@ -78,7 +78,10 @@ def test_a_norm_that_the_user_froze_keeps_its_statistics(prepare, moves):
     for image, label in samples(10):
         learner.predict_one(image)
         learner.learn_one(image, label)
-    assert learner._session.snapshot()["state"]["network"]["backbone.1.running_mean"].any() == moves
+    assert (
+        learner._session.built.snapshot()["state"]["network"]["backbone.1.running_mean"].any()
+        == moves
+    )
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_efficientnet", "test_convnext"])

@@ -20,6 +20,7 @@ TEXTS = [
 SETTINGS = {"batch_size": 4, "segment_samples": 8, "precision": "fp32"}
 
 
+@pytest.mark.slow
 def test_dinov2_learns_and_peft_gives_its_probabilities(tmp_path):
     name, stream = "facebook/dinov2-small", samples(20, classes=2, side=28)
     learner = streamcl.create("tree-sar", backbone=from_hub(name), image_size=28, settings=SETTINGS)
@@ -37,6 +38,7 @@ def test_dinov2_learns_and_peft_gives_its_probabilities(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilbert-base-uncased", "google-t5/t5-small"])
+@pytest.mark.slow
 def test_a_text_model_tells_topics_apart(name):
     learner = streamcl.create(
         "o-lora",

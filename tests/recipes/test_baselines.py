@@ -141,7 +141,7 @@ def test_gdumb_predicts_with_the_last_finished_refit_and_starts_again():
         learner.learn_one(image // (1 + number % 2), number % 2)
         if number > 2 and learner.predict_proba_one(image) != before:
             finishes.append(number)
-            state = learner._session.snapshot()["state"]
+            state = learner._session.built.snapshot()["state"]
             for name, initial in tiny_network().named_parameters("backbone"):
                 assert torch.equal(state["network"][name], initial)
                 assert not state["optimizer"]["means"][name].any()
@@ -206,12 +206,12 @@ def test_icarls_teacher_is_the_network_at_the_boundary_and_survives_a_resume(tmp
     learner, stream = make("icarl"), samples(90)
     learner.learn_many(*zip(*stream[:50], strict=True), task="first")
     assert learner.usage.flops_by_item["teacher"] == 0
-    weight = learner._session.snapshot()["state"]["network"]["backbone.0.weight"].clone()
+    weight = learner._session.built.snapshot()["state"]["network"]["backbone.0.weight"].clone()
     learner.save(tmp_path / "saved")
     resumed = streamcl.load(tmp_path / "saved", backbone=tiny_network(), device="cpu")
     for each in (learner, resumed):
         each.learn_many(*zip(*stream[50:], strict=True), task="second")
-    state = learner._session.snapshot()["state"]
+    state = learner._session.built.snapshot()["state"]
     assert torch.equal(state["teacher"]["tensors"]["backbone.0.weight"], weight)
     assert not torch.equal(state["network"]["backbone.0.weight"], weight)
     assert state_of(resumed) == state_of(learner)
@@ -229,7 +229,7 @@ def test_herding_never_starves_the_updates():
         ("der++", {"batch_size": 4}, "batch_size must be at least 6"),
         ("mir", {"candidates": 4}, "candidates must be at least 8"),
         ("gdumb", {"weight_average": 0.9}, "unknown setting"),
-        ("ridge", {"random_features": 10**6}, "from 0 to 20000"),
+        ("ridge", {"random_features": 10**6}, "less than or equal to 20000"),
         ("slda", {"shrinkage": 0}, "shrinkage must be"),
     ],
 )

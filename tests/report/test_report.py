@@ -7,6 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 from helpers import SHORT_STREAM_SETTINGS, needs, network_for, samples
 
@@ -76,6 +77,7 @@ def test_unfair_comparisons_and_broken_files_get_warnings(tmp_path, monkeypatch)
 
 
 @needs("chromedriver")
+@pytest.mark.slow
 def test_the_page_in_a_browser(tmp_path, monkeypatch):
     from selenium import webdriver
 

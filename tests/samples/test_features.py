@@ -101,6 +101,7 @@ def test_equal_samples_in_other_types_are_one_sample():
 @pytest.mark.parametrize(
     "method", ["default", "al-sar", "der++", "mir", "gdumb", "icarl", "slda", "ridge", "lb-cl"]
 )
+@pytest.mark.slow
 def test_every_engine_keeps_its_budget_and_resumes(method, tmp_path):
     settings = {"layers": "all", "rank": 2, "segment_samples": 30} if method in ADAPTERS else None
     budget = streamcl.Budget("60k", "96KiB")

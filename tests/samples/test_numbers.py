@@ -1,5 +1,7 @@
 """Targets that are numbers."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import SHORT_STREAM_SETTINGS, feed, make, samples, state_of
@@ -47,7 +49,9 @@ def test_numbers_from_images(method):
 
 @pytest.mark.parametrize("method", ["slda", "der++", "mir", "icarl", "artihippo"])
 def test_methods_for_classes_alone_say_so(method):
-    with pytest.raises(ValueError, match="cannot learn numbers"):
+    with pytest.raises(
+        ValueError, match=f"numbers has no classes, which the loss of {re.escape(method)} needs"
+    ):
         make(method, target="number", image_size=8)
 
 

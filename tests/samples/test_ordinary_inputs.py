@@ -27,6 +27,7 @@ def accuracy(method, xs, wild_at=None):
 
 
 @pytest.mark.parametrize("method", ["default", *CLOSED_FORM])
+@pytest.mark.slow
 def test_no_offset_unit_or_wild_value_costs_a_feature(method):
     plain = accuracy(method, VALUES)
     assert plain > 0.95

@@ -35,6 +35,7 @@ def reading(method, backbone, rate=0.25, **options):
 
 @pytest.mark.parametrize("method", ["tree-sar", "al-sar", "slda"])
 @pytest.mark.parametrize("kind", TEXT_CONFIGS)
+@pytest.mark.slow
 def test_it_learns_and_is_billed_by_the_padded_length(kind, method, backbones):
     rate, settings = (1, None) if method == "slda" else (0.2, {"learning_rate": 0.005})
     learner = reading(method, backbones[kind], rate, settings=settings)

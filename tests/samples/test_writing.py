@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import WRITERS, engine_of, feed, samples, state_of
+from helpers import WRITERS, engine_of, feed, in_tiers, samples, state_of
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -76,7 +76,7 @@ def plain_answer(model, architecture, x):
     return tokenizer.decode(ids, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("method", WRITERS)
+@pytest.mark.parametrize("method", in_tiers(WRITERS, quick=["default"]))
 def test_the_contract(method):
     streamcl.check_method(method, target="text")
 
@@ -131,6 +131,7 @@ def test_it_writes_what_transformers_does_and_then_what_peft_does(architecture, 
 
 @pytest.mark.parametrize("settings", [{}, {"recompute": True}, {"base_precision": "bf16"}], ids=str)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.slow
 def test_the_passes_are_billed_as_torch_counts_them(architecture, settings):
     learner = writer(architecture, "al", Budget(updates_per_sample=0.5), **settings)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -258,7 +259,7 @@ def test_the_tower_runs_once_a_sample_within_its_allowance():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"method": "slda"}, "slda cannot learn to write. Choose from: default, al-sar"),
+        ({"method": "slda"}, "slda cannot generate text. Choose from: default, al-sar"),
         ({"backbone": "resnet32"}, "need a model such as hf:"),
         ({"target": "texts"}, "Did you mean 'text'"),
         ({"image_size": 32}, "takes no images"),

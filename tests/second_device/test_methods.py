@@ -1,17 +1,19 @@
 """Every method on a device that is not the CPU, with nothing in the library patched."""
 
+import pickle
+
 import numpy as np
 import pytest
 from helpers import (
     CLOSED_FORM,
     SHORT_STREAM_SETTINGS,
     WRITERS,
+    engine_of,
     events,
     feed,
     make,
     samples,
     state_of,
-    tiny_vit,
 )
 from stand_in import NAME, waits
 from tiny_models import save_text_model, texts
@@ -116,10 +118,14 @@ def test_a_whole_run(method):
     options |= {"updates_per_sample": 1 if method == "slda" else "1/8", "eval_every": 30}
     if method == "artihippo":
         options |= {"settings": SHORT_STREAM_SETTINGS[method], "updates_per_sample": "1/2"}
-    result = streamcl.evaluate(samples(60), method=method, device=NAME, **options)
+    options["settings"] = options.get("settings", {}) | {"precision": "fp32"}
+    result, on_cpu = (
+        streamcl.evaluate(samples(60), method=method, device=name, **options)
+        for name in (NAME, "cpu")
+    )
     assert result["hardware"]["device"] == f"{NAME}:0"
-    assert result["steps"] > 0
-    assert 0 < result["a_last"] <= 1
+    assert result["steps"] == on_cpu["steps"] > 0
+    assert (result["flops"], result["curve"]) == (on_cpu["flops"], on_cpu["curve"])
 
 
 @pytest.mark.parametrize("method", ["default", "tree-sar"])
@@ -152,7 +158,21 @@ def test_corrections_and_a_compressed_memory_give_what_they_do_on_the_cpu(method
     assert corrected(NAME) == corrected("cpu")
 
 
-def test_numbers_drift_resting_layers_and_a_fixed_prefix():
+@pytest.mark.parametrize("target", ["class", "number"])
+def test_a_seed_draws_the_same_batches_of_features_as_on_the_cpu(target):
+    def uses(device):
+        budget = streamcl.Budget(updates_per_sample=0.05)
+        learner = streamcl.create(
+            target=target, device=device, backbone="mlp:8", budget=budget, settings={"watching": 0}
+        )
+        stream = [(x, y if target == "class" else x["tiny"]) for x, y in events(600)]
+        return engine_of(feed(learner, stream)).memory.store.column("uses").tolist()
+
+    assert uses(NAME) == (on_cpu := uses("cpu"))
+    assert sum(on_cpu) > 900
+
+
+def test_numbers_and_drift():
     budget, rng = streamcl.Budget(updates_per_sample=0.25), np.random.default_rng(0)
     numbers = streamcl.create(target="number", device=NAME, backbone="mlp:8", budget=budget)
     feed(numbers, [(x, 100 + 10 * x[0]) for x in rng.normal(size=(200, 2))])
@@ -160,9 +180,10 @@ def test_numbers_drift_resting_layers_and_a_fixed_prefix():
     flipping = streamcl.create(device=NAME, backbone="mlp:8", budget=budget)
     feed(flipping, [(x, (x[0] > 0) == (n < 300)) for n, x in enumerate(rng.normal(size=(360, 2)))])
     assert flipping.usage.rule_changes == 1
-    resting = feed(make("default", device=NAME, settings={"resting": 0.5}), samples(30))
-    assert resting.usage.steps > 5
-    settings = {"fix_after": 4, "cache_bytes": 4000, "rank": 2, "kept_segments": 2}
-    options = {"backbone": tiny_vit(8, 3), "budget": budget, "settings": settings}
-    fixed = feed(streamcl.create("tree-sar", device=NAME, **options), samples(40))
-    assert fixed.usage.nbytes_by_item["cache"] > 0
+
+
+def test_a_copy_stays_on_the_device():
+    learner = feed(make("default", device=NAME), samples(20))
+    other = pickle.loads(pickle.dumps(learner))
+    assert engine_of(other).network.device.type == NAME
+    assert state_of(feed(other, samples(8))) == state_of(feed(learner, samples(8)))

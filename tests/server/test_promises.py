@@ -19,7 +19,7 @@ def lagging(state, memory="200KiB"):
     """A client of `artihippo`, which learns nothing that is sent until the block ends."""
     learner = make("artihippo", budget=streamcl.Budget(updates_per_sample=0.2, memory=memory))
     with streamcl.Runner(learner, state) as runner:
-        intake = Intake(runner, Journal(state / "journal.sqlite"), 1000)
+        intake = Intake(runner._writer, Journal(state / "journal.sqlite"), 1000)
         held, inbox = [], runner._writer.inbox
         inbox.put = held.extend
         with TestClient(make_app(runner, intake, None)) as client:

@@ -258,6 +258,7 @@ def real_server(state, options=""):
 
 
 @needs("curl")
+@pytest.mark.slow
 def test_kill_9_loses_nothing_and_repeats_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     with real_server(tmp_path, "--flops-per-sample 100k --memory 256KiB") as (_, client):
@@ -345,7 +346,9 @@ def test_a_learner_that_diverges_fails_its_health_check_and_answers_no_nan(tmp_p
     with serving_until_it_fails(tmp_path) as client:
         client.post("/learn", json=RECORDS)
         until(lambda: client.get("/healthz").status_code == 503)
-        assert "NaN" not in client.post("/predict", json={"x": STREAM[0][0]}).text
+        answer = client.post("/predict", json={"x": STREAM[0][0]})
+        assert answer.status_code == 503
+        assert "not finite" in answer.json()["detail"]
 
 
 @contextmanager

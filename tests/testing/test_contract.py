@@ -15,6 +15,7 @@ from helpers import (
     encoded,
     feed,
     image_of,
+    in_tiers,
     make,
     network_for,
     samples,
@@ -28,7 +29,7 @@ import streamcl
 from streamcl.testing.contract import CHECKS, tensor_nbytes
 from streamcl.testing.subjects import Subject
 
-pytestmark = pytest.mark.parametrize("method", streamcl.methods())
+pytestmark = pytest.mark.parametrize("method", in_tiers(streamcl.methods()))
 
 STREAM = samples(200, classes=20)
 IMAGES = [image for image, _ in STREAM]
@@ -46,11 +47,11 @@ def test_the_public_contract(method, check):
     check(subject(method))
 
 
-def test_another_seed_gives_another_result(method):
-    backbone = backbone_for(method, "compact:4")
-    one, two = (make(method, backbone=backbone, budget=None, seed=seed) for seed in (1, 2))
-    answers = [feed(learner, STREAM[:40]).predict_proba_one(GOOD) for learner in (one, two)]
-    assert answers[0] != answers[1]
+def test_the_seed_matters_wherever_a_method_draws(method):
+    """The backbone's weights are the same, so only the method's own draws can differ."""
+    one, two = (feed(make(method, budget=None, seed=seed), STREAM[:40]) for seed in (1, 2))
+    differs = one.predict_proba_one(GOOD) != two.predict_proba_one(GOOD)
+    assert differs == (method not in ("ncm", "slda"))
 
 
 def test_global_generators_are_left_alone(method):
@@ -100,6 +101,7 @@ def test_the_items_of_the_ledger_hold_what_they_name(method):
         assert plain <= usage.flops_by_item["forward"] < 1.1 * plain
 
 
+@pytest.mark.slow
 def test_a_full_memory_gives_way_to_400_classes(method):
     if method in (*CLOSED_FORM, "finetune", *ADAPTERS[:-1]):
         pytest.skip("it has no episodic memory")

@@ -5,20 +5,20 @@ learned they are reviewed: those that it contradicts are dropped, and the rest a
 docs/guides/drift.md gives the reasons.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from streamcl.budget.ledger import Bill
 from streamcl.core.state import Counters
+from streamcl.engine.kit import Rig
+from streamcl.engine.predict import StorePredictor
+from streamcl.engine.roles import Unlearner
+from streamcl.engine.watch.calibration import Calibration
 from streamcl.engine.watch.familiarity import squared_distances
 from streamcl.engine.watch.mistakes import Mistakes, Rise
 from streamcl.memory.store import ARRIVED, DOUBTED
-
-if TYPE_CHECKING:
-    from streamcl.engine.watch.watcher import Watcher
 
 #: The samples that one trial of a rise looks at: new ones, and old ones of each of its classes.
 NEW_ROWS, OLD_ROWS = 128, 64
@@ -33,10 +33,28 @@ PROBATION, LONGEST_WAIT = 600, 6000
 REVIEWED_ROWS, REVIEW_SHARE, LEAST_PAUSE = 128, 0.2, 8
 
 
+#: From the outputs, the labels and any amounts, to the samples that the network disagrees with.
+Contradicted = Callable[[np.ndarray, np.ndarray, np.ndarray | None], np.ndarray]
+
+
 class Doubts:
-    def __init__(self, watcher: "Watcher", mistakes: Mistakes) -> None:
-        self.watcher, self.schedule, self.mistakes = watcher, watcher.schedule, mistakes
-        self.store, self.rng = self.schedule.memory.store, self.schedule.rng
+    def __init__(
+        self,
+        rig: Rig,
+        stored: StorePredictor,
+        unlearner: Unlearner,
+        mistakes: Mistakes,
+        calibration: Calibration,
+        width: int,
+    ) -> None:
+        self.weights, self.memory, self.store, self.rng = (
+            rig.weights,
+            rig.memory,
+            rig.memory.store,
+            rig.rng,
+        )
+        self.stored, self.unlearner = stored, unlearner
+        self.mistakes, self.calibration, self.width = mistakes, calibration, width
         #: A rise that awaits its trial, where `start` is not 0; and the state of the reviews.
         self.state = Counters("label", "guess", "start", "permille", "changed_at", "review_at")
 
@@ -48,14 +66,14 @@ class Doubts:
     def most_flops(self, samples: int) -> int:
         """Of the next `resolve`."""
         if self.state.start:
-            moving = self.schedule.withdrawal_flops(self.store.size)
+            moving = self.unlearner.withdrawal_flops(self.store.size)
             return self._price(NEW_ROWS + 2 * OLD_ROWS) + moving
         if 0 < self.state.review_at <= samples:
-            moving = self.schedule.withdrawal_flops(REVIEWED_ROWS)
+            moving = self.unlearner.withdrawal_flops(REVIEWED_ROWS)
             return self._price(REVIEWED_ROWS + NEW_ROWS) + moving
         return 0
 
-    def resolve(self, samples: int, rate: Fraction) -> Iterator[Bill]:
+    def resolve(self, samples: int, rate: Fraction, judge: Contradicted) -> Iterator[Bill]:
         state = self.state
         if state.start:
             label, guess, start = map(int, (state.label, state.guess, state.start))
@@ -69,7 +87,7 @@ class Doubts:
         elif 0 < state.review_at <= samples:
             pause = int(self.most_flops(samples) / (REVIEW_SHARE * rate))
             state.review_at[...] = samples + max(pause, LEAST_PAUSE)
-            yield from self._review(samples)
+            yield from self._review(samples, judge)
 
     def _is_a_new_rule(self, rise: Rise) -> Generator[Bill, None, bool]:
         store, classifies = self.store, rise.guess >= 0
@@ -84,7 +102,7 @@ class Doubts:
         if len(errors) < 3 or len(old) < 10:
             return False
         yield Bill({"watching": self._price(len(new) + len(old) + len(own))})
-        places, outputs, _ = self.schedule.examine(store, np.concatenate([new, old, own]))
+        places, outputs, _ = self.stored.examine(store, np.concatenate([new, old, own]))
         new_places, old_places, _ = np.split(places, [len(new), len(new) + len(old)])
         ranks = np.sort(_gaps(old_places)).searchsorted(_gaps(new_places[errors], old_places))
         if ranks.mean() > MOST_STRANGENESS * len(old):
@@ -106,15 +124,16 @@ class Doubts:
         store, classes = self.store, sorted({rise.label, rise.guess} - {-1})
         older = (store.column(ARRIVED) < rise.start) & np.isin(store.labels, classes)
         slots = np.flatnonzero(older & ~store.column(DOUBTED))
-        yield Bill({"watching": self.schedule.withdrawal_flops(store.size)}, event="rule_changes")
-        self.schedule.withdraw(slots)
+        yield Bill({"watching": self.unlearner.withdrawal_flops(store.size)}, event="rule_changes")
+        self.unlearner.withdraw(slots)
         store.column(DOUBTED)[slots] = True
-        self.schedule.start_over(classes)
+        self.unlearner.start_over(classes)
+        self.weights.restart_average()  # It would go on answering by the old rule.
         self.mistakes.clear(classes)
-        self.watcher.calibration.losses[:] = 0
+        self.calibration.losses[:] = 0
         self.state.changed_at[...], self.state.review_at[...] = rise.start, samples + 1
 
-    def _review(self, samples: int) -> Iterator[Bill]:
+    def _review(self, samples: int, judge: Contradicted) -> Iterator[Bill]:
         store, state = self.store, self.state
         if not (doubted := store.column(DOUBTED)).any():
             state.review_at[...] = 0
@@ -125,18 +144,18 @@ class Doubts:
         if not (enough or samples - state.changed_at > LONGEST_WAIT):
             return
         slots, new = np.flatnonzero(doubted)[:REVIEWED_ROWS], self._some(newer, NEW_ROWS)
-        flops = self._price(len(slots) + len(new)) + self.schedule.withdrawal_flops(len(slots))
+        flops = self._price(len(slots) + len(new)) + self.unlearner.withdrawal_flops(len(slots))
         yield Bill({"watching": flops})
-        places, outputs, values = self.schedule.examine(store, np.concatenate([slots, new]))
+        places, outputs, values = self.stored.examine(store, np.concatenate([slots, new]))
         labels = store.labels[np.concatenate([slots, new])]
-        contradicted = self.watcher.contradicted(outputs, labels, values)[: len(slots)]
+        contradicted = judge(outputs, labels, values)[: len(slots)]
         # Where no new sample has come, the new rule has nothing to say.
         old_places, new_places = np.split(places, [len(slots)])
         if len(new) > 1:
             contradicted &= _gaps(old_places, new_places) <= 1.5 * _gaps(new_places).max()
         doubted[slots] = False
-        self.schedule.restore(slots[~contradicted])
-        self.schedule.memory.remove(slots[contradicted], slots[:0])
+        self.unlearner.restore(slots[~contradicted])
+        self.memory.remove(slots[contradicted], slots[:0])
 
     def _some(self, wanted: np.ndarray, most: int) -> np.ndarray:
         slots = np.flatnonzero(wanted)
@@ -144,7 +163,7 @@ class Doubts:
 
     def _price(self, rows: int) -> int:
         """Of examining them, and of their distances."""
-        return self.schedule.examining_flops(rows) + 2 * rows * NEW_ROWS * self.watcher.width
+        return self.stored.flops(rows) + 2 * rows * NEW_ROWS * self.width
 
 
 def _gaps(places: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:

@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from streamcl.budget.ledger import Bill
 from streamcl.core.state import Part
+from streamcl.engine.kit import Rig
+from streamcl.engine.predict import StorePredictor
+from streamcl.engine.roles import Unlearner
 from streamcl.engine.watch.calibration import Calibration
 from streamcl.engine.watch.doubts import Doubts
 from streamcl.engine.watch.familiarity import Familiarity
 from streamcl.engine.watch.mistakes import Mistakes
 from streamcl.memory.store import ARRIVED
-from streamcl.samples.numbers import Numbers
-
-if TYPE_CHECKING:
-    from streamcl.engine.schedule import Schedule
 
 #: The log has an entry for each this many spare bytes, within these limits.
 NBYTES_PER_ENTRY, LEAST_ENTRIES, MOST_ENTRIES = 2048, 64, 4096
@@ -38,22 +36,30 @@ class _Newest(Part):
 
 
 class Watcher:
-    def __init__(self, schedule: "Schedule", spare_nbytes: int) -> None:
-        self.schedule, self.share, memory = schedule, schedule.parts.watching, schedule.memory
+    def __init__(self, rig: Rig, stored: StorePredictor, unlearner: Unlearner) -> None:
+        assert rig.parts.monitoring
+        self.options, self.stored, self.target = rig.parts.monitoring, stored, rig.target
+        self.network, memory, spare_nbytes = rig.weights.network, rig.memory, rig.spare_nbytes
         self.source = memory.store if memory.admission else memory.recent
-        inputs, self.target = schedule.network.inputs, schedule.target
-        by_inputs = inputs.observes and not schedule.watches_itself
-        self.width = inputs.shape.height if by_inputs else schedule.trace.feature_width
+        inputs, trace, inline = self.network.inputs, self.network.trace, self.options.inline
+        self.width = inputs.shape.height if inputs.observes and not inline else trace.feature_width
         #: Whether the network's learning moves the places of old samples.
-        self.places_move = not (inputs.observes or schedule.watches_itself)
+        self.places_move = not (inputs.observes or inline)
         entries = int(min(max(spare_nbytes / NBYTES_PER_ENTRY, LEAST_ENTRIES), MOST_ENTRIES))
         fits = self.width <= MOST_WHITENED and 8 * self.width**2 <= COVARIANCE_SHARE * spare_nbytes
         whitens = fits and not (self.places_move or inputs.observes)
         self.familiarity = Familiarity(self.width, whitens, max(LEAST_ENTRIES, entries // 8))
-        self.calibration, self.newest = Calibration(), _Newest(max(2, schedule.trace.rows // 2))
+        self.calibration, self.newest = Calibration(), _Newest(max(2, trace.rows // 2))
         self.doubts: Doubts | None = None
-        if schedule.parts.follows_drift:
-            self.doubts = Doubts(self, Mistakes(entries, unsteady=self.places_move))
+        if self.options.follows_drift:
+            self.doubts = Doubts(
+                rig,
+                stored,
+                unlearner,
+                Mistakes(entries, unsteady=self.places_move),
+                self.calibration,
+                self.width,
+            )
 
     def tables(self) -> dict[str, Part]:
         own = {"calibration": self.calibration, "familiarity": self.familiarity}
@@ -71,22 +77,22 @@ class Watcher:
     def look(self, samples: int, work_flops: int, rate: Callable[[], Fraction]) -> Iterator[Bill]:
         """Just before a piece of work, which is when its predictions cost least: in one batch."""
         if self.doubts and self.doubts.most_flops(samples):
-            yield from self.doubts.resolve(samples, rate())
-        if self.schedule.watches_itself:
+            yield from self.doubts.resolve(samples, rate(), self._contradicted)
+        if self.options.inline:
             return
         newest, arrived = self.newest, self.source.column(ARRIVED)
         seen, noted = int(newest.seen), set(newest.slots.tolist())
         slots = [slot for slot in noted if slot < len(arrived) and arrived[slot] > seen]
         if slots and seen and self._can_pay():
             order = np.array(sorted(slots, key=arrived.__getitem__))
-            flops = self.schedule.examining_flops(len(order)) + len(order) * self.flops()
+            flops = self.stored.flops(len(order)) + len(order) * self.flops()
             yield Bill({"watching": flops})
             newest.purse -= flops
-            places, outputs, values = self.schedule.examine(self.source, order)
+            places, outputs, values = self.stored.examine(self.source, order)
             self.observe(places, outputs, self.source.labels[order], values, arrived[order])
             self.settle()
         newest.seen[...] = samples
-        newest.purse[...] = min(0, int(newest.purse) + int(self.share * work_flops))
+        newest.purse[...] = min(0, int(newest.purse) + int(self.options.share * work_flops))
 
     def observe(
         self,
@@ -119,7 +125,7 @@ class Watcher:
         self.calibration.settle()
         self.familiarity.settle()
 
-    def contradicted(
+    def _contradicted(
         self, outputs: np.ndarray, labels: np.ndarray, values: np.ndarray | None
     ) -> np.ndarray:
         """Which of these samples the network now clearly disagrees with."""
@@ -129,16 +135,15 @@ class Watcher:
 
     def flops(self) -> int:
         """Of `observe`, for one sample."""
-        classes = self.schedule.network.head.classes
+        classes = self.network.head.classes
         return self.familiarity.flops(classes) + self.calibration.flops(classes)
 
     def _errors(self, outputs: np.ndarray, values: np.ndarray | None) -> np.ndarray:
-        assert isinstance(self.target, Numbers)
-        return np.abs(self.target.numbers(outputs.astype(np.float64)) - values).ravel()
+        return np.abs(self.target.decode(outputs.astype(np.float64), 1) - values).ravel()
 
     def _can_pay(self) -> bool:
-        return not (self.schedule.watches_itself or self.newest.purse < 0)
+        return not (self.options.inline or self.newest.purse < 0)
 
     def _round_flops(self) -> int:
         rows = len(self.newest.slots)
-        return self.schedule.examining_flops(rows) + rows * self.flops()
+        return self.stored.flops(rows) + rows * self.flops()

@@ -60,7 +60,14 @@ def make_writer(
     vars(module).update(
         pretrained_cfg=description.get("pixels", {}), side=side, image_tokens=image_tokens
     )
-    return Backbone(module, (reader.length, 1), False, description=description, reader=reader)
+    return Backbone(
+        module,
+        (reader.length, 1),
+        False,
+        description=description,
+        reader=reader,
+        has_vision_tower=bool(side),
+    )
 
 
 def _describe(transformers: Any, name: str, max_images: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from streamcl.core.state import Part
+from streamcl.core.torch_private import padding_of
 from streamcl.memory.retrieval import Sketch
 from streamcl.networks.trace import Trace
 
@@ -125,7 +126,7 @@ def _convolution_factors(
     layer: nn.Conv2d, indices: Tensor, x: Tensor, gradient: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Both factors as coordinates × rows × output height × output width."""
-    padded = nn.functional.pad(x, layer._reversed_padding_repeated_twice)
+    padded = nn.functional.pad(x, padding_of(layer))
     per_row, per_plane, per_line, per_pixel = padded.stride()
     kernel = layer.weight.shape[1:]
     steps = (per_plane, per_line * layer.dilation[0], per_pixel * layer.dilation[1])

@@ -1,9 +1,11 @@
 """aL, SAR, and both."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
-from streamcl.core.errors import check_choice, check_integer, check_positive
+from pydantic import StrictBool
+
+from streamcl.core.validation import Index, Positive, one_of
 from streamcl.engine.kit import Parts
 from streamcl.engine.loop import Engine
 from streamcl.recipes.al_sar.freezing import AdaptiveFreezer
@@ -12,18 +14,23 @@ from streamcl.recipes.al_sar.retrieval import FREQUENCIES, SimilarityAware
 from streamcl.recipes.priors import PriorAdjusted
 from streamcl.recipes.recipe import Model, Recipe
 from streamcl.recipes.replay import balanced_er
-from streamcl.recipes.settings import ReplaySettings, check_switch, setting
+from streamcl.recipes.settings import ReplaySettings, Settings
 
 #: The report shows the similarity of this many classes, the first to arrive.
 MOST_SHOWN = 30
 
 
 @dataclass(frozen=True)
-class SarSettings(ReplaySettings):
-    frequency: str = setting("stratified", check_choice, "retriever", choices=FREQUENCIES)
-    temperature: float = setting(1.0, check_positive, "retriever")
-    similarity_groups: int = setting(128, check_integer, "retriever", least=0)
-    prior_adjusted: bool = setting(False, check_switch, "objective")
+class SimilaritySettings(Settings):
+    frequency: Annotated[str, one_of(FREQUENCIES)] = "stratified"
+    temperature: Positive = 1.0
+    similarity_groups: Index = 128
+    prior_adjusted: StrictBool = False
+
+
+@dataclass(frozen=True)
+class SarSettings(SimilaritySettings, ReplaySettings):
+    pass
 
 
 def sar(model: Model, settings: SarSettings) -> Parts:
@@ -59,7 +66,7 @@ def _similarity(engine: Engine | None) -> dict[str, Any] | None:
     """The mean cosine of two classes' gradients."""
     if not (engine and isinstance(retriever := engine.parts.retriever, SimilarityAware)):
         return None
-    labels = engine.space.labels.labels
+    labels = engine.labels
     means = retriever.means[: min(len(labels), MOST_SHOWN)].double()
     return {"labels": labels[: len(means)], "matrix": (means @ means.T).round(decimals=5).tolist()}
 

@@ -15,6 +15,7 @@ from streamcl.recipes.artihippo.bank import Bank
 from streamcl.recipes.artihippo.layers import Path
 from streamcl.recipes.artihippo.router import Router
 from streamcl.recipes.artihippo.tasks import Task
+from streamcl.samples.kind import TargetKind
 from streamcl.samples.labels import Label
 
 #: The second likeliest task's path runs too, if it is at least this share as likely as the first.
@@ -29,17 +30,26 @@ class RoutedPrediction(Prediction):
     def __init__(
         self,
         weights: Weights,
+        target: TargetKind,
         bank: Bank,
         tasks: list[Task],
         task: Label | None,
         router: Router | None,
     ) -> None:
-        super().__init__(weights, Readout())
-        self.bank = bank
+        super().__init__(weights, Readout(), target)
+        self.bank, self.router, self.every_task = bank, router, tasks
         named = [known for known in tasks if task is not None and known.id == task]
         self.tasks = [known for known in named or tasks if len(known.centroids)]
         with self.working():
             self.scores = router.scorer(self.tasks) if router and len(self.tasks) > 1 else None
+
+    def flops(self) -> int:
+        """Without a task id, at the price of the dearest paths that one sample can take."""
+        tasks, bank = self.every_task, self.bank
+        centroids = sum(task.centroids.numel() for task in tasks)
+        routing = self.network.trace.forward_flops_of(1) + 2 * centroids if len(tasks) > 1 else 0
+        paths = sorted(bank.costs.forward(bank.uses(t.path), 1) + 2 * t.head.numel() for t in tasks)
+        return routing + sum(paths[-2 if self.router else -1 :])
 
     def routes(self, images: list[np.ndarray]) -> list[Label | None]:
         if not self.tasks:

@@ -17,7 +17,7 @@ from streamcl.core.state import Part, State
 from streamcl.engine.kit import Rig
 from streamcl.engine.optimizer import ADAM_FLOPS_PER_WEIGHT
 from streamcl.engine.predict import Prediction
-from streamcl.engine.schedule import Updates
+from streamcl.engine.schedule import TaskIncremental, Updates
 from streamcl.engine.space import Promise, Space
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.recipes.artihippo.bank import Bank
@@ -38,7 +38,7 @@ LONGEST_WAIT = 4
 CANDIDATE_SHARE = 0.9
 
 
-class Grower(Updates):
+class Grower(Updates, TaskIncremental):
     """A task is buffered, searched for, trained, and at its end fixed for good.
 
     With neither `search` nor `path`, it is still being buffered.
@@ -93,7 +93,7 @@ class Grower(Updates):
             least = self._least_with(self._promised_nbytes(promise, space), promise, space)
             space.ledger.require(least, f"{len(self.finished) + len(ending) + 1} tasks")
 
-    def announce(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
+    def on_sample(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
         changes_id = self.open.samples and task != self.task_id
         ends = self.segments.opens_with(group, task) and bool(self.open.counts.any())
         if ends and not changes_id:  # With no id to follow, a segment goes on at the cap.
@@ -135,16 +135,9 @@ class Grower(Updates):
         return most + FreshFirst.flops_per_slot * self.rules.buffer
 
     def prediction(self, task: Label | None) -> Prediction:
-        return RoutedPrediction(self.weights, self.bank, self.tasks(), task, self.router)
-
-    def prediction_flops(self) -> int:
-        """Without a task id, at the price of the dearest paths that one sample can take."""
-        tasks = self.tasks()
-        centroids = sum(task.centroids.numel() for task in tasks)
-        routing = self.trace.forward_flops_of(1) + 2 * centroids if self.finished else 0
-        forward = self.bank.costs.forward
-        paths = sorted(forward(self.bank.uses(t.path), 1) + 2 * t.head.numel() for t in tasks)
-        return routing + sum(paths[-2 if self.router else -1 :])
+        return RoutedPrediction(
+            self.weights, self.target, self.bank, self.tasks(), task, self.router
+        )
 
     def tables(self) -> dict[str, Part]:
         return {"open_task": self.open} | ({"router": self.router} if self.router else {})

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from streamcl.core.errors import check_number
+from streamcl.core.validation import NonNegative
 from streamcl.engine.kit import Parts
 from streamcl.engine.roles import Objective
 from streamcl.memory.episodic import NOT_STORED, Batch
 from streamcl.memory.store import Columns, Store
 from streamcl.recipes.recipe import Model, Recipe
 from streamcl.recipes.replay import er
-from streamcl.recipes.settings import ReplaySettings, setting
+from streamcl.recipes.settings import ReplaySettings
 
 
 class DarkExperience(Objective):
@@ -57,8 +57,8 @@ class DarkExperience(Objective):
 
 @dataclass(frozen=True)
 class DarkSettings(ReplaySettings):
-    logit_weight: float = setting(0.1, check_number, "objective", least=0)
-    label_weight: float = setting(1.0, check_number, "objective", least=0)
+    logit_weight: NonNegative = 0.1
+    label_weight: NonNegative = 1.0
 
 
 def der_plus_plus(model: Model, settings: DarkSettings) -> Parts:

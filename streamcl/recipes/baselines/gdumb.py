@@ -3,25 +3,29 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 from streamcl.budget.ledger import Bill, Work
-from streamcl.core.errors import check_positive
 from streamcl.core.state import Counters, Part
+from streamcl.core.validation import Positive
 from streamcl.engine.kit import Parts, Rig
 from streamcl.engine.schedule import Updates
 from streamcl.memory.admission import Greedy
 from streamcl.recipes.recipe import Model, Recipe, Toy
 from streamcl.recipes.replay import stepped
-from streamcl.recipes.settings import StepSettings, StorageSettings, setting
+from streamcl.recipes.settings import StepSettings, StorageSettings
+
+
+@dataclass(frozen=True)
+class RefitSettings(StorageSettings, StepSettings):
+    epochs: Positive = 5.0
 
 
 class Refits(Updates):
     """A refit's updates are taken as credit arrives. The last finished refit predicts."""
 
-    def __init__(self, epochs: float, rig: Rig) -> None:
+    def __init__(self, rig: Rig, settings: RefitSettings) -> None:
         super().__init__(rig)
-        self.epochs = epochs
+        self.epochs = settings.epochs
         self.initial = self.passes.add_shadow("initial")
         self.finished = self.passes.add_shadow("finished")
         self.weights.predictor = self.finished.network
@@ -50,16 +54,14 @@ class Refits(Updates):
             progress.done[...] = 0
 
 
-@dataclass(frozen=True)
-class RefitSettings(StorageSettings, StepSettings):
-    epochs: float = setting(5, check_positive)
-
-
 def gdumb(model: Model, settings: RefitSettings) -> Parts:
-    parts = replace(stepped(settings), admission=Greedy(), compression=settings.most_compression)
-    return replace(parts, schedule=partial(Refits, settings.epochs))
+    return replace(stepped(settings), admission=Greedy(), compression=settings.most_compression)
 
 
 #: It starts afresh so often that it needs a high rate.
 _TOY = Toy({"learning_rate": 0.01})
-RECIPES = {"gdumb": Recipe(gdumb, RefitSettings(), replaceable=("objective", "freezer"), toy=_TOY)}
+RECIPES = {
+    "gdumb": Recipe(
+        gdumb, RefitSettings(), schedule=Refits, replaceable=("objective", "freezer"), toy=_TOY
+    )
+}

@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
-from streamcl.core.errors import check_integer, check_positive
+from streamcl.core.errors import check_integer
+from streamcl.core.torch_private import foreach_add
+from streamcl.core.validation import Positive
 from streamcl.engine.kit import Parts
 from streamcl.engine.network import Network
 from streamcl.memory.episodic import Batch
 from streamcl.networks.trace import Trace
 from streamcl.recipes.recipe import Model, Recipe, Toy
 from streamcl.recipes.replay import er
-from streamcl.recipes.settings import ReplaySettings, setting
+from streamcl.recipes.settings import ReplaySettings, TwoOrMore
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class TrialStep:
             losses(weights, new).mean(), list(weights.values()), materialize_grads=True
         )
         with torch.no_grad():
-            stepped = torch._foreach_add(list(weights.values()), gradients, alpha=-self.rate)
+            stepped = foreach_add(list(weights.values()), gradients, alpha=-self.rate)
             rise = losses(dict(zip(weights, stepped, strict=True)), old) - losses(weights, old)
         return old.take(rise.argsort(descending=True, stable=True)[:count])
 
@@ -57,8 +59,8 @@ class TrialStep:
 
 @dataclass(frozen=True)
 class TrialSettings(ReplaySettings):
-    candidates: int = setting(50, check_integer, least=2)
-    trial_rate: float = setting(0.05, check_positive)
+    candidates: TwoOrMore = 50
+    trial_rate: Positive = 0.05
 
 
 def mir(model: Model, settings: TrialSettings) -> Parts:

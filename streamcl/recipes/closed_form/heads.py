@@ -33,6 +33,10 @@ class ClosedForm(Part, ABC):
     def lift_flops(self) -> int:
         return 0
 
+    def places(self, features: Tensor) -> Tensor:
+        """Where samples lie, for telling how near they are to each other."""
+        return normalize(features)
+
     def observe(self, lifted: Tensor, label: int, sign: int = 1) -> None:
         """With a `sign` of -1, it takes out a sample that it has seen."""
         self.counts[label] += sign

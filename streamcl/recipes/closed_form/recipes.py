@@ -3,69 +3,103 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field, StrictBool
+from torch import nn
 
 from streamcl.budget.spec import Budget
-from streamcl.core.errors import check_integer, check_number
-from streamcl.engine.kit import Parts
+from streamcl.core.validation import (
+    Index,
+    Number,
+)
+from streamcl.engine.kit import Parts, Rig
 from streamcl.memory.admission import Balanced
+from streamcl.recipes.closed_form.embedding import ColumnEmbedder, Embedder, Lifted
 from streamcl.recipes.closed_form.heads import ClosedForm, LinearDiscriminant, NearestMean, Ridge
 from streamcl.recipes.closed_form.memory import FeatureMemory
-from streamcl.recipes.closed_form.schedule import WAITING_SLOTS, Lifted, SolvedHead, Solves
+from streamcl.recipes.closed_form.schedule import WAITING_SLOTS, SolvedHead, Solves
 from streamcl.recipes.closed_form.tables import NearestOnColumns, OnColumns, RidgeOnColumns
 from streamcl.recipes.recipe import Model, Recipe, Toy
-from streamcl.recipes.replay import watched
-from streamcl.recipes.settings import Settings, check_switch, setting
+from streamcl.recipes.settings import MonitorSettings, Problem, Reasons, Settings
+from streamcl.samples.vectors import Vectors
 
 
 @dataclass(frozen=True)
-class SolvedSettings(Settings):
-    keeps_features: bool = setting(True, check_switch)
-    watching: bool = setting(True, check_switch)
-    drift: bool = setting(False, check_switch)
+class SolvedSettings(MonitorSettings):
+    watching: StrictBool = True
+    keeps_features: StrictBool = True
+    standardise: StrictBool = True
+
+    monitors_inline: ClassVar[bool] = True
+
+    @property
+    def keeps_a_memory(self) -> bool:
+        return self.keeps_features
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        reasons = super().without_effect(problem)
+        if not any(issubclass(kind, Vectors) for kind in problem.inputs):
+            reasons["standardise"] = "only vectors and dicts are standardised"
+        return reasons
 
 
 @dataclass(frozen=True)
 class ShrinkageSettings(SolvedSettings):
-    shrinkage: float = setting(1.0, check_number, least=1e-6)
+    shrinkage: Annotated[Number, Field(ge=1e-6)] = 1.0
 
 
 @dataclass(frozen=True)
 class RidgeSettings(ShrinkageSettings):
-    random_features: int = setting(0, check_integer, least=0, most=20_000)
+    random_features: Annotated[Index, Field(le=20_000)] = 0
 
 
 def ncm(model: Model, settings: SolvedSettings) -> Parts:
-    kind = NearestOnColumns if model.is_table else NearestMean
+    kind = NearestOnColumns if _is_table(model, settings) else NearestMean
     return _solving(model, settings, kind(model.trace.feature_width))
 
 
 def slda(model: Model, settings: ShrinkageSettings) -> Parts:
-    kind = OnColumns if model.is_table else LinearDiscriminant
+    kind = OnColumns if _is_table(model, settings) else LinearDiscriminant
     return _solving(model, settings, kind(model.trace.feature_width, settings.shrinkage))
 
 
 def ridge(model: Model, settings: RidgeSettings) -> Parts:
     width, shrinkage = model.trace.feature_width, settings.shrinkage
-    if model.is_table and not settings.random_features:
+    if _is_table(model, settings) and not settings.random_features:
         return _solving(model, settings, RidgeOnColumns(width, shrinkage))
     return _solving(model, settings, Ridge(width, shrinkage, settings.random_features, model.rng))
 
 
+def _is_table(model: Model, settings: SolvedSettings) -> bool:
+    """Whether the head is to standardise a table's own columns."""
+    is_bare = isinstance(model.backbone, nn.Identity)
+    return is_bare and settings.standardise and isinstance(model.inputs, Vectors)
+
+
 def _solving(model: Model, settings: SolvedSettings, form: ClosedForm) -> Parts:
-    schedule, readout = partial(Solves, form), Lifted(form)
-    parts = Parts(schedule, SolvedHead, form.width, stream_rows=WAITING_SLOTS, readout=readout)
-    if settings.keeps_features:
-        dtype = torch.float64 if isinstance(form, OnColumns) else torch.float32
-        memory = partial(FeatureMemory, model.trace.feature_width, dtype)
-        parts = replace(parts, memory=memory, admission=Balanced())
-    return watched(parts, settings.watching, settings.drift)
+    parts = Parts(SolvedHead, stream_rows=WAITING_SLOTS, readout=Lifted(form))
+    if not settings.keeps_features:
+        return parts
+    dtype = torch.float64 if isinstance(form, OnColumns) else torch.float32
+    memory = partial(FeatureMemory, model.trace.feature_width, dtype)
+    return replace(parts, memory=memory, admission=Balanced())
+
+
+def _schedule(rig: Rig, settings: SolvedSettings) -> Solves:
+    inputs, readout = rig.weights.network.inputs, rig.parts.readout
+    assert isinstance(readout, Lifted)
+    if isinstance(inputs, Vectors) and isinstance(readout.form, OnColumns):
+        return Solves(rig, ColumnEmbedder(rig, readout.form, inputs))
+    if isinstance(inputs, Vectors) and not settings.standardise:
+        inputs.scaling_is_given = True
+        inputs.standardisation[1].fill_(1)
+    return Solves(rig, Embedder(rig, readout.form))
 
 
 def _frozen(parts: Callable[[Model, Any], Parts], settings: Settings, **toy: int) -> Recipe:
-    usual = "timm:resnet18.a1_in1k", Budget(updates_per_sample=1)
+    usual = "timm:resnet18.a1_in1k", Budget(updates_per_sample=1), _schedule
     return Recipe(parts, settings, *usual, replaceable=(), freezes=False, toy=Toy(toy, 30_000))
 
 

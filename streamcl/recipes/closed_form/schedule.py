@@ -6,27 +6,19 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.random import Generator
-from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from streamcl.budget.ledger import Bill, Work
-from streamcl.core.devices import download_all, upload
+from streamcl.core.devices import upload
 from streamcl.core.state import Counters, Part
 from streamcl.engine.kit import Rig
-from streamcl.engine.predict import Examined, Prediction
-from streamcl.engine.roles import Readout
+from streamcl.engine.roles import Unlearner
 from streamcl.engine.schedule import Schedule
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import ARRIVED, DOUBTED, Store
+from streamcl.memory.store import ARRIVED, DOUBTED
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace
-from streamcl.recipes.closed_form.heads import ClosedForm
+from streamcl.recipes.closed_form.embedding import Embedder
 from streamcl.recipes.closed_form.memory import FeatureMemory
-from streamcl.recipes.closed_form.tables import OnColumns
-from streamcl.samples.columns import FIRST_VALUES
-from streamcl.samples.kind import INPUTS, Fields
-from streamcl.samples.labels import Label
-from streamcl.samples.vectors import Vectors
 
 #: Samples wait here for credit. One that is still waiting after this many more is skipped.
 WAITING_SLOTS = 16
@@ -44,25 +36,12 @@ class SolvedHead(GrowingHead):
         self.classes += 1
 
 
-class Lifted(Readout):
-    def __init__(self, form: ClosedForm) -> None:
-        self.lift = form.lift
+class Solves(Schedule, Unlearner):
+    refreshes = False
 
-    def logits(self, head: nn.Module, features: Tensor) -> Tensor:
-        return head(self.lift(features))
-
-
-class Solves(Schedule):
-    watches_itself, refreshes = True, False
-
-    def __init__(self, form: ClosedForm, rig: Rig) -> None:
-        super().__init__(rig)
-        self.form, inputs = form, self.network.inputs
-        self.columns = inputs.columns if isinstance(inputs, Vectors) else None
-        if isinstance(form, OnColumns) and isinstance(inputs, Vectors):
-            form.inputs, inputs.scaling = inputs, "given"
-        elif isinstance(inputs, Vectors) and inputs.dtype == torch.float32:
-            inputs.scaling = "none"
+    def __init__(self, rig: Rig, embedder: Embedder) -> None:
+        super().__init__(rig, embedder, self)
+        self.embedder, self.form = embedder, embedder.form
         self.progress = Counters("unsolved_samples")
 
     def due(self) -> Work | None:
@@ -70,8 +49,10 @@ class Solves(Schedule):
         sample_flops, solve_flops = self._sample_flops(), self._solve_flops()
         unsolved_flops = int(self.progress.unsolved_samples) * sample_flops
         if len(waiting) and unsolved_flops < EMBEDDING_PER_SOLVE * solve_flops:
-            if self._holds_wild_values():
-                return Work(self.withdrawal_flops(self.memory.store.size), self._tame)
+            if self.embedder.holds_outliers():
+                return Work(
+                    self.withdrawal_flops(self.memory.store.size), self._sum_without_outliers
+                )
             return Work(sample_flops, partial(self._embed, waiting))
         return Work(solve_flops, self._solve) if unsolved_flops else None
 
@@ -82,26 +63,8 @@ class Solves(Schedule):
     def flops_to_change(self) -> int:
         return self._solve_flops() + (0 if self.progress.unsolved_samples else self._sample_flops())
 
-    def prediction_flops(self) -> int:
-        return super().prediction_flops() + self.form.lift_flops()
-
     def tables(self) -> dict[str, Part]:
         return {"head": self.form, "progress": self.progress}
-
-    def prediction(self, task: Label | None) -> Prediction:
-        prediction = super().prediction(task)
-        if self.columns and not isinstance(self.form, OnColumns):  # The memory has no inputs.
-            prediction.places = lambda _, features: normalize(features)
-        return prediction
-
-    @torch.no_grad()
-    def examine(self, store: Store, slots: np.ndarray) -> Examined:
-        if store is self.memory.recent:
-            return super().examine(store, slots)
-        return self._examined(self._stored(slots))
-
-    def examining_flops(self, rows: int) -> int:
-        return rows * (self.form.lift_flops() + 2 * self.network.head.weight.numel())
 
     def withdraw(self, slots: np.ndarray) -> None:
         self._count_in(slots, -1)
@@ -119,7 +82,7 @@ class Solves(Schedule):
             slots = np.flatnonzero((store.labels == label) & ~store.column(DOUBTED))
             if self.form.counts[label] > len(slots):
                 self.form.counts[label] = len(slots)
-                self.form.sums[label] = self.form.lift(self._stored(slots)).double().sum(0)
+                self.form.sums[label] = self.form.lift(self.embedder.stored(slots)).double().sum(0)
 
     @torch.no_grad()
     def correcting(self, positions: np.ndarray) -> int:
@@ -127,7 +90,9 @@ class Solves(Schedule):
         recent = self.memory.recent
         unstored = recent.column("learned") & (recent.column("stored_at") == NOT_STORED)
         for position in (again := positions[unstored[positions]]):
-            features = self._features(self.network.inputs.collated(recent.read(position[None])))
+            features = self.embedder.features(
+                self.network.inputs.collated(recent.read(position[None]))
+            )
             label = int(recent.labels[position])
             self.form.observe(self.form.lift(features)[0].double(), label, -1)
             recent.column("learned")[position] = False
@@ -147,10 +112,10 @@ class Solves(Schedule):
         if self.form.counts.sum() < SETTLING_SAMPLES:
             self.network.inputs.refresh()
         with self.weights.unobserved():
-            features, label = self._features(sample), int(recent.labels[position])
+            features, label = self.embedder.features(sample), int(recent.labels[position])
             lifted = self.form.lift(features)
         if self.watcher:
-            places, outputs, _ = self._examined(features, lifted)
+            places, outputs, _ = self.embedder.examined(features, lifted)
             arrival = recent.column(ARRIVED)[position[None]]
             self.watcher.observe(places, outputs, np.array([label]), None, arrival)
         self.form.observe(lifted[0].double(), label)
@@ -159,56 +124,18 @@ class Solves(Schedule):
         recent.column("learned")[position] = True
         self.progress.unsolved_samples += 1
 
-    def _features(self, sample: Fields) -> Tensor:
-        if not (self.columns and isinstance(self.form, OnColumns)):
-            return self.network.features(sample, training=False)
-        origins = upload(self.columns.origins, self.network.device)
-        return self._clipped((sample[INPUTS].flatten(1) - origins).nan_to_num_())
-
-    def _clipped(self, rows: Tensor) -> Tensor:
-        """One wild value must not flatten a column for good. A 0 may stand for a missing one."""
-        assert self.columns
-        low, high, *tamed = upload(self.columns.bounds() - self.columns.origins, rows.device)
-        has_gaps = upload(self.columns.counts < self.columns.samples, rows.device)
-        is_usual = (rows == rows.clamp(low, high)) | ((rows == 0) & has_gaps)
-        return rows.where(is_usual, rows.clamp(*tamed))
-
-    def _holds_wild_values(self) -> bool:
-        """The first samples came before any value could be judged. It is asked once, after them."""
-        store, columns = self.memory.store, self.columns
-        if not (isinstance(self.form, OnColumns) and columns and store.arrivals == FIRST_VALUES):
-            return False
-        rows = self._stored(np.arange(store.size))
-        return store.size == self.form.counts.sum() and not torch.equal(rows, self._clipped(rows))
-
-    def _tame(self) -> Iterator[Bill]:
-        store, slots = self.memory.store, np.arange(self.memory.store.size)
-        yield Bill({"statistics": self.withdrawal_flops(store.size)})
-        assert self.columns
-        rows = self._stored(slots)
-        usual = upload(self.columns.means - self.columns.origins, rows.device)
-        store.fields[INPUTS][: store.size, :, 0, 0] = rows.where(rows == self._clipped(rows), usual)
+    def _sum_without_outliers(self) -> Iterator[Bill]:
+        yield Bill({"statistics": self.withdrawal_flops(self.memory.store.size)})
+        self.embedder.replace_outliers()
         self.form.clear()
-        self.restore(slots)
-
-    def _stored(self, slots: np.ndarray) -> Tensor:
-        return self.memory.store.read(slots)[INPUTS].flatten(1)
-
-    def _examined(self, features: Tensor, lifted: Tensor | None = None) -> Examined:
-        inputs = self.network.inputs
-        if self.columns and isinstance(self.form, OnColumns):
-            values = features + upload(self.columns.origins, features.device)
-            places = lifted = inputs.prepare(values)
-        else:
-            places = normalize(features)
-        outputs = self.network.head(self.form.lift(features) if lifted is None else lifted)
-        found = [part.reshape(len(features), -1) for part in download_all(places, outputs)]
-        return Examined(found[0].astype(np.float32), found[1])
+        self.restore(np.arange(self.memory.store.size))
 
     @torch.no_grad()
     def _count_in(self, slots: np.ndarray, sign: int) -> None:
         labels = self.memory.store.labels[slots].tolist()
-        for label, row in zip(labels, self._stored(slots).split(1) if labels else (), strict=True):
+        for label, row in zip(
+            labels, self.embedder.stored(slots).split(1) if labels else (), strict=True
+        ):
             self.form.observe(self.form.lift(row)[0].double(), label, sign)
         self.progress.unsolved_samples += len(slots)
 

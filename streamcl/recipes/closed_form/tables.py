@@ -19,6 +19,9 @@ class OnColumns(LinearDiscriminant):
 
     inputs: Vectors
 
+    def places(self, features: Tensor) -> Tensor:
+        return features
+
     def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
         _, means, scales = self._standardised(classes)
         samples = int(self.counts.sum()) + self.shrinkage * self.width

@@ -11,7 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from streamcl.budget.ledger import Bill, Work
 from streamcl.core.state import Part
 from streamcl.engine.kit import Rig
-from streamcl.engine.roles import Objective, one_hot
+from streamcl.engine.roles import Teacher, one_hot
 from streamcl.engine.schedule import Updates
 from streamcl.engine.segments import Segments
 from streamcl.engine.shadow import Shadow
@@ -19,6 +19,7 @@ from streamcl.engine.space import Promise, Space
 from streamcl.memory.episodic import Batch
 from streamcl.memory.store import Store
 from streamcl.recipes.icarl.herding import Herded, herding_flops
+from streamcl.recipes.settings import Settings
 from streamcl.samples.labels import Label
 
 
@@ -28,9 +29,7 @@ def sigmoid_distillation(logits: Tensor, targets: Tensor, teacher: Tensor, old: 
     return binary_cross_entropy_with_logits(logits, wanted, reduction="sum") / len(logits)
 
 
-class Distillation(Objective):
-    """It is the update's teacher too."""
-
+class Distillation(Teacher):
     #: Set by the schedule, once there is a network to copy.
     teacher: Shadow
 
@@ -63,15 +62,18 @@ class _Backlog(Part):
 
 
 class Herding(Updates):
-    def __init__(self, loss: Distillation, exemplars: Herded, rig: Rig) -> None:
+    def __init__(self, rig: Rig, settings: Settings) -> None:
         super().__init__(rig)
+        loss, exemplars = rig.parts.objective, rig.parts.admission
+        assert isinstance(loss, Distillation)
+        assert isinstance(exemplars, Herded)
         self.segments, self.exemplars, self.backlog = loss.segments, exemplars, _Backlog()
         self.teacher = loss.teacher = self.passes.add_shadow("teacher")
 
     def tables(self) -> dict[str, Part]:
         return {"backlog": self.backlog}
 
-    def announce(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
+    def on_sample(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
         if self.segments.opens_with(group, task):
             self.teacher.copy_from_live()
             self.backlog.unherded[self.exemplars.unranked_classes(self.memory.store)] = True

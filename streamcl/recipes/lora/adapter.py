@@ -86,14 +86,6 @@ class Adapter(Steering):
     def renew(self, samples: int, rng: Generator, trial: Trial) -> None:
         """Close a segment of `samples` samples, and open the next."""
 
-    def tried_starts(self) -> int | None:
-        """For one that runs no trial in the next `renew`: how many starts it then compares."""
-        return None
-
-    def choose_start(self, tries: int, loss: Callable[[], Tensor]) -> bool:
-        """`loss` is the seed samples', at the present weights. Returns whether it moved them."""
-        return False
-
     def renewal_flops(self) -> int:
         """The cost of the next `renew`, without its trial."""
         return 0

@@ -2,76 +2,109 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, Field, StrictBool, StrictStr
 from torch import nn
 
 from streamcl.budget.spec import Budget
-from streamcl.core.devices import PRECISIONS
-from streamcl.core.errors import (
-    InvalidTypeError,
-    InvalidValueError,
-    check_choice,
-    check_integer,
-    check_number,
-    check_positive,
+from streamcl.core.devices import PRECISIONS, uses_bf16
+from streamcl.core.errors import InvalidValueError
+from streamcl.core.validation import (
+    Auto,
+    Count,
+    NonNegative,
+    one_of,
 )
 from streamcl.engine.kit import Parts
 from streamcl.engine.segments import SEGMENTS
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.networks.heads import CosineHead
-from streamcl.networks.low_rank import MAX_RANK, Form, adapted, halve_frozen_layers
-from streamcl.recipes.al_sar.recipes import FINDINGS, SarSettings, adaptive_freezer, sar
+from streamcl.networks.low_rank import Form, adapted, halve_frozen_layers
+from streamcl.recipes.al_sar.recipes import (
+    FINDINGS,
+    SarSettings,
+    SimilaritySettings,
+    adaptive_freezer,
+    sar,
+)
 from streamcl.recipes.lora.adapter import Adapter, Incremental, sites_of
 from streamcl.recipes.lora.discriminant import Discriminant
-from streamcl.recipes.lora.prefix import FixedPrefix
 from streamcl.recipes.lora.schedule import Renewals
-from streamcl.recipes.planning import weight_nbytes
-from streamcl.recipes.recipe import AUTO, Model, Recipe, Toy
+from streamcl.recipes.planning import Plan, weight_nbytes
+from streamcl.recipes.recipe import Model, Recipe, Toy
 from streamcl.recipes.replay import balanced_er, finetune
-from streamcl.recipes.settings import Settings, check_count_or_auto, check_switch, setting
+from streamcl.recipes.settings import (
+    AUTO,
+    FreshnessSettings,
+    LowRankSettings,
+    MemorySettings,
+    Problem,
+    Reasons,
+    SegmentSettings,
+    Settings,
+    TwoOrMore,
+    all_of,
+)
 from streamcl.samples.prompts import Prompts
 
 #: The most of the bytes beside the backbone that stored segments may take.
 SEGMENT_SHARE = 0.2
 #: Stored segments where the cap is not a number, and the most where it is.
 USUAL_SEGMENTS, MOST_SEGMENTS = 16, 64
-#: Likewise for the outputs of fixed blocks.
-CACHE_SHARE, USUAL_CACHE_NBYTES = 0.55, 64 * 2**20
 
 
-def _check_layers(name: str, value: object) -> None:
-    if not (isinstance(value, str) and value.strip(", ")):
-        raise InvalidTypeError(
-            f"{name} must be attention, all, or names with commas: {value!r:.80}"
-        )
+def _named_layers(layers: str) -> str:
+    if not layers.strip(", "):
+        raise InvalidValueError(f"layers must be attention, all, or names with commas: {layers!r}")
+    return layers
 
 
 @dataclass(frozen=True)
-class AdapterSettings(SarSettings):
-    layers: str = setting("attention", _check_layers)
-    rank: int = setting(8, check_integer, least=1, most=MAX_RANK)
-    alpha: float = setting(16.0, check_positive)
-    head_rate: float = setting(3e-3, check_positive)
-    segments: str = setting("length", check_choice, choices=SEGMENTS)
-    segment_samples: int = setting(500, check_integer, least=1)
-    replay: str = setting("none", check_choice, choices=("none", "uniform", "fresh", "sar"))
-    freshness: float = setting(0.5, check_number, "retriever", least=0)
-    freezing: bool = setting(False, check_switch, "freezer")
-    base_precision: str = setting("auto", check_choice, choices=PRECISIONS)
-    readout: str = setting("discriminant", check_choice, choices=("discriminant", "head"))
-    fix_after: int = setting(0, check_integer, least=0)
-    cache_bytes: int | Literal["auto"] = setting("auto", check_count_or_auto)
-    # For a learner that writes.
-    answer_tokens: int = setting(64, check_integer, least=2, most=4096)
-    max_images: int = setting(2, check_integer, least=1, most=32)
-    recompute: bool = setting(False, check_switch)
+class GenerationSettings(Settings):
+    answer_tokens: Annotated[TwoOrMore, Field(le=4096)] = 64
+    max_images: Annotated[Count, Field(le=32)] = 2
+    recompute: StrictBool = False
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        reasons = super().without_effect(problem)
+        if not problem.target.writes:
+            reasons |= all_of(GenerationSettings, "its target is not text")
+        elif problem.backbone and not problem.backbone.has_vision_tower:
+            reasons["max_images"] = "its backbone takes no images"
+        return reasons
+
+
+@dataclass(frozen=True)
+class AdapterSettings(
+    GenerationSettings, SegmentSettings, LowRankSettings, FreshnessSettings, SarSettings
+):
+    layers: Annotated[StrictStr, AfterValidator(_named_layers)] = "attention"
+    replay: Annotated[str, one_of(("none", "uniform", "fresh", "sar"))] = "none"
+    freezing: StrictBool = False
+    base_precision: Annotated[str, one_of(PRECISIONS)] = AUTO
+    readout: Annotated[str, one_of(("discriminant", "head"))] = "discriminant"
+
+    @property
+    def keeps_a_memory(self) -> bool:
+        return self.replay != "none"
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        reasons, because = super().without_effect(problem), f"replay is {self.replay}"
+        reasons |= {"readout": because} if self.keeps_a_memory else all_of(MemorySettings, because)
+        for replay, part in (("fresh", FreshnessSettings), ("sar", SimilaritySettings)):
+            reasons |= {} if self.replay == replay else all_of(part, because)
+        if not problem.target.classifies:
+            reasons["readout"] = "it has no classes"
+        if problem.target.writes:
+            reasons["head_rate"] = "a generative learner has no head"
+        return reasons
 
 
 @dataclass(frozen=True)
 class KeepingSettings(AdapterSettings):
-    kept_segments: int | Literal["auto"] = setting(8, check_count_or_auto, "adapter", most=256)
-    penalty: float = setting(0.5, check_number, "adapter", least=0)
+    kept_segments: Annotated[TwoOrMore, Field(le=256)] | Auto = 8
+    penalty: NonNegative = 0.5
 
 
 def adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Parts:
@@ -79,21 +112,14 @@ def adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Parts
     parts = {"none": finetune, "sar": sar}.get(settings.replay, balanced_er)(model, settings)
     if settings.replay == "fresh":
         parts = replace(parts, retriever=FreshFirst(settings.freshness))
-    if settings.replay == "none" and settings.readout == "discriminant" and model.classifies:
+    if settings.replay == "none" and settings.readout == "discriminant" and model.target.classifies:
         parts = replace(parts, readout=Discriminant(model.trace.feature_width))
-    if settings.fix_after:
-        if settings.replay == "none" or not settings.freezing or adapter.restarts:
-            raise InvalidValueError(
-                "fix_after needs replay and freezing, and a method that merges no adapters"
-            )
-        prefix = FixedPrefix(model, settings.fix_after, int(settings.cache_bytes))
-        parts = replace(parts, shortcut=prefix)
+    rates = replace(parts.optimization.rates, head=settings.head_rate)
     return replace(
         parts,
-        schedule=Renewals,
         head=CosineHead,
         adapter=adapter,
-        rates=replace(parts.rates, head=settings.head_rate),
+        optimization=replace(parts.optimization, rates=rates),
         segments=SEGMENTS[settings.segments](settings.segment_samples),
         freezer=adaptive_freezer(model) if settings.freezing else None,
     )
@@ -117,27 +143,24 @@ def with_pairs(
     return module
 
 
-def unread_by_replay(settings: AdapterSettings) -> dict[str, str]:
-    readers = {"admission": ("uniform", "fresh", "sar"), "freshness": ("fresh",)}
-    readers |= dict.fromkeys(("frequency", "temperature", "similarity_groups"), ("sar",))
-    readers |= {"prior_adjusted": ("sar",), "storage": readers["admission"]}
-    readers["readout"], reason = ("none",), f"replay is {settings.replay}"
-    unread = {name: reason for name in readers if settings.replay not in readers[name]}
-    return unread | ({} if settings.fix_after else {"cache_bytes": "fix_after is 0"})
-
-
-def _fit(settings: AdapterSettings, budget: Budget, module: nn.Module) -> Settings:
-    """A stored segment is at most its weights and their mean gradient."""
-    kept, cache = USUAL_SEGMENTS, USUAL_CACHE_NBYTES
-    if isinstance(budget.memory, int):
-        fixed, trained = weight_nbytes(module)
-        kept = int(SEGMENT_SHARE * (budget.memory - fixed) / (2 * trained))
-        cache = max(2, int(CACHE_SHARE * (budget.memory - fixed)))
-    if isinstance(settings, KeepingSettings) and settings.kept_segments == AUTO:
-        settings = replace(settings, kept_segments=min(max(2, kept), MOST_SEGMENTS))
-    if settings.fix_after and settings.cache_bytes == AUTO:
-        settings = replace(settings, cache_bytes=cache)
-    return settings
+def _resolve(settings: AdapterSettings, plan: Plan) -> Settings:
+    if settings.base_precision == AUTO:
+        # A language model's whole pass would have to be in bf16, wherever it is loaded later.
+        gains = not (plan.inputs.has_cheap_passes or plan.target.writes)
+        in_bf16 = gains and uses_bf16(settings.precision, plan.device)
+        settings = replace(settings, base_precision="bf16" if in_bf16 else "fp32")
+    if plan.target.writes and settings.base_precision == "bf16":
+        if settings.precision == "fp32":
+            raise InvalidValueError("base_precision=bf16 needs precision bf16 or auto")
+        settings = replace(settings, precision="bf16")
+    if not (isinstance(settings, KeepingSettings) and settings.kept_segments == AUTO):
+        return settings
+    kept = USUAL_SEGMENTS
+    if isinstance(plan.budget.memory, int):
+        # A stored segment is at most its weights and their mean gradient.
+        fixed, trained = weight_nbytes(plan.module(settings))
+        kept = int(SEGMENT_SHARE * (plan.budget.memory - fixed) / (2 * trained))
+    return replace(settings, kept_segments=min(max(2, kept), MOST_SEGMENTS))
 
 
 def adapter_recipe(
@@ -149,9 +172,9 @@ def adapter_recipe(
         replace(settings, learning_rate=5e-4, weight_average=0.0),
         "hf:facebook/dinov2-small",
         Budget(updates_per_sample="1/16"),  # one pass over the stream
+        schedule=Renewals,
         alter=with_pairs,
-        fit=_fit,
-        unread=unread_by_replay,
+        resolve=_resolve,
         findings=FINDINGS,
         replaceable=("retriever", "objective", "freezer", "adapter"),
         toy=toy.changed(kept_segments=3) if isinstance(settings, KeepingSettings) else toy,

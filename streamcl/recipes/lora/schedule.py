@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from streamcl.budget.ledger import Bill, Work
-from streamcl.core.devices import download
 from streamcl.core.state import Counters, Part
 from streamcl.engine.kit import Rig
 from streamcl.engine.schedule import Updates
@@ -18,16 +16,15 @@ from streamcl.engine.space import Promise, Space
 from streamcl.memory.episodic import Batch
 from streamcl.networks.low_rank import LowRank
 from streamcl.networks.trace import Trace
-from streamcl.recipes.al_sar.freezing import AdaptiveFreezer
 from streamcl.recipes.lora.adapter import Adapter
-from streamcl.recipes.lora.prefix import FixedPrefix
+from streamcl.recipes.settings import Settings
 from streamcl.samples.labels import Label
 
 
 class Renewals(Updates):
     """A boundary is paid for with the update after it. A segment with no update joins the next."""
 
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, settings: Settings) -> None:
         super().__init__(rig)
         assert isinstance(rig.parts.adapter, Adapter)
         assert rig.parts.segments
@@ -43,7 +40,7 @@ class Renewals(Updates):
     def itemised(self, held: dict[str, int]) -> dict[str, int]:
         return held | {"weights": held["weights"] - self.nbytes, "adapters": self.nbytes}
 
-    def announce(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
+    def on_sample(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
         samples, progress = int(self.segments.samples), self.progress
         if boundary := self.segments.opens_with(group, task):
             progress.ended_samples += samples
@@ -65,10 +62,7 @@ class Renewals(Updates):
         if restarts and average:  # What predicts is what gets merged.
             average.copy_to_live()
         with self.network.draws.seed(int(self.segments.closed)).own(self.parts.draws):
-            tries = self.adapter.tried_starts()
             self.adapter.renew(int(self.progress.ended_samples), self.rng, self.try_seeds)
-            if tries and self.adapter.choose_start(tries, self.seed_loss):
-                self.passes.optimizer.reset()
         if restarts:
             self.passes.optimizer.reset()
             if average:
@@ -76,7 +70,7 @@ class Renewals(Updates):
         for counter in self.progress.state_dict().values():
             counter[...] = 0
 
-    def seed_loss(self) -> Tensor:
+    def _seed_loss(self) -> Tensor:
         seeds = self._seeds()
         features = self.network.features(seeds.fields, training=False)
         self.network.head.start_rows(features, seeds.targets)
@@ -92,7 +86,7 @@ class Renewals(Updates):
         with ExitStack() as hooks:
             for site in self.adapter.sites:
                 hooks.enter_context(site.layer.register_forward_hook(keep))
-            loss = self.seed_loss()
+            loss = self._seed_loss()
         inputs, outputs = zip(*(passing[site.layer] for site in self.adapter.sites), strict=True)
         gradients = torch.autograd.grad(loss, outputs, materialize_grads=True)
         by_sample = partial(_by_sample, self.adapter.seed_samples)
@@ -107,17 +101,6 @@ class Renewals(Updates):
             self.renew()
         yield from self.passes.update()
         self.progress.updates += 1
-        if isinstance(prefix := self.parts.shortcut, FixedPrefix) and prefix.is_due():
-            self._fix(prefix)
-
-    @torch.no_grad()
-    def _fix(self, prefix: FixedPrefix) -> None:
-        freezer, passes = self.parts.freezer, self.passes
-        assert isinstance(freezer, AdaptiveFreezer)
-        prefix.fix(download(freezer.fisher()), passes.prices.flops_by_depth)
-        freezer.sums[: int(prefix.depth)].zero_()
-        for name in chain(*passes.blocks[: prefix.depth]):  # What predicts is what gets fixed.
-            self.network.get_parameter(name).copy_(self.weights.predictor.get_parameter(name))
 
     def _seeds(self) -> Batch:
         seeds = self.memory.latest(self.adapter.seed_samples)
@@ -129,8 +112,7 @@ class Renewals(Updates):
             head_flops = 2 * rows * self.network.head.weight.numel()
             forward = trace.forward_flops_of(rows) + head_flops
             backward = trace.backward_flops_of(rows) + head_flops
-            starts = self.adapter.tried_starts()
-            price["trials"] = (forward + backward) if starts is None else starts * forward
+            price["trials"] = forward + backward
         return price
 
 

@@ -31,6 +31,9 @@ IMAGES = [image_of(index, np.random.default_rng(9)) for index in range(6)]
 
 def grower(memory="200KiB", rate=0.4, device="cpu", **settings):
     settings = SHORT_STREAM_SETTINGS["artihippo"] | {"tolerance": 0} | settings
+    searching = ["tolerance", "search_samples"]
+    for name in {"adapt": searching, "reuse": [*searching, "rank"]}.get(settings.get("path"), ()):
+        del settings[name]
     budget = Budget(updates_per_sample=rate, memory=memory)
     return make("artihippo", budget=budget, settings=settings, device=device)
 
@@ -76,6 +79,7 @@ def is_evolving(schedule):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_old_tasks_answers_never_change(settings, device):
     learner = teach(grower(device=device, **settings), "a")
     before = answers(learner, "a")
@@ -163,6 +167,7 @@ def test_a_prompt_trains_and_is_counted():
     ],
     ids=["buffering", "supernet", "evolution"],
 )
+@pytest.mark.slow
 def test_at_any_stage_a_task_predicts_resumes_exactly_and_can_end(reached, tmp_path):
     learner = until(teach(grower(prompts=True), "a"), "b", reached)
     before = answers(learner, "b")

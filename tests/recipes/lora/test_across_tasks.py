@@ -1,9 +1,9 @@
-"""The head that sets tasks against each other, recalled leaves, and a base in bf16."""
+"""The head that sets tasks against each other, and a base in bf16."""
 
 import numpy as np
 import pytest
 import torch
-from helpers import SHORT_STREAM_SETTINGS, engine_of, feed, make, samples, state_of, tiny_vit
+from helpers import SHORT_STREAM_SETTINGS, feed, make, samples, state_of, tiny_vit
 from torch.nn.functional import normalize, one_hot
 
 from streamcl import Budget
@@ -21,23 +21,6 @@ def test_the_discriminants_rows_are_the_whitened_class_means():
     within = np.cov((units - means[labels]).T, bias=True)
     shrunk = (1 - SHRINKAGE) * within + SHRINKAGE * np.trace(within) / 5 * np.eye(5)
     assert head.whitened.numpy() == pytest.approx(means @ np.linalg.inv(shrunk), rel=1e-3, abs=1e-3)
-
-
-def test_a_domain_that_returns_starts_from_its_own_leaf():
-    """The two domains give the same images opposite labels."""
-    stream = samples(64, classes=2)[-32:]
-    swapped = [(x, "c1" if y == "c0" else "c0") for x, y in stream]
-    settings = {"layers": "all", "learning_rate": 0.01, "head_rate": 1e-9, "penalty": 0}
-    settings |= {"kept_segments": 4, "readout": "head", "recall": True}
-    learner = make("tree-lora", budget=Budget(updates_per_sample=1), settings=settings)
-    tree = None
-    for task, part in enumerate((stream * 2, swapped * 2, stream[:18])):
-        learner.learn_many(*zip(*part, strict=True), task=task)
-        tree = engine_of(learner).parts.adapter
-        assert tree.recalled == (task == 2)
-    learner.learn_many(*zip(*swapped[:18], strict=True), task=3)
-    assert (tree.recalled, tree.segments.tolist()) == (2, [2, 1, 0, 0])
-    assert learner.usage.flops_by_item["trials"] > 0
 
 
 def test_a_base_in_bf16_takes_fewer_bytes_and_learns_just_the_same():

@@ -69,6 +69,7 @@ def test_a_boundary_leaves_the_outputs_unchanged(method, average):
 
 @pytest.mark.parametrize("depth", [0, 2, 3])
 @pytest.mark.parametrize("method", ADAPTERS)
+@pytest.mark.slow
 def test_the_bill_is_what_torch_counts_and_a_little_more(method, depth):
     learner = adapting(method, freeze_depth=depth, segment_samples=30)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -85,6 +86,7 @@ def test_a_frozen_base_and_frozen_blocks_save_their_backward_passes():
 
 
 @pytest.mark.parametrize("method", ADAPTERS[1:])
+@pytest.mark.slow
 def test_bytes_and_an_updates_price_stay_put_over_100_segments(method):
     kept = {} if method == "inc-lora" else {"kept_segments": 4}
     learner, stream = adapting(method, 0.2, segment_samples=10, **kept), samples(40) * 30
@@ -112,6 +114,7 @@ def test_bytes_and_an_updates_price_stay_put_over_100_segments(method):
         ("tree-sar", {"segments": "drift", "arm": "random", "tree_depth": 0}),
     ],
 )
+@pytest.mark.slow
 def test_any_mix_of_parts_resumes_exactly_and_replays_as_graphs(method, settings, tmp_path):
     feed(adapting(method, **settings), STREAM[:45]).save(tmp_path / "saved")
     resumed = streamcl.load(tmp_path / "saved", backbone=tiny_vit(), device="cpu")

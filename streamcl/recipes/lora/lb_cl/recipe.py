@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Annotated
 
-from streamcl.core.errors import check_choice, check_integer
+from pydantic import StrictBool
+
+from streamcl.core.errors import check_integer
+from streamcl.core.validation import Count, one_of
 from streamcl.engine.kit import Parts
 from streamcl.engine.loop import Engine
 from streamcl.recipes.al_sar.recipes import FINDINGS
@@ -13,19 +17,22 @@ from streamcl.recipes.lora.recipes import (
     KeepingSettings,
     adapter_recipe,
     adapting,
-    unread_by_replay,
     with_pairs,
 )
 from streamcl.recipes.lora.schedule import Renewals
 from streamcl.recipes.recipe import Model
-from streamcl.recipes.settings import check_switch, setting
+from streamcl.recipes.settings import Problem, Reasons
 
 
 @dataclass(frozen=True)
 class TripletSettings(KeepingSettings):
-    injection: str = setting("vectors", check_choice, "adapter", choices=INJECTIONS)
-    projection: bool = setting(True, check_switch, "adapter")
-    seed_samples: int = setting(8, check_integer, least=1)
+    injection: Annotated[str, one_of(INJECTIONS)] = "vectors"
+    projection: StrictBool = True
+    seed_samples: Count = 8
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        own = {"seed_samples": "injection is none"} if self.injection == "none" else {}
+        return super().without_effect(problem) | own
 
 
 def lb_cl(model: Model, settings: TripletSettings) -> Parts:
@@ -38,11 +45,6 @@ def lb_cl(model: Model, settings: TripletSettings) -> Parts:
     rows = parts.stream_rows or model.one_part_in(2)
     check_integer(f"with {rows} new samples a batch, seed_samples", adapter.seed_samples, 1, rows)
     return replace(parts, stream_rows=rows)
-
-
-def _unread(settings: TripletSettings) -> dict[str, str]:
-    seeds = {"seed_samples": "injection is none"} if settings.injection == "none" else {}
-    return unread_by_replay(settings) | seeds
 
 
 def _sensitivity(engine: Engine | None) -> dict[str, float] | None:
@@ -63,7 +65,6 @@ RECIPES = {
         lb_cl,
         TripletSettings(penalty=0.1),
         alter=partial(with_pairs, singular_values=True),
-        unread=_unread,
         # A singular value's step changes a layer about a tenth as much as a plain pair's.
         writing={"alpha": 320.0},
         findings=FINDINGS | {"sensitivity": _sensitivity},

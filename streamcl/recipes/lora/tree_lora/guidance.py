@@ -9,6 +9,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.devices import upload
+from streamcl.core.torch_private import foreach_add_
 from streamcl.engine.roles import Gradients
 from streamcl.recipes.lora.adapter import Adapter, Site, Trial
 from streamcl.recipes.lora.tree_lora.tree import drawing, grow_tree, search, search_flops
@@ -77,11 +78,11 @@ class TreeGuided(Adapter):
         self.pulls[live].scatter_add_(1, arms[:, None], counts)
 
         strength = self.penalty * counts * (updates / RAMP_UPDATES).clamp(max=1)
-        pull = self._rows(factors_of(sites)).sub_(self.weights[:, live][chosen]).sign_()
+        pull = self._rows(_factors_of(sites)).sub_(self.weights[:, live][chosen]).sign_()
         pull *= strength / self.sizes[live, None]
         flat = [gradient.view(-1) for pair in found for gradient in pair]
         pieces = pull.view(-1).split([n for pair in found for n in self._lengths(pair)])
-        torch._foreach_add_(flat, [piece for n, piece in enumerate(pieces) if n % 3 < 2])
+        foreach_add_(flat, [piece for n, piece in enumerate(pieces) if n % 3 < 2])
 
     def flops(self, names: Collection[str]) -> int:
         layers, (kept, _, width) = len(self.live(names)), self.weights.shape
@@ -89,8 +90,8 @@ class TreeGuided(Adapter):
 
     @torch.no_grad()
     def renew(self, samples: int, rng: Generator, trial: Trial) -> None:
-        closed, leaf = self.segments.sum(), self.place_segment()
-        self.weights[leaf] = self._rows(factors_of(self.sites))
+        closed, leaf = self.segments.sum(), self._place_segment()
+        self.weights[leaf] = self._rows(_factors_of(self.sites))
         self.signatures[leaf] = self.signature
         self.stored[leaf].fill_(True)
         self.samples[leaf] += samples
@@ -102,7 +103,7 @@ class TreeGuided(Adapter):
         for table in (self.signature, self.updates, self.costs, self.pulls):
             table.zero_()
 
-    def place_segment(self) -> int:
+    def _place_segment(self) -> int:
         """The leaf for the segment that is ending."""
         leaves = int(np.count_nonzero(self.segments))
         return leaves if leaves < len(self.segments) else self._fuse_closest()
@@ -155,7 +156,7 @@ class TreeGuided(Adapter):
         return down, up, self.signature.shape[1] - down - up
 
 
-def factors_of(sites: Sequence[Site]) -> list[tuple[Tensor, Tensor]]:
+def _factors_of(sites: Sequence[Site]) -> list[tuple[Tensor, Tensor]]:
     return [(site.pair.down.weight, site.pair.up.weight) for site in sites]
 
 

@@ -1,0 +1,139 @@
+"""Bringing what earlier releases stored up to date: one function for each version.
+
+No other module knows of an earlier format. docs/reference/formats.md lists the versions.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from streamcl.core.state import State
+from streamcl.recipes.registry import RECIPES, methods
+from streamcl.samples.columns import FIRST_VALUES
+
+#: By the journal's version, the SQL that brings it to the next. Version 1 had no checksums, and
+#: left deleted records in its free pages.
+JOURNAL_MIGRATIONS = {
+    1: "VACUUM; BEGIN; ALTER TABLE records ADD COLUMN crc INTEGER; PRAGMA user_version = 2; COMMIT;"
+}
+_REMOVED_SETTINGS = ("resting", "fix_after", "cache_bytes", "recall")
+
+
+def migrate_checkpoint(saved: State, version: int) -> None:
+    """In place, on all that a checkpoint file holds."""
+    for step in _STEPS[version - 1 :]:
+        step(saved)
+
+
+def migrate_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's or a server's options, of any version."""
+    method, settings = options.get("method", "default"), options.get("method_settings", {})
+    return {**options, "method_settings": _without_removed(method, settings)}
+
+
+def migrate_river_model(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A pickled River model's arguments, of any version. Its learner is a checkpoint."""
+    settings = state["settings"] and _without_removed(state["method"], state["settings"])
+    return {**state, "freeze_depth": state.get("freeze_depth"), "settings": settings}
+
+
+def _from_version_1(saved: State) -> None:
+    """Every class had its own mean gradient, however many there were."""
+    learner = saved["learner"]
+    if learner["blueprint"]["recipe"] in ("sar", "al-sar"):
+        learner["blueprint"]["settings"]["similarity_groups"] = 0
+        if "state" in learner:
+            learner["state"]["tables"]["retriever"]["joined"] = torch.zeros(0, dtype=torch.int32)
+
+
+def _from_version_2(saved: State) -> None:
+    """The ledger had fewer items."""
+    if state := saved["learner"].get("state"):
+        state["ledger"].setdefault("cut_texts", 0)
+        for item in ("trials", "teacher", "herding", "statistics", "solves", "adapters", "search"):
+            state["ledger"]["flops_by_item"].setdefault(item, 0)
+
+
+def _from_version_3(saved: State) -> None:
+    """Every learner was a classifier."""
+    saved["learner"]["blueprint"].setdefault("target", "class")
+
+
+def _from_version_4(saved: State) -> None:
+    """Nothing was compressed or watched, and what are now settings were fixed."""
+    config, state = saved["learner"]["blueprint"], saved["learner"].get("state")
+    fixed = {"storage": "raw", "readout": "head", "router": "centroids", "base_precision": "fp32"}
+    fixed_off = dict.fromkeys(("drift", "keeps_features"), False)
+    usual = _usual_settings(config["recipe"])
+    watching = {"watching": False if "keeps_features" in usual else 0.0}
+    known = {name: value for name, value in (fixed | fixed_off | watching).items() if name in usual}
+    config |= {"settings": known | config["settings"], "layout": 1}
+    if not state:
+        return
+    state |= {"skipped": 0, "packing": {}} | state
+    for count in ("skipped_steps", "rule_changes", "correction_flops"):
+        state["ledger"].setdefault(count, 0)
+    for item in ("encoding", "watching"):
+        state["ledger"]["flops_by_item"].setdefault(item, 0)
+    for store in _stores(state):
+        store.setdefault("shape", list(store["images"].shape[1:]))
+
+
+def _from_version_5(saved: State) -> None:
+    """It could have the removed settings' parts, and a learner of version 4 kept its layout."""
+    learner = saved["learner"]
+    config = learner["config"] = learner.pop("blueprint")
+    had_layout_1 = config.pop("layout", 1) == 1
+    config["settings"] = _without_removed(config["recipe"], config["settings"])
+    config["settings"] |= dict.fromkeys(config.pop("free", ()), "auto")
+    if "run" in saved:
+        saved["run"]["config"] = migrate_options(saved["run"]["config"])
+    if not (state := learner.get("state")):
+        return
+    # Loading passes over the removed parts' tables and columns.
+    state["folded"] = not had_layout_1
+    for store in _stores(state):
+        store["inputs"] = store.pop("images")
+    if had_layout_1 and config.get("features"):
+        _widen_features(config, state)
+
+
+def _widen_features(config: State, state: State) -> None:
+    """Loading turns float32 into float64, and gives up slots if the cap then requires it."""
+    columns = state["tables"]["columns"]
+    width = len(columns["means"])
+    columns |= {
+        "first": torch.full((FIRST_VALUES, width), torch.nan),
+        "origins": torch.zeros(width),
+    }
+    if "standardise" in _usual_settings(config["recipe"]):  # Its sums are of raw values.
+        config["settings"]["standardise"] = False
+        state["network"]["standardisation"] = torch.tensor([[0.0], [1.0], [0.0]]).repeat(1, width)
+
+
+def _stores(state: State) -> list[State]:
+    return [
+        table for table in state["tables"].values() if "images" in table and "capacity" in table
+    ]
+
+
+def _usual_settings(method: str) -> dict[str, Any]:
+    """Empty for a plugin that is not loaded, whose learner cannot be opened anyway."""
+    return vars(RECIPES[method].settings) if method in methods() else {}
+
+
+def _without_removed(method: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A plugin may have a setting of its own by one of these names."""
+    removed = set(_REMOVED_SETTINGS) - _usual_settings(method).keys()
+    return {name: value for name, value in settings.items() if name not in removed}
+
+
+_STEPS: list[Callable[[State], None]] = [
+    _from_version_1,
+    _from_version_2,
+    _from_version_3,
+    _from_version_4,
+    _from_version_5,
+]
+CHECKPOINT_VERSION = len(_STEPS) + 1

@@ -1,0 +1,104 @@
+"""The features that a closed-form head sums: a frozen backbone's, or a table's own columns."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from streamcl.core.devices import download_all, upload
+from streamcl.engine.kit import Rig
+from streamcl.engine.predict import Examined, StorePredictor
+from streamcl.engine.roles import Readout
+from streamcl.memory.store import Store
+from streamcl.recipes.closed_form.heads import ClosedForm
+from streamcl.recipes.closed_form.tables import OnColumns
+from streamcl.samples.columns import FIRST_VALUES
+from streamcl.samples.kind import INPUTS, Fields, InputKind
+from streamcl.samples.vectors import Vectors
+
+
+class Lifted(Readout):
+    def __init__(self, form: ClosedForm) -> None:
+        self.form = form
+
+    def head_width(self, feature_width: int) -> int:
+        return self.form.width
+
+    def logits(self, head: nn.Module, features: Tensor) -> Tensor:
+        return head(self.form.lift(features))
+
+    def logits_flops(self) -> int:
+        return self.form.lift_flops()
+
+    def places(self, inputs: InputKind, batch: Fields, features: Tensor) -> Tensor:
+        """The memory holds features, and no inputs."""
+        return self.form.places(features)
+
+
+class Embedder(StorePredictor):
+    def __init__(self, rig: Rig, form: ClosedForm) -> None:
+        super().__init__(rig)
+        self.form = form
+
+    def features(self, sample: Fields) -> Tensor:
+        return self.network.features(sample, training=False)
+
+    def stored(self, slots: np.ndarray) -> Tensor:
+        return self.store.read(slots)[INPUTS].flatten(1)
+
+    @torch.no_grad()
+    def examine(self, store: Store, slots: np.ndarray) -> Examined:
+        if store is not self.store:
+            return super().examine(store, slots)
+        features = self.stored(slots)
+        return self.examined(features, self.form.lift(features))
+
+    def examined(self, features: Tensor, lifted: Tensor) -> Examined:
+        both = download_all(self.form.places(features), self.network.head(lifted))
+        places, outputs = (part.reshape(len(features), -1) for part in both)
+        return Examined(places.astype(np.float32), outputs)
+
+    def flops(self, rows: int) -> int:
+        return rows * (self.form.lift_flops() + 2 * self.network.head.weight.numel())
+
+    def holds_outliers(self) -> bool:
+        return False
+
+    def replace_outliers(self) -> None:
+        """In the store. The sums must then be made again."""
+
+
+class ColumnEmbedder(Embedder):
+    """Its features are a table's values less their columns' origins, with 0 for the missing."""
+
+    def __init__(self, rig: Rig, form: OnColumns, inputs: Vectors) -> None:
+        super().__init__(rig, form)
+        self.columns, form.inputs, inputs.scaling_is_given = inputs.columns, inputs, True
+
+    def features(self, sample: Fields) -> Tensor:
+        origins = upload(self.columns.origins, self.network.device)
+        return self._clipped((sample[INPUTS].flatten(1) - origins).nan_to_num_())
+
+    def examined(self, features: Tensor, lifted: Tensor) -> Examined:
+        values = features + upload(self.columns.origins, features.device)
+        standardised = self.network.inputs.prepare(values)
+        return super().examined(standardised, standardised)
+
+    def holds_outliers(self) -> bool:
+        """The first samples came before any value could be judged. It is asked once, after them."""
+        store = self.store
+        if store.arrivals != FIRST_VALUES:
+            return False
+        rows = self.stored(np.arange(store.size))
+        return store.size == self.form.counts.sum() and not torch.equal(rows, self._clipped(rows))
+
+    def replace_outliers(self) -> None:
+        store, rows = self.store, self.stored(np.arange(self.store.size))
+        usual = upload(self.columns.means - self.columns.origins, rows.device)
+        store.fields[INPUTS][: store.size, :, 0, 0] = rows.where(rows == self._clipped(rows), usual)
+
+    def _clipped(self, rows: Tensor) -> Tensor:
+        """One wild value must not flatten a column for good. A 0 may stand for a missing one."""
+        low, high, *tamed = upload(self.columns.bounds() - self.columns.origins, rows.device)
+        has_gaps = upload(self.columns.counts < self.columns.samples, rows.device)
+        is_usual = (rows == rows.clamp(low, high)) | ((rows == 0) & has_gaps)
+        return rows.where(is_usual, rows.clamp(*tamed))
