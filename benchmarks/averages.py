@@ -15,23 +15,23 @@ import streamcl
 from streamcl.budget.spec import as_budget, overridden
 from streamcl.data.splits import open_splits
 from streamcl.data.streams import make_stream
-from streamcl.engine.shadow import WeightAverage
+from streamcl.engine.model.copies import ModelEma
 from streamcl.learner.public import session_of
 
 DECAYS = (0.99, 0.995, 0.998, 0.999, 0.9995)
 EVALUATED_EVERY = 2350
 
 
-def accuracy_of(average: WeightAverage, learner: streamcl.Learner, samples: list) -> float:
-    weights = session_of(learner).built.engine.weights
-    usual = weights.predictor, weights.prepared
-    weights.predictor, weights.prepared = average.network, None
+def accuracy_of(average: ModelEma, learner: streamcl.Learner, samples: list) -> float:
+    weights = session_of(learner).state.engine.weights
+    usual = weights.serving_network, weights.prepared
+    weights.serving_network, weights.prepared = average.network, None
     found = learner.predict_many(image for image, _ in samples)
-    weights.predictor, weights.prepared = usual
+    weights.serving_network, weights.prepared = usual
     return float(np.mean(np.array(found) == [label for _, label in samples]))
 
 
-def follow(average: WeightAverage, steps: int) -> None:
+def follow(average: ModelEma, steps: int) -> None:
     if average.network.head.weight.shape != average.live.head.weight.shape:
         average.grow(len(average.live.head.weight))
     average.add_class()
@@ -51,13 +51,13 @@ def main() -> None:
     validation = [(held.sample(row), held.label(row)) for row in range(len(held))]
     budget = overridden(as_budget("cifar10-tiny"), given.flops_per_sample, None, None)
     learner = streamcl.create(backbone=given.backbone or "auto", budget=budget, seed=seed)
-    curves: dict[WeightAverage, list[float]] = {}
+    curves: dict[ModelEma, list[float]] = {}
     for row in range(len(stream)):
         learner.learn_one(stream.sample(row), stream.label(row))
-        engine = session_of(learner).built.engine
+        engine = session_of(learner).state.engine
         if not curves:
-            own = engine.weights.shadows["average"]
-            curves = {WeightAverage(own.live, own.names, d, own.span): [] for d in given.decays}
+            own = engine.weights.model_copies["average"]
+            curves = {ModelEma(own.live, own.names, d, own.span): [] for d in given.decays}
         for average in curves:
             follow(average, engine.ledger.steps_by_depth.total())
         if (row + 1) % EVALUATED_EVERY == 0:

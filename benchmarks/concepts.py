@@ -12,7 +12,7 @@ from common import RESULTS, percent, print_table
 import streamcl
 from streamcl.data.dataset import Dataset
 from streamcl.data.splits import open_splits
-from streamcl.networks.writing.model import LanguageModel
+from streamcl.networks.generation.model import LanguageModel
 from streamcl.samples.answers import exact_match
 
 GROUPS = (

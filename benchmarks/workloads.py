@@ -70,7 +70,7 @@ def stream(bench: Bench, per_unit: int, budget: Any = "cifar10-tiny", **settings
     """The default, by `per_unit` samples."""
     learner, arrivals = bench.learner("default", budget=budget, settings=settings), bench.arrivals()
     # `usage` would be slow enough to show.
-    spent = session_of(learner).built.engine.ledger.flops_by_item
+    spent = session_of(learner).state.engine.ledger.flops_by_item
     while True:
         before = sum(spent.values())
         for image, label in islice(arrivals, per_unit):
@@ -117,7 +117,7 @@ def adapter_updates(bench: Bench, method: str, segments: int) -> Work:
         device=bench.device,
         settings={"segment_samples": 10**9} | ({"kept_segments": segments} if segments else {}),
     )
-    arrivals, adapter = bench.arrivals(), session_of(learner).built.engine.parts.adapter
+    arrivals, adapter = bench.arrivals(), session_of(learner).state.engine.parts.adapter
     while segments and not adapter.stored.all():
         for image, label in islice(arrivals, learner.samples_until_update):
             learner.learn_one(image, label, task=learner.usage.steps)
@@ -136,7 +136,7 @@ def single_predictions(bench: Bench, bare: bool) -> Work:
     learner = bench.learner("default", budget="cifar10-tiny")
     for image, label in islice(bench.arrivals(), 200):
         learner.learn_one(image, label)
-    network, flops = session_of(learner).built.engine.network, learner.usage.flops_per_prediction
+    network, flops = session_of(learner).state.engine.network, learner.usage.flops_per_prediction
     plain = torch.nn.Sequential(network.backbone, network.head).eval()
     ready = network.inputs.prepare(torch.tensor(image[None], device=network.device))
     for image, _ in bench.arrivals():
@@ -171,7 +171,7 @@ def _learn_without_updates(
 
 
 def _by_update(learner: streamcl.Learner, arrivals: Iterator[tuple[np.ndarray, int]]) -> Work:
-    ledger = session_of(learner).built.engine.ledger
+    ledger = session_of(learner).state.engine.ledger
     while True:
         steps, flops = ledger.steps_by_depth.total(), sum(ledger.flops_by_item.values())
         for image, label in islice(arrivals, learner.samples_until_update):

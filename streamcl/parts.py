@@ -8,11 +8,11 @@ from numpy.random import Generator
 from pydantic import StrictBool, StrictFloat, StrictInt, StrictStr
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
-from streamcl.engine.kit import Parts
-from streamcl.engine.roles import Freezer, Objective
+from streamcl.engine.components import Parts
+from streamcl.engine.interfaces import Freezer, Objective
 from streamcl.memory.retrieval import Weighted as Retriever
 from streamcl.recipes.lora.adapter import Adapter, Incremental, Site, sites_of
-from streamcl.recipes.recipe import Model
+from streamcl.recipes.recipe import ModelSpec
 from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import Settings
 
@@ -65,7 +65,7 @@ def register(
     own_settings = _extended(recipe.settings, settings or {})
     _check_base(base, makers)
 
-    def parts(model: Model, chosen: Any) -> Parts:
+    def parts(model: ModelSpec, chosen: Any) -> Parts:
         usual = recipe.parts(model, chosen)
         setup = Setup(chosen, len(model.trace.blocks), sites_of(model), model.rng)
         made = {kind: maker(setup) for kind, maker in makers.items()}

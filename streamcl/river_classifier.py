@@ -11,12 +11,12 @@ from torch import nn
 
 from streamcl.budget.spec import BudgetLike
 from streamcl.core.devices import pick_device
-from streamcl.learner.built import restore
 from streamcl.learner.checkpoint import from_bytes, to_bytes
 from streamcl.learner.factory import create
 from streamcl.learner.migrations import migrate_river_model
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.session import Session
+from streamcl.learner.state import restore
 
 
 class _Wrapped:
@@ -76,7 +76,7 @@ class _Wrapped:
 
     def __getstate__(self) -> dict[str, Any]:
         """As a checkpoint, which is the same bytes for the same state, and outlives a release."""
-        saved = {"learner": session_of(self._learner).built.snapshot()}
+        saved = {"learner": session_of(self._learner).state.snapshot()}
         return vars(self) | {"_learner": to_bytes(saved)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

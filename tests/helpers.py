@@ -80,7 +80,7 @@ def unread_settings(config):
 
 
 def engine_of(learner):
-    return session_of(learner).built.engine
+    return session_of(learner).state.engine
 
 
 def empty_store(capacity, classes, part=None):

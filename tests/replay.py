@@ -7,7 +7,7 @@ from helpers import engine_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from streamcl.engine.graphs import Graphs
+from streamcl.engine.step.cuda_graphs import Graphs
 
 
 class _Tape(TorchDispatchMode):
@@ -51,5 +51,5 @@ def taped(learner, recorder=None):
     """Have a learner whose image size is known use graphs. Returns their recorder."""
     recorder = recorder or TapeRecorder()
     engine = engine_of(learner)
-    engine.schedule.passes.graphs = Graphs(lambda: recorder, engine.network.draws)
+    engine.schedule.train_step.graphs = Graphs(lambda: recorder, engine.network.rng_scope)
     return recorder

@@ -30,7 +30,7 @@ class Bill(NamedTuple):
 
 class Work(NamedTuple):
     #: It starts only when this much is saved up.
-    most_flops: int
+    max_flops: int
     #: Yields each bill before it does what the bill is for.
     run: Callable[[], Iterator[Bill]]
 
@@ -139,21 +139,21 @@ class Ledger:
     def counted(self, held: Items) -> int:
         return sum(nbytes for item, nbytes in held.items() if item not in self.budget.exempt)
 
-    def size_auto_cap(self, least: Items) -> None:
+    def size_auto_cap(self, minimum: Items) -> None:
         if self.budget.memory == "auto":
-            self.byte_cap = self.counted(least) + AUTO_SAMPLE_NBYTES
+            self.byte_cap = self.counted(minimum) + AUTO_SAMPLE_NBYTES
 
     def fits(self, held: Items) -> bool:
         return self.byte_cap is None or self.counted(held) <= self.byte_cap
 
-    def require(self, least: Items, purpose: str) -> None:
+    def require(self, minimum: Items, purpose: str) -> None:
         """Refuse state that would not fit, naming the least cap that would hold it."""
-        if self.byte_cap is None or self.fits(least):
+        if self.byte_cap is None or self.fits(minimum):
             return
-        needed = self.counted(least)
+        needed = self.counted(minimum)
         items = ", ".join(
             f"{item} {format_nbytes(nbytes)}"
-            for item, nbytes in least.items()
+            for item, nbytes in minimum.items()
             if nbytes and item not in self.budget.exempt
         )
         mebibytes = math.ceil(needed / 2**20 * 100) / 100

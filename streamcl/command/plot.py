@@ -15,18 +15,18 @@ def plot_accuracy(result: Mapping[str, Any], path: Path) -> None:
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
 
     accuracies = [point["accuracy"] for point in curve]
-    writes = result["score"] != "accuracy"
-    score, groups = ("ROUGE-L", "Tasks") if writes else ("Accuracy", "Classes")
+    generative = result["score"] != "accuracy"
+    score, groups = ("ROUGE-L", "Tasks") if generative else ("Accuracy", "Classes")
     label = f"{score} on the test samples (A_last {result['a_last']:.1%})"
     top.plot(samples, accuracies, marker="o" if len(curve) <= 50 else "", markersize=4, label=label)
     top.axhline(result["a_auc"], color="C1", linestyle="--", label=f"A_AUC {result['a_auc']:.1%}")
-    if writes:
+    if generative:
         top.axhline(result["untouched"], color="C3", linestyle="-.", label="Untouched, all tasks")
     for number, end in enumerate(result["tasks"]["ends"][:-1] if result["tasks"] else []):
         top.axvline(end, color="grey", linestyle=":", label=None if number else "Task boundary")
     top.set(ylim=(0, 1.02), ylabel=f"{score} on the {groups.lower()} seen so far")
     top.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside lower center", ncols=2 if writes else 3, frameon=False)
+    figure.legend(loc="outside lower center", ncols=2 if generative else 3, frameon=False)
     data = settings["data"] or "Fashion-MNIST subset"
     data = Path(data).name if isinstance(data, str) else f"{len(data)} data sets"
     top.set_title(

@@ -57,7 +57,7 @@ def run_command(
     )
     if columns := run.splits.train.columns:
         inputs = textwrap.shorten(", ".join(columns[:-1]), 300)
-        role = run.session.built.target.noun
+        role = run.session.state.target.noun
         console.print(f"The {role} is {columns[-1]}, and the {run.kind} are from: {inputs}")
     out.mkdir(parents=True, exist_ok=True)
 
@@ -90,13 +90,13 @@ def _choices(run: Run) -> str:
 
 
 def _network(run: Run) -> str:
-    blueprint = run.session.built.blueprint
-    network = f"the network {blueprint.backbone}"
-    if blueprint.backbone == AUTO:
+    config = run.session.state.config
+    network = f"the network {config.backbone}"
+    if config.backbone == AUTO:
         network = "a network sized to the budget"
     rows = run.learner.settings.get("batch_size", AUTO)
     batches = "" if rows == AUTO else f", in batches of {rows}"
-    stands_for = "" if blueprint.recipe == run.config.method else f" (here {blueprint.recipe})"
+    stands_for = "" if config.recipe == run.config.method else f" (here {config.recipe})"
     return f"the method {run.config.method!r}{stands_for} and {network}{batches}"
 
 

@@ -32,12 +32,12 @@ def describe_freezing(steps_by_depth: Mapping[str, int]) -> str:
 def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
     if result["oracle_task_ids"]:
         yield "Oracle", "the learner was given task ids while learning"
-    if writes := result["score"] != "accuracy":
+    if generative := result["score"] != "accuracy":
         untouched, exact = _percent(result["untouched"]), _percent(result["exact_match"])
         yield "Score", f"ROUGE-L; the untouched model scores {untouched}"
     yield "A_AUC", _percent(result["a_auc"])
     yield "A_last", _percent(result["a_last"])
-    if writes:
+    if generative:
         yield "Exact match", exact
     if prequential := result["prequential"]:
         baseline = _percent(prequential["last_label_accuracy"])
@@ -53,7 +53,7 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
             yield "Routed right", _mean_and_each(routed)
         keys = ("forgetting", "backward_transfer", "forward_transfer")
         names = {key: key.replace("_", " ") for key in keys}
-    elif writes:
+    elif generative:
         rows = result["per_class_accuracy"]
         yield "Tasks", ", ".join(f"{row['label']} {_percent(row['accuracy'])}" for row in rows)
         return

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidValueError
-from streamcl.core.host import own_modes
+from streamcl.core.host import default_torch_modes
 from streamcl.core.torch_private import cpu_has_bf16, without_dispatch_modes
 
 PRECISIONS = ("auto", "fp32", "bf16")
@@ -52,7 +52,10 @@ def probe(device: torch.device) -> None:
     }
     for need, attempt in needs.items():
         try:
-            with own_modes(), without_dispatch_modes():  # A counter around us sees no work.
+            with (
+                default_torch_modes(),
+                without_dispatch_modes(),
+            ):  # A counter around us sees no work.
                 attempt()
         except torch.OutOfMemoryError:
             raise

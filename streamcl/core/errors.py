@@ -48,13 +48,13 @@ class DivergedError(StreamclError, ArithmeticError):
     """The network's numbers are no longer finite."""
 
 
-def shown(value: object, most: int = 80) -> str:
+def shown(value: object, maximum: int = 80) -> str:
     """The start of its `repr`, which itself raises for a huge integer or a very deep list."""
     short = reprlib.Repr()
-    vars(short).update(maxlevel=3, maxlist=20, maxtuple=20, maxdict=min(most // 8, 100))
-    vars(short).update(maxstring=2 * most, maxother=2 * most)
+    vars(short).update(maxlevel=3, maxlist=20, maxtuple=20, maxdict=min(maximum // 8, 100))
+    vars(short).update(maxstring=2 * maximum, maxother=2 * maximum)
     try:
-        return short.repr(value)[:most]
+        return short.repr(value)[:maximum]
     except ValueError:
         return f"a {type(value).__name__} with a huge integer"
 
@@ -69,11 +69,11 @@ def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
     )
 
 
-def check_integer(name: str, value: object, least: int, most: float = math.inf) -> int:
+def check_integer(name: str, value: object, minimum: int, maximum: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InvalidTypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= int(value) <= most:
-        limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+    if not minimum <= int(value) <= maximum:
+        limits = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise InvalidValueError(f"{name} must be {limits}, not {value}")
     return int(value)
 

@@ -47,13 +47,13 @@ def _names_a_type(value: object) -> bool:
     return is_float or isinstance(value, torch.dtype | np.ndarray)
 
 
-class own_modes(ContextDecorator):
+class default_torch_modes(ContextDecorator):
     """Gradients on, autocast off, and the CPU and float32 as defaults, for this thread alone."""
 
     _undo: ExitStack | None = None
 
-    def _recreate_cm(self) -> "own_modes":
-        return own_modes()
+    def _recreate_cm(self) -> "default_torch_modes":
+        return default_torch_modes()
 
     def __enter__(self) -> None:
         casts, modes = is_any_autocast_on(), count_function_modes()

@@ -33,11 +33,11 @@ def open_splits(
     *,
     columns: str | None = None,
     time_column: str | None = None,
-    writes: bool = False,
+    generative: bool = False,
 ) -> Splits:
-    choice = (PromptChoice if writes else Choice)(label_column, columns, time_column)
+    choice = (PromptChoice if generative else Choice)(label_column, columns, time_column)
     splits = read_splits(find_splits(located(path), choice), path, holdout, seed)
-    if writes and splits.train.answers is None:
+    if generative and splits.train.answers is None:
         raise DataError(
             "--target text needs JSON Lines, CSV or Parquet, with a prompt and a target"
         )

@@ -27,14 +27,14 @@ class _Items:
             raise DataError(f"cannot read item {row}: {error}") from error
 
 
-def from_torch(items: Any, writes: bool = False) -> Dataset:
+def from_torch(items: Any, generative: bool = False) -> Dataset:
     if isinstance(items, IterableDataset):  # It has no order to rearrange, so all of it is held.
         items = list(items)
     if not (hasattr(items, "__getitem__") and hasattr(items, "__len__")):
         raise InvalidTypeError(f"data must be a path or a Dataset, not {type(items).__name__}")
     if not (len(items) and isinstance(first := items[0], tuple | list) and len(first) > 1):
         raise DataError("the data set must hold (x, y) pairs")
-    if writes:  # A third item is the task.
+    if generative:  # A third item is the task.
         rows = [items[row][1:] for row in range(len(items))]
         if not all(len(row) == len(rows[0]) and isinstance(row[0], str) for row in rows):
             raise DataError(

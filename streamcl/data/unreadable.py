@@ -7,8 +7,8 @@ import numpy as np
 from streamcl.core.errors import DataError, SourceError
 from streamcl.data.dataset import Dataset
 
-MOST_IN_A_ROW = 100
-MOST_CAUSES = 100
+MAX_IN_A_ROW = 100
+MAX_CAUSES = 100
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Unreadable:
     causes: list[str] = field(default_factory=list)
 
     def note(self, errors: list[DataError]) -> None:
-        self.causes += map(str, errors[: MOST_CAUSES - len(self.causes)])
+        self.causes += map(str, errors[: MAX_CAUSES - len(self.causes)])
 
     def search(self, test: Dataset) -> None:
         """Before the run, so that every evaluation is on the same samples."""

@@ -5,40 +5,46 @@ from dataclasses import replace
 
 import numpy as np
 
+from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.loop import Engine
-from streamcl.engine.space import Promise
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import DOUBTED, StorePart
+from streamcl.memory.store import QUARANTINED, StorePart
 from streamcl.samples.labels import Label, LabelMap, label_nbytes
 
 
 class Corrections:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.space, self.unlearner = engine, engine.space, engine.schedule.unlearner
+        self.engine, self.byte_budget, self.unlearner = (
+            engine,
+            engine.byte_budget,
+            engine.schedule.unlearner,
+        )
         self.memory = memory = engine.memory
         self.store, self.recent = memory.store, memory.recent
 
     def relabel(self, key: bytes, label: Label) -> int:
-        space = self.space
+        byte_budget = self.byte_budget
         if not self._count(*self._with_keys([key])):
             return 0
-        if label not in space.labels.indices:
-            demand = space.demand(Promise(frozenset([label])))
-            space.check_room(demand)
-            space.make_room(demand)
-            space.add_class(label)
+        if label not in byte_budget.labels.indices:
+            footprint = byte_budget.footprint(Reservation(frozenset([label])))
+            byte_budget.check_room(footprint)
+            byte_budget.make_room(footprint)
+            byte_budget.add_class(label)
         slots, positions = self._with_keys([key])
         count = self._count(slots, positions)
         self._withdraw(slots, positions)
-        self.store.relabel(slots, space.labels.indices[label])
-        self.recent.relabel(positions, space.labels.indices[label])
+        self.store.relabel(slots, byte_budget.labels.indices[label])
+        self.recent.relabel(positions, byte_budget.labels.indices[label])
         self.unlearner.restore(slots)
         self._finish(self.unlearner.withdrawal_flops(len(slots)))
         return count
 
     def forget(self, keys: Collection[bytes], label: Label | None) -> int:
         slots, positions = self._with_keys(keys)
-        if (index := None if label is None else self.space.labels.indices.get(label)) is not None:
+        if (
+            index := None if label is None else self.byte_budget.labels.indices.get(label)
+        ) is not None:
             slots = np.union1d(slots, np.flatnonzero(self.store.labels == index))
             positions = np.union1d(positions, np.flatnonzero(self.recent.labels == index))
         count = self._count(slots, positions)
@@ -52,13 +58,15 @@ class Corrections:
         return count
 
     def rename(self, old: Label, new: Label) -> None:
-        space, labels = self.space, self.space.labels
+        byte_budget, labels = self.byte_budget, self.byte_budget.labels
         index, into = labels.indices[old], labels.indices.get(new)
         if into is None or into == index:
             nbytes = labels.nbytes - label_nbytes(old) + label_nbytes(new)
-            space.check_room(demand := replace(space.demand(), label_nbytes=nbytes))
-            space.make_room(demand)
-            space.labels = LabelMap(new if label == old else label for label in labels.labels)
+            byte_budget.check_room(
+                footprint := replace(byte_budget.footprint(), label_nbytes=nbytes)
+            )
+            byte_budget.make_room(footprint)
+            byte_budget.labels = LabelMap(new if label == old else label for label in labels.labels)
             return
         for store in (self.store, self.recent):
             store.labels[store.labels == index] = into
@@ -73,23 +81,25 @@ class Corrections:
         return len(slots) + int(np.sum(self.recent.column("stored_at")[positions] == NOT_STORED))
 
     def _withdraw(self, slots: np.ndarray, positions: np.ndarray) -> None:
-        if DOUBTED in self.store.columns:  # Those are out already.
-            slots = slots[~self.store.column(DOUBTED)[slots]]
+        if QUARANTINED in self.store.columns:  # Those are out already.
+            slots = slots[~self.store.column(QUARANTINED)[slots]]
         self.unlearner.withdraw(slots)
         self._spent(self.unlearner.withdrawal_flops(len(slots)))
         self._spent(self.unlearner.correcting(positions))
 
     def _drop(self, index: int, into: int | None) -> None:
-        space = self.space
+        byte_budget = self.byte_budget
         self.engine.weights.drop_class(index, into)
-        for table in space.tables.values():
+        for table in byte_budget.tables.values():
             table.drop_class(index, into)
         for part in vars(self.engine.parts).values():
             if isinstance(part, StorePart):
                 part.renumber(self.store, index)
-        space.labels = LabelMap(space.labels.labels[:index] + space.labels.labels[index + 1 :])
-        if self.engine.watcher and self.engine.watcher.doubts:
-            self.engine.watcher.doubts.state.start[...] = 0  # It names classes by their old places.
+        byte_budget.labels = LabelMap(
+            byte_budget.labels.labels[:index] + byte_budget.labels.labels[index + 1 :]
+        )
+        if self.engine.monitor and self.engine.monitor.drift:
+            self.engine.monitor.drift.state.start[...] = 0  # It names classes by their old places.
 
     def _finish(self, flops: int = 0) -> None:
         self._spent(flops + self.unlearner.corrected())

@@ -6,13 +6,13 @@ from typing import ClassVar
 
 from streamcl.budget.ledger import Work
 from streamcl.core.state import Part, State
-from streamcl.engine.kit import Rig
-from streamcl.engine.lean import LeanPasses
-from streamcl.engine.passes import Passes
-from streamcl.engine.predict import Prediction, StorePredictor
-from streamcl.engine.roles import Unlearner
-from streamcl.engine.space import Promise, Space
-from streamcl.engine.watch.watcher import Watcher
+from streamcl.engine.byte_budget import ByteBudget, Reservation
+from streamcl.engine.components import TrainContext
+from streamcl.engine.interfaces import Unlearner
+from streamcl.engine.monitor.prequential import PrequentialMonitor
+from streamcl.engine.predictor import Predictor, StorePredictor
+from streamcl.engine.step.manual_mlp import ManualMlpStep
+from streamcl.engine.step.train_step import TrainStep
 from streamcl.samples.labels import Label, TaskIds
 
 
@@ -23,13 +23,20 @@ class Schedule(ABC):
     refreshes: ClassVar[bool] = True
 
     def __init__(
-        self, rig: Rig, stored: StorePredictor | None = None, unlearner: Unlearner | None = None
+        self,
+        context: TrainContext,
+        stored: StorePredictor | None = None,
+        unlearner: Unlearner | None = None,
     ) -> None:
-        self.parts, self.weights, self.memory = rig.parts, rig.weights, rig.memory
-        self.network, self.trace = rig.weights.network, rig.weights.network.trace
-        self.target, self.rng = rig.target, rig.rng
-        self.stored, self.unlearner = stored or StorePredictor(rig), unlearner or Unlearner()
-        self.watcher = Watcher(rig, self.stored, self.unlearner) if rig.parts.monitoring else None
+        self.parts, self.weights, self.memory = context.parts, context.weights, context.memory
+        self.network, self.trace = context.weights.network, context.weights.network.trace
+        self.target, self.rng = context.target, context.rng
+        self.stored, self.unlearner = stored or StorePredictor(context), unlearner or Unlearner()
+        self.monitor = (
+            PrequentialMonitor(context, self.stored, self.unlearner)
+            if context.parts.monitoring
+            else None
+        )
 
     @abstractmethod
     def due(self) -> Work | None:
@@ -44,13 +51,13 @@ class Schedule(ABC):
         """Predictions stay as they are until this much is saved up, or a class arrives."""
 
     def on_sample(  # noqa: B027
-        self, group: int, task: Label | None, space: Space, promise: Promise
+        self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
     ) -> None:
         """Hear of a sample just before it is stored."""
 
-    def prediction(self, task: Label | None) -> Prediction:
-        scale = float(self.watcher.calibration.factor) if self.watcher else 1.0
-        return Prediction(self.weights, self.parts.readout, self.target, scale)
+    def predictor(self, task: Label | None) -> Predictor:
+        scale = float(self.monitor.calibration.factor) if self.monitor else 1.0
+        return Predictor(self.weights, self.parts.readout, self.target, scale)
 
     def tables(self) -> dict[str, Part]:
         """Its own state, to be saved, grown and counted."""
@@ -76,29 +83,31 @@ class TaskIncremental(ABC):
 
     @abstractmethod
     def tasks_with(self, tasks: TaskIds, arriving: Iterable[Label | None]) -> TaskIds:
-        """The ids to promise, after `tasks`. It refuses one that could not be learned."""
+        """The ids to reserve, after `tasks`. It refuses one that could not be learned."""
 
     @abstractmethod
-    def check_room(self, promise: Promise, space: Space) -> None:
-        """Refuse a promise whose tasks there would be no bytes for."""
+    def check_room(self, reservation: Reservation, byte_budget: ByteBudget) -> None:
+        """Refuse a reservation whose tasks there would be no bytes for."""
 
 
-class Updates(Schedule):
+class UpdateSchedule(Schedule):
     """One update after another, for as long as there is credit."""
 
-    def __init__(self, rig: Rig) -> None:
-        super().__init__(rig)
-        moving = self.watcher.familiarity if self.watcher and self.watcher.places_move else None
-        self.passes = LeanPasses(rig) if LeanPasses.suits(rig) else Passes(rig, moving)
+    def __init__(self, context: TrainContext) -> None:
+        super().__init__(context)
+        moving = self.monitor.novelty if self.monitor and self.monitor.embeddings_move else None
+        self.train_step = (
+            ManualMlpStep(context) if ManualMlpStep.suits(context) else TrainStep(context, moving)
+        )
 
     def due(self) -> Work | None:
-        return Work(self.flops_to_change(), self.passes.update)
+        return Work(self.flops_to_change(), self.train_step.update)
 
     def full_flops(self) -> int:
-        return self.passes.prices.typical()
+        return self.train_step.prices.typical()
 
     def flops_to_change(self) -> int:
-        return self.passes.most_flops()
+        return self.train_step.max_flops()
 
     def reprice(self) -> None:
-        self.passes.reprice()
+        self.train_step.reprice()

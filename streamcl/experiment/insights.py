@@ -7,7 +7,7 @@ import numpy as np
 from streamcl.data.dataset import Dataset
 from streamcl.experiment.run import Run
 
-SCHEDULE_BINS, MOST_CLASSES = 40, 30
+SCHEDULE_BINS, MAX_CLASSES = 40, 30
 
 
 def insights(run: Run) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def _schedule(samples: Dataset) -> dict[str, Any]:
     places, bins = np.arange(len(samples)), min(SCHEDULE_BINS, len(samples))
     present, classes = np.unique(samples.classes, return_inverse=True)
     order = np.argsort(np.bincount(classes, places) / np.bincount(classes), kind="stable")
-    shown = order[np.linspace(0, len(order) - 1, min(len(order), MOST_CLASSES)).astype(int)]
+    shown = order[np.linspace(0, len(order) - 1, min(len(order), MAX_CLASSES)).astype(int)]
     stretches = places * bins // len(samples)
     return {
         "classes": len(order),

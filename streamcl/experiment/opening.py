@@ -12,7 +12,7 @@ from streamcl.experiment.config import RunConfig
 def open_data(config: RunConfig) -> Splits:
     paths = config.paths or [BUNDLED]
     named: dict[str, Any] = {"columns": config.columns, "time_column": config.time_column}
-    named["writes"] = config.defaults.reads_prompts
+    named["generative"] = config.defaults.reads_prompts
     opened = [
         open_splits(path, config.holdout, config.label_column, config.holdout_seed, **named)
         for path in paths

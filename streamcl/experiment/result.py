@@ -24,7 +24,7 @@ _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow")
 
 def result_of(run: Run) -> dict[str, Any]:
     learner, usage = run.learner, run.learner.usage
-    blueprint, engine = run.session.built.blueprint, run.session.built.engine
+    config, engine = run.session.state.config, run.session.state.engine
     assert engine
     predictions = run.evaluator.record.predictions + run.prequential.samples
     return {
@@ -38,8 +38,8 @@ def result_of(run: Run) -> dict[str, Any]:
         "evaluation_seconds": run.seconds["evaluation"],
         "settings": asdict(run.config) | {"eval_every": run.eval_every},
         "learner": {
-            "recipe": blueprint.recipe,
-            "backbone": blueprint.backbone,
+            "recipe": config.recipe,
+            "backbone": config.backbone,
             "input_size": list(engine.inputs.shape[:2]),
             "budget": as_arguments(learner.budget),
             "settings": learner.settings,

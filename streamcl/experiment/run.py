@@ -15,21 +15,21 @@ from streamcl.core.state import State
 from streamcl.data.dataset import sample_nbytes
 from streamcl.data.readahead import ReadAhead
 from streamcl.data.splits import Splits
-from streamcl.data.unreadable import MOST_IN_A_ROW, Unreadable
+from streamcl.data.unreadable import MAX_IN_A_ROW, Unreadable
 from streamcl.experiment.config import RunConfig
 from streamcl.experiment.configured import learner_for
 from streamcl.experiment.evaluation.anytime import AnytimeEvaluator
+from streamcl.experiment.evaluation.generation import GenerationEvaluator
 from streamcl.experiment.evaluation.prequential import Prequential
-from streamcl.experiment.evaluation.writing import WritingEvaluator
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
-from streamcl.learner.built import restore
 from streamcl.learner.checkpoint import write_checkpoint
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.session import Session
+from streamcl.learner.state import restore
 from streamcl.recipes.settings import AUTO
 
 DEFAULT_EVALUATIONS = 20
-EVALUATORS = {"class": AnytimeEvaluator, "text": WritingEvaluator}
+EVALUATORS = {"class": AnytimeEvaluator, "text": GenerationEvaluator}
 _CHUNK_SAMPLES = 64
 _CHUNK_NBYTES = 64 * 2**20
 
@@ -59,7 +59,7 @@ class Run:
         else:
             self.learner = learner_for(config, self.kind, self.device)
         self.session = session_of(self.learner)
-        if self.kind not in (kind.name for kind in self.session.built.kinds):
+        if self.kind not in (kind.name for kind in self.session.state.kinds):
             raise DataError(f"{path} holds {self.kind}, which {self.learner.plan} does not take")
         self.inputs = ReadAhead(self.stream.samples)
         self.length = len(self.stream.samples)
@@ -105,18 +105,18 @@ class Run:
             "seconds": self.seconds,
             "unreadable": asdict(self.unreadable),
         }
-        write_checkpoint(path, {"learner": self.session.built.snapshot(), "run": progress})
+        write_checkpoint(path, {"learner": self.session.state.snapshot(), "run": progress})
 
     def _skip_unreadable(self, limit: int) -> bool:
         """Pass over the images that cannot be read, if there are any next."""
         errors: list[DataError] = []
-        for index in range(self.position, min(self.position + MOST_IN_A_ROW, self.length)):
+        for index in range(self.position, min(self.position + MAX_IN_A_ROW, self.length)):
             try:
                 self.inputs.peek(index)
                 break
             except DataError as error:
                 errors.append(error)
-        if len(errors) == min(MOST_IN_A_ROW, self.length):
+        if len(errors) == min(MAX_IN_A_ROW, self.length):
             raise DataError(f"{len(errors)} images in a row are unreadable. The first: {errors[0]}")
         del errors[limit - self.position :]
         self.unreadable.train += len(errors)
@@ -142,7 +142,7 @@ class Run:
                 break
             labels.append(samples.target(index))
             nbytes += sample_nbytes(inputs[-1])
-            is_new = not known.issuperset(self.session.built.target.classes(labels[-1:]))
+            is_new = not known.issuperset(self.session.state.target.classes(labels[-1:]))
             if is_new or nbytes > _CHUNK_NBYTES:
                 break
         with self._timed("evaluation"):
@@ -150,7 +150,7 @@ class Run:
         with self._timed("train"):
             learner.learn_many(inputs, labels, task=self.stream.task_id(start))
         if predictions is not None:
-            self.prequential.score(predictions, labels, self.session.built.target)
+            self.prequential.score(predictions, labels, self.session.state.target)
         self.position += len(inputs)
         if first:  # The first image fixes the price of an update.
             self._refuse_if_no_update_fits()
@@ -162,15 +162,15 @@ class Run:
             return
         roomy = 1.1 * samples_needed  # An update's price grows with the memory and the classes.
         if flops := learner.budget.flops_per_sample:
-            least = f"--flops-per-sample {math.ceil(flops * roomy / self.length)}"
-            backbone = self.session.built.blueprint.backbone
+            minimum = f"--flops-per-sample {math.ceil(flops * roomy / self.length)}"
+            backbone = self.session.state.config.backbone
             if (self.config.backbone or AUTO) == AUTO:  # More FLOPs would buy a larger network.
-                least += f" --backbone {backbone}"
+                minimum += f" --backbone {backbone}"
         else:
-            least = f"--updates-per-sample 1/{max(1, int(self.length / 1.1))}"
+            minimum = f"--updates-per-sample 1/{max(1, int(self.length / 1.1))}"
         raise BudgetError(
             f"the compute budget pays for no update in {self.length} samples: the first would "
-            f"come after {samples_needed}. Give at least {least}"
+            f"come after {samples_needed}. Give at least {minimum}"
         )
 
     def _data_fingerprint(self) -> list[object]:

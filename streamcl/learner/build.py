@@ -9,25 +9,25 @@ import torch
 from streamcl.budget.spec import AUTO_SAMPLE_NBYTES
 from streamcl.core.devices import keep_freed_memory, move, uses_bf16
 from streamcl.core.errors import check_integer
-from streamcl.engine.kit import Parts, Rig
+from streamcl.engine.components import Parts, TrainContext
 from streamcl.engine.loop import Engine
-from streamcl.engine.network import Network
-from streamcl.engine.weights import Weights
-from streamcl.learner.blueprint import Blueprint
+from streamcl.engine.model.network import Network
+from streamcl.engine.model.weights import Weights
+from streamcl.learner.config import LearnerConfig
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.recipes.planning import weight_nbytes
-from streamcl.recipes.recipe import Model
+from streamcl.recipes.recipe import ModelSpec
 from streamcl.recipes.settings import MonitorSettings
 
 
-def build(blueprint: Blueprint, backbone: Backbone, size: Size, device: torch.device) -> Engine:
+def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.device) -> Engine:
     # It moves first, so that an altered copy shares its weights and leaves none on the host.
     move(backbone.module, device)
-    recipe, settings, budget = blueprint.method, blueprint.settings, blueprint.budget
-    target, backbone = blueprint.target_kind(backbone), blueprint.trainable(backbone)
-    trace = blueprint.trace(backbone, size)
-    if (depth := blueprint.freeze_depth if recipe.freezes else None) is not None:
+    recipe, settings, budget = config.method, config.settings, config.budget
+    target, backbone = config.target_kind(backbone), config.trainable(backbone)
+    trace = config.trace(backbone, size)
+    if (depth := config.freeze_depth if recipe.freezes else None) is not None:
         check_integer("freeze_depth", depth, 0, len(trace.blocks))
     if trace.unpriced:
         warnings.warn(
@@ -35,10 +35,10 @@ def build(blueprint: Blueprint, backbone: Backbone, size: Size, device: torch.de
             stacklevel=2,
         )
     keep_freed_memory()
-    rng, module = np.random.default_rng(blueprint.seed), backbone.module
+    rng, module = np.random.default_rng(config.seed), backbone.module
     module.to(device, memory_format=backbone.layout)  # type: ignore[call-overload]
-    inputs = blueprint.input_kind(backbone)(backbone, trace.input_shape, device)
-    parts = _parts(blueprint, Model(module, trace, rng, inputs, target))
+    inputs = config.input_kind(backbone)(backbone, trace.input_shape, device)
+    parts = _parts(config, ModelSpec(module, trace, rng, inputs, target))
     head = target.head(parts.head, parts.readout.head_width(trace.feature_width))
     network = Network(module, head, trace, inputs, uses_bf16(settings.precision, device))
     memory, spare = parts.memory_for(inputs, target), AUTO_SAMPLE_NBYTES
@@ -46,15 +46,15 @@ def build(blueprint: Blueprint, backbone: Backbone, size: Size, device: torch.de
         fixed, trained = weight_nbytes(module)
         batch = max(trace.rows, parts.stream_rows) * memory.recent.sample_nbytes(trace.input_shape)
         spare = max(0, budget.memory - fixed - 4 * trained - batch)
-    rig = Rig(parts, Weights(network), memory, target, rng, depth, spare)
-    return Engine(rig, recipe.schedule(rig, settings), budget)
+    context = TrainContext(parts, Weights(network), memory, target, rng, depth, spare)
+    return Engine(context, recipe.schedule(context, settings), budget)
 
 
-def _parts(blueprint: Blueprint, model: Model) -> Parts:
-    recipe, settings = blueprint.method, blueprint.settings
+def _parts(config: LearnerConfig, model: ModelSpec) -> Parts:
+    recipe, settings = config.method, config.settings
     parts = recipe.parts(model, settings)
-    if parts.objective or parts.screening or not recipe.freezes:
-        model.target.require_classes(f"which the loss of {blueprint.recipe} needs")
+    if parts.objective or parts.selector or not recipe.freezes:
+        model.target.require_classes(f"which the loss of {config.recipe} needs")
     if isinstance(settings, MonitorSettings):
-        return replace(parts, monitoring=settings.monitoring(blueprint.target_kind))
+        return replace(parts, monitoring=settings.monitoring(config.target_kind))
     return parts

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from streamcl.core.errors import CheckpointError
 from streamcl.core.files import replacing
-from streamcl.core.host import own_modes
+from streamcl.core.host import default_torch_modes
 from streamcl.core.state import State
 from streamcl.learner.migrations import CHECKPOINT_VERSION, migrate_checkpoint
 
@@ -26,7 +26,7 @@ _HEADER_KEY = "streamcl"
 _TENSOR_MARK = "$tensor"
 
 
-@own_modes()
+@default_torch_modes()
 def write_checkpoint(path: str | os.PathLike[str], state: State) -> None:
     """Save nested dicts of tensors, arrays and plain data. Equal states give equal files."""
     if Path(path).is_dir():
@@ -39,7 +39,7 @@ def write_checkpoint(path: str | os.PathLike[str], state: State) -> None:
             raise OSError(f"cannot write {path}: {error}") from error
 
 
-@own_modes()
+@default_torch_modes()
 def read_checkpoint(path: str | os.PathLike[str]) -> State:
     """Return the saved state, with every array as a CPU tensor."""
     if Path(path).is_dir():
@@ -55,13 +55,13 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
         raise CheckpointError(f"{path} is corrupt, or not a streamcl checkpoint") from error
 
 
-@own_modes()
+@default_torch_modes()
 def to_bytes(state: State) -> bytes:
     """What `write_checkpoint` would write."""
     return save(*_contents(state))
 
 
-@own_modes()
+@default_torch_modes()
 def from_bytes(data: bytes) -> State:
     """A file starts with the length of its JSON, which the library gives only for a path."""
     metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]

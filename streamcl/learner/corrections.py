@@ -7,11 +7,11 @@ from typing import Annotated, Any, Self
 from pydantic import PlainValidator
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
-from streamcl.core.host import ExactFloat32, own_modes
+from streamcl.core.host import ExactFloat32, default_torch_modes
 from streamcl.core.interrupts import uninterrupted
 from streamcl.core.validation import field_names, validated
 from streamcl.engine.corrections import Corrections
-from streamcl.learner.built import Built
+from streamcl.learner.state import LearnerState
 from streamcl.samples.keys import Key, as_key, packed_key
 from streamcl.samples.labels import Label, as_label
 
@@ -77,37 +77,37 @@ class Correction:
         values = (list(self.keys), self.old) if self.action == "forget" else (first, self.new)
         return dict(zip(field_names(ACTIONS[self.action]), values, strict=True))
 
-    def check_method(self, built: Built) -> None:
+    def check_method(self, state: LearnerState) -> None:
         """The refusals that no state can change."""
         if self.old is not None or self.new is not None:
-            built.target.require_classes(
+            state.target.require_classes(
                 f"and so none to {self.action}; forget a sample by its key, and teach it again"
             )
         if self.action != "rename":
-            _require_memory(built, self.action)
+            _require_memory(state, self.action)
 
-    @own_modes()
-    def apply(self, built: Built) -> int:
+    @default_torch_modes()
+    def apply(self, state: LearnerState) -> int:
         """Returns how many stored samples it touched."""
-        self.check_method(built)
-        engine, keys = built.engine, list(map(packed_key, self.keys))
-        known = engine.space.labels.indices if engine else {}
+        self.check_method(state)
+        engine, keys = state.engine, list(map(packed_key, self.keys))
+        known = engine.byte_budget.labels.indices if engine else {}
         if self.action == "rename" and self.old not in known:
             raise InvalidValueError(f"there is no class {shown(self.old)} to rename")
         if not (engine and known):
             return 0
-        with uninterrupted(), ExactFloat32(built.device):
+        with uninterrupted(), ExactFloat32(state.device):
             if self.new is None:
                 return Corrections(engine).forget(keys, self.old)
             if self.old is None:
                 return Corrections(engine).relabel(keys[0], self.new)
             if self.new in known and self.new != self.old:
-                _require_memory(built, "merge classes")
+                _require_memory(state, "merge classes")
             Corrections(engine).rename(self.old, self.new)
             return 0
 
 
-def _require_memory(built: Built, action: str) -> None:
-    if not built.blueprint.method.correctable:
-        recipe = built.blueprint.recipe
+def _require_memory(state: LearnerState, action: str) -> None:
+    if not state.config.method.correctable:
+        recipe = state.config.recipe
         raise InvalidValueError(f"{recipe} cannot {action}, since it never changes a finished task")

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from streamcl.core.devices import CPU
 from streamcl.core.errors import InvalidValueError, check_choice
-from streamcl.core.host import ExactFloat32, own_modes
+from streamcl.core.host import ExactFloat32, default_torch_modes
 from streamcl.engine.loop import Engine
 from streamcl.learner.build import build
-from streamcl.learner.built import Built
 from streamcl.learner.checkpoint import from_bytes, to_bytes
 from streamcl.learner.onnx import write_onnx
+from streamcl.learner.state import LearnerState
 from streamcl.networks.heads import LOGIT_SCALE
 from streamcl.networks.low_rank import AdaptedLinear, HalvedLinear
 
@@ -29,36 +29,36 @@ FORMATS = ("peft", "merged", "onnx")
 _RANK_TOLERANCE = 1e-6
 
 
-@own_modes()
+@default_torch_modes()
 @torch.no_grad()
-def export(built: Built, folder: Path, kind: str | None) -> None:
-    engine, backbone, name = built.engine, built.backbone, built.blueprint.backbone
-    has_adapters = "adapter" in built.blueprint.method.replaceable
-    able = [form for form in built.target.exports if has_adapters or form == "onnx"]
+def export(state: LearnerState, folder: Path, kind: str | None) -> None:
+    engine, backbone, name = state.engine, state.backbone, state.config.backbone
+    has_adapters = "adapter" in state.config.method.replaceable
+    able = [form for form in state.target.exports if has_adapters or form == "onnx"]
     check_choice("export format", kind := able[0] if kind is None else kind, FORMATS)
-    if kind not in built.target.exports:
-        raise InvalidValueError(f"{built.target.subject} exports as {' or '.join(able)}")
+    if kind not in state.target.exports:
+        raise InvalidValueError(f"{state.target.subject} exports as {' or '.join(able)}")
     if kind not in able:
-        recipe = built.blueprint.recipe
+        recipe = state.config.recipe
         raise InvalidValueError(
             f'only adapter methods export as {kind}, and this is {recipe}; give format="onnx"'
         )
-    if not (engine and engine.space.labels):
+    if not (engine and engine.byte_budget.labels):
         raise InvalidValueError("the learner has learned nothing yet")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not an empty folder; export to a new one")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as parent, ExactFloat32(built.device):
+    with tempfile.TemporaryDirectory(dir=folder.parent) as parent, ExactFloat32(state.device):
         scratch = Path(parent) / "export"
         scratch.mkdir()
         if kind == "onnx":
-            write_onnx(_portable(built, engine), scratch / "model.onnx")
+            write_onnx(_portable(state, engine), scratch / "model.onnx")
             _write_json(engine.target.classes(engine.labels), scratch / "labels.json")
         else:
-            _write_adapted(built, engine, kind, scratch)
+            _write_adapted(state, engine, kind, scratch)
         card: dict[str, Any] = {"format_version": FORMAT_VERSION, "format": kind, "backbone": name}
         card |= engine.target.card(
-            engine.labels, LOGIT_SCALE * engine.schedule.prediction(None).logit_scale
+            engine.labels, LOGIT_SCALE * engine.schedule.predictor(None).logit_scale
         )
         _write_json(card | engine.inputs.card(), scratch / "streamcl.json")
         if backbone.reader:
@@ -66,27 +66,25 @@ def export(built: Built, folder: Path, kind: str | None) -> None:
         scratch.replace(folder)
 
 
-def _portable(built: Built, engine: Engine) -> Engine:
+def _portable(state: LearnerState, engine: Engine) -> Engine:
     """A twin on the CPU and in fp32. Tracing then cannot disturb the learner either."""
-    blueprint, module = built.blueprint, copy.deepcopy(built.backbone.module)
-    blueprint = replace(blueprint, settings=replace(blueprint.settings, precision="fp32"))
+    config, module = state.config, copy.deepcopy(state.backbone.module)
+    config = replace(config, settings=replace(config.settings, precision="fp32"))
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-        twin = build(
-            blueprint, replace(built.backbone, module=module), engine.inputs.shape[:2], CPU
-        )
+        twin = build(config, replace(state.backbone, module=module), engine.inputs.shape[:2], CPU)
     twin.load_state_dict(from_bytes(to_bytes(engine.state_dict())))
     return twin
 
 
-def _write_adapted(built: Built, engine: Engine, kind: str, folder: Path) -> None:
-    network, from_transformers = engine.weights.predictor, bool(built.backbone.description)
+def _write_adapted(state: LearnerState, engine: Engine, kind: str, folder: Path) -> None:
+    network, from_transformers = engine.weights.serving_network, bool(state.backbone.description)
     # The user will load the transformers model itself, and not our wrapper around it.
     model = network.backbone.get_submodule("model" if from_transformers else "")
     if kind == "peft":
-        _write_peft(model, built.blueprint.backbone, folder)
+        _write_peft(model, state.config.backbone, folder)
     else:
         _write_merged(model, from_transformers, folder)
-    if not built.target.writes:
+    if not state.target.generative:
         _save({"weight": engine.parts.readout.head_rows(network.head)}, folder / "head.safetensors")
 
 

@@ -12,30 +12,30 @@ from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import BudgetLike, as_budget
 from streamcl.core.devices import pick_device
 from streamcl.core.errors import check_choice, check_integer
-from streamcl.core.host import own_modes
+from streamcl.core.host import default_torch_modes
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
+from streamcl.engine.byte_budget import Footprint
 from streamcl.engine.loop import Engine
-from streamcl.engine.space import Demand
-from streamcl.learner.blueprint import Blueprint
-from streamcl.learner.built import Built, refuse_unused, restore
 from streamcl.learner.checkpoint import read_checkpoint
+from streamcl.learner.config import LearnerConfig
 from streamcl.learner.public import Learner
 from streamcl.learner.resolve import SHARED_WITH_ADAPTERS
 from streamcl.learner.session import Session
+from streamcl.learner.state import LearnerState, refuse_unused, restore
 from streamcl.networks.catalog import is_pretrained
-from streamcl.recipes.default import ADAPTER_DEFAULT, PRETRAINED_DEFAULT, WATCHFUL
+from streamcl.recipes.default import ADAPTER_DEFAULT, MONITORED, PRETRAINED_DEFAULT
+from streamcl.recipes.generation import for_generation
 from streamcl.recipes.recipe import Recipe
 from streamcl.recipes.registry import RECIPES, methods
 from streamcl.recipes.settings import AUTO, Settings
-from streamcl.recipes.writing import for_writing
-from streamcl.samples.columns import LEAST_COLUMNS
+from streamcl.samples.columns import MIN_COLUMNS
 from streamcl.samples.features import MAX_FEATURES
 from streamcl.samples.images import MAX_INPUT_SIDE
 from streamcl.samples.registry import TARGET_KINDS
 
 
-@own_modes()
+@default_torch_modes()
 def create(
     method: str = "default",
     *,
@@ -77,8 +77,8 @@ def create(
     if freeze_depth is not None:
         freeze_depth = check_integer("freeze_depth", freeze_depth, 0)
     if max_features is not None:
-        max_features = check_integer("max_features", max_features, LEAST_COLUMNS, MAX_FEATURES)
-    blueprint = Blueprint(
+        max_features = check_integer("max_features", max_features, MIN_COLUMNS, MAX_FEATURES)
+    config = LearnerConfig(
         recipe=recipe,
         backbone=source if isinstance(source, str) else None,
         budget=usual.budget if budget is None else as_budget(budget),
@@ -91,12 +91,12 @@ def create(
         target=target,
     )
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
-    if recipe == PRETRAINED_DEFAULT != method and blueprint.budget.flops_per_sample:
-        blueprint = replace(blueprint, may_adapt=set(settings or ()) <= SHARED_WITH_ADAPTERS)
+    if recipe == PRETRAINED_DEFAULT != method and config.budget.flops_per_sample:
+        config = replace(config, may_adapt=set(settings or ()) <= SHARED_WITH_ADAPTERS)
     arguments = {"freeze_depth": freeze_depth, "max_features": max_features}
     given = [name for name, value in arguments.items() if value is not None]
     given += _asked_for(settings or {}, usual.settings)
-    return Learner(Session(_begin(blueprint, source, pick_device(device), tuple(given))))
+    return Learner(Session(_begin(config, source, pick_device(device), tuple(given))))
 
 
 def _asked_for(changes: Mapping[str, Any], usual: Settings) -> list[str]:
@@ -106,37 +106,37 @@ def _asked_for(changes: Mapping[str, Any], usual: Settings) -> list[str]:
 
 
 def _begin(
-    blueprint: Blueprint, source: object, device: torch.device, given: tuple[str, ...]
-) -> Built:
+    config: LearnerConfig, source: object, device: torch.device, given: tuple[str, ...]
+) -> LearnerState:
     """Built as far as it can be with no sample, so that it refuses all that it can."""
-    refuse_unused(blueprint, given)  # before any download
-    side = blueprint.image_size
-    backbone = blueprint.make_backbone(source, (side, side) if side else None)
-    size, unbuilt = blueprint.input_size(backbone), Built(blueprint, backbone, device, given=given)
-    refuse_unused(blueprint, given, unbuilt.kinds, backbone)
-    if blueprint.max_features or not (likely_size := size or backbone.native_size):
-        blueprint.trainable(backbone)  # It refuses a backbone with no layer to adapt.
-        Ledger(blueprint.budget).require(backbone.nbytes_by_item(), "the backbone's weights alone")
+    refuse_unused(config, given)  # before any download
+    side = config.image_size
+    backbone = config.make_backbone(source, (side, side) if side else None)
+    size, unbuilt = config.input_size(backbone), LearnerState(config, backbone, device, given=given)
+    refuse_unused(config, given, unbuilt.kinds, backbone)
+    if config.max_features or not (likely_size := size or backbone.native_size):
+        config.trainable(backbone)  # It refuses a backbone with no layer to adapt.
+        Ledger(config.budget).require(backbone.nbytes_by_item(), "the backbone's weights alone")
         return unbuilt
-    built = unbuilt.with_engine(likely_size)
-    assert built.engine
-    _refuse_if_no_image_fits(built.engine)
+    state = unbuilt.with_engine(likely_size)
+    assert state.engine
+    _refuse_if_no_image_fits(state.engine)
     if not size:
         return unbuilt
-    refuse_unused(built.blueprint, given, built.kinds, built.backbone)
-    return built
+    refuse_unused(state.config, given, state.kinds, state.backbone)
+    return state
 
 
 def recipe_for(method: str, backbone: object, target: str) -> tuple[str, Recipe]:
     """What a method stands for, with the defaults that it then takes."""
     check_choice("method", method, methods())
     check_choice("target", target, TARGET_KINDS)
-    if TARGET_KINDS[target].writes:
-        return for_writing(method)
+    if TARGET_KINDS[target].generative:
+        return for_generation(method)
     if method != "default" or not is_pretrained(backbone):
         return method, RECIPES[method]
     name, changes = (
-        (PRETRAINED_DEFAULT, {"drift": True}) if target == "class" else (ADAPTER_DEFAULT, WATCHFUL)
+        (PRETRAINED_DEFAULT, {"drift": True}) if target == "class" else (ADAPTER_DEFAULT, MONITORED)
     )
     return name, replace(RECIPES[name], settings=RECIPES[name].settings.updated(changes))
 
@@ -156,13 +156,13 @@ def load(
 def restore_into(session: Session, saved: State) -> list[str]:
     """Take the saved learner. Returns the present one's arguments that the saved one lacks."""
     given, module, names = (
-        session.built.blueprint,
-        session.built.backbone.module,
-        session.built.given,
+        session.state.config,
+        session.state.backbone.module,
+        session.state.given,
     )
-    kept = Blueprint.from_data(saved["config"])
+    kept = LearnerConfig.from_data(saved["config"])
     own = module if given.backbone is None and kept.backbone is None else None
-    session.built = restore(saved, session.built.device, own)
+    session.state = restore(saved, session.state.device, own)
     same = {
         "method": given.recipe == kept.recipe or given.may_adapt,
         "backbone": given.backbone in (AUTO, kept.backbone),
@@ -179,7 +179,7 @@ def restore_into(session: Session, saved: State) -> list[str]:
 
 def _refuse_if_no_image_fits(engine: Engine) -> None:
     """Images smaller than the input take fewer bytes, so the first one gets the last word."""
-    shape, space = engine.inputs.shape, engine.space
+    shape, byte_budget = engine.inputs.shape, engine.byte_budget
     smallest = Shape(1, 1, 1) if engine.inputs.fixed_shapes else shape
-    if not engine.ledger.fits(space.least_nbytes(Demand(1, 0, smallest))):
-        space.check_room(Demand(1, 0, shape))
+    if not engine.ledger.fits(byte_budget.min_nbytes(Footprint(1, 0, smallest))):
+        byte_budget.check_room(Footprint(1, 0, shape))

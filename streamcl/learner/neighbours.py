@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamcl.core.errors import check_integer
-from streamcl.core.host import own_modes
+from streamcl.core.host import default_torch_modes
 from streamcl.learner.session import Session
 from streamcl.memory.episodic import NOT_STORED
 from streamcl.memory.store import KEY, Store
@@ -25,20 +25,20 @@ class Neighbour:
     similarity: float
 
 
-@own_modes()
+@default_torch_modes()
 def neighbours(session: Session, x: object, count: int) -> list[Neighbour]:
-    built, count = session.built, check_integer("the number of neighbours", count, 1)
+    state, count = session.state, check_integer("the number of neighbours", count, 1)
     session.require_embeddings()
     values = session.read(x)
-    if not ((engine := built.engine) and (current := session.prediction())):
+    if not ((engine := state.engine) and (current := session.predictor())):
         return []
-    (place,), memory = current.examined([engine.inputs.reduced(values)]).places, engine.memory
+    (place,), memory = current.examined([engine.inputs.reduced(values)]).embeddings, engine.memory
     unstored = np.flatnonzero(memory.recent.column("stored_at") == NOT_STORED)
     found, rows = [], engine.inputs.prediction_rows()
     for store, slots in ((memory.store, np.arange(memory.store.size)), (memory.recent, unstored)):
         for batch in (slots[start : start + rows] for start in range(0, len(slots), rows)):
-            places, _, numbers = engine.schedule.stored.examine(store, batch)
-            similarities = engine.inputs.similarities(np.linalg.norm(places - place, axis=1))
+            embeddings, _, numbers = engine.schedule.stored.examine(store, batch)
+            similarities = engine.inputs.similarities(np.linalg.norm(embeddings - place, axis=1))
             for row in np.argsort(-similarities, kind="stable")[:count]:
                 label = engine.labels[store.labels[batch[row]]]
                 target = label if numbers is None else float(numbers[row, 0])

@@ -10,30 +10,30 @@ from torch import Tensor, nn
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.engine.loop import Engine
-from streamcl.engine.predict import Prediction
+from streamcl.engine.predictor import Predictor
 
 
 class _Whole(nn.Module):
-    def __init__(self, prediction: Prediction) -> None:
+    def __init__(self, predictor: Predictor) -> None:
         super().__init__()
-        self.prediction, self.network = prediction, prediction.network
+        self.predictor, self.network = predictor, predictor.network
 
     def forward(self, *given: Tensor) -> Tensor:
-        return self.prediction.traced(self.network.inputs.from_onnx(*given))
+        return self.predictor.traced(self.network.inputs.from_onnx(*given))
 
 
 def write_onnx(engine: Engine, path: Path) -> None:
     """The engine must be on a CPU, and compute in fp32."""
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
-    prediction, examples = engine.schedule.prediction(None), engine.inputs.onnx_examples()
+    predictor, examples = engine.schedule.predictor(None), engine.inputs.onnx_examples()
     given = tuple(example for example, _ in examples.values())
     axes = tuple(dict.fromkeys(range(free), torch.export.Dim.AUTO) for _, free in examples.values())
     options: dict[str, Any] = {"input_names": [*examples], "output_names": [engine.target.output]}
     try:
-        with prediction.network.running(training=False), warnings.catch_warnings(action="ignore"):
+        with predictor.network.running(training=False), warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Whole(prediction).eval(), given, dynamic_shapes=(axes,), verbose=False, **options
+                _Whole(predictor).eval(), given, dynamic_shapes=(axes,), verbose=False, **options
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]

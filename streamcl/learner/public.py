@@ -15,13 +15,13 @@ from streamcl.budget.spec import Budget
 from streamcl.core.devices import pick_device
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.files import save_figure
-from streamcl.learner.built import restore
 from streamcl.learner.checkpoint import from_bytes, to_bytes, write_checkpoint
 from streamcl.learner.corrections import Correction
 from streamcl.learner.export import export
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.refit import refitted
 from streamcl.learner.session import Row, Session
+from streamcl.learner.state import restore
 from streamcl.recipes.catalog import PICTURED, module
 from streamcl.samples.frames import one_column
 from streamcl.samples.keys import Key, as_key
@@ -40,45 +40,45 @@ class Learner:
         self._session = session
 
     def __repr__(self) -> str:
-        return f"<Learner {self.plan} ({self._session.built.device}): {self.budget}>"
+        return f"<Learner {self.plan} ({self._session.state.device}): {self.budget}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint, which outlives a release, and the user's module that one lacks."""
-        built = self._session.built
-        if built.engine:
-            built.engine.network.set_training(True)  # The module's own modes, as they were given.
+        state = self._session.state
+        if state.engine:
+            state.engine.network.set_training(True)  # The module's own modes, as they were given.
         return {
-            "checkpoint": to_bytes({"learner": built.snapshot()}),
-            "module": None if built.blueprint.backbone else built.backbone.module,
-            "device": str(built.device),
-            "given": built.given,
+            "checkpoint": to_bytes({"learner": state.snapshot()}),
+            "module": None if state.config.backbone else state.backbone.module,
+            "device": str(state.device),
+            "given": state.given,
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        built = restore(
-            from_bytes(state["checkpoint"])["learner"],
-            pick_device(state["device"]),
-            state["module"],
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        state = restore(
+            from_bytes(pickled["checkpoint"])["learner"],
+            pick_device(pickled["device"]),
+            pickled["module"],
         )
-        self._session = Session(replace(built, given=state["given"]))
+        self._session = Session(replace(state, given=pickled["given"]))
 
     @property
     def plan(self) -> str:
         """The recipe, network and batch, in words. `auto` is settled once the input size is."""
-        blueprint = self._session.built.blueprint
-        backbone = blueprint.backbone or type(self._session.built.backbone.module).__name__
-        rows = getattr(blueprint.settings, "batch_size", None)
-        return f"{blueprint.recipe} on {backbone}" + (f", batch {rows}" if rows else "")
+        config = self._session.state.config
+        backbone = config.backbone or type(self._session.state.backbone.module).__name__
+        rows = getattr(config.settings, "batch_size", None)
+        return f"{config.recipe} on {backbone}" + (f", batch {rows}" if rows else "")
 
     @property
     def budget(self) -> Budget:
         """The limits that it keeps to."""
-        return self._session.built.blueprint.budget
+        return self._session.state.config.budget
 
     @property
     def settings(self) -> dict[str, Any]:
         """The method's settings, defaults included."""
-        return asdict(self._session.built.blueprint.settings)
+        return asdict(self._session.state.config.settings)
 
     @property
     def classes(self) -> list[Label]:
@@ -88,12 +88,12 @@ class Learner:
     @property
     def usage(self) -> Usage:
         """What it has spent and what it holds, item by item."""
-        built = self._session.built
-        if not (engine := built.engine):
-            return Ledger(self.budget).usage(built.backbone.nbytes_by_item(), 0, 0, 0)
-        store, prediction_flops = engine.memory.store, engine.schedule.prediction(None).flops()
+        state = self._session.state
+        if not (engine := state.engine):
+            return Ledger(self.budget).usage(state.backbone.nbytes_by_item(), 0, 0, 0)
+        store, prediction_flops = engine.memory.store, engine.schedule.predictor(None).flops()
         return engine.ledger.usage(
-            engine.space.held(), store.size, store.capacity, prediction_flops
+            engine.byte_budget.held(), store.size, store.capacity, prediction_flops
         )
 
     @property
@@ -102,7 +102,7 @@ class Learner:
 
         Until then only a new class changes predictions, so they can be made in one batch.
         """
-        engine = self._session.built.engine
+        engine = self._session.state.engine
         return engine.samples_until_change() if engine else 1
 
     def learn_one(
@@ -123,7 +123,7 @@ class Learner:
         keys: Iterable[Key | None] | None = None,
     ) -> None:
         """A loop over `learn_one`, except that one bad sample refuses them all."""
-        task, noun = _as_task(task), self._session.built.kinds[0].noun
+        task, noun = _as_task(task), self._session.state.kinds[0].noun
         if isinstance(ys, str) or isinstance(keys, str):
             name, item = ("ys", "label") if isinstance(ys, str) else ("keys", "key")
             raise InvalidTypeError(f"{name} must hold a {item} for each sample, not be one string")
@@ -188,18 +188,18 @@ class Learner:
 
         Each brings its usual FLOPs. Your own `backbone` must be passed again.
         """
-        return Learner(Session(refitted(self._session.built, backbone)))
+        return Learner(Session(refitted(self._session.state, backbone)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one checkpoint file, replacing any old one atomically."""
-        write_checkpoint(path, {"learner": self._session.built.snapshot()})
+        write_checkpoint(path, {"learner": self._session.state.snapshot()})
 
     def export(self, folder: str | os.PathLike[str], *, format: str | None = None) -> None:
         """Write the model to a new folder: as "onnx" or, for adapters, as "peft" or "merged".
 
         The default is "peft" where the learner can be written so, and otherwise "onnx".
         """
-        export(self._session.built, Path(folder), format)
+        export(self._session.state, Path(folder), format)
 
     def draw_tree(self) -> str:
         """The tree of stored segments as text, for `tree-lora` and `tree-sar`."""
@@ -217,23 +217,23 @@ class Learner:
 
     def _finding(self, key: str, lack: str) -> Any:
         if (found := self._session.finding(key)) is None:
-            raise InvalidValueError(f"{self._session.built.blueprint.recipe} {lack}")
+            raise InvalidValueError(f"{self._session.state.config.recipe} {lack}")
         return found
 
     def _correct(self, action: str, **given: Any) -> int:
-        return Correction.checked(action, given).apply(self._session.built)
+        return Correction.checked(action, given).apply(self._session.state)
 
 
 def several(session: Session, xs: Iterable[Any]) -> Iterable[Any]:
-    built = session.built
+    state = session.state
     # The rows of one colour image would otherwise pass for narrow grey images.
     one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
     if one_array or isinstance(xs, Image.Image | Mapping | str) or not isinstance(xs, Iterable):
-        noun = built.kinds[0].noun
+        noun = state.kinds[0].noun
         raise InvalidTypeError(
             f"xs must hold several {noun}s; use the _one methods for a single {noun}"
         )
-    return built.kinds[0].rows(xs)
+    return state.kinds[0].rows(xs)
 
 
 def session_of(learner: Learner) -> Session:

@@ -4,33 +4,33 @@ import numpy as np
 from torch import nn
 
 from streamcl.core.errors import InvalidValueError
-from streamcl.core.host import own_modes
-from streamcl.engine.loop import NOTHING_PROMISED, Engine
+from streamcl.core.host import default_torch_modes
+from streamcl.engine.loop import NOTHING_RESERVED, Engine
 from streamcl.learner.build import build
-from streamcl.learner.built import Built
+from streamcl.learner.state import LearnerState
 from streamcl.memory.store import KEY
 from streamcl.samples.kind import INPUTS, Encoded
 
 
-@own_modes()
-def refitted(built: Built, module: nn.Module | None) -> Built:
-    blueprint, old = built.blueprint, built.engine
+@default_torch_modes()
+def refitted(state: LearnerState, module: nn.Module | None) -> LearnerState:
+    config, old = state.config, state.engine
     if not (old and old.memory.admission and old.memory.correctable):
-        raise InvalidValueError(f"this {blueprint.recipe} learner has no memory to refit from")
+        raise InvalidValueError(f"this {config.recipe} learner has no memory to refit from")
     if not old.memory.replays:
         raise InvalidValueError(
-            f"{blueprint.recipe} trains no weights, and forget has taken stored samples out exactly"
+            f"{config.recipe} trains no weights, and forget has taken stored samples out exactly"
         )
     if old.inputs.fields:
         raise InvalidValueError("a prompt's images are not stored, so it cannot be taught again")
-    if (source := blueprint.backbone or module) is None:
+    if (source := config.backbone or module) is None:
         raise InvalidValueError("pass your own module, as it was at first, as backbone=")
     size = old.inputs.shape[:2]
-    backbone = blueprint.make_backbone(source, size)
-    engine = build(blueprint, backbone, size, built.device)
+    backbone = config.make_backbone(source, size)
+    engine = build(config, backbone, size, state.device)
     for slot in engine.rng.permutation(old.memory.store.size):
-        engine.learn(_as_arrival(old, slot), NOTHING_PROMISED)
-    return Built(blueprint, backbone, built.device, engine)
+        engine.learn(_as_arrival(old, slot), NOTHING_RESERVED)
+    return LearnerState(config, backbone, state.device, engine)
 
 
 def _as_arrival(engine: Engine, slot: np.integer) -> Encoded:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from streamcl.learner.blueprint import Blueprint
+from streamcl.learner.config import LearnerConfig
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
 from streamcl.networks.low_rank import NothingToAdaptError
-from streamcl.recipes.default import ADAPTER_DEFAULT, WATCHFUL
+from streamcl.recipes.default import ADAPTER_DEFAULT, MONITORED
 from streamcl.recipes.planning import Plan, choose_mlp, choose_network, pays_for_adapters, resolved
 from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import AUTO, Settings, StepSettings
@@ -18,53 +18,51 @@ SHARED_WITH_ADAPTERS = frozenset(("precision", "drift"))
 
 
 def resolve(
-    blueprint: Blueprint, backbone: Backbone, size: Size, device: torch.device
-) -> tuple[Blueprint, Backbone]:
+    config: LearnerConfig, backbone: Backbone, size: Size, device: torch.device
+) -> tuple[LearnerConfig, Backbone]:
     backbone = backbone.for_size(size)
-    if blueprint.may_adapt:
-        blueprint = _best_for_pretrained(blueprint, backbone, size)
-    if blueprint.backbone == AUTO:
-        blueprint = replace(blueprint, backbone=(name := _choose_network(blueprint, size)))
-        backbone = make_backbone(name, size, blueprint.seed)
-    blueprint = blueprint.with_token_limit(backbone)
+    if config.may_adapt:
+        config = _best_for_pretrained(config, backbone, size)
+    if config.backbone == AUTO:
+        config = replace(config, backbone=(name := _choose_network(config, size)))
+        backbone = make_backbone(name, size, config.seed)
+    config = config.with_token_limit(backbone)
 
     def trainable(settings: Settings) -> Backbone:
-        return replace(blueprint, settings=settings).trainable(backbone)
+        return replace(config, settings=settings).trainable(backbone)
 
     plan = Plan(
-        blueprint.budget,
+        config.budget,
         size,
-        blueprint.input_kind(backbone),
-        blueprint.target_kind,
+        config.input_kind(backbone),
+        config.target_kind,
         device,
-        is_named=blueprint.backbone is not None,
+        is_named=config.backbone is not None,
         module=lambda settings: trainable(settings).module,
-        trace=lambda settings: replace(blueprint, settings=settings).trace(
-            trainable(settings), size
-        ),
+        trace=lambda settings: replace(config, settings=settings).trace(trainable(settings), size),
     )
-    settings = resolved(blueprint.settings, plan)
-    if own := blueprint.method.resolve:
+    settings = resolved(config.settings, plan)
+    if own := config.method.resolve:
         settings = own(settings, plan)
-    return replace(blueprint, settings=settings), backbone
+    return replace(config, settings=settings), backbone
 
 
-def _choose_network(blueprint: Blueprint, size: Size) -> str:
-    if not blueprint.features:
-        return choose_network(blueprint.budget, size)
-    steps = isinstance(blueprint.settings, StepSettings)
-    return choose_mlp(blueprint.budget, size[0]) if steps else LINEAR
+def _choose_network(config: LearnerConfig, size: Size) -> str:
+    if not config.features:
+        return choose_network(config.budget, size)
+    steps = isinstance(config.settings, StepSettings)
+    return choose_mlp(config.budget, size[0]) if steps else LINEAR
 
 
-def _best_for_pretrained(blueprint: Blueprint, backbone: Backbone, size: Size) -> Blueprint:
-    closed_form = replace(blueprint, may_adapt=False)
-    kept = {name: getattr(blueprint.settings, name) for name in SHARED_WITH_ADAPTERS}
-    settings = RECIPES[ADAPTER_DEFAULT].settings.updated(WATCHFUL | kept)
+def _best_for_pretrained(config: LearnerConfig, backbone: Backbone, size: Size) -> LearnerConfig:
+    closed_form = replace(config, may_adapt=False)
+    kept = {name: getattr(config.settings, name) for name in SHARED_WITH_ADAPTERS}
+    settings = RECIPES[ADAPTER_DEFAULT].settings.updated(MONITORED | kept)
     adapting = replace(closed_form, recipe=ADAPTER_DEFAULT, settings=settings)
     try:
         trained = adapting.trainable(backbone)
         trace = adapting.trace(trained, size)
     except NothingToAdaptError:
         return closed_form
-    pays = trace.blocks and pays_for_adapters(blueprint.budget, trace, trained.module)
+    pays = trace.blocks and pays_for_adapters(config.budget, trace, trained.module)
     return adapting if pays else closed_form

@@ -7,7 +7,7 @@ from filelock import FileLock, Timeout
 
 from streamcl.core.state import State
 from streamcl.learner.checkpoint import read_checkpoint, write_checkpoint
-from streamcl.live.letters import DeadLetters
+from streamcl.live.dead_letters import DeadLetters
 
 CHECKPOINT, DEAD_LETTERS = "checkpoint.safetensors", "dead-letters.jsonl"
 _SCRATCH = (f".{CHECKPOINT}.*.tmp", ".dead-letters.*.tmp", ".tmp??????")
@@ -15,7 +15,7 @@ _SCRATCH = (f".{CHECKPOINT}.*.tmp", ".dead-letters.*.tmp", ".tmp??????")
 
 class StateFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.letters = path, DeadLetters(path / DEAD_LETTERS)
+        self.path, self.dead_letters = path, DeadLetters(path / DEAD_LETTERS)
         path.mkdir(parents=True, exist_ok=True)
         # The system releases it however the process ends.
         self._lock = FileLock(path / "lock", timeout=0, thread_local=False)
@@ -33,7 +33,7 @@ class StateFolder:
 
     def write(self, state: State) -> None:
         """Letters go to disk first, since the checkpoint's position is past their records."""
-        self.letters.flush()
+        self.dead_letters.flush()
         write_checkpoint(self.path / CHECKPOINT, state)
 
     def release(self) -> None:

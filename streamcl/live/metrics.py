@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, core
 from prometheus_client.registry import Collector
 
 from streamcl.core.errors import InvalidValueError
-from streamcl.live.monitor import LATENCIES
+from streamcl.live.stats import LATENCIES
 from streamcl.live.writer import Writer
 
 #: By key of `Runner.status`: the metric's name, and its help.
@@ -37,7 +37,7 @@ _GAUGES = {
     "scored": ("scored_samples", "How many of the last 1000 samples that figure rests on."),
     "queued": ("queue_depth", "Records that wait for the writer."),
     "queue_size": ("queue_capacity", "The depth at which the queue is full."),
-    "pending": ("pending_records", "Samples and labels that wait for their other half."),
+    "pending": ("pending_records", "Samples and labels that wait for each other."),
     "checkpoint_age": ("checkpoint_age_seconds", "Time since the checkpoint was up to date."),
 }
 _LEARNER = ["learner"]
@@ -45,8 +45,8 @@ _LEARNER = ["learner"]
 
 def status_of(writer: Writer) -> dict[str, Any]:
     """docs/guides/live.md lists the keys."""
-    learner, monitor, source = writer.learner, writer.monitor, writer.monitor.source
-    with writer.turn:
+    learner, stats, source = writer.learner, writer.stats, writer.stats.source
+    with writer.lock:
         usage = learner.usage
         return {
             "plan": learner.plan,
@@ -62,27 +62,27 @@ def status_of(writer: Writer) -> dict[str, Any]:
             "byte_budget": usage.byte_budget,
             "queued": len(writer.inbox),
             "queue_size": writer.inbox.capacity,
-            "pending": len(writer.pending.halves),
-            "unlabelled": monitor.unlabelled,
-            "unfunded": monitor.unfunded,
-            "rejected": dict(monitor.rejected),
+            "pending": len(writer.pending.unjoined),
+            "unlabelled": stats.unlabelled,
+            "unfunded": stats.unfunded,
+            "rejected": dict(stats.rejected),
             **dict.fromkeys(("accuracy", "mean_error")),
-            writer.session.built.target.metric: monitor.mean_score,
-            "scored": monitor.scored,
-            "drift_alarms": monitor.drift_alarms,
+            writer.session.state.target.metric: stats.mean_score,
+            "scored": stats.scored,
+            "drift_alarms": stats.drift_alarms,
             "rule_changes": usage.rule_changes,
             "skipped_steps": usage.skipped_steps,
-            "lost_letters": monitor.lost_letters,
+            "lost_letters": stats.lost_letters,
             "missed": source.missed if source else 0,
             "gaps": source.gaps if source else 0,
-            "checkpoint_age": time.monotonic() - monitor.saved_at if writer.folder else None,
-            "checkpoint_failures": monitor.checkpoint_failures,
+            "checkpoint_age": time.monotonic() - stats.saved_at if writer.folder else None,
+            "checkpoint_failures": stats.checkpoint_failures,
         }
 
 
 class _Runners(Collector):
     def __init__(self, writers: Sequence[Writer]) -> None:
-        self.writers = {writer.monitor.name: writer for writer in writers}
+        self.writers = {writer.stats.name: writer for writer in writers}
         if len(self.writers) < len(writers):
             raise InvalidValueError("each runner needs a name= of its own")
 
@@ -105,7 +105,7 @@ class _Runners(Collector):
     def _histogram(self, activity: str) -> core.Metric:
         family = core.Metric(f"streamcl_{activity}_seconds", LATENCIES[activity], "histogram")
         for writer in self.writers.values():
-            (own,) = writer.monitor.histograms[activity].collect()
+            (own,) = writer.stats.histograms[activity].collect()
             family.samples += [one for one in own.samples if not one.name.endswith("_created")]
         return family
 

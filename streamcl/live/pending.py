@@ -18,12 +18,12 @@ class Pending:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.halves: OrderedDict[str | None, Record] = OrderedDict()
+        self.unjoined: OrderedDict[str | None, Record] = OrderedDict()
         self._nbytes = 0
 
     def join(self, record: Record) -> Record | None:
-        """The whole record, once both halves are in. A repeated half replaces the earlier one."""
-        if earlier := self.halves.pop(record.id, None):
+        """The whole record, once it has an input and a target. A repeat replaces the earlier."""
+        if earlier := self.unjoined.pop(record.id, None):
             self._nbytes -= earlier.nbytes
             missing = [
                 name
@@ -33,27 +33,27 @@ class Pending:
             record = replace(record, **{name: getattr(earlier, name) for name in missing})
         if record.x is not None and record.y is not None:
             return record
-        self.halves[record.id] = record
+        self.unjoined[record.id] = record
         self._nbytes += record.nbytes
         return None
 
     def correct(self, correction: Correction) -> None:
-        """Halves that wait are forgotten, relabelled and renamed as stored samples are."""
-        for id, half in list(self.halves.items()):
-            if half.is_erased_by(correction):
-                self._nbytes -= self.halves.pop(id).nbytes
-            elif half.y is not None and (half.key in correction.keys or half.y == correction.old):
-                self.halves[id] = replace(half, y=correction.new)
+        """Unjoined records are forgotten, relabelled and renamed as stored samples are."""
+        for id, held in list(self.unjoined.items()):
+            if held.is_erased_by(correction):
+                self._nbytes -= self.unjoined.pop(id).nbytes
+            elif held.y is not None and (held.key in correction.keys or held.y == correction.old):
+                self.unjoined[id] = replace(held, y=correction.new)
 
     def overflow(self) -> Iterator[Record]:
         """Give up the oldest, until the rest fit."""
-        while len(self.halves) > self.capacity or self._nbytes > MAX_NBYTES:
-            _, oldest = self.halves.popitem(last=False)
+        while len(self.unjoined) > self.capacity or self._nbytes > MAX_NBYTES:
+            _, oldest = self.unjoined.popitem(last=False)
             self._nbytes -= oldest.nbytes
             yield oldest
 
     def state_dict(self) -> State:
-        packed = [record.packed() for record in self.halves.values()]
+        packed = [record.packed() for record in self.unjoined.values()]
         return {
             "lengths": np.array([len(record) for record in packed], np.int64),
             "records": np.frombuffer(bytearray().join(packed), np.uint8),

@@ -24,7 +24,7 @@ from streamcl.samples.numbers import as_number
 
 FIELDS = ("x", "y", "id", "task", "key")
 #: The most of an unreadable input that a dead letter keeps, in characters.
-MOST_SHOWN = 65_536
+MAX_SHOWN = 65_536
 #: For a label, an id or a task.
 MAX_NAME_NBYTES = 256
 MAX_ANSWER_NBYTES = 65_536
@@ -37,7 +37,7 @@ Position = tuple[str, int | str]
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """With only `x` or only `y`, it waits for the other half that has its `id`."""
+    """With only `x` or only `y`, it waits for the record that has the other, and the same `id`."""
 
     x: Sample | None = None
     y: Label | float | None = None
@@ -161,19 +161,19 @@ def rows_of(records: Sequence[Record], session: Session) -> list[Row]:
     rows = []
     for record in records:
         y = record.correction.new if record.correction else record.y
-        for label in session.built.target.classes([y]):
+        for label in session.state.target.classes([y]):
             checked_name(label, "label")
         x = ABSENT if record.x is None else record.x
         rows.append(Row(x, ABSENT if y is None else y, record.task, record.key))
     return rows
 
 
-def checked_name(value: object, role: str, most: int = MAX_NAME_NBYTES) -> Label | None:
+def checked_name(value: object, role: str, maximum: int = MAX_NAME_NBYTES) -> Label | None:
     if value is None:
         return None
     name = as_label(value, role)
-    if label_nbytes(name) > most:
-        raise InvalidValueError(f"a {role} takes at most {most:,} bytes")
+    if label_nbytes(name) > maximum:
+        raise InvalidValueError(f"a {role} takes at most {maximum:,} bytes")
     return name
 
 
@@ -204,9 +204,9 @@ def read_or_refuse(
     except Exception as error:  # `decode` may be the user's, and fail in any way.
         ours = isinstance(error, ValueError | TypeError)
         if isinstance(item, bytes):
-            text = item[:MOST_SHOWN].decode(errors="backslashreplace")
+            text = item[:MAX_SHOWN].decode(errors="backslashreplace")
         else:
-            text = shown(item, MOST_SHOWN)
+            text = shown(item, MAX_SHOWN)
         key = item.get("key") if isinstance(item, dict) else None
         record = Record(text, refusal=(str(error) if ours else shown(error, 1000))[:1000])
         with suppress(TypeError, ValueError):  # So that `forget` finds its dead letter.

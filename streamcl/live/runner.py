@@ -40,7 +40,7 @@ class Runner:
         checkpoint_seconds: the time between checkpoints.
         seconds_per_sample: a wall-clock budget. While learning has taken longer than this on
             average, samples are stored but bring no FLOPs.
-        max_pending: the samples and labels that may wait for their other half.
+        max_pending: the samples and labels that may wait for each other.
         name: the `learner` label of its metrics.
     """
 
@@ -156,23 +156,23 @@ class Runner:
         self, x: object, *, task: Label | None = None, reject: float | None = None
     ) -> Any:
         """As the learner's. It waits neither for the queue nor for an update that is under way."""
-        return self._writer.asking.ask([x], task, reject)[0].value
+        return self._writer.batcher.ask([x], task, reject)[0].value
 
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """As the learner's."""
         self._writer.session.require_probabilities()
-        return self._writer.asking.ask([x], task, None)[0].probabilities
+        return self._writer.batcher.ask([x], task, None)[0].probabilities
 
     def predict_many(
         self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
     ) -> list[Any]:
         """As the learner's."""
-        answers = self._writer.asking.ask(several(self._writer.session, xs), task, reject)
+        answers = self._writer.batcher.ask(several(self._writer.session, xs), task, reject)
         return [answer.value for answer in answers]
 
     def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
         """As the learner's. Learning pauses meanwhile."""
-        with self._writer.turn:
+        with self._writer.lock:
             return self.learner.neighbours(x, count)
 
     def status(self) -> dict[str, Any]:
@@ -207,7 +207,7 @@ class Runner:
             raise InvalidValueError(
                 "a broker's position is kept in the checkpoint; give state=FOLDER"
             )
-        self._writer.commit, self._writer.monitor.source = records.commit, records
+        self._writer.commit, self._writer.stats.source = records.commit, records
         return records.read(dict(self._writer.positions))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class TurnLock:
+class FairLock:
     """A thread that releases it cannot take it again ahead of one that waits."""
 
     def __init__(self) -> None:
@@ -31,10 +31,10 @@ class TurnLock:
 class TimeBank:
     """Work starts while the balance is positive, and its cost is known only afterwards."""
 
-    def __init__(self, most_saved: float) -> None:
+    def __init__(self, max_saved: float) -> None:
         #: What a quiet spell can save up for a burst.
-        self.most_saved = most_saved
+        self.max_saved = max_saved
         self.seconds = 0.0
 
     def add(self, seconds: float) -> None:
-        self.seconds = min(self.seconds + seconds, self.most_saved)
+        self.seconds = min(self.seconds + seconds, self.max_saved)

@@ -72,18 +72,18 @@ class SampleRequest:
         if self.image is not None and self.x is not None:
             raise InvalidValueError("give x or image, not both; a prompt takes a list, images")
 
-    def sample(self, most_pixels: int) -> Any:
+    def sample(self, max_pixels: int) -> Any:
         """`x`, with any images decoded."""
         x = self.x
         if self.images is not None:
             images = []
             for file in self.images:
-                images.append(decode_image(_from_base64(file), most_pixels))
-                most_pixels -= math.prod(images[-1].shape[:2])
+                images.append(decode_image(_from_base64(file), max_pixels))
+                max_pixels -= math.prod(images[-1].shape[:2])
             return Prompt(str(x or ""), images)
         if self.image is not None or (isinstance(x, str) and x.startswith("data:image/")):
             return decode_image(
-                _from_base64(str(x) if self.image is None else self.image), most_pixels
+                _from_base64(str(x) if self.image is None else self.image), max_pixels
             )
         return _from_rows(x) if isinstance(x, list) and x and isinstance(x[0], list) else x
 
@@ -156,10 +156,10 @@ def to_json(record: Record) -> dict[str, Any]:
     return {name: value for name, value in data.items() if value is not None}
 
 
-def decode_image(file: bytes, most_pixels: int = MAX_PIXELS) -> np.ndarray:
+def decode_image(file: bytes, max_pixels: int = MAX_PIXELS) -> np.ndarray:
     try:
         with Image.open(io.BytesIO(file), formats=IMAGE_FORMATS) as image:
-            if image.width * image.height <= most_pixels:
+            if image.width * image.height <= max_pixels:
                 return as_pixels(image)
     except Image.DecompressionBombError:
         pass

@@ -13,14 +13,14 @@ from streamcl.core.state import State
 from streamcl.learner.corrections import Correction
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.session import Checked
-from streamcl.live.asking import Asking
+from streamcl.live.batcher import PredictBatcher
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
-from streamcl.live.monitor import Monitor
 from streamcl.live.pending import Pending
 from streamcl.live.records import Record, rows_of
 from streamcl.live.source import Positions, log
-from streamcl.live.timing import TimeBank, TurnLock
+from streamcl.live.stats import RunnerStats
+from streamcl.live.timing import FairLock, TimeBank
 
 
 class Writer(threading.Thread):
@@ -42,20 +42,20 @@ class Writer(threading.Thread):
         self.checkpoint_seconds = checkpoint_seconds
         self.seconds_per_sample = seconds_per_sample
         #: Held for every use of the learner. An update lends it out for most of its time.
-        self.turn = TurnLock()
-        self.monitor = Monitor(name)
-        self.asking = Asking(self.session, self.turn, self.monitor.latency["predict"])
+        self.lock = FairLock()
+        self.stats = RunnerStats(name)
+        self.batcher = PredictBatcher(self.session, self.lock, self.stats.latency["predict"])
         self.records = 0
         self.positions: dict[str, int | str] = {}
         #: Told the positions of each checkpoint, once it is durable.
         self.commit: Callable[[Positions], None] = lambda positions: None
         self.failure: BaseException | None = None
-        self._learning = TimeBank(most_saved=1)
+        self._learning = TimeBank(max_saved=1)
         self._unerased: list[Correction] = []
         self._saved_records = 0
 
     def start(self) -> None:
-        self.session.share(self.turn)
+        self.session.share(self.lock)
         super().start()
 
     def run(self) -> None:
@@ -66,7 +66,7 @@ class Writer(threading.Thread):
             self.failure = error
         finally:
             self.inbox.close(discard=True)
-            with self.turn:
+            with self.lock:
                 self.session.share(None)
 
     def put(self, record: Record, timeout: float | None = None) -> None:
@@ -99,7 +99,7 @@ class Writer(threading.Thread):
         inbox, due = self.inbox, time.monotonic() + self.checkpoint_seconds
         while not inbox.closed or len(inbox):
             if record := inbox.peek(due - time.monotonic()):
-                with self.turn:
+                with self.lock:
                     self._take(record)
                 inbox.done()
             if time.monotonic() >= due:
@@ -107,7 +107,7 @@ class Writer(threading.Thread):
                     self._save()
                 except OSError as error:  # The last checkpoint stands, and so does its position.
                     log.error("the checkpoint failed, and will be tried again: %s", error)
-                    self.monitor.checkpoint_failures += 1
+                    self.stats.checkpoint_failures += 1
                 due = time.monotonic() + self.checkpoint_seconds
         self._save()
 
@@ -125,7 +125,7 @@ class Writer(threading.Thread):
     def _correct(self, record: Record, correction: Correction) -> None:
         outcome = record.outcome or Future()
         try:
-            count = correction.apply(self.session.built)
+            count = correction.apply(self.session.state)
         except (TypeError, ValueError) as error:
             if not record.outcome:
                 self._reject(record, str(error))
@@ -141,7 +141,7 @@ class Writer(threading.Thread):
     def _erase_letters(self) -> None:
         while self._unerased:
             if self.folder:
-                self.folder.letters.erase(self._unerased[0])
+                self.folder.dead_letters.erase(self._unerased[0])
             del self._unerased[0]
 
     def _joined(self, record: Record) -> Record | None:
@@ -150,15 +150,15 @@ class Writer(threading.Thread):
         if record.y is None:
             if not self._checked(record):
                 return None
-            earlier = self.pending.halves.get(record.id)
+            earlier = self.pending.unjoined.get(record.id)
             answer = earlier.answer if earlier else None  # A retry keeps the first.
             record = replace(record, answer=answer or (self._answer(record),))
         whole = self.pending.join(record)
-        for half in self.pending.overflow():
-            if half.y is None:
-                self.monitor.unlabelled += 1
+        for held in self.pending.overflow():
+            if held.y is None:
+                self.stats.unlabelled += 1
             else:
-                self._reject(half, "no sample came with this label's id", "unmatched")
+                self._reject(held, "no sample came with this label's id", "unmatched")
         return whole
 
     def _checked(self, record: Record) -> Checked | None:
@@ -179,17 +179,17 @@ class Writer(threading.Thread):
         self.session.commit(checked, earns)
         seconds = time.perf_counter() - started
         self._learning.add((self.seconds_per_sample or 0) - seconds)
-        self.monitor.unfunded += not earns
-        self.monitor.took("learn", seconds)
-        self.monitor.latency["learn"].observe(seconds)
+        self.stats.unfunded += not earns
+        self.stats.took("learn", seconds)
+        self.stats.latency["learn"].observe(seconds)
 
     def _score(self, record: Record) -> None:
         """A label that came late is held against the answer that its sample got on arrival."""
-        target, score = self.session.built.target, 0.0
-        if weight := 1 if record.answer else self.monitor.draw_weight(len(self.inbox) > 1):
+        target, score = self.session.state.target, 0.0
+        if weight := 1 if record.answer else self.stats.draw_weight(len(self.inbox) > 1):
             (answer,) = record.answer or (self._answer(record),)
             score = target.score(answer, record.y)
-        self.monitor.note(score, weight, target.metric)
+        self.stats.note(score, weight, target.metric)
 
     def _answer(self, record: Record) -> Any:
         started = time.perf_counter()
@@ -198,17 +198,17 @@ class Writer(threading.Thread):
         except DivergedError:  # Learning says so itself, if it lasts.
             return None
         finally:
-            self.monitor.took("score", time.perf_counter() - started)
+            self.stats.took("score", time.perf_counter() - started)
 
     def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:
-        self.monitor.rejected[reason] += 1
+        self.stats.rejected[reason] += 1
         if not self.folder:
             log.warning("a record was refused: %s", cause)
             return
         try:
-            self.folder.letters.add(record, cause)
+            self.folder.dead_letters.add(record, cause)
         except OSError as error:
-            self.monitor.lost_letters += 1
+            self.stats.lost_letters += 1
             log.error("a record was refused (%s), and its dead letter is lost: %s", cause, error)
 
     def _save(self) -> None:
@@ -219,14 +219,14 @@ class Writer(threading.Thread):
                 "positions": dict(self.positions),
                 "pending": self.pending.state_dict(),
             }
-            with self.turn:
-                learner = self.session.built.snapshot()
+            with self.lock:
+                learner = self.session.state.snapshot()
             # Predictions go on meanwhile: they change nothing, and no other thread does.
-            with self.monitor.latency["checkpoint"].time():
+            with self.stats.latency["checkpoint"].time():
                 self.folder.write({"learner": learner, "live": live})
             self._saved_records = self.records
             try:
                 self.commit(dict(self.positions))
             except Exception as error:  # Each client has its own. The next commit covers this one.
                 log.warning("the source was not told of the checkpoint: %s", error)
-        self.monitor.saved_at = time.monotonic()
+        self.stats.saved_at = time.monotonic()

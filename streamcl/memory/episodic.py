@@ -131,12 +131,12 @@ class Memory:
             return batch
         return batch.take(torch.arange(rows, device=slots.device) % len(slots))
 
-    def wanted_slots(self, least: int, affordable: int | None) -> int:
+    def wanted_slots(self, minimum: int, affordable: int | None) -> int:
         """With no cap there is no `affordable`, and a full store doubles."""
         if affordable is not None:
             return affordable
         store = self.store
-        return max(2 * store.capacity, least) if store.size == store.capacity else store.capacity
+        return max(2 * store.capacity, minimum) if store.size == store.capacity else store.capacity
 
     def resize(self, slots: int, shape: Shape, rng: Generator) -> None:
         store, recent = self.store, self.recent

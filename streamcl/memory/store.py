@@ -24,7 +24,7 @@ Values = Mapping[str, np.ndarray]
 #: Columns that say which sample a slot holds, and not what has been learned of it.
 KEY, ARRIVED = "key", "arrived"
 #: A column for samples that a change of rule may have outdated. They are not replayed.
-DOUBTED = "doubted"
+QUARANTINED = "doubted"
 
 
 class StorePart(Part):
@@ -97,8 +97,11 @@ class Store(Part):
 
     def trusted(self) -> np.ndarray | None:
         """The slots that may be replayed; None for all of them."""
-        if DOUBTED in self.columns and 0 < np.count_nonzero(self.column(DOUBTED)) < self.size:
-            return np.flatnonzero(~self.column(DOUBTED))
+        if (
+            QUARANTINED in self.columns
+            and 0 < np.count_nonzero(self.column(QUARANTINED)) < self.size
+        ):
+            return np.flatnonzero(~self.column(QUARANTINED))
         return None
 
     @property

@@ -22,10 +22,10 @@ from streamcl.core.state import Part
 from streamcl.memory.codecs import Codec
 from streamcl.samples.images import conform
 
-MOST_TILE_SIDE = 32
+MAX_TILE_SIDE = 32
 BANDS, HEADER_NBYTES = 16, 8
 #: The longest code takes this share of a tile's raw bytes, and the shortest this many.
-LONGEST_SHARE, LEAST_NBYTES = 1 / 3, 2 * HEADER_NBYTES
+LONGEST_SHARE, MIN_NBYTES = 1 / 3, 2 * HEADER_NBYTES
 #: For a normal value, how many bits of precision its first n bits bring.
 _PRECISION = (0, 0.75, 1.58, 2.48, 3.43, 4.43, 5.43, 6.43)
 #: Gains go in half octaves, and this one of the sixteen is 1.
@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape) -> Self:
-        down, across = (math.ceil(side / MOST_TILE_SIDE) for side in shape[:2])
+        down, across = (math.ceil(side / MAX_TILE_SIDE) for side in shape[:2])
         tile = Shape(-(-shape.height // down), -(-shape.width // across), shape.channels)
         return cls(down, across, tile)
 
@@ -100,8 +100,8 @@ class TransformCode(Part, Codec):
         usual = 100 / (1 + radius) ** 1.5 / (1 + 3 * (channel > 0))
         powers = np.concatenate([self._transformed(image) ** 2 for image in images]).mean(0)
         self.spreads[:] = np.sqrt(powers + usual**2)
-        least = np.array(_MEAN_SPREADS[: tile.channels]) * math.sqrt(tile.height * tile.width)
-        self.spreads[radius == 0] = np.maximum(self.spreads[radius == 0], least)
+        minimum = np.array(_MEAN_SPREADS[: tile.channels]) * math.sqrt(tile.height * tile.width)
+        self.spreads[radius == 0] = np.maximum(self.spreads[radius == 0], minimum)
         worth = np.log2(self.spreads)[:, None] - np.array(_PRECISION)
         order, planes = np.divmod(np.argsort(-worth.ravel(), kind="stable")[: len(self.order)], 8)
         self.order[:], self.steps[:] = order, 128 >> planes
@@ -167,7 +167,7 @@ def _cosine_basis(size: int) -> np.ndarray:
 def _frequencies(tile: Shape) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each coefficient's channel, and its frequencies as a full tile would count them."""
     channel, down, across = np.indices((tile.channels, *tile[:2])).reshape(3, -1)
-    return channel, down * MOST_TILE_SIDE / tile.height, across * MOST_TILE_SIDE / tile.width
+    return channel, down * MAX_TILE_SIDE / tile.height, across * MAX_TILE_SIDE / tile.width
 
 
 def _bands(tile: Shape) -> np.ndarray:

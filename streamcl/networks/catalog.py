@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from streamcl.core.draws import seeded
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, check_integer
+from streamcl.core.rng import seeded
 from streamcl.networks import huggingface
 from streamcl.networks.builtin import BUILT_IN, Size, compact, mlp
+from streamcl.networks.prompt_tokens import PromptReader
 from streamcl.networks.text import TextReader
-from streamcl.networks.writing.tokens import PromptReader
 
 MAX_COMPACT_WIDTH, MAX_MLP_WIDTH = 256, 4096
 #: The backbone that leaves features as they are, so that the head alone learns.
 LINEAR = "linear"
-DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 128, 8, 8192
+DEFAULT_TOKENS, MIN_TOKENS, MAX_TOKENS = 128, 8, 8192
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,9 @@ def make_backbone(
             module = huggingface.build(name, description, download)
         if "tokenizer" not in description:
             return Backbone(module, None, channels_last=False, description=description)
-        most = min(description["most_tokens"], MOST_TOKENS)
-        tokens = min(DEFAULT_TOKENS, most) if max_tokens is None else max_tokens
-        tokens = check_integer("max_tokens", tokens, LEAST_TOKENS, most)
+        maximum = min(description["most_tokens"], MAX_TOKENS)
+        tokens = min(DEFAULT_TOKENS, maximum) if max_tokens is None else max_tokens
+        tokens = check_integer("max_tokens", tokens, MIN_TOKENS, maximum)
         reader = TextReader(description["tokenizer"], tokens)
         return Backbone(module, (tokens, 1), False, description=description, reader=reader)
     if source.startswith("compact:"):
@@ -110,10 +110,10 @@ def make_backbone(
         return Backbone(BUILT_IN[source](), (32, 32), channels_last=True)
 
 
-def _width(source: str, most: int) -> int:
+def _width(source: str, maximum: int) -> int:
     width = source.partition(":")[2]
-    if not (width.isdecimal() and 1 <= int(width) <= most):
-        raise InvalidValueError(f"{source!r} needs a width from 1 to {most}")
+    if not (width.isdecimal() and 1 <= int(width) <= maximum):
+        raise InvalidValueError(f"{source!r} needs a width from 1 to {maximum}")
     return int(width)
 
 

@@ -10,8 +10,8 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from streamcl.core.devices import upload
-from streamcl.core.draws import seeded
 from streamcl.core.errors import InvalidValueError
+from streamcl.core.rng import seeded
 
 #: What timm and transformers call the query and value projections, apart or fused with the keys.
 ATTENTION_NAMES = frozenset(

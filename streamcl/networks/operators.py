@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from streamcl.core.draws import may_draw
+from streamcl.core.rng import may_draw
 from streamcl.core.torch_private import TorchDispatchMode
 
 Price = Callable[[Sequence[Any], Any], int]

@@ -10,7 +10,7 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError
 
 PADDING = -1
 #: No tokenizer gets more characters than this for each token that is kept.
-MOST_CHARACTERS_PER_TOKEN = 100
+MAX_CHARACTERS_PER_TOKEN = 100
 
 
 class TextReader:
@@ -30,7 +30,7 @@ class TextReader:
                 f"this learner's backbone takes strings, not {type(text).__name__}"
             )
         text = text.strip()
-        start = text[: MOST_CHARACTERS_PER_TOKEN * self.max_tokens]
+        start = text[: MAX_CHARACTERS_PER_TOKEN * self.max_tokens]
         # Half an emoji, as left by a careless cut, is a character that tokenizers refuses.
         encoding = self.tokenizer.encode(start.encode(errors="replace").decode())
         if not (text and encoding.ids):

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from streamcl.core.draws import seeded
 from streamcl.core.errors import InvalidValueError
+from streamcl.core.rng import seeded
 from streamcl.core.shape import Shape
 from streamcl.core.torch_private import tree_leaves, without_dispatch_modes
 from streamcl.networks.blocks import Block, split_blocks
@@ -53,7 +53,7 @@ class Trace:
     draws: frozenset[str]
     #: For text, the traces at `_TEXT_LENGTHS`. This one is then for the longest that is allowed.
     short: tuple["Trace", ...] = ()
-    #: For a writer's encoder and decoder, what one padded position saves: forward, then by depth.
+    #: For an encoder and a decoder, what one padded position saves: forward, then by depth.
     savings: tuple[tuple[int, ...], ...] = ()
 
     def at(self, length: int) -> "Trace":

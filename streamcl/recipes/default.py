@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamcl.core.validation import NonNegative, Share
-from streamcl.engine.kit import Parts
+from streamcl.engine.components import Parts
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.memory.store import POOL_SLOTS
 from streamcl.recipes.planning import AUTO_STEPS
 from streamcl.recipes.priors import PriorAdjusted
-from streamcl.recipes.recipe import Model, Recipe
+from streamcl.recipes.recipe import ModelSpec, Recipe
 from streamcl.recipes.replay import balanced_er
 from streamcl.recipes.settings import AUTO, FreshnessSettings, Problem, Reasons, ReplaySettings
 
 #: What it stands for on a pretrained backbone: on a short budget, and on one that pays for updates.
 PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"
 #: What the default adds to whichever recipe it stands for.
-WATCHFUL: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "drift": True}
+MONITORED: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "drift": True}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class DefaultSettings(FreshnessSettings, ReplaySettings):
         return super().without_effect(problem) | dict.fromkeys(names, "it has no classes")
 
 
-def default(model: Model, settings: DefaultSettings) -> Parts:
+def default(model: ModelSpec, settings: DefaultSettings) -> Parts:
     pool_slots = 0 if model.inputs.has_cheap_passes else POOL_SLOTS
     return replace(
         balanced_er(model, settings),

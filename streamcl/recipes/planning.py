@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from streamcl.budget.spec import Budget
 from streamcl.core.shape import Shape
-from streamcl.engine.muon import muon_flops, takes_muon
+from streamcl.engine.model.muon import muon_flops, takes_muon
 from streamcl.memory.transform import Tiling
 from streamcl.networks.builtin import Size, compact
 from streamcl.networks.trace import Trace
@@ -105,8 +105,8 @@ def choose_network(budget: Budget, size: Size) -> str:
     width = min(WIDTHS, key=lambda width: max(width / ideal, ideal / width))
     if isinstance(budget.memory, int):
         copies = 2 if "optimizer" in budget.exempt else 3  # live, averaged and momentum
-        most_nbytes = WEIGHT_SHARE * budget.memory / copies
-        while width > WIDTHS[0] and _nbytes(width, size) > most_nbytes:
+        max_nbytes = WEIGHT_SHARE * budget.memory / copies
+        while width > WIDTHS[0] and _nbytes(width, size) > max_nbytes:
             width = WIDTHS[WIDTHS.index(width) - 1]
     return f"compact:{width}"
 
@@ -130,9 +130,9 @@ def choose_batch_size(budget: Budget, trace: Trace, trained: Iterable[Tensor]) -
     step_flops = sum(muon_flops(weight) for weight in trained if takes_muon(weight))
     row_flops = _row_flops(trace)
     cap = budget.memory if isinstance(budget.memory, int) else math.inf
-    most_rows = BATCH_SHARE * cap / math.prod(trace.input_shape)
+    max_rows = BATCH_SHARE * cap / math.prod(trace.input_shape)
     for rows, larger in pairwise(BATCH_SIZES):
-        if step_flops <= MUON_SHARE * rows * row_flops or larger > most_rows:
+        if step_flops <= MUON_SHARE * rows * row_flops or larger > max_rows:
             return rows
     return BATCH_SIZES[-1]
 
@@ -148,17 +148,17 @@ def choose_augment(budget: Budget, trace: Trace, settings: Settings) -> str:
     rows = (budget.updates_per_sample or 0) * trace.rows
     replays = rows or (budget.flops_per_sample or 0) / _row_flops(trace)
     if isinstance(budget.memory, int):
-        ratio = isinstance(settings, StorageSettings) and settings.most_compression
+        ratio = isinstance(settings, StorageSettings) and settings.max_compression
         slots = (ratio or 1) * budget.memory / math.prod(trace.input_shape)
         replays *= max(1, PLANNED_SAMPLES / slots)
-    return next(name for least, name in AUGMENT_BY_REPLAYS if replays >= least)
+    return next(name for minimum, name in AUGMENT_BY_REPLAYS if replays >= minimum)
 
 
 def pays_for_adapters(budget: Budget, trace: Trace, adapted: nn.Module) -> bool:
     if isinstance(budget.memory, int):
         fixed, trained = weight_nbytes(adapted)
-        least = fixed + ADAPTER_COPIES * trained + ADAPTER_SLOTS * math.prod(trace.input_shape)
-        if budget.memory < least:
+        minimum = fixed + ADAPTER_COPIES * trained + ADAPTER_SLOTS * math.prod(trace.input_shape)
+        if budget.memory < minimum:
             return False
     return (budget.flops_per_sample or 0) >= ADAPTER_ROWS_PER_SAMPLE * _row_flops(trace)
 

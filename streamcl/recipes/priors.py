@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from streamcl.engine.roles import HostGradient, one_hot
+from streamcl.engine.interfaces import HostGradient, one_hot
 from streamcl.memory.episodic import Batch
 from streamcl.memory.store import Store
 

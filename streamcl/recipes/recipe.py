@@ -9,9 +9,9 @@ from torch import nn
 
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import check_integer
-from streamcl.engine.kit import Parts, Rig
+from streamcl.engine.components import Parts, TrainContext
 from streamcl.engine.loop import Engine
-from streamcl.engine.schedule import Schedule, Updates
+from streamcl.engine.schedule import Schedule, UpdateSchedule
 from streamcl.networks.trace import Trace
 from streamcl.recipes.planning import Plan
 from streamcl.recipes.settings import AUTO, Settings
@@ -19,7 +19,7 @@ from streamcl.samples.kind import InputKind, TargetKind
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     """All that a recipe may know."""
 
     backbone: nn.Module
@@ -46,20 +46,20 @@ class Toy:
         return replace(self, settings={**self.settings, **settings})
 
 
-def updates(rig: Rig, settings: Settings) -> Schedule:
-    return Updates(rig)
+def updates(context: TrainContext, settings: Settings) -> Schedule:
+    return UpdateSchedule(context)
 
 
 @dataclass(frozen=True)
 class Recipe:
     """With the settings, backbone and budget that it takes where the user gives none."""
 
-    parts: Callable[[Model, Any], Parts]
+    parts: Callable[[ModelSpec, Any], Parts]
     settings: Settings
     backbone: str = AUTO
     budget: Budget = Budget()  # noqa: RUF009 (it is frozen)
     #: From what it works on and the settings, to what decides its work.
-    schedule: Callable[[Rig, Any], Schedule] = updates
+    schedule: Callable[[TrainContext, Any], Schedule] = updates
     #: From the backbone, the settings and the kind of input, to the module that it trains.
     alter: Callable[[nn.Module, Any, type[InputKind]], nn.Module] | None = None
     #: Gives a value to each `auto` among its own settings.
@@ -72,5 +72,5 @@ class Recipe:
     #: Whether its samples and classes can be changed after they are learned.
     correctable: bool = True
     #: Its own defaults where the answers are texts.
-    writing: Mapping[str, Any] = field(default_factory=dict)
+    generative_settings: Mapping[str, Any] = field(default_factory=dict)
     toy: Toy = field(default_factory=Toy)

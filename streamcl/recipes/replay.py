@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from streamcl.engine.augment import AUGMENTS
-from streamcl.engine.kit import Optimization, Parts
-from streamcl.engine.optimizer import Rates
+from streamcl.engine.components import Optimization, Parts
+from streamcl.engine.model.optimizer import Rates
 from streamcl.memory.admission import ADMISSIONS
-from streamcl.recipes.recipe import Model, Recipe
+from streamcl.recipes.recipe import ModelSpec, Recipe
 from streamcl.recipes.settings import AverageSettings, ReplaySettings, StepSettings
 
 
@@ -20,18 +20,18 @@ def averaged(settings: AverageSettings) -> Parts:
     return stepped(settings, settings.weight_average, settings.average_span)
 
 
-def finetune(model: Model, settings: AverageSettings) -> Parts:
+def finetune(model: ModelSpec, settings: AverageSettings) -> Parts:
     """Train on the newest samples alone."""
     return replace(averaged(settings), stream_rows=model.trace.rows)
 
 
-def balanced_er(model: Model, settings: ReplaySettings) -> Parts:
+def balanced_er(model: ModelSpec, settings: ReplaySettings) -> Parts:
     """Store every arrival in a class-balanced memory, and train on uniform draws from it."""
-    admission, compression = ADMISSIONS[settings.admission](), settings.most_compression
+    admission, compression = ADMISSIONS[settings.admission](), settings.max_compression
     return replace(averaged(settings), admission=admission, compression=compression)
 
 
-def er(model: Model, settings: ReplaySettings) -> Parts:
+def er(model: ModelSpec, settings: ReplaySettings) -> Parts:
     """Chaudhry et al., 2019: the newest samples, and as many from a reservoir."""
     return replace(balanced_er(model, settings), stream_rows=model.one_part_in(2))
 

@@ -26,7 +26,7 @@ from streamcl.core.validation import (
     validated,
 )
 from streamcl.engine.augment import AUGMENTS
-from streamcl.engine.kit import Monitoring
+from streamcl.engine.components import Monitoring
 from streamcl.engine.segments import SEGMENTS
 from streamcl.memory.admission import ADMISSIONS
 from streamcl.networks.catalog import Backbone
@@ -103,7 +103,7 @@ class MonitorSettings(Settings):
     monitors_inline: ClassVar[bool] = False
 
     def monitoring(self, target: type[TargetKind]) -> Monitoring | None:
-        if target.writes or not self.watching:
+        if target.generative or not self.watching:
             return None
         follows_drift = self.drift and self.keeps_a_memory
         return Monitoring(float(self.watching), follows_drift, self.monitors_inline)
@@ -112,7 +112,7 @@ class MonitorSettings(Settings):
         reasons = super().without_effect(problem)
         if self.drift and not (self.watching and self.keeps_a_memory):
             reasons["drift"] = "it needs watching and a memory"
-        if problem.target.writes:
+        if problem.target.generative:
             asked = (name for name in ("watching", "drift") if getattr(self, name))
             reasons |= dict.fromkeys(asked, "it generates its answers")
         return reasons
@@ -145,7 +145,7 @@ class StorageSettings(Settings):
         return True
 
     @property
-    def most_compression(self) -> float:
+    def max_compression(self) -> float:
         return 0 if self.storage == "raw" else self.compression
 
     def without_effect(self, problem: Problem) -> Reasons:

@@ -14,7 +14,7 @@ from streamcl.report.results import Group, Result, by
 from streamcl.report.tables import lines_of, printable
 
 #: More lines than this cannot be told apart, so a figure shows the leaders.
-MOST_LINES = 12
+MAX_LINES = 12
 WIDE, NARROW = 9.0, 4.5
 Styles = Mapping[str, dict[str, Any]]
 
@@ -40,8 +40,8 @@ def curves(group: Group, styles: Styles) -> Figure:
         axes.fill_between(
             samples, mean - spread, mean + spread, fc=styles[name]["color"], alpha=0.12
         )
-    writes = group.runs[0].get("score", "accuracy") != "accuracy"
-    score = "ROUGE-L on the tasks so far" if writes else "Accuracy on the classes so far"
+    generative = group.runs[0].get("score", "accuracy") != "accuracy"
+    score = "ROUGE-L on the tasks so far" if generative else "Accuracy on the classes so far"
     axes.set(xlabel="Samples seen", ylabel=score, ylim=(0, 1.02))
     axes.set_xlim(left=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -88,7 +88,7 @@ def frontier(groups: Sequence[Group], styles: Styles) -> Figure:
     """One stream at all its budgets."""
     figure, both = _figure(WIDE, 3.2, 2)
     named = by(lambda line: line.name, (line for group in groups for line in lines_of(group)))
-    best = sorted(named, key=lambda name: -max(x.mean("a_auc") for x in named[name]))[:MOST_LINES]
+    best = sorted(named, key=lambda name: -max(x.mean("a_auc") for x in named[name]))[:MAX_LINES]
     drawn = {}
     costs = {"flops": "FLOPs spent", "train_seconds": "Seconds of learning"}
     for axes, (key, title) in zip(both, costs.items(), strict=True):
@@ -153,7 +153,7 @@ def _with_legend(figure: Figure, drawn: Mapping[str, Any], columns: int = 1) -> 
 
 
 def _leaders(group: Group) -> dict[str, dict[int, Result]]:
-    return dict(list(group.rows.items())[:MOST_LINES])
+    return dict(list(group.rows.items())[:MAX_LINES])
 
 
 def _points(run: Result, key: str) -> np.ndarray:
@@ -171,6 +171,6 @@ def _aligned(series: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return samples, np.array([np.interp(samples, *points) for points in series])
 
 
-def _short(text: object, most: int = 28) -> str:
+def _short(text: object, maximum: int = 28) -> str:
     text = printable(text)
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return text if len(text) <= maximum else f"{text[: maximum - 1]}…"

@@ -29,7 +29,7 @@ from streamcl.report.results import (
 )
 
 #: Past these, the page has tables alone, so that it stays quick to write and to open.
-MOST_DRAWN_GROUPS, MOST_DRAWN_STREAMS, MOST_INSIDES = 12, 8, 16
+MAX_DRAWN_GROUPS, MAX_DRAWN_STREAMS, MAX_INSIDES = 12, 8, 16
 _STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -98,10 +98,10 @@ def write_report(folder: Path, page: Path) -> list[str]:
 
 def _streams(groups: Sequence[Group], gallery: _Gallery) -> Iterator[dict[str, Any]]:
     styles, streams = figures.styles_for(groups), by(lambda group: group.stream, groups)
-    shown = min(len(streams), MOST_DRAWN_STREAMS)
+    shown = min(len(streams), MAX_DRAWN_STREAMS)
     for number, (stream, budgets) in enumerate(streams.items()):
         # Each stream has its share of the figures, and spends it on its largest budgets.
-        drawn = budgets[-(MOST_DRAWN_GROUPS // shown) :] if number < shown else []
+        drawn = budgets[-(MAX_DRAWN_GROUPS // shown) :] if number < shown else []
         yield {
             "title": stream,
             "figures": list(_of_stream(budgets, styles, gallery)) if drawn else [],
@@ -116,7 +116,7 @@ def _streams(groups: Sequence[Group], gallery: _Gallery) -> Iterator[dict[str, A
                 }
                 for group in budgets
             ],
-            "insides": list(_insides(budgets, MOST_INSIDES // shown, gallery)) if drawn else [],
+            "insides": list(_insides(budgets, MAX_INSIDES // shown, gallery)) if drawn else [],
         }
 
 
@@ -132,8 +132,8 @@ def _of_stream(groups: list[Group], styles: figures.Styles, gallery: _Gallery) -
 
 def _of_group(group: Group, styles: figures.Styles, gallery: _Gallery) -> Iterator[Any]:
     caption = "Anytime accuracy: the mean over seeds, and one standard deviation."
-    if len(group.rows) > figures.MOST_LINES:
-        caption += f" These figures show the first {figures.MOST_LINES} methods."
+    if len(group.rows) > figures.MAX_LINES:
+        caption += f" These figures show the first {figures.MAX_LINES} methods."
     yield gallery.add("curves", caption, figures.curves(group, styles))
     flops, nbytes = ("flops_by_item", "FLOPs"), ("nbytes_by_item", "B")
     yield gallery.add("flops", "Where the FLOPs went.", figures.spending(group, *flops))
@@ -142,10 +142,10 @@ def _of_group(group: Group, styles: figures.Styles, gallery: _Gallery) -> Iterat
         yield gallery.add("freezing", "Freeze depth over time.", figure)
 
 
-def _insides(groups: list[Group], most: int, gallery: _Gallery) -> Iterator[dict[str, Any]]:
+def _insides(groups: list[Group], maximum: int, gallery: _Gallery) -> Iterator[dict[str, Any]]:
     """Of each method's first seed, at its largest budget. A method's figures are never split."""
     runs = {name: next(iter(row.values())) for group in groups for name, row in group.rows.items()}
-    limit = len(gallery.pdfs) + most
+    limit = len(gallery.pdfs) + maximum
     for name, run in runs.items():
         found, drawn = run.get("insights", {}), []
         if len(gallery.pdfs) >= limit:
@@ -181,8 +181,8 @@ def _choices(group: Group) -> list[list[str]]:
 
 def _unreadable(results: list[Result]) -> Iterator[str]:
     if hit := [run["unreadable"] for run in results if run.get("unreadable", {}).get("causes")]:
-        most = max(found["train"] + found["test"] for found in hit)
-        yield f"{len(hit)} runs left out up to {most} unreadable images: {hit[0]['causes'][0]}"
+        maximum = max(found["train"] + found["test"] for found in hit)
+        yield f"{len(hit)} runs left out up to {maximum} unreadable images: {hit[0]['causes'][0]}"
 
 
 def _write(page: Path, html: str, files: dict[str, bytes]) -> None:

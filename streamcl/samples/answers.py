@@ -20,12 +20,12 @@ from streamcl.samples.labels import Label
 from streamcl.samples.prompts import ANSWER, NEXT, parts_of
 
 #: Without task ids, prompts that open alike form a group, and there are at most this many.
-MOST_FOUND_GROUPS = 64
+MAX_FOUND_GROUPS = 64
 _OPENING_WORDS = 3
 
 
 class Answers(TargetKind):
-    noun, subject, output, writes = "answer", "a generative learner", "text", True
+    noun, subject, output, generative = "answer", "a generative learner", "text", True
     exports = "peft", "merged"
 
     def __init__(self, backbone: Backbone) -> None:
@@ -64,7 +64,7 @@ def found_group(x: object) -> str:
     """By the instruction: a first line that others follow, or else the first few words."""
     first, more, _ = str(x.text if isinstance(x, Prompt) else x).strip()[:1000].partition("\n")
     words = first.casefold().split()[: None if more else _OPENING_WORDS]
-    return f"\0{zlib.crc32(ascii(words).encode()) % MOST_FOUND_GROUPS}"
+    return f"\0{zlib.crc32(ascii(words).encode()) % MAX_FOUND_GROUPS}"
 
 
 def is_scorable(truth: str) -> bool:

@@ -9,7 +9,7 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.state import Part, State
 from streamcl.samples.features import ENTRY, MAX_FEATURES
 
-LEAST_COLUMNS, COLUMN_STEP = 16, 64
+MIN_COLUMNS, COLUMN_STEP = 16, 64
 #: Room that a first dict leaves: for as many numbers again, and for each category's values.
 COLUMNS_PER_NUMBER, COLUMNS_PER_CATEGORY, SPARE_COLUMNS = 3, 32, 64
 #: One column in this many is kept for the keys that arrive after all the others are taken.
@@ -19,7 +19,7 @@ OUTLIER_SPREADS = 20
 #: In sums that never fade, a wild value counts as this many: even 20 would outweigh 400 samples.
 TAMED_SPREADS = 1
 #: A column's first values are kept until it has this many, so that a wild one can be left out.
-FIRST_VALUES, LEAST_JUDGED = 15, 5
+FIRST_VALUES, MIN_JUDGED = 15, 5
 #: A column whose first value is larger than this is measured from it.
 FAR_FROM_ZERO = 1000
 
@@ -112,7 +112,7 @@ class Columns(Part):
         middle = (counts - 1) // 2, np.arange(len(counts))
         distances = np.abs(first - np.sort(first, 0)[middle])
         usual = np.sort(distances, 0)[3 * (counts - 1) // 4, middle[1]]
-        judged = (usual > 0) & (counts >= LEAST_JUDGED)
+        judged = (usual > 0) & (counts >= MIN_JUDGED)
         tame = np.where((distances > OUTLIER_SPREADS * usual) & judged, np.nan, first)
         self.means[columns] = np.nanmean(tame, 0)
         self.squares[columns] = np.nanvar(tame - self.means[columns], 0) * counts

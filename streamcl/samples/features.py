@@ -22,7 +22,7 @@ MAX_MAGNITUDE = 1e30
 #: A dict is read as an array of these, and a vector as float64 with NaN where a value is missing.
 ENTRY = np.dtype([("key", np.int64), ("value", np.float64), ("category", np.bool_)])
 Key = str | int | tuple[Any, ...]
-_PLAIN_TYPES, _MOST_CACHED_NAMES = frozenset((float, int, bool)), 1024
+_PLAIN_TYPES, _MAX_CACHED_NAMES = frozenset((float, int, bool)), 1024
 _COMPARABLE_TYPES = _PLAIN_TYPES | {str, type(None)}
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
@@ -50,7 +50,7 @@ def read_features(x: Any) -> np.ndarray:
 
 def holds_plain_values(x: dict[Any, Any]) -> bool:
     """Whether `==` tells that it would be read as another is."""
-    return len(x) <= _MOST_CACHED_NAMES and _COMPARABLE_TYPES.issuperset(map(type, x.values()))
+    return len(x) <= _MAX_CACHED_NAMES and _COMPARABLE_TYPES.issuperset(map(type, x.values()))
 
 
 def plain_features(x: Mapping[Any, Any]) -> dict[Key, float | str]:
@@ -62,7 +62,7 @@ def plain_features(x: Mapping[Any, Any]) -> dict[Key, float | str]:
 def _plain_numbers(x: dict[Any, Any]) -> np.ndarray | None:
     """The usual dict, of the names that the last ones had and of floats, takes a tenth as long."""
     values = list(x.values())
-    if not (0 < len(x) <= _MOST_CACHED_NAMES and _PLAIN_TYPES.issuperset(map(type, values))):
+    if not (0 < len(x) <= _MAX_CACHED_NAMES and _PLAIN_TYPES.issuperset(map(type, values))):
         return None
     with suppress(OverflowError):  # A huge integer beside a float.
         if sum(map(abs, values)) <= MAX_MAGNITUDE and (layout := _layout(tuple(x))):

@@ -65,7 +65,7 @@ class Images(InputKind):
         return as_pixels(x), False
 
     @staticmethod
-    def size_for(first: np.ndarray, most_features: int | None) -> Size:
+    def size_for(first: np.ndarray, max_features: int | None) -> Size:
         height, width, _ = first.shape
         if max(height, width) > MAX_INPUT_SIDE:
             raise InvalidValueError(

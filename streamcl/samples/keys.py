@@ -4,7 +4,7 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.samples.labels import as_label
 
 Key = str | int
-MOST_KEY_NBYTES = 256
+MAX_KEY_NBYTES = 256
 #: Every slot has room for the longest key so far, rounded up to this.
 KEY_STEP = 8
 #: After the text. It tells 7 from "7", and keeps numpy from stripping a final zero byte.
@@ -18,8 +18,8 @@ def as_key(value: object) -> Key:
         key = False
     if isinstance(key, bool):
         raise InvalidTypeError(f"a key must be a string or an integer, not {shown(value)}")
-    if len(packed_key(key)) > MOST_KEY_NBYTES + 1:
-        raise InvalidValueError(f"a key takes at most {MOST_KEY_NBYTES} bytes")
+    if len(packed_key(key)) > MAX_KEY_NBYTES + 1:
+        raise InvalidValueError(f"a key takes at most {MAX_KEY_NBYTES} bytes")
     return key
 
 

@@ -27,7 +27,7 @@ Fields = Mapping[str, Tensor]
 
 
 class Encoded(NamedTuple):
-    """A sample that has been read. A half that waits for the other lacks fields or a group."""
+    """A sample that has been read. An unjoined one lacks fields or a group."""
 
     fields: dict[str, np.ndarray]
     #: What the memory balances on.
@@ -85,7 +85,7 @@ class InputKind(ABC):
         return from_frame(xs, of_text=False)
 
     @staticmethod
-    def size_for(first: np.ndarray, most_features: int | None) -> Size:
+    def size_for(first: np.ndarray, max_features: int | None) -> Size:
         """The network's input, where the first sample decides it."""
         return len(first), 1
 
@@ -180,12 +180,12 @@ class InputKind(ABC):
             prepared = self.prepare(batch[INPUTS])
         return pool_features(backbone(prepared), len(prepared))
 
-    def places(self, batch: Fields, features: Tensor) -> Tensor:
-        """Where samples lie, for telling how near they are to each other."""
+    def embeddings(self, batch: Fields, features: Tensor) -> Tensor:
+        """The vectors between which distances are measured."""
         return normalize(features)
 
     def similarities(self, distances: np.ndarray) -> np.ndarray:
-        """From distances between `places`: here, the cosine."""
+        """From distances between `embeddings`: here, the cosine."""
         return 1 - distances**2 / 2
 
     def _rows_for(self, values: int, on_cpu: int, elsewhere: int) -> int:
@@ -199,7 +199,7 @@ class TargetKind(ABC):
     #: The name of the rows that `decode` gives.
     output: ClassVar[str]
     #: Whether its answers are generated text, in place of a head's decoded outputs.
-    writes: ClassVar[bool] = False
+    generative: ClassVar[bool] = False
     #: Whether its groups are the answers.
     classifies: ClassVar[bool] = False
     #: The name of the mean of `score`. An "accuracy" lies from 0 to 1.

@@ -9,7 +9,7 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 
 Label = str | int | bool
 #: JSON, and so a checkpoint, cannot hold a much longer one.
-MOST_INTEGER_BITS = 8192
+MAX_INTEGER_BITS = 8192
 TaskIds = tuple[Label | None, ...]
 
 
@@ -20,8 +20,8 @@ def as_label(value: object, role: str = "label") -> Label:
     if isinstance(value, bool):
         return value
     if isinstance(value, int):
-        if value.bit_length() > MOST_INTEGER_BITS:
-            raise InvalidValueError(f"a {role} has at most {MOST_INTEGER_BITS:,} bits")
+        if value.bit_length() > MAX_INTEGER_BITS:
+            raise InvalidValueError(f"a {role} has at most {MAX_INTEGER_BITS:,} bits")
         return int(value)
     if isinstance(value, str):
         return str.__str__(value)  # str() would give an enum member's name

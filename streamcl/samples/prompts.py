@@ -1,4 +1,4 @@
-"""Prompts for a model that writes. Images go through its tower once, and are stored as tokens."""
+"""Prompts for a generative model. Images go through its tower once, and are stored as tokens."""
 
 import math
 from collections.abc import Iterable
@@ -15,11 +15,16 @@ from streamcl.core.shape import Shape
 from streamcl.core.state import Counters
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
+from streamcl.networks.generation.model import LanguageModel
+from streamcl.networks.generation.prices import (
+    at_lengths,
+    tower_flops,
+    trace_language_model,
+    without_padding,
+)
+from streamcl.networks.prompt_tokens import PromptReader
 from streamcl.networks.text import PADDING
 from streamcl.networks.trace import Trace
-from streamcl.networks.writing.model import LanguageModel
-from streamcl.networks.writing.prices import at_lengths, tower_flops, trace_writer, without_padding
-from streamcl.networks.writing.tokens import PromptReader
 from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.images import as_pixels, conform
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
@@ -56,7 +61,7 @@ class Prompts(InputKind):
     @staticmethod
     def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
         model, reader = parts_of(backbone)
-        return trace_writer(model, reader.length, reader.answer_tokens, rows)
+        return trace_language_model(model, reader.length, reader.answer_tokens, rows)
 
     @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
@@ -66,9 +71,9 @@ class Prompts(InputKind):
                 f"a prompt is a string or a streamcl.Prompt, not {type(x).__name__}"
             )
         (model, reader), prompt = parts_of(backbone), Prompt(x) if isinstance(x, str) else x
-        if len(prompt.images) > (most := len(reader.around) - 1):
+        if len(prompt.images) > (maximum := len(reader.around) - 1):
             raise InvalidValueError(
-                f"the prompt has {len(prompt.images)} images, and the setting max_images is {most}"
+                f"the prompt has {len(prompt.images)} images, and max_images is {maximum}"
                 if model.side
                 else "this backbone takes no images; choose a vision-language model"
             )

@@ -18,7 +18,7 @@ from streamcl.samples.frames import is_pandas
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
 
 #: A standardised feature is clipped to this many standard deviations.
-MOST_SPREADS = 6
+MAX_SPREADS = 6
 
 
 class Vectors(InputKind):
@@ -58,7 +58,7 @@ class Vectors(InputKind):
         values, (means, scales, third) = batch.flatten(1), self.standardisation
         if self.scaling_is_given:
             return ((torch.where(values.isnan(), third, values) - means) * scales).float()
-        scores = ((values - means) * scales).clamp(-MOST_SPREADS, MOST_SPREADS) + third
+        scores = ((values - means) * scales).clamp(-MAX_SPREADS, MAX_SPREADS) + third
         return torch.where(scores.isnan(), 0, scores).float()
 
     def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ class Vectors(InputKind):
         means, scales, offsets = self.standardisation.numpy()
         scores = batch.reshape(len(batch), -1) - means
         scores *= scales
-        np.minimum(np.maximum(scores, -MOST_SPREADS, out=scores), MOST_SPREADS, out=scores)
+        np.minimum(np.maximum(scores, -MAX_SPREADS, out=scores), MAX_SPREADS, out=scores)
         scores += offsets
         scores[scores != scores] = 0
         return scores.astype(np.float32)
@@ -77,7 +77,7 @@ class Vectors(InputKind):
     def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
         return {"features": (torch.zeros(2, self.shape.height, dtype=self.dtype), 1)}
 
-    def places(self, batch: Fields, features: Tensor) -> Tensor:
+    def embeddings(self, batch: Fields, features: Tensor) -> Tensor:
         """A small network's features would hide how far an input lies from all the others."""
         return self.prepare(batch[INPUTS])
 
@@ -114,8 +114,8 @@ class Dicts(Vectors):
         return isinstance(x, Mapping) or is_pandas(x, "Series")
 
     @staticmethod
-    def size_for(first: np.ndarray, most_features: int | None) -> Size:
-        return most_features or columns_for(first), 1
+    def size_for(first: np.ndarray, max_features: int | None) -> Size:
+        return max_features or columns_for(first), 1
 
     def card(self) -> dict[str, Any]:
         keys, taken = self.columns.keys, self.columns.taken

@@ -45,9 +45,12 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
     app = FastAPI(title="streamcl", version=VERSION, redoc_url=None)
     routes = APIRouter(dependencies=[Depends(_token_check(token) if token else _check_origin)])
     writer = intake.writer
-    learning, predicting = _Door(intake, closes=True), _Door(intake, closes=False)
+    learning, predicting = RouteLimiter(intake, closes=True), RouteLimiter(intake, closes=False)
     # Limiters of their own, since these wait long, and would hold up the others.
-    correcting, searching = _Door(intake, True, SLOW_AT_ONCE), _Door(intake, False, SLOW_AT_ONCE)
+    correcting, searching = (
+        RouteLimiter(intake, True, SLOW_AT_ONCE),
+        RouteLimiter(intake, False, SLOW_AT_ONCE),
+    )
     samples, questions = (partial(_read, intake, model) for model in (LearnRequest, PredictRequest))
 
     def accept(records: list[Record], _: bool) -> object:
@@ -74,7 +77,7 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
         return await predicting.serve(request, questions, partial(answer, reject))
 
     def find(count: int, records: list[Record], batch: bool) -> object:
-        known = writer.session.built.engine
+        known = writer.session.state.engine
         found = [runner.neighbours(r.x, count) if known else [] for r in records]
         return found if batch else found[0]
 
@@ -118,7 +121,7 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
     return app
 
 
-class _Door:
+class RouteLimiter:
     """Reads a route's bodies, and turns refusals into statuses."""
 
     def __init__(self, intake: Intake, closes: bool, at_once: int = BODIES_AT_ONCE) -> None:
@@ -141,7 +144,7 @@ class _Door:
                     # Its frames hold the request in a cycle, which is seldom collected.
                     error.__traceback__ = None
                     if reason:
-                        self.intake.writer.monitor.rejected[reason] += 1
+                        self.intake.writer.stats.rejected[reason] += 1
                     return _json({"detail": str(error) or "the body did not arrive"}, status)
             raise
 
@@ -196,12 +199,12 @@ async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
 def _answers(
     writer: Writer, records: list[Record], reject: float | None
 ) -> list[schema.PredictResponse]:
-    if not writer.session.built.engine:  # Any kind of input may yet be the right one.
+    if not writer.session.state.engine:  # Any kind of input may yet be the right one.
         return [schema.PredictResponse(None, {}) for _ in records]
     return [
         schema.PredictResponse(value, {json_key(label): p for label, p in probabilities.items()})
         for task, group in groupby(records, lambda record: record.task)
-        for value, probabilities in writer.asking.ask([r.x for r in group], task, reject)
+        for value, probabilities in writer.batcher.ask([r.x for r in group], task, reject)
     ]
 
 

@@ -28,30 +28,30 @@ def json_key(label: Label) -> str:
 
 
 class Intake:
-    """The learner lags behind the queue, so this keeps what has been promised to clients."""
+    """The learner lags behind the queue, so this keeps what has been acknowledged."""
 
     def __init__(self, writer: Writer, journal: Journal, max_classes: int) -> None:
         self.writer = writer
         self.journal = journal
         self.max_classes = max_classes
         self._lock = threading.Lock()
-        #: The halves that will be waiting once the queue is empty.
+        #: The unjoined records that will be waiting once the queue is empty.
         self._pending = Pending(writer.pending.capacity)
         writer.commit, positions = journal.trim, dict(writer.positions)
-        # All is promised before any is learned, as it was when the records were acknowledged.
-        for record in chain(writer.pending.halves.values(), journal.replay(positions)):
+        # All is reserved before any is learned, as it was when the records were acknowledged.
+        for record in chain(writer.pending.unjoined.values(), journal.replay(positions)):
             if record.refusal:
                 continue
-            with suppress(TypeError, ValueError), self._promising([record]):
+            with suppress(TypeError, ValueError), self._reserving([record]):
                 pass
             self._follow([record])
         for record in journal.replay(positions):
             writer.put(record)
         writer.flush()
-        waiting = (half.y for half in writer.pending.halves.values() if half.y is not None)
+        waiting = (held.y for held in writer.pending.unjoined.values() if held.y is not None)
         known = (
             *writer.session.classes,
-            *map(as_label, writer.session.built.target.classes(waiting)),
+            *map(as_label, writer.session.state.target.classes(waiting)),
         )
         self.labels = {json_key(label): label for label in known}
 
@@ -68,8 +68,8 @@ class Intake:
                 return 0
             self.check_open()
             labels = self._with_labels(records)
-            engine = self.writer.session.built.engine
-            with self._promising(records):
+            engine = self.writer.session.state.engine
+            with self._reserving(records):
                 # The first input stays whole, since a replay must choose the same network from it.
                 kept = [_shrunk(record, engine) for record in records] if engine else records
                 records = self.journal.append(kept)
@@ -82,7 +82,7 @@ class Intake:
         """Journalled and queued as any record is. It waits for the outcome."""
         correction = record.correction
         assert correction
-        correction.check_method(self.writer.session.built)
+        correction.check_method(self.writer.session.state)
         self.accept([replace(record, outcome=(outcome := Future[int]()))])
         count = self.writer.outcome(outcome)
         if correction.old not in (None, correction.new):
@@ -91,7 +91,7 @@ class Intake:
         return count
 
     def _with_labels(self, records: Sequence[Record]) -> dict[str, Label]:
-        labels, target = self.labels, self.writer.session.built.target
+        labels, target = self.labels, self.writer.session.state.target
         given = (record.correction.new if record.correction else record.y for record in records)
         for label in map(as_label, target.classes(y for y in given if y is not None)):
             if (key := json_key(label)) not in labels:
@@ -102,9 +102,9 @@ class Intake:
             raise TooLargeError(f"this server takes at most {self.max_classes:,} classes")
         return labels
 
-    def _promising(self, records: Sequence[Record]) -> AbstractContextManager[None]:
+    def _reserving(self, records: Sequence[Record]) -> AbstractContextManager[None]:
         """The session is asked about each record as the writer will see it: whole, if it can be."""
-        session, waiting = self.writer.session, self._pending.halves
+        session, waiting = self.writer.session, self._pending.unjoined
         trial = Pending(self._pending.capacity)
         for earlier in filter(None, map(waiting.get, {record.id for record in records})):
             trial.join(earlier)
@@ -112,8 +112,8 @@ class Intake:
             record if record.id is None else trial.join(record) or record for record in records
         ]
         # Labels that came before there was a network have not been given room yet.
-        early = [] if session.built.engine else list(waiting.values())
-        return session.promising(rows_of(early + joined, session), self.writer.turn)
+        early = [] if session.state.engine else list(waiting.values())
+        return session.reserving(rows_of(early + joined, session), self.writer.lock)
 
     def _follow(self, records: Sequence[Record]) -> None:
         for record in records:

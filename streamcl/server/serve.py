@@ -19,10 +19,10 @@ from streamcl.core.errors import InvalidValueError, UnusedSettingError
 from streamcl.core.interrupts import STOP_SIGNALS, handling
 from streamcl.experiment.config import RunConfig, check_unchanged
 from streamcl.experiment.configured import learner_for
-from streamcl.learner.built import Built
 from streamcl.learner.factory import create
 from streamcl.learner.migrations import migrate_options
 from streamcl.learner.public import session_of
+from streamcl.learner.state import LearnerState
 from streamcl.live.runner import Runner, writer_of
 from streamcl.live.source import log
 from streamcl.samples.registry import kind_of
@@ -105,9 +105,9 @@ def opened(
         session.choose = partial(
             _first_learner if given and not has_records else _stored_learner, config, device
         )
-        if config.defaults.stand_in is not None and not session.built.engine:
-            session.built = session.choose(config.defaults.stand_in)
-            session.share(writer.turn)
+        if config.defaults.stand_in is not None and not session.state.engine:
+            session.state = session.choose(config.defaults.stand_in)
+            session.share(writer.lock)
         yield runner, Intake(writer, journal, max_classes)
 
 
@@ -147,13 +147,13 @@ def _config(journal: Journal, given: dict[str, Any], has_records: bool, device: 
     return config
 
 
-def _first_learner(config: RunConfig, device: str, x: object) -> Built:
+def _first_learner(config: RunConfig, device: str, x: object) -> LearnerState:
     if isinstance(x, np.ndarray) and x.ndim == 3 and max(x.shape) > PHOTO_SIDE:
         config = replace(config, image_size=config.image_size or PHOTO_INPUT)
-    return session_of(learner_for(config, kind_of(x).name, device)).built
+    return session_of(learner_for(config, kind_of(x).name, device)).state
 
 
-def _stored_learner(config: RunConfig, device: str, x: object) -> Built:
+def _stored_learner(config: RunConfig, device: str, x: object) -> LearnerState:
     """A folder's own options always open, so a setting with no effect is passed over."""
     try:
         return replace(_first_learner(config, device, x), given=())

@@ -14,12 +14,12 @@ from streamcl.budget.spec import Budget
 from streamcl.learner.checkpoint import to_bytes
 from streamcl.learner.factory import create, load
 from streamcl.learner.public import Learner, session_of
+from streamcl.recipes.generation import for_generation
 from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import Problem, Settings
-from streamcl.recipes.writing import for_writing
 from streamcl.samples.registry import INPUT_KINDS, TARGET_KINDS
+from streamcl.testing.language_models import lessons, tiny_language_model
 from streamcl.testing.toys import image_of, network_for, samples
-from streamcl.testing.writers import lessons, tiny_writer
 
 
 def feed(learner: Learner, stream: list[Any]) -> Learner:
@@ -29,7 +29,7 @@ def feed(learner: Learner, stream: list[Any]) -> Learner:
 
 
 def state_of(learner: Learner) -> bytes:
-    return to_bytes({"learner": session_of(learner).built.snapshot()})
+    return to_bytes({"learner": session_of(learner).state.snapshot()})
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class WritingSubject(Subject):
+class GenerativeSubject(Subject):
     length: int = 40
     architecture: str = "llama"
 
@@ -114,9 +114,9 @@ class WritingSubject(Subject):
     def _options(self) -> dict[str, Any]:
         toy = {"layers": "all", "rank": 2, "alpha": 4, "learning_rate": 0.02, "batch_size": 4}
         toy |= {"segment_samples": 15, "answer_tokens": 4, "kept_segments": 2, "seed_samples": 2}
-        backbone = tiny_writer(self.architecture)
-        settings = self._settings(for_writing(self.method)[1].settings, toy)
+        backbone = tiny_language_model(self.architecture)
+        settings = self._settings(for_generation(self.method)[1].settings, toy)
         return {"backbone": backbone, "target": "text", "max_tokens": 8, "settings": settings}
 
 
-SUBJECTS = {kind.target: kind for kind in (Subject, WritingSubject)}
+SUBJECTS = {kind.target: kind for kind in (Subject, GenerativeSubject)}

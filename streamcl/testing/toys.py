@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from streamcl.core.draws import seeded
+from streamcl.core.rng import seeded
 from streamcl.recipes.registry import RECIPES
 
 Samples = list[tuple[np.ndarray, str]]

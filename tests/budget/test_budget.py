@@ -98,14 +98,14 @@ def test_a_refusal_names_the_least_that_would_do(method):
 
     with pytest.raises(BudgetError, match="at least") as refusal:
         learner("1KiB")
-    rounded, least = re.search(r"least (\S+) \((\d+) bytes", str(refusal.value)).groups()
+    rounded, minimum = re.search(r"least (\S+) \((\d+) bytes", str(refusal.value)).groups()
     stream = samples(20, side=32)
     assert feed(learner(rounded), stream).usage.steps > 0
-    assert feed(learner(least), stream).usage.peak_nbytes == int(least)
+    assert feed(learner(minimum), stream).usage.peak_nbytes == int(minimum)
 
-    short = learner(int(least) - 1)
+    short = learner(int(minimum) - 1)
     before = state_of(short)
-    with pytest.raises(BudgetError, match=least):
+    with pytest.raises(BudgetError, match=minimum):
         feed(short, stream)
     assert state_of(short) == before
 

@@ -103,7 +103,7 @@ def test_corrupt_images_are_left_out_and_counted(data):
 
 
 def test_a_source_that_has_gone_saves_the_run_until_it_is_back(data, monkeypatch):
-    monkeypatch.setattr("streamcl.experiment.run.MOST_IN_A_ROW", 5)
+    monkeypatch.setattr("streamcl.experiment.run.MAX_IN_A_ROW", 5)
     run(data, "--stream as-is --eval-every 45 --out whole")
     files = {path: path.read_bytes() for path in (data / "train/c2").iterdir()}
     for path in files:
@@ -140,8 +140,8 @@ def test_another_runs_results_are_not_overwritten_by_accident(data):
 
 
 def test_too_little_compute_is_refused_with_an_amount_that_works(data):
-    least = run(data, "--flops-per-sample 1K --out o", status=1).split("at least ")[1]
-    run(data, f"{least} --out o")
+    minimum = run(data, "--flops-per-sample 1K --out o", status=1).split("at least ")[1]
+    run(data, f"{minimum} --out o")
     assert result_in("o")["steps"] == 1
 
 

@@ -136,7 +136,7 @@ def test_test_images_are_decoded_once_and_fixed_features_computed_once(method, o
     test = CountedImages.of([], [label for _, label in stream])
     examiner, learner, embedded = Examiner(test), make(method, **copy.deepcopy(options)), []
     for asked in (np.arange(0, 24, 2), np.arange(24), np.arange(0), np.arange(5, 9)):
-        backbone = engine_of(feed(learner, stream)).weights.predictor.backbone
+        backbone = engine_of(feed(learner, stream)).weights.serving_network.backbone
         with backbone.register_forward_hook(lambda _, __, out: embedded.append(len(out))):
             answers = [learner.classes[index] for index in examiner.answers(learner, asked)]
         assert answers == learner.predict_many(stream[index][0] for index in asked)

@@ -10,7 +10,7 @@ from torch import nn
 
 from streamcl import Budget
 from streamcl.engine.augment import AUGMENTS, shift
-from streamcl.engine.optimizer import Optimizer, Rates
+from streamcl.engine.model.optimizer import Optimizer, Rates
 from streamcl.samples.kind import INPUTS
 
 ONE_UPDATE = Budget(updates_per_sample=1)
@@ -84,7 +84,10 @@ def test_predictions_come_from_the_moving_average_of_the_weights():
     assert probabilities == pytest.approx(logits.softmax(1)[0].tolist(), abs=1e-5)
 
     learner.learn_one(image, "new")
-    rows = engine_of(learner).weights.predictor.head.weight, engine_of(learner).network.head.weight
+    rows = (
+        engine_of(learner).weights.serving_network.head.weight,
+        engine_of(learner).network.head.weight,
+    )
     assert torch.equal(rows[0][2], rows[1][2])
 
 

@@ -23,9 +23,9 @@ from helpers import (
 from tiny_models import save_text_model, texts
 
 import streamcl
-from streamcl.core.draws import seeded
-from streamcl.testing.subjects import WritingSubject
-from streamcl.testing.writers import lessons, tiny_writer
+from streamcl.core.rng import seeded
+from streamcl.testing.language_models import lessons, tiny_language_model
+from streamcl.testing.subjects import GenerativeSubject
 
 ROOMY = streamcl.Budget(updates_per_sample=0.5, memory="1MiB")
 
@@ -70,7 +70,7 @@ def test_it_learns_to_generate_in_either_precision(architecture, precision):
     settings = {"rank": 8, "alpha": 16, "learning_rate": 0.01, "batch_size": 4, "answer_tokens": 4}
     learner = streamcl.create(
         target="text",
-        backbone=tiny_writer(architecture),
+        backbone=tiny_language_model(architecture),
         max_tokens=8,
         settings=settings,
         budget=streamcl.Budget(updates_per_sample=2),
@@ -117,7 +117,7 @@ def test_every_kind_of_sample_survives_copying(kinds, method, kind):
 
 @pytest.mark.parametrize("method", in_tiers(WRITERS, quick=["default"]))
 def test_a_generative_learner_survives_copying(method):
-    assert_copies_go_on_alike(WritingSubject(method, {}).make(), lessons(18))
+    assert_copies_go_on_alike(GenerativeSubject(method, {}).make(), lessons(18))
 
 
 def test_a_copy_keeps_the_layers_that_the_user_put_in_eval_mode():

@@ -79,7 +79,7 @@ def test_slots_take_the_smaller_of_the_images_size_and_the_input_size():
         assert usage.nbytes_by_item["samples"] == usage.memory_slots * slot_nbytes
     assert usage.stored_samples == 3
     assert usage.peak_nbytes <= 64 * 1024
-    assert (learner._session.built.snapshot()["state"]["tables"]["store"]["inputs"][0] == 9).all()
+    assert (learner._session.state.snapshot()["state"]["tables"]["store"]["inputs"][0] == 9).all()
 
 
 def test_predict_many_keeps_the_order_of_mixed_sizes():
@@ -99,7 +99,7 @@ def test_a_growing_head_keeps_its_weights_and_optimizer_state():
     feed(learner, [(image_of(i % 16, np.random.default_rng(i)), i % 16) for i in range(48)])
 
     def tensors():
-        state = learner._session.built.snapshot()["state"]
+        state = learner._session.state.snapshot()["state"]
         tables = {"weights": state["network"], **state["optimizer"]}
         return {(kind, name): t.clone() for kind in tables for name, t in tables[kind].items()}
 

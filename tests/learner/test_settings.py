@@ -9,7 +9,7 @@ import streamcl
 from streamcl.parts import Objective
 from streamcl.server.app import make_app
 from streamcl.server.serve import opened
-from streamcl.testing.writers import tiny_writer
+from streamcl.testing.language_models import tiny_language_model
 
 ALL = {"layers": "all"}
 
@@ -53,7 +53,7 @@ def test_create_refuses_it_by_name(method, options, name):
 )
 def test_a_generative_learner_refuses_a_classifiers_settings(settings):
     with pytest.raises(ValueError, match=f"^{next(iter(settings))} has no effect"):
-        streamcl.create(target="text", backbone=tiny_writer("t5"), settings=settings)
+        streamcl.create(target="text", backbone=tiny_language_model("t5"), settings=settings)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from helpers import events, feed, make, samples, small_learner, state_of, tiny_network, until
 
 import streamcl
-from streamcl.live import letters
+from streamcl.live import dead_letters
 
 STREAM, IMAGES = events(120), samples(40)
 
@@ -45,14 +45,14 @@ def test_a_prediction_does_not_wait_for_an_update_and_flush_makes_it_current(met
 
 def test_waiting_requests_share_one_batch_and_a_bad_one_fails_alone():
     with streamcl.Runner(feed(small_learner(), STREAM)) as runner, ThreadPoolExecutor(6) as pool:
-        asking, sizes = runner._writer.asking, []
-        answers = asking._answers
-        asking._answers = lambda xs, *options: sizes.append(len(xs)) or answers(xs, *options)
+        batcher, sizes = runner._writer.batcher, []
+        answers = batcher._answers
+        batcher._answers = lambda xs, *options: sizes.append(len(xs)) or answers(xs, *options)
         xs = [x for x, _ in STREAM[:5]]
         for extra in ([], [[1, 2]]):
-            with runner._writer.turn:
+            with runner._writer.lock:
                 futures = [pool.submit(runner.predict_one, x) for x in xs + extra]
-                until(lambda futures=futures: len(asking._waiting) == len(futures))
+                until(lambda futures=futures: len(batcher._waiting) == len(futures))
             assert [future.result() for future in futures[:5]] == runner.learner.predict_many(xs)
         assert sizes[:2] == [5, 6]
         assert "not vectors" in str(futures[-1].exception())
@@ -105,7 +105,7 @@ def test_numbers_have_a_mean_error():
 
 
 def test_monstrous_records_become_short_dead_letters(tmp_path, monkeypatch):
-    monkeypatch.setattr(letters, "MOST_FILE_NBYTES", 3 * 2**20)
+    monkeypatch.setattr(dead_letters, "MAX_FILE_NBYTES", 3 * 2**20)
     deep = []
     for _ in range(100_000):
         deep = [deep]

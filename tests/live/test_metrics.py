@@ -14,7 +14,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
 import streamcl
-from streamcl.live.monitor import Monitor
+from streamcl.live.stats import RunnerStats
 
 MONITORING = Path(__file__).parents[2] / "monitoring"
 AWKWARD = 'a "b"\\\nc'
@@ -54,13 +54,13 @@ def test_a_sample_is_scored_before_it_is_learned():
 
 
 def test_only_a_rise_in_errors_is_a_drift_alarm():
-    monitor = Monitor("default")
+    stats = RunnerStats("default")
     for right in [False] * 300 + [True] * 900:
-        monitor.note(right, 1, "accuracy")
-    assert (monitor.drift_alarms, monitor.mean_score) == (0, 0.9)
+        stats.note(right, 1, "accuracy")
+    assert (stats.drift_alarms, stats.mean_score) == (0, 0.9)
     for right in [False] * 100:
-        monitor.note(right, 1, "accuracy")
-    assert monitor.drift_alarms > 0
+        stats.note(right, 1, "accuracy")
+    assert stats.drift_alarms > 0
 
 
 @needs("promtool")

@@ -23,7 +23,7 @@ from streamcl.live.wire import decode_message, to_json
 STREAM = events(120)
 
 
-def letters(path):
+def dead_letters(path):
     return [json.loads(line) for line in (path / "dead-letters.jsonl").read_text().splitlines()]
 
 
@@ -49,12 +49,12 @@ def test_it_equals_a_bare_loop_whatever_other_threads_ask(tmp_path):
 
 
 def test_a_restart_goes_on_with_the_samples_that_were_waiting(tmp_path):
-    halves = [{"x": x, "id": n} for n, (x, _) in enumerate(STREAM)]
-    halves += [{"y": y, "id": str(n)} for n, (_, y) in reversed(list(enumerate(STREAM)))]
-    streamcl.Runner(small_learner(), tmp_path).run(halves[:150])
+    unjoined = [{"x": x, "id": n} for n, (x, _) in enumerate(STREAM)]
+    unjoined += [{"y": y, "id": str(n)} for n, (_, y) in reversed(list(enumerate(STREAM)))]
+    streamcl.Runner(small_learner(), tmp_path).run(unjoined[:150])
     runner = streamcl.Runner(learner := small_learner(), tmp_path)
     assert [runner.status()[key] for key in ("records", "samples", "pending")] == [150, 30, 90]
-    runner.run(halves[150:])
+    runner.run(unjoined[150:])
     assert state_of(learner) == state_of(feed(small_learner(), STREAM[::-1]))
     assert state_of(streamcl.load(tmp_path / "checkpoint.safetensors")) == state_of(learner)
 
@@ -71,10 +71,10 @@ def test_resuming_says_which_arguments_it_cannot_follow(tmp_path):
 def test_every_half_is_joined_replaced_given_up_or_held(arrivals):
     store, oracle = pending.Pending(3), []
     for number, is_label in arrivals:
-        half = (
+        held = (
             Record(y=number, id=str(number)) if is_label else Record(f"x{number}", id=str(number))
         )
-        whole, lost = store.join(half), list(store.overflow())
+        whole, lost = store.join(held), list(store.overflow())
         matched = (number, not is_label) in oracle
         oracle = [held for held in oracle if held[0] != number] + [(number, is_label)] * (
             not matched
@@ -89,7 +89,7 @@ def test_waiting_samples_are_bounded_in_count_and_bytes(tmp_path, monkeypatch):
     runner.run([{"y": "low", "id": "orphan"}, *({"x": [n], "id": n} for n in range(20))])
     status = runner.status()
     assert (status["pending"], status["unlabelled"], status["rejected"]["unmatched"]) == (5, 15, 1)
-    assert letters(tmp_path)[0]["record"] == {"y": "low", "id": "orphan"}
+    assert dead_letters(tmp_path)[0]["record"] == {"y": "low", "id": "orphan"}
     monkeypatch.setattr(pending, "MAX_NBYTES", 10_000)
     (runner := streamcl.Runner()).run({"x": np.zeros(500), "id": n} for n in range(20))
     assert runner.status()["pending"] == 2
@@ -120,14 +120,14 @@ def test_bad_records_go_to_the_dead_letters_and_change_nothing(tmp_path):
     runner = streamcl.Runner(small_learner(), tmp_path)
     runner.run([*STREAM[:60], *bad.values(), *STREAM[60:]])
     assert state_of(runner.learner) == state_of(feed(small_learner(), STREAM))
-    for cause, letter in zip(bad, letters(tmp_path), strict=True):
+    for cause, letter in zip(bad, dead_letters(tmp_path), strict=True):
         assert cause in letter["cause"]
     assert runner.status()["rejected"]["invalid"] == len(bad)
 
 
 def test_a_full_queue_holds_the_producer_back():
     with streamcl.Runner(small_learner(), queue_size=3) as runner:
-        with runner._writer.turn:
+        with runner._writer.lock:
             for x, y in STREAM[:3]:
                 runner.submit(x, y)
             with pytest.raises(queue.Full):
@@ -209,7 +209,7 @@ def test_a_failed_checkpoint_is_counted_and_tried_again(tmp_path, monkeypatch):
 def test_a_failure_in_training_stops_it_and_spares_the_checkpoint(tmp_path, monkeypatch):
     streamcl.Runner(small_learner(), tmp_path).run(STREAM[:10])
     saved = (tmp_path / "checkpoint.safetensors").read_bytes()
-    monkeypatch.setattr("streamcl.engine.optimizer.Optimizer.step", lambda *_: int("broken"))
+    monkeypatch.setattr("streamcl.engine.model.optimizer.Optimizer.step", lambda *_: int("broken"))
     with pytest.raises(RuntimeError, match=r"learning has stopped.*broken"):
         streamcl.Runner(state=tmp_path, queue_size=2).run(itertools.cycle(STREAM))
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved

@@ -79,7 +79,7 @@ def test_a_norm_that_the_user_froze_keeps_its_statistics(prepare, moves):
         learner.predict_one(image)
         learner.learn_one(image, label)
     assert (
-        learner._session.built.snapshot()["state"]["network"]["backbone.1.running_mean"].any()
+        learner._session.state.snapshot()["state"]["network"]["backbone.1.running_mean"].any()
         == moves
     )
 

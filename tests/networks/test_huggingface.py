@@ -46,7 +46,7 @@ def test_features_are_the_models_own_under_its_normalisation(kind, tmp_path):
     expected = (
         output.pooler_output.flatten() if kind == "resnet" else output.last_hidden_state[0, 0]
     )
-    sums = engine_of(learner).space.tables["head"].sums
+    sums = engine_of(learner).byte_budget.tables["head"].sums
     np.testing.assert_allclose(sums[0], expected.detach(), rtol=1e-3, atol=1e-4)
 
 

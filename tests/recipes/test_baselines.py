@@ -110,7 +110,7 @@ def test_mir_picks_the_samples_that_a_real_step_harms_most_and_leaves_no_trace()
     engine, before = engine_of(learner), state_of(learner)
     labels = torch.tensor(engine.memory.store.labels[:12]).long()
     new, old = engine.memory.newest(), engine.memory.replay(torch.arange(12), labels, 12)
-    picked = engine.parts.screening.pick(
+    picked = engine.parts.selector.pick(
         engine.network, engine.weights.optimizer.parameters, new, old, 5
     )
     assert state_of(learner) == before
@@ -141,7 +141,7 @@ def test_gdumb_predicts_with_the_last_finished_refit_and_starts_again():
         learner.learn_one(image // (1 + number % 2), number % 2)
         if number > 2 and learner.predict_proba_one(image) != before:
             finishes.append(number)
-            state = learner._session.built.snapshot()["state"]
+            state = learner._session.state.snapshot()["state"]
             for name, initial in tiny_network().named_parameters("backbone"):
                 assert torch.equal(state["network"][name], initial)
                 assert not state["optimizer"]["means"][name].any()
@@ -206,12 +206,12 @@ def test_icarls_teacher_is_the_network_at_the_boundary_and_survives_a_resume(tmp
     learner, stream = make("icarl"), samples(90)
     learner.learn_many(*zip(*stream[:50], strict=True), task="first")
     assert learner.usage.flops_by_item["teacher"] == 0
-    weight = learner._session.built.snapshot()["state"]["network"]["backbone.0.weight"].clone()
+    weight = learner._session.state.snapshot()["state"]["network"]["backbone.0.weight"].clone()
     learner.save(tmp_path / "saved")
     resumed = streamcl.load(tmp_path / "saved", backbone=tiny_network(), device="cpu")
     for each in (learner, resumed):
         each.learn_many(*zip(*stream[50:], strict=True), task="second")
-    state = learner._session.built.snapshot()["state"]
+    state = learner._session.state.snapshot()["state"]
     assert torch.equal(state["teacher"]["tensors"]["backbone.0.weight"], weight)
     assert not torch.equal(state["network"]["backbone.0.weight"], weight)
     assert state_of(resumed) == state_of(learner)

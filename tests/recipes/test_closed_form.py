@@ -74,7 +74,7 @@ def test_with_enough_credit_the_order_does_not_matter_and_the_backbone_stays(met
     assert forward.predict_proba_one(image) == pytest.approx(
         backward.predict_proba_one(image), abs=1e-4
     )
-    weights = forward._session.built.snapshot()["state"]["network"]
+    weights = forward._session.state.snapshot()["state"]["network"]
     for name, tensor in tiny_network().state_dict().items():
         assert torch.equal(weights[f"backbone.{name}"], tensor)
 
@@ -100,7 +100,7 @@ def test_a_short_budget_does_not_fall_into_step_with_cycling_labels():
     learner = make("ncm", budget=Budget(updates_per_sample="9/40"))
     rng = np.random.default_rng(0)
     feed(learner, [(image_of(index % 4, rng), index % 4) for index in range(200)])
-    counts = learner._session.built.snapshot()["state"]["tables"]["head"]["counts"][:4]
+    counts = learner._session.state.snapshot()["state"]["tables"]["head"]["counts"][:4]
     assert counts.sum() == learner.usage.steps < 51
     assert counts.max() - counts.min() <= 1
 

@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
 from streamcl import Budget
-from streamcl.engine.muon import muon_flops, whiteners
-from streamcl.engine.optimizer import Optimizer, Rates
+from streamcl.engine.model.muon import muon_flops, whiteners
+from streamcl.engine.model.optimizer import Optimizer, Rates
 from streamcl.memory.episodic import Batch
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.networks.builtin import compact

@@ -52,7 +52,7 @@ def test_the_leaderboard_by_hand_in_every_format(tmp_path):
 
 
 def test_unfair_comparisons_and_broken_files_get_warnings(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamcl.report.page.MOST_DRAWN_STREAMS", 1)
+    monkeypatch.setattr("streamcl.report.page.MAX_DRAWN_STREAMS", 1)
     assert "holds no result.json" in report(tmp_path, status=1)
     write(tmp_path, "a", 1, 0.5)
     write(tmp_path, "a", 1, 0.5)

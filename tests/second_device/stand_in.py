@@ -125,9 +125,9 @@ def _register_kernels(library):
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     without_cpu_entry = ("copy_", "convolution", "convolution_backward", "_linalg_check_errors")
     for name in torch._C._dispatch_get_all_op_names():
-        space, _, full = name.partition("::")
+        namespace, _, full = name.partition("::")
         base, _, overload = full.partition(".")
-        if space != "aten" or has(name, "CompositeImplicitAutograd"):
+        if namespace != "aten" or has(name, "CompositeImplicitAutograd"):
             continue
         if has(name, "CPU") or full in without_cpu_entry or base.startswith("_foreach_"):
             operator = getattr(getattr(aten, base), overload or "default")

@@ -20,8 +20,8 @@ from tiny_models import save_text_model, texts
 
 import streamcl
 from streamcl.testing.contract import CHECKS
-from streamcl.testing.subjects import Subject, WritingSubject
-from streamcl.testing.writers import lessons
+from streamcl.testing.language_models import lessons
+from streamcl.testing.subjects import GenerativeSubject, Subject
 
 METHODS = streamcl.methods()
 UNWATCHED = {"watching": False, "keeps_features": False}
@@ -51,7 +51,7 @@ def test_the_contract(method):
 
 @pytest.mark.parametrize("method", WRITERS)
 def test_the_contract_for_written_answers(method):
-    subject = WritingSubject(method, {}, NAME, 24)
+    subject = GenerativeSubject(method, {}, NAME, 24)
     for check in CHECKS if method == "default" else CHECKS[1:]:
         check(subject)
 
@@ -65,7 +65,7 @@ def test_other_writers_answer_as_on_the_cpu(architecture):
             for (x, y), (image, _) in zip(stream, samples(12), strict=True)
         ]
     subjects = (
-        WritingSubject("al-sar", {"precision": "fp32"}, name, 0, architecture)
+        GenerativeSubject("al-sar", {"precision": "fp32"}, name, 0, architecture)
         for name in (NAME, "cpu")
     )
     here, on_cpu = (feed(subject.make(), stream) for subject in subjects)

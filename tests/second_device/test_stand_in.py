@@ -7,7 +7,7 @@ from stand_in import DEVICE, NAME, waits
 
 import streamcl
 from streamcl.core import devices
-from streamcl.engine.graphs import Uncapturable
+from streamcl.engine.step.cuda_graphs import Uncapturable
 
 WAITING = {
     "float": lambda x: float(x[0]),

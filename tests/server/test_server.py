@@ -152,7 +152,7 @@ def test_a_full_queue_gives_429(tmp_path):
     with serving(tmp_path, queue_size=4) as client:
         client.post("/learn", json=RECORDS[:20])
         client.runner.flush()
-        with client.runner._writer.turn:
+        with client.runner._writer.lock:
             answers = [client.post("/learn", json=record) for record in RECORDS[20:26]]
         assert [answer.status_code for answer in answers] == [200] * 4 + [429] * 2
         assert answers[-1].headers["Retry-After"] == "1"

@@ -10,7 +10,7 @@ from torch import Tensor
 from streamcl.core.devices import upload
 from streamcl.core.errors import InvalidValueError
 from streamcl.data.dataset import Dataset
-from streamcl.engine.predict import Prediction
+from streamcl.engine.predictor import Predictor
 from streamcl.learner.public import Learner, session_of
 from streamcl.samples.labels import Label
 
@@ -36,7 +36,7 @@ class Examiner:
     def probabilities(
         self, learner: Learner, asked: np.ndarray, task: Label | None = None
     ) -> Iterator[np.ndarray]:
-        current = session_of(learner).prediction(task)
+        current = session_of(learner).predictor(task)
         if current is None:
             raise InvalidValueError("the learner has learned nothing yet")
         if current.features_are_fixed:
@@ -49,7 +49,7 @@ class Examiner:
 
     def routes(self, learner: Learner, asked: np.ndarray) -> list[Label | None] | None:
         """The task that each is sent to without an id; None if the learner sends them nowhere."""
-        if not (current := session_of(learner).prediction()):
+        if not (current := session_of(learner).predictor()):
             return None
         routes: list[Label | None] = []
         for batch in self._batches(learner, current, asked):
@@ -59,7 +59,7 @@ class Examiner:
         return routes
 
     def _batches(
-        self, learner: Learner, current: Prediction, asked: np.ndarray
+        self, learner: Learner, current: Predictor, asked: np.ndarray
     ) -> Iterator[list[np.ndarray]]:
         read, kept, indices = session_of(learner).read, self._decoded, asked.tolist()
         # Before any pass: kept images would lie between its activations, and fragment the heap.
@@ -71,7 +71,7 @@ class Examiner:
             self._decoded_nbytes += values.nbytes
         return current.batches(kept[i] if i in kept else read(self.test.sample(i)) for i in indices)
 
-    def _embed(self, learner: Learner, current: Prediction, missing: np.ndarray) -> None:
+    def _embed(self, learner: Learner, current: Predictor, missing: np.ndarray) -> None:
         network, read = current.network, session_of(learner).read
         for batch in current.batches(read(self.test.sample(index)) for index in missing.tolist()):
             done, missing = np.split(missing, [len(batch)])
@@ -82,7 +82,7 @@ class Examiner:
                 self._features[upload(done, network.device)] = features
             self._embedded[done] = True
 
-    def _from_features(self, current: Prediction, asked: np.ndarray) -> np.ndarray:
+    def _from_features(self, current: Predictor, asked: np.ndarray) -> np.ndarray:
         if self._features is None:  # Nothing has been asked yet.
             return np.zeros((0, 1))
         with current.working():

@@ -19,9 +19,9 @@ class Prequential:
     def score(
         self, predictions: Sequence[Label | None], labels: Sequence[Label], target: TargetKind
     ) -> None:
-        for prediction, label in zip(predictions, labels, strict=True):
+        for predictor, label in zip(predictions, labels, strict=True):
             self.samples += 1
-            self.correct += target.score(prediction, label)
+            self.correct += target.score(predictor, label)
             self.last_label_correct += target.score(self.last_label, label)
             self.last_label = label
 

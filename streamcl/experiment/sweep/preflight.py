@@ -6,7 +6,7 @@ from dataclasses import replace
 from streamcl.core.errors import DataError, InvalidValueError, StreamclError
 from streamcl.data.dataset import Dataset, Sample
 from streamcl.data.splits import Splits
-from streamcl.data.unreadable import MOST_IN_A_ROW
+from streamcl.data.unreadable import MAX_IN_A_ROW
 from streamcl.experiment.config import RunConfig
 from streamcl.experiment.configured import learner_for
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
@@ -44,13 +44,13 @@ class Preflight:
 
 def _rate(config: RunConfig, samples: Dataset) -> int:
     session = session_of(learner_for(config, samples.source.kind, "cpu"))
-    engine = session.check([Row(_first_readable(samples), samples.target(0))]).built.engine
+    engine = session.check([Row(_first_readable(samples), samples.target(0))]).state.engine
     assert engine
     return int(engine.rate)
 
 
 def _first_readable(samples: Dataset) -> Sample:
-    for index in range(1, min(len(samples), MOST_IN_A_ROW)):
+    for index in range(1, min(len(samples), MAX_IN_A_ROW)):
         with suppress(DataError):
             return samples.sample(index - 1)
     return samples.sample(0)

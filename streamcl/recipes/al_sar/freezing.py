@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from streamcl.engine.roles import Freezer
+from streamcl.engine.interfaces import Freezer
 
 FISHER_RATE = 0.01
 #: Every this many updates nothing is frozen, which keeps every block's estimate fresh.

@@ -21,7 +21,7 @@ from streamcl.networks.trace import Trace
 
 PROBED_SHARE = 0.0005
 #: Cosines over fewer coordinates than this are mostly noise.
-LEAST_COORDINATES = 32
+MIN_COORDINATES = 32
 #: A probe's time goes to each layer's gathers, hardly to its coordinates.
 PROBED_LAYERS = 4
 
@@ -81,7 +81,7 @@ class GradientProbe(Part):
 def _choose_coordinates(sizes: np.ndarray, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     """The largest layer of each stretch of the depth stands in for that stretch's weights."""
     total = int(sizes.sum())
-    count = min(total, max(LEAST_COORDINATES, round(total * PROBED_SHARE)))
+    count = min(total, max(MIN_COORDINATES, round(total * PROBED_SHARE)))
     stretches = [s for s in np.array_split(np.arange(len(sizes)), PROBED_LAYERS) if len(s)]
     probed = np.array([stretch[::-1][sizes[stretch[::-1]].argmax()] for stretch in stretches], int)
     if sizes[probed].sum() < 2 * count:  # A tiny network has no weights to leave out.

@@ -6,18 +6,18 @@ from typing import Annotated, Any
 from pydantic import StrictBool
 
 from streamcl.core.validation import Index, Positive, one_of
-from streamcl.engine.kit import Parts
+from streamcl.engine.components import Parts
 from streamcl.engine.loop import Engine
 from streamcl.recipes.al_sar.freezing import AdaptiveFreezer
 from streamcl.recipes.al_sar.probe import GradientProbe
 from streamcl.recipes.al_sar.retrieval import FREQUENCIES, SimilarityAware
 from streamcl.recipes.priors import PriorAdjusted
-from streamcl.recipes.recipe import Model, Recipe
+from streamcl.recipes.recipe import ModelSpec, Recipe
 from streamcl.recipes.replay import balanced_er
 from streamcl.recipes.settings import ReplaySettings, Settings
 
 #: The report shows the similarity of this many classes, the first to arrive.
-MOST_SHOWN = 30
+MAX_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class SarSettings(SimilaritySettings, ReplaySettings):
     pass
 
 
-def sar(model: Model, settings: SarSettings) -> Parts:
+def sar(model: ModelSpec, settings: SarSettings) -> Parts:
     probe = GradientProbe(model.backbone, model.trace, model.rng)
     retriever = SimilarityAware(
         probe.coordinates, settings.similarity_groups, settings.frequency, settings.temperature
@@ -43,15 +43,15 @@ def sar(model: Model, settings: SarSettings) -> Parts:
     return replace(parts, retriever=retriever, probe=probe, objective=objective)
 
 
-def al(model: Model, settings: ReplaySettings) -> Parts:
+def al(model: ModelSpec, settings: ReplaySettings) -> Parts:
     return replace(balanced_er(model, settings), freezer=adaptive_freezer(model))
 
 
-def al_sar(model: Model, settings: SarSettings) -> Parts:
+def al_sar(model: ModelSpec, settings: SarSettings) -> Parts:
     return replace(sar(model, settings), freezer=adaptive_freezer(model))
 
 
-def adaptive_freezer(model: Model) -> AdaptiveFreezer | None:
+def adaptive_freezer(model: ModelSpec) -> AdaptiveFreezer | None:
     return AdaptiveFreezer(len(model.trace.blocks)) if model.trace.blocks else None
 
 
@@ -67,7 +67,7 @@ def _similarity(engine: Engine | None) -> dict[str, Any] | None:
     if not (engine and isinstance(retriever := engine.parts.retriever, SimilarityAware)):
         return None
     labels = engine.labels
-    means = retriever.means[: min(len(labels), MOST_SHOWN)].double()
+    means = retriever.means[: min(len(labels), MAX_SHOWN)].double()
     return {"labels": labels[: len(means)], "matrix": (means @ means.T).round(decimals=5).tolist()}
 
 

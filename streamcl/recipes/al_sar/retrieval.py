@@ -15,7 +15,7 @@ from streamcl.recipes.al_sar.similarity import ClassSimilarity
 MEAN_USES = 4
 BALANCED_WARMUP_SAMPLES = 50
 #: Keeps exp(-uses) above zero for the lone sample of a new class.
-_MOST_OWN_USES = 100
+_MAX_OWN_USES = 100
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def divided(uses: Uses, temperature: float) -> Tensor:
 def stratified(uses: Uses, temperature: float) -> Tensor:
     """Similar uses set each class's share of the draws; own uses divide it among its samples."""
     pool = uses.pool
-    own = pool.uses.clamp(max=_MOST_OWN_USES).double().neg_()
+    own = pool.uses.clamp(max=_MAX_OWN_USES).double().neg_()
     totals = own.new_zeros(len(pool.class_sizes)).scatter_add_(0, pool.labels, own.exp())
     if len(own) < pool.store_size:  # A small class makes up for the pools that miss it.
         totals *= 1 - torch.pow(1 - len(own) / pool.store_size, pool.class_sizes.double())
@@ -64,9 +64,9 @@ class SimilarityAware(ClassSimilarity, Weighted):
     flops_per_slot = 16
 
     def __init__(
-        self, coordinates: int, most_groups: int, frequency: str, temperature: float
+        self, coordinates: int, max_groups: int, frequency: str, temperature: float
     ) -> None:
-        super().__init__(coordinates, most_groups)
+        super().__init__(coordinates, max_groups)
         # Not the sum over stored samples: evicting a sample does not undo the training on it.
         self.class_uses = np.zeros(0, np.float64)
         self.frequency = frequency

@@ -18,15 +18,15 @@ _TINY = 1e-30
 class ClassSimilarity(Part):
     """Each group's mean unit gradient. The dot product of two is their samples' mean cosine.
 
-    The first `most_groups` classes each found a group; 0 is no limit. Every later class joins the
+    The first `max_groups` classes each found a group; 0 is no limit. Every later class joins the
     group nearest to its latest gradient, so the means stop growing.
     """
 
     arrays = ("shares",)
     class_arrays: ClassVar[tuple[str, ...]] = ("means", "evidence", "joined")
 
-    def __init__(self, coordinates: int, most_groups: int) -> None:
-        self.most_groups = most_groups or sys.maxsize
+    def __init__(self, coordinates: int, max_groups: int) -> None:
+        self.max_groups = max_groups or sys.maxsize
         self.means = torch.zeros(0, coordinates)
         # The weight behind each mean; dividing by it removes the average's start-up bias.
         self.evidence = torch.zeros(0)
@@ -36,7 +36,7 @@ class ClassSimilarity(Part):
         self.shares = torch.zeros(coordinates)
 
     def rows(self, name: str, class_rows: int) -> int:
-        groups = min(class_rows, self.most_groups)
+        groups = min(class_rows, self.max_groups)
         lengths = {"means": groups, "evidence": groups, "joined": class_rows - groups}
         return lengths.get(name, class_rows)
 

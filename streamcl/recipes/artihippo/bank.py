@@ -9,7 +9,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from streamcl.core.devices import upload
-from streamcl.core.draws import seeded
+from streamcl.core.rng import seeded
 from streamcl.core.state import State
 from streamcl.networks.low_rank import Form, LowRank
 from streamcl.networks.trace import Trace
@@ -55,7 +55,7 @@ class Bank:
             for layer, choice in zip(self.layers, path, strict=True)
         ]
 
-    def most_updates(self) -> list[int]:
+    def max_updates(self) -> list[int]:
         """For each block, the most low-rank updates that a candidate could run."""
         return [
             max(len(layer.lineage(n)) for n in layer.parents if not _trains(layer, n))

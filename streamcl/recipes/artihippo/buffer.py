@@ -23,7 +23,7 @@ class TaskBuffer(Memory):
     def __init__(self, rules: GrowthRules, admission: Any, window: int, store: Store) -> None:
         super().__init__(admission, window, store)
         store.columns["embedded"] = np.zeros(0, np.bool_)
-        self.most_slots, self.held_slots = rules.buffer, rules.held_slots
+        self.max_slots, self.held_slots = rules.buffer, rules.held_slots
         self.held = Store(store.codecs, store.device, {})
         #: Set for each sample by the schedule.
         self.holds_out = False
@@ -50,13 +50,13 @@ class TaskBuffer(Memory):
     def validation(self) -> Fields:
         return self.held.read(np.arange(self.held.size))
 
-    def wanted_slots(self, least: int, affordable: int | None) -> int:
+    def wanted_slots(self, minimum: int, affordable: int | None) -> int:
         """The buffer is sized as a task starts, and after that only gives way."""
         if affordable is None:
-            return self.most_slots
+            return self.max_slots
         if self.store.size:
             return min(self.store.capacity, affordable)
-        return min(self.most_slots, least + int(BUFFER_SHARE * (affordable - least)))
+        return min(self.max_slots, minimum + int(BUFFER_SHARE * (affordable - minimum)))
 
     def clear(self) -> None:
         self.store.clear()

@@ -7,12 +7,12 @@ from numpy.random import Generator
 
 from streamcl.recipes.artihippo.bank import Bank
 from streamcl.recipes.artihippo.layers import PRETRAINED, SKIP, Path
-from streamcl.recipes.artihippo.search import MOST_SCORED, Offer, Search, scored_nbytes
+from streamcl.recipes.artihippo.search import MAX_SCORED, Offer, Search, scored_nbytes
 
 #: `adapt` and `reuse` take that operation on every pretrained layer, with no search.
 PATH_RULES = ("search", "adapt", "reuse")
 #: The most old tasks whose experts one search is offered.
-MOST_COMPARED = 8
+MAX_COMPARED = 8
 #: Of a search's FLOPs: the most for comparisons and, of the rest, the supernet's.
 COMPARING_SHARE, SUPERNET_SHARE = 0.15, 0.6
 
@@ -67,7 +67,7 @@ def plan_search(
     None where the search's own notes would not fit.
     """
     step_flops, score_flops = prices
-    count = min(MOST_COMPARED, max(1, int(COMPARING_SHARE * flops / score_flops)))
+    count = min(MAX_COMPARED, max(1, int(COMPARING_SHARE * flops / score_flops)))
     numbers = list(nearest)[:count]
     to_compare = sorted(numbers) if compares else []
     flops -= len(to_compare) * score_flops
@@ -75,7 +75,7 @@ def plan_search(
     paths = [nearest[number] for number in numbers]
     offers = [_offer(path[block] for path in paths) for block in range(len(bank.layers))]
     storable = room.nbytes / 4 / scored_nbytes(len(offers))
-    allowed = max(2, int(min(MOST_SCORED, storable, (1 - SUPERNET_SHARE) * flops / score_flops)))
+    allowed = max(2, int(min(MAX_SCORED, storable, (1 - SUPERNET_SHARE) * flops / score_flops)))
     steps = max(1, int(SUPERNET_SHARE * flops / step_flops))
     search = Search(offers, bank.pretrained_path, to_compare, steps, allowed)
     if search.nbytes > room.nbytes:

@@ -21,11 +21,11 @@ class Prices:
         #: An update that adapts every pretrained layer.
         self.full = sum(self._step([Use(1, True) for _ in blocks], rules.prompts, weights).values())
 
-        longest = [Use(updates, True) for updates in bank.most_updates()]
+        longest = [Use(updates, True) for updates in bank.max_updates()]
         step_flops = sum(self._step(longest, rules.prompts, weights + layers).values())
         step_flops += rows * sum(block.layer for block in bank.costs.blocks)
         #: No update or pass costs more.
-        self.most = max(step_flops, self._pass(longest, rules.held_slots))
+        self.maximum = max(step_flops, self._pass(longest, rules.held_slots))
 
     def of_step(self, path: Path, prompted: bool) -> dict[str, int]:
         weights = self._added(path) + self.bank.costs.width * prompted

@@ -7,10 +7,10 @@ import numpy as np
 
 def rescaled(cosines: Sequence[Sequence[float]]) -> list[np.ndarray]:
     """Each block's experts, on a scale from -1 to 1 that all the blocks share."""
-    least, most = min(map(min, cosines)), max(map(max, cosines))
-    if most - least < 1e-8:
+    minimum, maximum = min(map(min, cosines)), max(map(max, cosines))
+    if maximum - minimum < 1e-8:
         return [np.zeros(len(block)) for block in cosines]
-    return [2 * (np.array(block) - least) / (most - least) - 1 for block in cosines]
+    return [2 * (np.array(block) - minimum) / (maximum - minimum) - 1 for block in cosines]
 
 
 def operation_prior(scores: np.ndarray) -> np.ndarray:

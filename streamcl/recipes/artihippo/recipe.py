@@ -10,9 +10,9 @@ from torch import nn
 from streamcl.core.errors import InvalidValueError, check_integer
 from streamcl.core.validation import Count, Positive, Share, one_of
 from streamcl.engine.augment import AUGMENTS
-from streamcl.engine.kit import Optimization, Parts, Rig
+from streamcl.engine.components import Optimization, Parts, TrainContext
 from streamcl.engine.loop import Engine
-from streamcl.engine.optimizer import Rates
+from streamcl.engine.model.optimizer import Rates
 from streamcl.engine.segments import SEGMENTS
 from streamcl.memory.admission import BalancedFresh
 from streamcl.memory.retrieval import FreshFirst
@@ -25,7 +25,7 @@ from streamcl.recipes.artihippo.plan import PATH_RULES, GrowthRules
 from streamcl.recipes.artihippo.schedule import Grower
 from streamcl.recipes.artihippo.search import SAMPLINGS
 from streamcl.recipes.artihippo.tasks import CENTROID_SAMPLES, describe
-from streamcl.recipes.recipe import Model, Recipe, Toy
+from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.settings import (
     BatchSettings,
     FreshnessSettings,
@@ -66,7 +66,7 @@ class GrowthSettings(SegmentSettings, LowRankSettings, FreshnessSettings, BatchS
         return super().without_effect(problem) | dict.fromkeys(names, f"path is {self.path}")
 
 
-def artihippo(model: Model, settings: GrowthSettings) -> Parts:
+def artihippo(model: ModelSpec, settings: GrowthSettings) -> Parts:
     return Parts(
         CosineHead,
         memory=partial(TaskBuffer, settings.rules),
@@ -78,12 +78,12 @@ def artihippo(model: Model, settings: GrowthSettings) -> Parts:
     )
 
 
-def _schedule(rig: Rig, settings: GrowthSettings) -> Grower:
+def _schedule(context: TrainContext, settings: GrowthSettings) -> Grower:
     form, network = (
         Form(settings.placement, settings.rank, settings.alpha / settings.rank),
-        rig.weights.network,
+        context.weights.network,
     )
-    return Grower(Bank(network.backbone, network.trace, form), settings.rules, rig)
+    return Grower(Bank(network.backbone, network.trace, form), settings.rules, context)
 
 
 def _alter(backbone: nn.Module, settings: GrowthSettings, kind: type[InputKind]) -> nn.Module:
@@ -93,7 +93,7 @@ def _alter(backbone: nn.Module, settings: GrowthSettings, kind: type[InputKind])
 
 
 def _grown(engine: Engine | None) -> list[dict[str, Any]]:
-    if not (engine and engine.space.labels and isinstance(grower := engine.schedule, Grower)):
+    if not (engine and engine.byte_budget.labels and isinstance(grower := engine.schedule, Grower)):
         return []
     return describe(grower.tasks(), grower.bank)
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from streamcl.core.devices import download
-from streamcl.engine.predict import Prediction
-from streamcl.engine.roles import Readout
-from streamcl.engine.weights import Weights
+from streamcl.engine.interfaces import Readout
+from streamcl.engine.model.weights import Weights
+from streamcl.engine.predictor import Predictor
 from streamcl.networks.heads import cosine_logits
 from streamcl.networks.trace import pool_features
 from streamcl.recipes.artihippo.bank import Bank
@@ -22,7 +22,7 @@ from streamcl.samples.labels import Label
 CLOSE = 0.1
 
 
-class RoutedPrediction(Prediction):
+class RoutedPredictor(Predictor):
     """An id that no task has is as good as none."""
 
     features_are_fixed = False

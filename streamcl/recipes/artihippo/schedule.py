@@ -14,11 +14,11 @@ from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import download, upload
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.state import Part, State
-from streamcl.engine.kit import Rig
-from streamcl.engine.optimizer import ADAM_FLOPS_PER_WEIGHT
-from streamcl.engine.predict import Prediction
-from streamcl.engine.schedule import TaskIncremental, Updates
-from streamcl.engine.space import Promise, Space
+from streamcl.engine.byte_budget import ByteBudget, Reservation
+from streamcl.engine.components import TrainContext
+from streamcl.engine.model.optimizer import ADAM_FLOPS_PER_WEIGHT
+from streamcl.engine.predictor import Predictor
+from streamcl.engine.schedule import TaskIncremental, UpdateSchedule
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.recipes.artihippo.bank import Bank
 from streamcl.recipes.artihippo.buffer import TaskBuffer
@@ -26,7 +26,7 @@ from streamcl.recipes.artihippo.layers import PRETRAINED, Path
 from streamcl.recipes.artihippo.plan import GrowthRules, Room, add_if_it_fits, plan_search
 from streamcl.recipes.artihippo.prices import Prices
 from streamcl.recipes.artihippo.router import Router
-from streamcl.recipes.artihippo.routing import RoutedPrediction
+from streamcl.recipes.artihippo.routing import RoutedPredictor
 from streamcl.recipes.artihippo.search import Search
 from streamcl.recipes.artihippo.tasks import OpenTask, Task
 from streamcl.samples.kind import Fields
@@ -38,7 +38,7 @@ LONGEST_WAIT = 4
 CANDIDATE_SHARE = 0.9
 
 
-class Grower(Updates, TaskIncremental):
+class Grower(UpdateSchedule, TaskIncremental):
     """A task is buffered, searched for, trained, and at its end fixed for good.
 
     With neither `search` nor `path`, it is still being buffered.
@@ -47,10 +47,10 @@ class Grower(Updates, TaskIncremental):
     memory: TaskBuffer
     catch_up = 3
 
-    def __init__(self, bank: Bank, rules: GrowthRules, rig: Rig) -> None:
-        super().__init__(rig)
-        assert rig.parts.segments
-        self.bank, self.rules, self.segments = bank, rules, rig.parts.segments
+    def __init__(self, bank: Bank, rules: GrowthRules, context: TrainContext) -> None:
+        super().__init__(context)
+        assert context.parts.segments
+        self.bank, self.rules, self.segments = bank, rules, context.parts.segments
         self.finished: list[Task] = []
         self.open = OpenTask(bank.token_shape, self.trace.feature_width, rules.router)
         self.router = Router(self.trace.feature_width) if self.open.keeps_lengths else None
@@ -74,7 +74,7 @@ class Grower(Updates, TaskIncremental):
         return [*self.finished, self._as_task()]
 
     def tasks_with(self, tasks: TaskIds, arriving: Iterable[Label | None]) -> TaskIds:
-        """It starts with the task that was open when the first of them was promised."""
+        """It starts with the task that was open when the first of them was reserved."""
         for task in arriving:
             if not tasks:
                 tasks = (self.task_id if self.open.samples else task,)
@@ -88,23 +88,30 @@ class Grower(Updates, TaskIncremental):
             tasks += (task,)
         return tasks
 
-    def check_room(self, promise: Promise, space: Space) -> None:
-        if ending := self._ending(promise):
-            least = self._least_with(self._promised_nbytes(promise, space), promise, space)
-            space.ledger.require(least, f"{len(self.finished) + len(ending) + 1} tasks")
+    def check_room(self, reservation: Reservation, byte_budget: ByteBudget) -> None:
+        if ending := self._ending(reservation):
+            minimum = self._min_with(
+                self._reserved_nbytes(reservation, byte_budget), reservation, byte_budget
+            )
+            byte_budget.ledger.require(minimum, f"{len(self.finished) + len(ending) + 1} tasks")
 
-    def on_sample(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
+    def on_sample(
+        self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
+    ) -> None:
         changes_id = self.open.samples and task != self.task_id
         ends = self.segments.opens_with(group, task) and bool(self.open.counts.any())
         if ends and not changes_id:  # With no id to follow, a segment goes on at the cap.
-            nbytes = self.open.record_nbytes(task) + self._promised_nbytes(promise, space)
-            ends = space.ledger.fits(self._least_with(nbytes, promise, space))
+            nbytes = self.open.record_nbytes(task) + self._reserved_nbytes(reservation, byte_budget)
+            ends = byte_budget.ledger.fits(self._min_with(nbytes, reservation, byte_budget))
         if changes_id or ends:
             self._close()
-            space.make_room(space.demand())
+            byte_budget.make_room(byte_budget.footprint())
         if self.is_buffered:
-            self._begin(float(space.ledger.rate(self.full_flops())), self._room(promise, space))
-            space.ledger.hold(space.held())
+            self._begin(
+                float(byte_budget.ledger.rate(self.full_flops())),
+                self._room(reservation, byte_budget),
+            )
+            byte_budget.ledger.hold(byte_budget.held())
         self.task_id = task
         self.open.samples += 1
         self.open.arrived[group] = True
@@ -131,11 +138,11 @@ class Grower(Updates, TaskIncremental):
 
     def flops_to_change(self) -> int:
         """No piece of work costs more, and it never falls."""
-        most = self.path_prices.most + self._router_flops(self.trace.rows)
-        return most + FreshFirst.flops_per_slot * self.rules.buffer
+        maximum = self.path_prices.maximum + self._router_flops(self.trace.rows)
+        return maximum + FreshFirst.flops_per_slot * self.rules.buffer
 
-    def prediction(self, task: Label | None) -> Prediction:
-        return RoutedPrediction(
+    def predictor(self, task: Label | None) -> Predictor:
+        return RoutedPredictor(
             self.weights, self.target, self.bank, self.tasks(), task, self.router
         )
 
@@ -176,31 +183,41 @@ class Grower(Updates, TaskIncremental):
         number = len(self.finished)
         return number if str(number) in self.bank.prompts.offsets else None
 
-    def _ending(self, promise: Promise) -> TaskIds:
-        """The tasks that a promised id is yet to end, the open one first."""
-        tasks, ended = promise.tasks, {task.id for task in self.finished} - {None}
+    def _ending(self, reservation: Reservation) -> TaskIds:
+        """The tasks that a reserved id is yet to end, the open one first."""
+        tasks, ended = reservation.tasks, {task.id for task in self.finished} - {None}
         start = max((place + 1 for place, task in enumerate(tasks) if task in ended), default=0)
         if self.task_id is not None and self.task_id in tasks:
             start = tasks.index(self.task_id)
         return tasks[start:-1]
 
-    def _promised_nbytes(self, promise: Promise, space: Space) -> int:
+    def _reserved_nbytes(self, reservation: Reservation, byte_budget: ByteBudget) -> int:
         """What ending those will add. A task with samples still to come may bring any class."""
-        ending = self._ending(promise)
-        classes = space.demand(promise).classes if ending and promise.queued else None
+        ending = self._ending(reservation)
+        classes = (
+            byte_budget.footprint(reservation).classes if ending and reservation.queued else None
+        )
         return sum(self.open.record_nbytes(task, classes) for task in ending)
 
-    def _least_with(self, nbytes: int, promise: Promise, space: Space) -> dict[str, int]:
-        least = space.least_nbytes(space.demand(promise))
-        return least | {"adapters": least["adapters"] + nbytes}
+    def _min_with(
+        self, nbytes: int, reservation: Reservation, byte_budget: ByteBudget
+    ) -> dict[str, int]:
+        minimum = byte_budget.min_nbytes(byte_budget.footprint(reservation))
+        return minimum | {"adapters": minimum["adapters"] + nbytes}
 
-    def _room(self, promise: Promise, space: Space) -> Room:
-        ledger = space.ledger
+    def _room(self, reservation: Reservation, byte_budget: ByteBudget) -> Room:
+        ledger = byte_budget.ledger
         per_weight = 4 if "optimizer" in ledger.budget.exempt else 12
         if ledger.byte_cap is None:
             return Room(math.inf, per_weight)
-        held = ledger.counted(space.nbytes_by_item(space.demand(promise), space.store.capacity))
-        records = self._promised_nbytes(promise, space) or self.open.record_nbytes(self.task_id)
+        held = ledger.counted(
+            byte_budget.nbytes_by_item(
+                byte_budget.footprint(reservation), byte_budget.store.capacity
+            )
+        )
+        records = self._reserved_nbytes(reservation, byte_budget) or self.open.record_nbytes(
+            self.task_id
+        )
         return Room(CANDIDATE_SHARE * (ledger.byte_cap - held - records), per_weight)
 
     def _close(self) -> None:
@@ -312,15 +329,15 @@ class Grower(Updates, TaskIncremental):
             yield Bill({"search": self.path_prices.of_pass(path, held.size)})
             features, _ = self._pass(self.memory.validation(), path)
             labels = upload(held.labels.astype(np.int64), features.device)
-            probabilities = head.padded(features, self.passes.active(labels)).softmax(1)
+            probabilities = head.padded(features, self.train_step.active(labels)).softmax(1)
             fitness = float(probabilities.gather(1, labels[:, None]).mean())
             search.scored(path, fitness, self.path_prices.of_path(path))
             return
         self.search, self.path = None, search.ranked(tolerance)[0]
         self.bank.drop_candidates(but=self.path)
-        moments = self.passes.optimizer.state_dict()
+        moments = self.train_step.optimizer.state_dict()
         self._follow_candidates()
-        self.passes.optimizer.load_state_dict(moments)
+        self.train_step.optimizer.load_state_dict(moments)
         self.memory.release(self.rng)
 
     def _train(self, path: Path) -> Iterator[Bill]:
@@ -331,14 +348,16 @@ class Grower(Updates, TaskIncremental):
     def update_along(self, path: Path) -> Iterator[Bill]:
         prompt = None if self.search else self._prompt
         self.bank.select(path, prompt)
-        price = self.path_prices.of_step(path, prompt is not None) | self.passes.prices.varying(0)
+        price = self.path_prices.of_step(path, prompt is not None) | self.train_step.prices.varying(
+            0
+        )
         price = {"search": sum(price.values())} if self.search else price
-        return self.passes.update(pricing=lambda *_: price)
+        return self.train_step.update(pricing=lambda *_: price)
 
     def _follow_candidates(self) -> None:
         """Those that a path does not run get no gradient, and so no step."""
         weights = self.network.named_parameters()
-        self.passes.train_also([name for name, weight in weights if weight.requires_grad])
+        self.train_step.train_also([name for name, weight in weights if weight.requires_grad])
 
 
 def _cosines(first: Tensor, second: Tensor) -> list[float]:

@@ -14,7 +14,7 @@ SAMPLINGS = ("prior", "uniform")
 #: How often a draw ignores the prior: while the supernet trains, and in the evolution.
 TRAINING_EXPLORATION, EVOLUTION_EXPLORATION = 0.3, 0.5
 MUTATION = 0.1
-MOST_POPULATION, MOST_PARENTS, MOST_SCORED = 50, 10, 1050
+MAX_POPULATION, MAX_PARENTS, MAX_SCORED = 50, 10, 1050
 #: A drawn path may have one New or Skip, and one more for each this many steps of the supernet.
 STEPS_PER_UPHEAVAL = 100
 _TRIES = 20
@@ -102,8 +102,8 @@ class Search:
         for seed in (self._adapted_anchor(), self.anchor):
             if seed not in self.paths:
                 return seed
-        population = min(MOST_POPULATION, max(4, self.allowed // 3))
-        parents = self.ranked(tolerance)[: min(MOST_PARENTS, max(2, population // 3))]
+        population = min(MAX_POPULATION, max(4, self.allowed // 3))
+        parents = self.ranked(tolerance)[: min(MAX_PARENTS, max(2, population // 3))]
         for _ in range(_TRIES):
             path = self.draw(EVOLUTION_EXPLORATION, rng)
             if len(self.paths) >= population:
@@ -119,8 +119,8 @@ class Search:
         remaining = sorted(range(len(self.paths)), key=lambda index: -self.fitness[index])
         order: list[int] = []
         while remaining:
-            least = self.fitness[remaining[0]] - tolerance
-            group = [index for index in remaining if self.fitness[index] >= least]
+            minimum = self.fitness[remaining[0]] - tolerance
+            group = [index for index in remaining if self.fitness[index] >= minimum]
             order += sorted(group, key=self.prices.__getitem__)
             del remaining[: len(group)]
         return [self.paths[index] for index in order]

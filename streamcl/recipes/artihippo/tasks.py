@@ -58,7 +58,7 @@ class OpenTask(Part):
     class_arrays = ("arrived", "counts", "sums")
 
     def __init__(self, token_shape: tuple[int, int], width: int, router: str) -> None:
-        self.most, self.keeps_lengths = CENTROID_SAMPLES[router], router != "centroids"
+        self.maximum, self.keeps_lengths = CENTROID_SAMPLES[router], router != "centroids"
         self.samples = np.zeros((), np.int64)
         #: Of its chosen path.
         self.updates = np.zeros((), np.int64)
@@ -74,9 +74,9 @@ class OpenTask(Part):
         """Slots to embed: a whole batch, or fewer if a class has no centroid yet."""
         counts = self.counts.copy()
         chosen: list[int] = []
-        waiting = np.flatnonzero(~embedded & (counts[labels] < self.most))
+        waiting = np.flatnonzero(~embedded & (counts[labels] < self.maximum))
         for slot in waiting[np.argsort(counts[labels[waiting]], kind="stable")]:
-            if counts[labels[slot]] < self.most and len(chosen) < rows:
+            if counts[labels[slot]] < self.maximum and len(chosen) < rows:
                 counts[labels[slot]] += 1
                 chosen.append(slot)
         slots = np.array(chosen, np.int64)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from streamcl.core.validation import NonNegative
-from streamcl.engine.kit import Parts
-from streamcl.engine.roles import Objective
+from streamcl.engine.components import Parts
+from streamcl.engine.interfaces import Objective
 from streamcl.memory.episodic import NOT_STORED, Batch
 from streamcl.memory.store import Columns, Store
-from streamcl.recipes.recipe import Model, Recipe
+from streamcl.recipes.recipe import ModelSpec, Recipe
 from streamcl.recipes.replay import er
 from streamcl.recipes.settings import ReplaySettings
 
@@ -61,7 +61,7 @@ class DarkSettings(ReplaySettings):
     label_weight: NonNegative = 1.0
 
 
-def der_plus_plus(model: Model, settings: DarkSettings) -> Parts:
+def der_plus_plus(model: ModelSpec, settings: DarkSettings) -> Parts:
     objective = DarkExperience(settings.logit_weight, settings.label_weight)
     return replace(er(model, settings), stream_rows=model.one_part_in(3), objective=objective)
 

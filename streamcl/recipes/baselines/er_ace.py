@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from streamcl.engine.kit import Parts
-from streamcl.engine.roles import Objective
+from streamcl.engine.components import Parts
+from streamcl.engine.interfaces import Objective
 from streamcl.memory.episodic import Batch
 from streamcl.memory.store import Store
-from streamcl.recipes.recipe import Model, Recipe
+from streamcl.recipes.recipe import ModelSpec, Recipe
 from streamcl.recipes.replay import er
 from streamcl.recipes.settings import ReplaySettings
 
@@ -23,7 +23,7 @@ class Asymmetric(Objective):
         return arrivals + cross_entropy(logits[split:], targets[split:])
 
 
-def er_ace(model: Model, settings: ReplaySettings) -> Parts:
+def er_ace(model: ModelSpec, settings: ReplaySettings) -> Parts:
     return replace(er(model, settings), objective=Asymmetric())
 
 

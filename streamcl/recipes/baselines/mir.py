@@ -11,11 +11,11 @@ from torch.nn.functional import cross_entropy
 from streamcl.core.errors import check_integer
 from streamcl.core.torch_private import foreach_add
 from streamcl.core.validation import Positive
-from streamcl.engine.kit import Parts
-from streamcl.engine.network import Network
+from streamcl.engine.components import Parts
+from streamcl.engine.model.network import Network
 from streamcl.memory.episodic import Batch
 from streamcl.networks.trace import Trace
-from streamcl.recipes.recipe import Model, Recipe, Toy
+from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.replay import er
 from streamcl.recipes.settings import ReplaySettings, TwoOrMore
 
@@ -63,10 +63,10 @@ class TrialSettings(ReplaySettings):
     trial_rate: Positive = 0.05
 
 
-def mir(model: Model, settings: TrialSettings) -> Parts:
+def mir(model: ModelSpec, settings: TrialSettings) -> Parts:
     parts = er(model, settings)
     check_integer("candidates", settings.candidates, model.trace.rows - parts.stream_rows)
-    return replace(parts, screening=TrialStep(settings.candidates, settings.trial_rate))
+    return replace(parts, selector=TrialStep(settings.candidates, settings.trial_rate))
 
 
 _TOY = Toy().changed(candidates=12)

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.core.devices import download_all, upload
-from streamcl.engine.kit import Rig
-from streamcl.engine.predict import Examined, StorePredictor
-from streamcl.engine.roles import Readout
+from streamcl.engine.components import TrainContext
+from streamcl.engine.interfaces import Readout
+from streamcl.engine.predictor import Examined, StorePredictor
 from streamcl.memory.store import Store
 from streamcl.recipes.closed_form.heads import ClosedForm
 from streamcl.recipes.closed_form.tables import OnColumns
@@ -29,14 +29,14 @@ class Lifted(Readout):
     def logits_flops(self) -> int:
         return self.form.lift_flops()
 
-    def places(self, inputs: InputKind, batch: Fields, features: Tensor) -> Tensor:
+    def embeddings(self, inputs: InputKind, batch: Fields, features: Tensor) -> Tensor:
         """The memory holds features, and no inputs."""
-        return self.form.places(features)
+        return self.form.embeddings(features)
 
 
 class Embedder(StorePredictor):
-    def __init__(self, rig: Rig, form: ClosedForm) -> None:
-        super().__init__(rig)
+    def __init__(self, context: TrainContext, form: ClosedForm) -> None:
+        super().__init__(context)
         self.form = form
 
     def features(self, sample: Fields) -> Tensor:
@@ -53,9 +53,9 @@ class Embedder(StorePredictor):
         return self.examined(features, self.form.lift(features))
 
     def examined(self, features: Tensor, lifted: Tensor) -> Examined:
-        both = download_all(self.form.places(features), self.network.head(lifted))
-        places, outputs = (part.reshape(len(features), -1) for part in both)
-        return Examined(places.astype(np.float32), outputs)
+        both = download_all(self.form.embeddings(features), self.network.head(lifted))
+        embeddings, outputs = (part.reshape(len(features), -1) for part in both)
+        return Examined(embeddings.astype(np.float32), outputs)
 
     def flops(self, rows: int) -> int:
         return rows * (self.form.lift_flops() + 2 * self.network.head.weight.numel())
@@ -70,8 +70,8 @@ class Embedder(StorePredictor):
 class ColumnEmbedder(Embedder):
     """Its features are a table's values less their columns' origins, with 0 for the missing."""
 
-    def __init__(self, rig: Rig, form: OnColumns, inputs: Vectors) -> None:
-        super().__init__(rig, form)
+    def __init__(self, context: TrainContext, form: OnColumns, inputs: Vectors) -> None:
+        super().__init__(context, form)
         self.columns, form.inputs, inputs.scaling_is_given = inputs.columns, inputs, True
 
     def features(self, sample: Fields) -> Tensor:

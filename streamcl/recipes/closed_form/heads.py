@@ -33,8 +33,8 @@ class ClosedForm(Part, ABC):
     def lift_flops(self) -> int:
         return 0
 
-    def places(self, features: Tensor) -> Tensor:
-        """Where samples lie, for telling how near they are to each other."""
+    def embeddings(self, features: Tensor) -> Tensor:
+        """The vectors between which distances are measured."""
         return normalize(features)
 
     def observe(self, lifted: Tensor, label: int, sign: int = 1) -> None:

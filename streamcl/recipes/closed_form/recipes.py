@@ -14,14 +14,14 @@ from streamcl.core.validation import (
     Index,
     Number,
 )
-from streamcl.engine.kit import Parts, Rig
+from streamcl.engine.components import Parts, TrainContext
 from streamcl.memory.admission import Balanced
 from streamcl.recipes.closed_form.embedding import ColumnEmbedder, Embedder, Lifted
 from streamcl.recipes.closed_form.heads import ClosedForm, LinearDiscriminant, NearestMean, Ridge
 from streamcl.recipes.closed_form.memory import FeatureMemory
-from streamcl.recipes.closed_form.schedule import WAITING_SLOTS, SolvedHead, Solves
+from streamcl.recipes.closed_form.schedule import WAITING_SLOTS, ClosedFormSchedule, SolvedHead
 from streamcl.recipes.closed_form.tables import NearestOnColumns, OnColumns, RidgeOnColumns
-from streamcl.recipes.recipe import Model, Recipe, Toy
+from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.settings import MonitorSettings, Problem, Reasons, Settings
 from streamcl.samples.vectors import Vectors
 
@@ -55,30 +55,30 @@ class RidgeSettings(ShrinkageSettings):
     random_features: Annotated[Index, Field(le=20_000)] = 0
 
 
-def ncm(model: Model, settings: SolvedSettings) -> Parts:
+def ncm(model: ModelSpec, settings: SolvedSettings) -> Parts:
     kind = NearestOnColumns if _is_table(model, settings) else NearestMean
     return _solving(model, settings, kind(model.trace.feature_width))
 
 
-def slda(model: Model, settings: ShrinkageSettings) -> Parts:
+def slda(model: ModelSpec, settings: ShrinkageSettings) -> Parts:
     kind = OnColumns if _is_table(model, settings) else LinearDiscriminant
     return _solving(model, settings, kind(model.trace.feature_width, settings.shrinkage))
 
 
-def ridge(model: Model, settings: RidgeSettings) -> Parts:
+def ridge(model: ModelSpec, settings: RidgeSettings) -> Parts:
     width, shrinkage = model.trace.feature_width, settings.shrinkage
     if _is_table(model, settings) and not settings.random_features:
         return _solving(model, settings, RidgeOnColumns(width, shrinkage))
     return _solving(model, settings, Ridge(width, shrinkage, settings.random_features, model.rng))
 
 
-def _is_table(model: Model, settings: SolvedSettings) -> bool:
+def _is_table(model: ModelSpec, settings: SolvedSettings) -> bool:
     """Whether the head is to standardise a table's own columns."""
     is_bare = isinstance(model.backbone, nn.Identity)
     return is_bare and settings.standardise and isinstance(model.inputs, Vectors)
 
 
-def _solving(model: Model, settings: SolvedSettings, form: ClosedForm) -> Parts:
+def _solving(model: ModelSpec, settings: SolvedSettings, form: ClosedForm) -> Parts:
     parts = Parts(SolvedHead, stream_rows=WAITING_SLOTS, readout=Lifted(form))
     if not settings.keeps_features:
         return parts
@@ -87,18 +87,18 @@ def _solving(model: Model, settings: SolvedSettings, form: ClosedForm) -> Parts:
     return replace(parts, memory=memory, admission=Balanced())
 
 
-def _schedule(rig: Rig, settings: SolvedSettings) -> Solves:
-    inputs, readout = rig.weights.network.inputs, rig.parts.readout
+def _schedule(context: TrainContext, settings: SolvedSettings) -> ClosedFormSchedule:
+    inputs, readout = context.weights.network.inputs, context.parts.readout
     assert isinstance(readout, Lifted)
     if isinstance(inputs, Vectors) and isinstance(readout.form, OnColumns):
-        return Solves(rig, ColumnEmbedder(rig, readout.form, inputs))
+        return ClosedFormSchedule(context, ColumnEmbedder(context, readout.form, inputs))
     if isinstance(inputs, Vectors) and not settings.standardise:
         inputs.scaling_is_given = True
         inputs.standardisation[1].fill_(1)
-    return Solves(rig, Embedder(rig, readout.form))
+    return ClosedFormSchedule(context, Embedder(context, readout.form))
 
 
-def _frozen(parts: Callable[[Model, Any], Parts], settings: Settings, **toy: int) -> Recipe:
+def _frozen(parts: Callable[[ModelSpec, Any], Parts], settings: Settings, **toy: int) -> Recipe:
     usual = "timm:resnet18.a1_in1k", Budget(updates_per_sample=1), _schedule
     return Recipe(parts, settings, *usual, replaceable=(), freezes=False, toy=Toy(toy, 30_000))
 

@@ -10,11 +10,11 @@ from numpy.random import Generator
 from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import upload
 from streamcl.core.state import Counters, Part
-from streamcl.engine.kit import Rig
-from streamcl.engine.roles import Unlearner
+from streamcl.engine.components import TrainContext
+from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.schedule import Schedule
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import ARRIVED, DOUBTED
+from streamcl.memory.store import ARRIVED, QUARANTINED
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.embedding import Embedder
@@ -36,11 +36,11 @@ class SolvedHead(GrowingHead):
         self.classes += 1
 
 
-class Solves(Schedule, Unlearner):
+class ClosedFormSchedule(Schedule, Unlearner):
     refreshes = False
 
-    def __init__(self, rig: Rig, embedder: Embedder) -> None:
-        super().__init__(rig, embedder, self)
+    def __init__(self, context: TrainContext, embedder: Embedder) -> None:
+        super().__init__(context, embedder, self)
         self.embedder, self.form = embedder, embedder.form
         self.progress = Counters("unsolved_samples")
 
@@ -79,7 +79,7 @@ class Solves(Schedule, Unlearner):
         """Samples that have left the store cannot be withdrawn, so they leave the means."""
         store = self.memory.store
         for label in classes:
-            slots = np.flatnonzero((store.labels == label) & ~store.column(DOUBTED))
+            slots = np.flatnonzero((store.labels == label) & ~store.column(QUARANTINED))
             if self.form.counts[label] > len(slots):
                 self.form.counts[label] = len(slots)
                 self.form.sums[label] = self.form.lift(self.embedder.stored(slots)).double().sum(0)
@@ -114,10 +114,10 @@ class Solves(Schedule, Unlearner):
         with self.weights.unobserved():
             features, label = self.embedder.features(sample), int(recent.labels[position])
             lifted = self.form.lift(features)
-        if self.watcher:
-            places, outputs, _ = self.embedder.examined(features, lifted)
+        if self.monitor:
+            embeddings, outputs, _ = self.embedder.examined(features, lifted)
             arrival = recent.column(ARRIVED)[position[None]]
-            self.watcher.observe(places, outputs, np.array([label]), None, arrival)
+            self.monitor.observe(embeddings, outputs, np.array([label]), None, arrival)
         self.form.observe(lifted[0].double(), label)
         if isinstance(self.memory, FeatureMemory):
             self.memory.keep(position, features, self.rng)
@@ -144,7 +144,7 @@ class Solves(Schedule, Unlearner):
         return {
             "forward": trace.forward_flops_of(1) + self.form.lift_flops(),
             "statistics": self.form.observe_flops(),
-            "watching": self.watcher.flops() + head_flops if self.watcher else 0,
+            "watching": self.monitor.flops() + head_flops if self.monitor else 0,
         }
 
     def _sample_flops(self) -> int:
@@ -160,9 +160,9 @@ class Solves(Schedule, Unlearner):
         for parameter, rows in zip((head.weight, head.bias), solved, strict=False):
             parameter[upload(classes, parameter.device)] = rows.to(parameter)
         self.progress.unsolved_samples[...] = 0
-        if self.watcher:
-            self.watcher.settle()
+        if self.monitor:
+            self.monitor.settle()
 
     def _solve_flops(self) -> int:
-        settling = self.watcher.familiarity.settling_flops if self.watcher else 0
+        settling = self.monitor.novelty.settling_flops if self.monitor else 0
         return settling + self.form.solve_flops(max(1, int(np.count_nonzero(self.form.counts))))

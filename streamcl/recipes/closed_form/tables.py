@@ -19,7 +19,7 @@ class OnColumns(LinearDiscriminant):
 
     inputs: Vectors
 
-    def places(self, features: Tensor) -> Tensor:
+    def embeddings(self, features: Tensor) -> Tensor:
         return features
 
     def solve(self, classes: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -39,8 +39,8 @@ class OnColumns(LinearDiscriminant):
         means, within = sums / counts - centre, self._within()
         spreads = ((within + (counts * means**2).sum(0)).clamp(min=0) / counts.sum()).sqrt()
         # A rare category is not made large.
-        least = np.abs(columns.means - columns.origins) / 2 * (columns.squares == 0)
-        spreads, origins = spreads.maximum(upload(least, device)), upload(columns.origins, device)
+        minimum = np.abs(columns.means - columns.origins) / 2 * (columns.squares == 0)
+        spreads, origins = spreads.maximum(upload(minimum, device)), upload(columns.origins, device)
         scales = torch.where(spreads > 1e-30 + 1e-9 * centre.abs(), 1 / spreads, 0)
         self.inputs.standardisation.copy_(torch.stack([origins + centre, scales, origins]))
         return counts, means * scales, scales

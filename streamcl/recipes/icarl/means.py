@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from streamcl.engine.roles import Readout
+from streamcl.engine.interfaces import Readout
 from streamcl.networks.heads import cosine_logits
 
 #: The weight of one sample in its class's moving mean.

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from streamcl.core.validation import Count
-from streamcl.engine.kit import Parts
+from streamcl.engine.components import Parts
 from streamcl.engine.segments import Segments
 from streamcl.recipes.icarl.herding import Herded
 from streamcl.recipes.icarl.means import MovingMeans
 from streamcl.recipes.icarl.schedule import Distillation, Herding
-from streamcl.recipes.recipe import Model, Recipe, Toy
+from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.replay import averaged
 from streamcl.recipes.settings import AverageSettings, StorageSettings
 
@@ -18,12 +18,12 @@ class IcarlSettings(StorageSettings, AverageSettings):
     segment_samples: Count = 5000
 
 
-def icarl(model: Model, settings: IcarlSettings) -> Parts:
+def icarl(model: ModelSpec, settings: IcarlSettings) -> Parts:
     loss, exemplars = Distillation(Segments(settings.segment_samples)), Herded()
     return replace(
         averaged(settings),
         admission=exemplars,
-        compression=settings.most_compression,
+        compression=settings.max_compression,
         stream_rows=model.one_part_in(2),
         segments=loss.segments,
         objective=loss,

@@ -10,12 +10,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from streamcl.budget.ledger import Bill, Work
 from streamcl.core.state import Part
-from streamcl.engine.kit import Rig
-from streamcl.engine.roles import Teacher, one_hot
-from streamcl.engine.schedule import Updates
+from streamcl.engine.byte_budget import ByteBudget, Reservation
+from streamcl.engine.components import TrainContext
+from streamcl.engine.interfaces import Teacher, one_hot
+from streamcl.engine.model.copies import ModelCopy
+from streamcl.engine.schedule import UpdateSchedule
 from streamcl.engine.segments import Segments
-from streamcl.engine.shadow import Shadow
-from streamcl.engine.space import Promise, Space
 from streamcl.memory.episodic import Batch
 from streamcl.memory.store import Store
 from streamcl.recipes.icarl.herding import Herded, herding_flops
@@ -31,7 +31,7 @@ def sigmoid_distillation(logits: Tensor, targets: Tensor, teacher: Tensor, old: 
 
 class Distillation(Teacher):
     #: Set by the schedule, once there is a network to copy.
-    teacher: Shadow
+    teacher: ModelCopy
 
     def __init__(self, segments: Segments) -> None:
         self.segments = segments
@@ -61,19 +61,21 @@ class _Backlog(Part):
         self.owed_to_updates = np.zeros((), np.int64)
 
 
-class Herding(Updates):
-    def __init__(self, rig: Rig, settings: Settings) -> None:
-        super().__init__(rig)
-        loss, exemplars = rig.parts.objective, rig.parts.admission
+class Herding(UpdateSchedule):
+    def __init__(self, context: TrainContext, settings: Settings) -> None:
+        super().__init__(context)
+        loss, exemplars = context.parts.objective, context.parts.admission
         assert isinstance(loss, Distillation)
         assert isinstance(exemplars, Herded)
         self.segments, self.exemplars, self.backlog = loss.segments, exemplars, _Backlog()
-        self.teacher = loss.teacher = self.passes.add_shadow("teacher")
+        self.teacher = loss.teacher = self.train_step.add_copy("teacher")
 
     def tables(self) -> dict[str, Part]:
         return {"backlog": self.backlog}
 
-    def on_sample(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
+    def on_sample(
+        self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
+    ) -> None:
         if self.segments.opens_with(group, task):
             self.teacher.copy_from_live()
             self.backlog.unherded[self.exemplars.unranked_classes(self.memory.store)] = True
@@ -91,7 +93,7 @@ class Herding(Updates):
         return Work(flops, partial(self._herd, label, batches, flops))
 
     def _update(self, flops: int) -> Iterator[Bill]:
-        yield from self.passes.update()
+        yield from self.train_step.update()
         self.backlog.owed_to_updates[...] = max(0, int(self.backlog.owed_to_updates) - flops)
 
     @torch.no_grad()

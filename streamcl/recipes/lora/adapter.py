@@ -9,9 +9,9 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from streamcl.engine.roles import Steering
+from streamcl.engine.interfaces import GradientTransform
 from streamcl.networks.low_rank import AdaptedLinear, LowRank, NothingToAdaptError
-from streamcl.recipes.recipe import Model
+from streamcl.recipes.recipe import ModelSpec
 
 #: Runs the seed samples. For each site: its input, and the gradient of each sample's own loss at
 #: its output. Both are samples × positions × width.
@@ -48,7 +48,7 @@ class Site:
         return self.pair.get_buffer(name)
 
 
-def sites_of(model: Model) -> list[Site]:
+def sites_of(model: ModelSpec) -> list[Site]:
     trained = (name for block in model.trace.blocks for name in block.parameters)
     layers = dict(model.backbone.named_modules())
     return [
@@ -58,7 +58,7 @@ def sites_of(model: Model) -> list[Site]:
     ]
 
 
-class Adapter(Steering):
+class Adapter(GradientTransform):
     """On its own, SeqLoRA: one pair for each layer, trained through every segment."""
 
     item = "adapters"

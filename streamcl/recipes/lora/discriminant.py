@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from streamcl.engine.roles import Readout
+from streamcl.engine.interfaces import Readout
 from streamcl.networks.heads import cosine_logits
 
 #: Old statistics go stale as the adapters move, so the covariance is mostly replaced by a sphere.

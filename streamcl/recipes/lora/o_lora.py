@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 import torch
 from numpy.random import Generator
 
-from streamcl.engine.kit import Parts
-from streamcl.engine.roles import Gradients
+from streamcl.engine.components import Parts
+from streamcl.engine.interfaces import Gradients
 from streamcl.recipes.lora.adapter import Incremental, Site, Trial, sites_of
 from streamcl.recipes.lora.recipes import KeepingSettings, adapter_recipe, adapting
-from streamcl.recipes.recipe import Model
+from streamcl.recipes.recipe import ModelSpec
 
 
 class Orthogonal(Incremental):
@@ -39,7 +39,7 @@ class Orthogonal(Incremental):
         super().renew(samples, rng, trial)
 
 
-def o_lora(model: Model, settings: KeepingSettings) -> Parts:
+def o_lora(model: ModelSpec, settings: KeepingSettings) -> Parts:
     adapter = Orthogonal(sites_of(model), model.rng, int(settings.kept_segments), settings.penalty)
     return adapting(model, settings, adapter)
 

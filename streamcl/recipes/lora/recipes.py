@@ -16,7 +16,7 @@ from streamcl.core.validation import (
     NonNegative,
     one_of,
 )
-from streamcl.engine.kit import Parts
+from streamcl.engine.components import Parts
 from streamcl.engine.segments import SEGMENTS
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.networks.heads import CosineHead
@@ -30,9 +30,9 @@ from streamcl.recipes.al_sar.recipes import (
 )
 from streamcl.recipes.lora.adapter import Adapter, Incremental, sites_of
 from streamcl.recipes.lora.discriminant import Discriminant
-from streamcl.recipes.lora.schedule import Renewals
+from streamcl.recipes.lora.schedule import AdapterSchedule
 from streamcl.recipes.planning import Plan, weight_nbytes
-from streamcl.recipes.recipe import Model, Recipe, Toy
+from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.replay import balanced_er, finetune
 from streamcl.recipes.settings import (
     AUTO,
@@ -51,7 +51,7 @@ from streamcl.samples.prompts import Prompts
 #: The most of the bytes beside the backbone that stored segments may take.
 SEGMENT_SHARE = 0.2
 #: Stored segments where the cap is not a number, and the most where it is.
-USUAL_SEGMENTS, MOST_SEGMENTS = 16, 64
+USUAL_SEGMENTS, MAX_SEGMENTS = 16, 64
 
 
 def _named_layers(layers: str) -> str:
@@ -68,7 +68,7 @@ class GenerationSettings(Settings):
 
     def without_effect(self, problem: Problem) -> Reasons:
         reasons = super().without_effect(problem)
-        if not problem.target.writes:
+        if not problem.target.generative:
             reasons |= all_of(GenerationSettings, "its target is not text")
         elif problem.backbone and not problem.backbone.has_vision_tower:
             reasons["max_images"] = "its backbone takes no images"
@@ -96,7 +96,7 @@ class AdapterSettings(
             reasons |= {} if self.replay == replay else all_of(part, because)
         if not problem.target.classifies:
             reasons["readout"] = "it has no classes"
-        if problem.target.writes:
+        if problem.target.generative:
             reasons["head_rate"] = "a generative learner has no head"
         return reasons
 
@@ -107,7 +107,7 @@ class KeepingSettings(AdapterSettings):
     penalty: NonNegative = 0.5
 
 
-def adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Parts:
+def adapting(model: ModelSpec, settings: AdapterSettings, adapter: Adapter) -> Parts:
     """Any adapter, with any replay and freezing."""
     parts = {"none": finetune, "sar": sar}.get(settings.replay, balanced_er)(model, settings)
     if settings.replay == "fresh":
@@ -125,11 +125,11 @@ def adapting(model: Model, settings: AdapterSettings, adapter: Adapter) -> Parts
     )
 
 
-def seq_lora(model: Model, settings: AdapterSettings) -> Parts:
+def seq_lora(model: ModelSpec, settings: AdapterSettings) -> Parts:
     return adapting(model, settings, Adapter(sites_of(model), model.rng))
 
 
-def inc_lora(model: Model, settings: AdapterSettings) -> Parts:
+def inc_lora(model: ModelSpec, settings: AdapterSettings) -> Parts:
     return adapting(model, settings, Incremental(sites_of(model), model.rng))
 
 
@@ -138,7 +138,9 @@ def with_pairs(
 ) -> nn.Module:
     scale = settings.alpha / settings.rank
     module = adapted(backbone, Form(settings.layers, settings.rank, scale, singular_values))
-    if settings.base_precision == "bf16" and kind is not Prompts:  # A writer is loaded in it.
+    if (
+        settings.base_precision == "bf16" and kind is not Prompts
+    ):  # A language model is loaded in it.
         halve_frozen_layers(module, backbone)
     return module
 
@@ -146,10 +148,10 @@ def with_pairs(
 def _resolve(settings: AdapterSettings, plan: Plan) -> Settings:
     if settings.base_precision == AUTO:
         # A language model's whole pass would have to be in bf16, wherever it is loaded later.
-        gains = not (plan.inputs.has_cheap_passes or plan.target.writes)
+        gains = not (plan.inputs.has_cheap_passes or plan.target.generative)
         in_bf16 = gains and uses_bf16(settings.precision, plan.device)
         settings = replace(settings, base_precision="bf16" if in_bf16 else "fp32")
-    if plan.target.writes and settings.base_precision == "bf16":
+    if plan.target.generative and settings.base_precision == "bf16":
         if settings.precision == "fp32":
             raise InvalidValueError("base_precision=bf16 needs precision bf16 or auto")
         settings = replace(settings, precision="bf16")
@@ -160,11 +162,11 @@ def _resolve(settings: AdapterSettings, plan: Plan) -> Settings:
         # A stored segment is at most its weights and their mean gradient.
         fixed, trained = weight_nbytes(plan.module(settings))
         kept = int(SEGMENT_SHARE * (plan.budget.memory - fixed) / (2 * trained))
-    return replace(settings, kept_segments=min(max(2, kept), MOST_SEGMENTS))
+    return replace(settings, kept_segments=min(max(2, kept), MAX_SEGMENTS))
 
 
 def adapter_recipe(
-    parts: Callable[[Model, Any], Parts], settings: AdapterSettings, **changes: Any
+    parts: Callable[[ModelSpec, Any], Parts], settings: AdapterSettings, **changes: Any
 ) -> Recipe:
     toy = Toy(short_rate=300_000).changed(layers="all", rank=2, segment_samples=30)
     usual = Recipe(
@@ -172,7 +174,7 @@ def adapter_recipe(
         replace(settings, learning_rate=5e-4, weight_average=0.0),
         "hf:facebook/dinov2-small",
         Budget(updates_per_sample="1/16"),  # one pass over the stream
-        schedule=Renewals,
+        schedule=AdapterSchedule,
         alter=with_pairs,
         resolve=_resolve,
         findings=FINDINGS,

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from streamcl.budget.ledger import Bill, Work
 from streamcl.core.state import Counters, Part
-from streamcl.engine.kit import Rig
-from streamcl.engine.schedule import Updates
-from streamcl.engine.space import Promise, Space
+from streamcl.engine.byte_budget import ByteBudget, Reservation
+from streamcl.engine.components import TrainContext
+from streamcl.engine.schedule import UpdateSchedule
 from streamcl.memory.episodic import Batch
 from streamcl.networks.low_rank import LowRank
 from streamcl.networks.trace import Trace
@@ -21,14 +21,14 @@ from streamcl.recipes.settings import Settings
 from streamcl.samples.labels import Label
 
 
-class Renewals(Updates):
+class AdapterSchedule(UpdateSchedule):
     """A boundary is paid for with the update after it. A segment with no update joins the next."""
 
-    def __init__(self, rig: Rig, settings: Settings) -> None:
-        super().__init__(rig)
-        assert isinstance(rig.parts.adapter, Adapter)
-        assert rig.parts.segments
-        self.adapter, self.segments = rig.parts.adapter, rig.parts.segments
+    def __init__(self, context: TrainContext, settings: Settings) -> None:
+        super().__init__(context)
+        assert isinstance(context.parts.adapter, Adapter)
+        assert context.parts.segments
+        self.adapter, self.segments = context.parts.adapter, context.parts.segments
         #: The first two are since the last renewal, and the third since a boundary that is unpaid.
         self.progress = Counters("updates", "ended_samples", "waited")
         pairs = [layer for layer in self.network.modules() if isinstance(layer, LowRank)]
@@ -40,7 +40,9 @@ class Renewals(Updates):
     def itemised(self, held: dict[str, int]) -> dict[str, int]:
         return held | {"weights": held["weights"] - self.nbytes, "adapters": self.nbytes}
 
-    def on_sample(self, group: int, task: Label | None, space: Space, promise: Promise) -> None:
+    def on_sample(
+        self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
+    ) -> None:
         samples, progress = int(self.segments.samples), self.progress
         if boundary := self.segments.opens_with(group, task):
             progress.ended_samples += samples
@@ -58,13 +60,13 @@ class Renewals(Updates):
         return super().flops_to_change() + sum(renewal.values())
 
     def renew(self) -> None:
-        restarts, average = self.adapter.restarts, self.passes.average
+        restarts, average = self.adapter.restarts, self.train_step.average
         if restarts and average:  # What predicts is what gets merged.
             average.copy_to_live()
-        with self.network.draws.seed(int(self.segments.closed)).own(self.parts.draws):
+        with self.network.rng_scope.seed(int(self.segments.closed)).own(self.parts.draws):
             self.adapter.renew(int(self.progress.ended_samples), self.rng, self.try_seeds)
         if restarts:
-            self.passes.optimizer.reset()
+            self.train_step.optimizer.reset()
             if average:
                 average.copy_from_live()
         for counter in self.progress.state_dict().values():
@@ -74,7 +76,7 @@ class Renewals(Updates):
         seeds = self._seeds()
         features = self.network.features(seeds.fields, training=False)
         self.network.head.start_rows(features, seeds.targets)
-        logits = self.network.head.padded(features, self.passes.active(seeds.targets))
+        logits = self.network.head.padded(features, self.train_step.active(seeds.targets))
         return self.target.loss(logits, seeds.targets, seeds.fields, "sum")
 
     def try_seeds(self) -> list[tuple[Tensor, Tensor]]:
@@ -99,7 +101,7 @@ class Renewals(Updates):
                 trace = self.network.inputs.priced(trace, self._seeds().fields)
             yield Bill(self._renewal_price(trace))
             self.renew()
-        yield from self.passes.update()
+        yield from self.train_step.update()
         self.progress.updates += 1
 
     def _seeds(self) -> Batch:

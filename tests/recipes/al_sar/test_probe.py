@@ -35,7 +35,7 @@ def probe_of(module, rows=3):
 @pytest.mark.parametrize("name", MODELS)
 def test_rows_equal_one_backward_pass_a_sample(name, layers, monkeypatch):
     monkeypatch.setattr(probe_module, "PROBED_LAYERS", layers)
-    monkeypatch.setattr(probe_module, "LEAST_COORDINATES", 400)
+    monkeypatch.setattr(probe_module, "MIN_COORDINATES", 400)
     torch.manual_seed(0)
     module = MODELS[name]().to(memory_format=torch.channels_last).eval()
     probe, images = probe_of(module), torch.randn(3, 3, 32, 32)

@@ -26,8 +26,8 @@ def table(similarity):
     )
 
 
-def similarity_of(classes, coordinates, most_groups=0):
-    similarity = ClassSimilarity(coordinates, most_groups)
+def similarity_of(classes, coordinates, max_groups=0):
+    similarity = ClassSimilarity(coordinates, max_groups)
     similarity.grow(classes)
     return similarity
 
@@ -108,7 +108,7 @@ def worked_uses():
 
 
 def test_later_classes_join_the_group_with_the_nearest_gradient():
-    similarity = similarity_of(5, 2, most_groups=2)
+    similarity = similarity_of(5, 2, max_groups=2)
     observe(similarity, [0, 1], [[1, 0], [0, 1]])
     observe(similarity, [2, 3, 4], [[0, 5], [7, 0], [0, 0]])
     # Class 4 has had no usable gradient, so it takes the average entries.
@@ -122,7 +122,7 @@ def test_groups_recover_the_similarity_of_many_classes_in_bounded_bytes():
     rng = np.random.default_rng(0)
     families = rng.normal(size=(8, 200))
     directions = families[np.arange(96) % 8] + 0.2 * rng.normal(size=(96, 200))
-    exact, grouped = similarity_of(96, 200), similarity_of(96, 200, most_groups=8)
+    exact, grouped = similarity_of(96, 200), similarity_of(96, 200, max_groups=8)
     for _ in range(40):
         for labels in np.arange(96).reshape(-1, 8):
             gradients = directions[labels] + rng.normal(size=(8, 200))

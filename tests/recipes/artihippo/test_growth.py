@@ -205,11 +205,11 @@ def test_near_the_cap_fewer_candidates_are_offered_and_at_it_a_task_is_refused()
         offers = schedule(learner).search.offers
         return sum(c is not None for o in offers for c in (*o.adapting, o.new)), learner
 
-    least = teach(grower(buffer=8), "a", 1).usage.nbytes
-    counts = [offered(least + more)[0] for more in (900, 2200, 9000)]
+    minimum = teach(grower(buffer=8), "a", 1).usage.nbytes
+    counts = [offered(minimum + more)[0] for more in (900, 2200, 9000)]
     assert counts == [0, 2, 4]
 
-    learner = offered(least + 900)[1]
+    learner = offered(minimum + 900)[1]
     with pytest.raises(streamcl.BudgetError, match="tasks"):  # noqa: PT012
         for task in range(9):
             before = state_of(learner)

@@ -59,11 +59,11 @@ def test_only_merges_change_the_backbone(method):
 @pytest.mark.parametrize("method", ADAPTERS)
 def test_a_boundary_leaves_the_outputs_unchanged(method, average):
     state = engine_of(feed(adapting(method, weight_average=average), STREAM))
-    before = state.weights.predictor({INPUTS: IMAGES}, False)
+    before = state.weights.serving_network({INPUTS: IMAGES}, False)
     state.ledger.advance(10**9)
     state.schedule.renew()
     torch.testing.assert_close(
-        state.weights.predictor({INPUTS: IMAGES}, False), before, atol=1e-4, rtol=0
+        state.weights.serving_network({INPUTS: IMAGES}, False), before, atol=1e-4, rtol=0
     )
 
 
@@ -92,11 +92,11 @@ def test_bytes_and_an_updates_price_stay_put_over_100_segments(method):
     learner, stream = adapting(method, 0.2, segment_samples=10, **kept), samples(40) * 30
     early, price = (
         feed(learner, stream[:80]).usage,
-        engine_of(learner).schedule.passes.prices.flops_by_depth,
+        engine_of(learner).schedule.train_step.prices.flops_by_depth,
     )
     late, engine = feed(learner, stream[80:]).usage, engine_of(learner)
     assert engine.parts.segments.closed > 100
-    assert (late.nbytes_by_item, engine.schedule.passes.prices.flops_by_depth) == (
+    assert (late.nbytes_by_item, engine.schedule.train_step.prices.flops_by_depth) == (
         early.nbytes_by_item,
         price,
     )

@@ -106,7 +106,7 @@ class TwoLayers:
 
 
 @pytest.mark.parametrize(("arm", "least", "most"), [("search", 900, 1000), ("random", 430, 570)])
-def test_each_layer_finds_its_own_most_similar_segment(arm, least, most):
+def test_each_layer_finds_its_own_most_similar_segment(arm, minimum, maximum):
     layers = TwoLayers(arm=arm)
     layers.store(0, 1, -1)
     layers.store(0, -1, 1)
@@ -116,7 +116,7 @@ def test_each_layer_finds_its_own_most_similar_segment(arm, least, most):
             layers.step(1, 1)
     pulls = layers.tree.pulls
     assert pulls[:, :2].sum(1).tolist() == pulls.sum(1).tolist() == [1000, 1000]
-    assert all(least < count < most for count in pulls.diagonal())
+    assert all(minimum < count < maximum for count in pulls.diagonal())
 
 
 def test_the_penalty_ramps_up_to_the_gradient_of_the_mean_absolute_distance():

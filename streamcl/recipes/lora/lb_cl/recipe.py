@@ -8,7 +8,7 @@ from pydantic import StrictBool
 
 from streamcl.core.errors import check_integer
 from streamcl.core.validation import Count, one_of
-from streamcl.engine.kit import Parts
+from streamcl.engine.components import Parts
 from streamcl.engine.loop import Engine
 from streamcl.recipes.al_sar.recipes import FINDINGS
 from streamcl.recipes.lora.adapter import sites_of
@@ -19,8 +19,8 @@ from streamcl.recipes.lora.recipes import (
     adapting,
     with_pairs,
 )
-from streamcl.recipes.lora.schedule import Renewals
-from streamcl.recipes.recipe import Model
+from streamcl.recipes.lora.schedule import AdapterSchedule
+from streamcl.recipes.recipe import ModelSpec
 from streamcl.recipes.settings import Problem, Reasons
 
 
@@ -35,7 +35,7 @@ class TripletSettings(KeepingSettings):
         return super().without_effect(problem) | own
 
 
-def lb_cl(model: Model, settings: TripletSettings) -> Parts:
+def lb_cl(model: ModelSpec, settings: TripletSettings) -> Parts:
     rules = settings.penalty, settings.injection, settings.projection, settings.seed_samples
     adapter = LearnMoreBotherLess(sites_of(model), model.rng, int(settings.kept_segments), *rules)
     parts = adapting(model, settings, adapter)
@@ -49,7 +49,7 @@ def lb_cl(model: Model, settings: TripletSettings) -> Parts:
 
 def _sensitivity(engine: Engine | None) -> dict[str, float] | None:
     """A trial on the newest samples that changes nothing. It is for reports, and unbilled."""
-    if not (engine and isinstance(schedule := engine.schedule, Renewals)):
+    if not (engine and isinstance(schedule := engine.schedule, AdapterSchedule)):
         return None
     adapter, rows = schedule.adapter, engine.network.head.weight.detach()
     if not (isinstance(adapter, LearnMoreBotherLess) and adapter.closed and adapter.seed_samples):
@@ -66,7 +66,7 @@ RECIPES = {
         TripletSettings(penalty=0.1),
         alter=partial(with_pairs, singular_values=True),
         # A singular value's step changes a layer about a tenth as much as a plain pair's.
-        writing={"alpha": 320.0},
+        generative_settings={"alpha": 320.0},
         findings=FINDINGS | {"sensitivity": _sensitivity},
     )
 }

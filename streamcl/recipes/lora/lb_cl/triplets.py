@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from streamcl.core.errors import InvalidValueError
-from streamcl.engine.roles import Gradients
+from streamcl.engine.interfaces import Gradients
 from streamcl.recipes.lora.adapter import Incremental, Site, Trial
 
 #: How a new segment's triplets start: at random, from the old vectors, or from their values too.
@@ -53,10 +53,10 @@ def mixture(old: Triplets, scores: Tensor) -> Triplets:
     return Triplets(left / left_norms[:, None], values, right / right_norms[:, None])
 
 
-def leading_basis(vectors: Tensor, most: int) -> Tensor:
-    """Orthonormal rows that span the vectors' `most` strongest directions."""
+def leading_basis(vectors: Tensor, maximum: int) -> Tensor:
+    """Orthonormal rows that span the vectors' `maximum` strongest directions."""
     _, strengths, directions = torch.linalg.svd(vectors, full_matrices=False)
-    return directions[strengths > _RANK_TOLERANCE * strengths[0]][:most]
+    return directions[strengths > _RANK_TOLERANCE * strengths[0]][:maximum]
 
 
 class LearnMoreBotherLess(Incremental):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from streamcl.core.devices import upload
 from streamcl.core.torch_private import foreach_add_
-from streamcl.engine.roles import Gradients
+from streamcl.engine.interfaces import Gradients
 from streamcl.recipes.lora.adapter import Adapter, Site, Trial
 from streamcl.recipes.lora.tree_lora.tree import drawing, grow_tree, search, search_flops
 

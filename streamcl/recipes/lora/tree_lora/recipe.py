@@ -7,7 +7,7 @@ from pydantic import Field
 
 from streamcl.budget.spec import Budget
 from streamcl.core.validation import Index, one_of
-from streamcl.engine.kit import Parts
+from streamcl.engine.components import Parts
 from streamcl.engine.loop import Engine
 from streamcl.recipes.al_sar.recipes import FINDINGS
 from streamcl.recipes.lora.adapter import sites_of
@@ -18,7 +18,7 @@ from streamcl.recipes.lora.recipes import (
 )
 from streamcl.recipes.lora.tree_lora.guidance import ARMS, TreeGuided
 from streamcl.recipes.lora.tree_lora.tree import NO_LEAVES
-from streamcl.recipes.recipe import Model
+from streamcl.recipes.recipe import ModelSpec
 from streamcl.recipes.settings import AUTO
 
 
@@ -28,7 +28,7 @@ class TreeSettings(KeepingSettings):
     arm: Annotated[str, one_of(ARMS)] = "search"
 
 
-def tree_lora(model: Model, settings: TreeSettings) -> Parts:
+def tree_lora(model: ModelSpec, settings: TreeSettings) -> Parts:
     rules = int(settings.kept_segments), settings.penalty, settings.tree_depth, settings.arm
     adapter = TreeGuided(sites_of(model), model.rng, *rules)
     return replace(adapting(model, settings, adapter), draws=settings.arm == "random")

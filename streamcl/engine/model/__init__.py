@@ -1,0 +1,1 @@
+"""The network, its copies and its optimizer."""

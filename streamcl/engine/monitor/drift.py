@@ -1,0 +1,178 @@
+"""Telling concept drift from other causes of errors, and then sorting out the memory.
+
+Both classes' older samples are quarantined at once, and so not replayed. Once the new rule has been
+learned they are reviewed: those that it contradicts are dropped, and the rest are trusted again.
+docs/guides/drift.md gives the reasons.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from streamcl.budget.ledger import Bill
+from streamcl.core.state import Counters
+from streamcl.engine.components import TrainContext
+from streamcl.engine.interfaces import Unlearner
+from streamcl.engine.monitor.calibration import Calibration
+from streamcl.engine.monitor.error_log import ErrorLog, Rise
+from streamcl.engine.monitor.novelty import squared_distances
+from streamcl.engine.predictor import StorePredictor
+from streamcl.memory.store import ARRIVED, QUARANTINED
+
+#: The samples that one trial of a rise looks at: new ones, and old ones of each of its classes.
+NEW_ROWS, OLD_ROWS = 128, 64
+#: Noisy labels are scattered, so a new error's neighbours must be errors too: this share of them,
+#: or this many standard deviations more than by chance.
+MIN_AGREEMENT, MIN_SPREADS = 0.6, 3
+#: The errors may on average lie this far out among the old samples. After a shift it is near 1.
+MAX_STRANGENESS = 0.85
+#: A review waits for this many new samples of those classes, or for `LONGEST_WAIT` of any.
+PROBATION, LONGEST_WAIT = 600, 6000
+#: One review takes this many samples, and reviews take at most this share of the FLOPs.
+REVIEWED_ROWS, REVIEW_SHARE, MIN_PAUSE = 128, 0.2, 8
+
+
+#: From the outputs, the labels and any amounts, to the samples that the network disagrees with.
+Contradicted = Callable[[np.ndarray, np.ndarray, np.ndarray | None], np.ndarray]
+
+
+class DriftAdapter:
+    def __init__(
+        self,
+        context: TrainContext,
+        stored: StorePredictor,
+        unlearner: Unlearner,
+        error_log: ErrorLog,
+        calibration: Calibration,
+        width: int,
+    ) -> None:
+        self.weights, self.memory, self.store, self.rng = (
+            context.weights,
+            context.memory,
+            context.memory.store,
+            context.rng,
+        )
+        self.stored, self.unlearner = stored, unlearner
+        self.error_log, self.calibration, self.width = error_log, calibration, width
+        #: A rise that awaits its trial, where `start` is not 0; and the state of the reviews.
+        self.state = Counters("label", "guess", "start", "permille", "changed_at", "review_at")
+
+    def suspect(self, rise: Rise) -> None:
+        state = self.state
+        state.label[...], state.guess[...], state.start[...] = rise[:3]
+        state.permille[...] = 1000 * rise.rate
+
+    def max_flops(self, samples: int) -> int:
+        """Of the next `resolve`."""
+        if self.state.start:
+            moving = self.unlearner.withdrawal_flops(self.store.size)
+            return self._price(NEW_ROWS + 2 * OLD_ROWS) + moving
+        if 0 < self.state.review_at <= samples:
+            moving = self.unlearner.withdrawal_flops(REVIEWED_ROWS)
+            return self._price(REVIEWED_ROWS + NEW_ROWS) + moving
+        return 0
+
+    def resolve(self, samples: int, rate: Fraction, judge: Contradicted) -> Iterator[Bill]:
+        state = self.state
+        if state.start:
+            label, guess, start = map(int, (state.label, state.guess, state.start))
+            rise = Rise(label, guess, start, int(state.permille) / 1000)
+            state.start[...] = 0
+            if (yield from self._is_a_new_rule(rise)):
+                yield from self._quarantine(rise, samples)
+            else:
+                errors = np.count_nonzero(self.error_log.since(rise.start, rise.guess)[1])
+                self.error_log.patience[rise.label] = 1 + errors // 2
+        elif 0 < state.review_at <= samples:
+            pause = int(self.max_flops(samples) / (REVIEW_SHARE * rate))
+            state.review_at[...] = samples + max(pause, MIN_PAUSE)
+            yield from self._review(samples, judge)
+
+    def _is_a_new_rule(self, rise: Rise) -> Generator[Bill, None, bool]:
+        store, classifies = self.store, rise.guess >= 0
+        arrived, trusted = store.column(ARRIVED), ~store.column(QUARANTINED)
+        arrivals, wrong = self.error_log.since(rise.start, rise.guess if classifies else None)
+        _, slots, entries = np.intersect1d(arrived, arrivals, return_indices=True)
+        new, wrong = slots[-NEW_ROWS:], wrong[entries][-NEW_ROWS:]
+        older, taken_for = arrived < rise.start, rise.guess if classifies else rise.label
+        old = self._some(older & (store.labels == taken_for), OLD_ROWS)
+        own = self._some(older & trusted & (store.labels == rise.label), OLD_ROWS * classifies)
+        errors = np.flatnonzero(wrong & (store.labels[new] == rise.label))
+        if len(errors) < 3 or len(old) < 10:
+            return False
+        yield Bill({"watching": self._price(len(new) + len(old) + len(own))})
+        embeddings, outputs, _ = self.stored.examine(store, np.concatenate([new, old, own]))
+        new_embeddings, old_embeddings, _ = np.split(embeddings, [len(new), len(new) + len(old)])
+        ranks = np.sort(_gaps(old_embeddings)).searchsorted(
+            _gaps(new_embeddings[errors], old_embeddings)
+        )
+        if ranks.mean() > MAX_STRANGENESS * len(old):
+            return False
+        if not classifies:
+            return True
+        # A network that has merely got worse at a class fails on its old samples too.
+        if len(own) and np.mean(outputs[-len(own) :].argmax(1) == rise.guess) > rise.rate / 2:
+            return False
+        distances = squared_distances(new_embeddings, new_embeddings)
+        np.fill_diagonal(distances, np.inf)
+        nearest = distances[errors].argsort(1)[:, : min(3, len(new) - 1)]
+        agreement = np.mean(store.labels[new][nearest] == rise.label)
+        chance = len(errors) / len(new)
+        spread = np.sqrt(chance * (1 - chance) * 2 / nearest.size)  # Most pairs count twice.
+        return bool(agreement >= min(MIN_AGREEMENT, chance + MIN_SPREADS * spread))
+
+    def _quarantine(self, rise: Rise, samples: int) -> Iterator[Bill]:
+        store, classes = self.store, sorted({rise.label, rise.guess} - {-1})
+        older = (store.column(ARRIVED) < rise.start) & np.isin(store.labels, classes)
+        slots = np.flatnonzero(older & ~store.column(QUARANTINED))
+        yield Bill({"watching": self.unlearner.withdrawal_flops(store.size)}, event="rule_changes")
+        self.unlearner.withdraw(slots)
+        store.column(QUARANTINED)[slots] = True
+        self.unlearner.start_over(classes)
+        self.weights.restart_average()  # It would go on answering by the old rule.
+        self.error_log.clear(classes)
+        self.calibration.losses[:] = 0
+        self.state.changed_at[...], self.state.review_at[...] = rise.start, samples + 1
+
+    def _review(self, samples: int, judge: Contradicted) -> Iterator[Bill]:
+        store, state = self.store, self.state
+        if not (quarantined := store.column(QUARANTINED)).any():
+            state.review_at[...] = 0
+            return
+        newer = store.column(ARRIVED) >= state.changed_at
+        newer &= np.isin(store.labels, store.labels[quarantined])
+        enough = np.count_nonzero(newer) >= min(PROBATION, store.capacity // 2)
+        if not (enough or samples - state.changed_at > LONGEST_WAIT):
+            return
+        slots, new = np.flatnonzero(quarantined)[:REVIEWED_ROWS], self._some(newer, NEW_ROWS)
+        flops = self._price(len(slots) + len(new)) + self.unlearner.withdrawal_flops(len(slots))
+        yield Bill({"watching": flops})
+        embeddings, outputs, values = self.stored.examine(store, np.concatenate([slots, new]))
+        labels = store.labels[np.concatenate([slots, new])]
+        contradicted = judge(outputs, labels, values)[: len(slots)]
+        # Where no new sample has come, the new rule has nothing to say.
+        old_embeddings, new_embeddings = np.split(embeddings, [len(slots)])
+        if len(new) > 1:
+            contradicted &= (
+                _gaps(old_embeddings, new_embeddings) <= 1.5 * _gaps(new_embeddings).max()
+            )
+        quarantined[slots] = False
+        self.unlearner.restore(slots[~contradicted])
+        self.memory.remove(slots[contradicted], slots[:0])
+
+    def _some(self, wanted: np.ndarray, maximum: int) -> np.ndarray:
+        slots = np.flatnonzero(wanted)
+        return self.rng.choice(slots, min(maximum, len(slots)), replace=False)
+
+    def _price(self, rows: int) -> int:
+        """Of examining them, and of their distances."""
+        return self.stored.flops(rows) + 2 * rows * NEW_ROWS * self.width
+
+
+def _gaps(embeddings: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
+    """Each one's squared distance to the nearest of `others`, or of its fellows."""
+    distances = squared_distances(embeddings, embeddings if others is None else others)
+    if others is None:
+        np.fill_diagonal(distances, np.inf)
+    return distances.min(1)

@@ -1,0 +1,100 @@
+"""Out-of-distribution scores: its distance to the nearest class's mean (Lee et al., 2018)."""
+
+import numpy as np
+import torch
+
+from streamcl.core.state import Part
+
+#: A class's mean, and the covariance, reach back over about this many samples.
+MEAN_ROWS, COVARIANCE_ROWS = 200, 5000
+#: The weight of a sphere beside the covariance.
+SHRINKAGE = 1
+#: Until this many samples have been scored, none counts as strange.
+MIN_SCORES = 20
+#: Distances shrink while a learner is young, so only this share of them sets the limit.
+NEWEST_SHARE = 1 / 8
+
+
+class NoveltyScore(Part):
+    """With `whitens`, distances are Mahalanobis's. That takes features which never move."""
+
+    arrays = ("scores", "scored", "covariance", "factor")
+    class_arrays = ("counts", "means")
+
+    def __init__(self, width: int, whitens: bool, kept: int) -> None:
+        #: The distances of the newest samples, each from before it was learned.
+        self.scores, self.scored = np.zeros(kept, np.float32), np.zeros((), np.int64)
+        self.counts, self.means = np.zeros(0, np.int64), np.zeros((0, width), np.float32)
+        self.covariance = np.zeros((width * whitens,) * 2, np.float32)
+        #: Cholesky's, of the shrunk covariance.
+        self.factor = np.eye(width * whitens, dtype=np.float32)
+
+    def distances(self, embeddings: np.ndarray) -> np.ndarray:
+        """Squared. They are 0 while no class has a mean."""
+        means = self.means[self.counts > 0]
+        if not len(means):
+            return np.zeros(len(embeddings), np.float32)
+        if len(self.factor):
+            both = torch.from_numpy(np.concatenate([embeddings, means]).T)
+            factor = torch.from_numpy(self.factor)
+            whitened = torch.linalg.solve_triangular(factor, both, upper=False)
+            embeddings, means = np.split(whitened.numpy().T, [len(embeddings)])
+        return squared_distances(embeddings, means).min(1)
+
+    def limit(self, share: float) -> float:
+        """The distance that this share of the recent samples passed."""
+        if (scored := int(self.scored)) < MIN_SCORES:
+            return np.inf
+        count = min(max(int(NEWEST_SHARE * scored), 2 * MIN_SCORES), scored, len(self.scores))
+        scores = self.scores.take(range(scored - count, scored), mode="wrap")
+        return float(np.quantile(scores, 1 - share, method="higher"))
+
+    def score(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
+        """A new class's first samples are rightly strange, so they set no limit."""
+        known = self.counts[labels] > 1
+        for distance in self.distances(embeddings)[known].tolist():
+            self.scores[self.scored % len(self.scores)] = distance
+            self.scored += 1
+
+    def observe(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
+        same = labels[:, None] == labels
+        np.add.at(self.counts, labels, 1)
+        reach = np.maximum(np.minimum(self.counts[labels], MEAN_ROWS), same.sum(1))
+        # Rows of one class write the same values.
+        shares = (same / reach).astype(np.float32)
+        self.means[labels] += _product(shares, embeddings - self.means[labels])
+        if len(self.factor):
+            offsets = embeddings - self.means[labels]
+            rate = len(labels) / min(int(self.counts.sum()), COVARIANCE_ROWS)
+            self.covariance *= 1 - rate
+            self.covariance += _product(offsets.T, offsets) * np.float32(rate / len(labels))
+
+    def settle(self) -> None:
+        if len(self.factor):
+            shrunk = torch.from_numpy(self.covariance).clone()
+            shrunk.diagonal().add_(SHRINKAGE * shrunk.diagonal().mean() + 1e-9)
+            self.factor[:] = torch.linalg.cholesky_ex(shrunk).L.numpy()
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None and (total := self.counts[into] + self.counts[index]):
+            self.means[into] += self.counts[index] / total * (self.means[index] - self.means[into])
+            self.counts[into] = total
+        super().drop_class(index, into)
+
+    def flops(self, classes: int) -> int:
+        """For one sample's `score` and `observe`."""
+        return (4 * classes + 6) * self.means.shape[1] + (classes + 5) * self.factor.size
+
+    @property
+    def settling_flops(self) -> int:
+        return len(self.factor) ** 3 // 3
+
+
+def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    lengths = np.einsum("ij,ij->i", rows, rows)[:, None] + np.einsum("ij,ij->i", others, others)
+    return np.maximum(lengths - 2 * _product(rows, others.T), 0)
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`@` would wake numpy's own threads, which then spin, and halve the speed of torch's."""
+    return np.einsum("ij,jk->ik", left, right)

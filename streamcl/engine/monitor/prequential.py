@@ -1,0 +1,153 @@
+"""Prequential monitoring: predicting on arrivals before they are learned."""
+
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from streamcl.budget.ledger import Bill
+from streamcl.core.state import Part
+from streamcl.engine.components import TrainContext
+from streamcl.engine.interfaces import Unlearner
+from streamcl.engine.monitor.calibration import Calibration
+from streamcl.engine.monitor.drift import DriftAdapter
+from streamcl.engine.monitor.error_log import ErrorLog
+from streamcl.engine.monitor.novelty import NoveltyScore
+from streamcl.engine.predictor import StorePredictor
+from streamcl.memory.store import ARRIVED
+
+#: The log has an entry for each this many spare bytes, within these limits.
+NBYTES_PER_ENTRY, MIN_ENTRIES, MAX_ENTRIES = 2048, 64, 4096
+#: A covariance and its factor may take this share of them, and have this many rows.
+COVARIANCE_SHARE, MAX_WHITENED = 1 / 16, 1024
+#: A number is wrong beyond this many times the usual error, which reaches back over this many.
+WRONG_BEYOND, ERROR_REACH = 2.5, 200
+
+
+class _Newest(Part):
+    """The slots of the last arrivals, of which those after the arrival `seen` are unwatched."""
+
+    arrays = ("slots", "seen", "purse", "usual_error", "errors")
+
+    def __init__(self, rows: int) -> None:
+        self.slots = np.zeros(rows, np.int64)
+        self.seen, self.purse, self.errors = (np.zeros((), np.int64) for _ in range(3))
+        self.usual_error = np.zeros(())
+
+
+class PrequentialMonitor:
+    def __init__(self, context: TrainContext, stored: StorePredictor, unlearner: Unlearner) -> None:
+        assert context.parts.monitoring
+        self.options, self.stored, self.target = context.parts.monitoring, stored, context.target
+        self.network, memory, spare_nbytes = (
+            context.weights.network,
+            context.memory,
+            context.spare_nbytes,
+        )
+        self.source = memory.store if memory.admission else memory.recent
+        inputs, trace, inline = self.network.inputs, self.network.trace, self.options.inline
+        self.width = inputs.shape.height if inputs.observes and not inline else trace.feature_width
+        #: Whether the network's learning moves the embeddings of old samples.
+        self.embeddings_move = not (inputs.observes or inline)
+        entries = int(min(max(spare_nbytes / NBYTES_PER_ENTRY, MIN_ENTRIES), MAX_ENTRIES))
+        fits = self.width <= MAX_WHITENED and 8 * self.width**2 <= COVARIANCE_SHARE * spare_nbytes
+        whitens = fits and not (self.embeddings_move or inputs.observes)
+        self.novelty = NoveltyScore(self.width, whitens, max(MIN_ENTRIES, entries // 8))
+        self.calibration, self.newest = Calibration(), _Newest(max(2, trace.rows // 2))
+        self.drift: DriftAdapter | None = None
+        if self.options.follows_drift:
+            self.drift = DriftAdapter(
+                context,
+                stored,
+                unlearner,
+                ErrorLog(entries, unsteady=self.embeddings_move),
+                self.calibration,
+                self.width,
+            )
+
+    def tables(self) -> dict[str, Part]:
+        own = {"calibration": self.calibration, "familiarity": self.novelty}
+        drift = self.drift and {"mistakes": self.drift.error_log, "doubts": self.drift.state}
+        return {**own, "watched": self.newest, **(drift or {})}
+
+    def note(self, slot: int, arrival: int) -> None:
+        self.newest.slots[arrival % len(self.newest.slots)] = slot
+
+    def max_flops(self, samples: int) -> int:
+        """Of the next `look`."""
+        resolving = self.drift.max_flops(samples) if self.drift else 0
+        return resolving + (self._round_flops() if self._can_pay() else 0)
+
+    def look(self, samples: int, work_flops: int, rate: Callable[[], Fraction]) -> Iterator[Bill]:
+        """Just before a piece of work, which is when its predictions cost least: in one batch."""
+        if self.drift and self.drift.max_flops(samples):
+            yield from self.drift.resolve(samples, rate(), self._contradicted)
+        if self.options.inline:
+            return
+        newest, arrived = self.newest, self.source.column(ARRIVED)
+        seen, noted = int(newest.seen), set(newest.slots.tolist())
+        slots = [slot for slot in noted if slot < len(arrived) and arrived[slot] > seen]
+        if slots and seen and self._can_pay():
+            order = np.array(sorted(slots, key=arrived.__getitem__))
+            flops = self.stored.flops(len(order)) + len(order) * self.flops()
+            yield Bill({"watching": flops})
+            newest.purse -= flops
+            embeddings, outputs, values = self.stored.examine(self.source, order)
+            self.observe(embeddings, outputs, self.source.labels[order], values, arrived[order])
+            self.settle()
+        newest.seen[...] = samples
+        newest.purse[...] = min(0, int(newest.purse) + int(self.options.share * work_flops))
+
+    def observe(
+        self,
+        embeddings: np.ndarray,
+        outputs: np.ndarray,
+        labels: np.ndarray,
+        values: np.ndarray | None,
+        arrivals: np.ndarray,
+    ) -> None:
+        """Take predictions that were made before their samples were learned."""
+        if not np.isfinite(outputs.sum() + embeddings.sum()):
+            return
+        self.novelty.score(embeddings, labels)
+        if not self.embeddings_move:
+            self.novelty.observe(embeddings, labels)
+        if self.target.classifies:
+            self.calibration.observe(outputs, labels)
+            guesses = outputs.argmax(1)
+        else:
+            errors, newest = self._errors(outputs, values), self.newest
+            guesses = -(errors > WRONG_BEYOND * newest.usual_error).astype(np.int64)
+            newest.errors += len(errors)
+            rate = len(errors) / min(int(newest.errors), ERROR_REACH)
+            newest.usual_error += rate * (errors.mean() - newest.usual_error)
+        if self.drift and (rise := self.drift.error_log.observe(labels, guesses, arrivals)):
+            self.drift.suspect(rise)
+
+    def settle(self) -> None:
+        """Called only as the weights change, so that predictions hold in between."""
+        self.calibration.settle()
+        self.novelty.settle()
+
+    def _contradicted(
+        self, outputs: np.ndarray, labels: np.ndarray, values: np.ndarray | None
+    ) -> np.ndarray:
+        """Which of these samples the network now clearly disagrees with."""
+        if not self.target.classifies:
+            return self._errors(outputs, values) > self.newest.usual_error
+        return outputs.max(1) > outputs[np.arange(len(labels)), labels]
+
+    def flops(self) -> int:
+        """Of `observe`, for one sample."""
+        classes = self.network.head.classes
+        return self.novelty.flops(classes) + self.calibration.flops(classes)
+
+    def _errors(self, outputs: np.ndarray, values: np.ndarray | None) -> np.ndarray:
+        return np.abs(self.target.decode(outputs.astype(np.float64), 1) - values).ravel()
+
+    def _can_pay(self) -> bool:
+        return not (self.options.inline or self.newest.purse < 0)
+
+    def _round_flops(self) -> int:
+        rows = len(self.newest.slots)
+        return self.stored.flops(rows) + rows * self.flops()

@@ -1,0 +1,191 @@
+"""Predicting: inputs in batches, through a backbone with its batch norms folded."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamcl.core.devices import download, download_all, upload
+from streamcl.core.errors import DivergedError
+from streamcl.core.host import ExactFloat32, default_torch_modes
+from streamcl.engine.components import TrainContext
+from streamcl.engine.interfaces import Readout
+from streamcl.engine.model.weights import Weights
+from streamcl.memory.store import Store
+from streamcl.networks.folding import Folded
+from streamcl.networks.trace import pool_features
+from streamcl.samples.kind import INPUTS, Fields, TargetKind
+from streamcl.samples.labels import Label
+
+FOLDED_ROWS = 4
+
+
+class Examined(NamedTuple):
+    """A batch, on the host."""
+
+    embeddings: np.ndarray
+    #: The head's, before any calibration.
+    outputs: np.ndarray
+    #: Where the targets are numbers, a column of them.
+    values: np.ndarray | None = None
+
+
+class Predictor:
+    """For one call: it may hold weights derived from the learner's present ones."""
+
+    def __init__(
+        self, weights: Weights, readout: Readout, target: TargetKind, logit_scale: float = 1.0
+    ) -> None:
+        self.weights, self.readout, self.target = weights, readout, target
+        self.network = network = weights.serving_network
+        #: One over the temperature that calibrates the probabilities.
+        self.logit_scale = logit_scale
+        # A network that also trains might cache an inference tensor, which autograd refuses. And
+        # in inference mode, dropout could not be given a generator.
+        plain = network is weights.network or "evaluation" in network.trace.draws
+        self.mode = torch.no_grad if plain else torch.inference_mode
+        self._folded: Folded | None = None
+
+    @property
+    def features_are_fixed(self) -> bool:
+        """Whether learning leaves every input's features as they are."""
+        live = self.weights.network
+        trains = self.weights.optimizer and (live.trace.blocks or live.keeps_running_statistics)
+        return not (trains or live.inputs.observes)
+
+    def flops(self) -> int:
+        """The price of one sample's answer."""
+        network = self.network
+        head_flops = 2 * network.head.weight.numel() + self.readout.logits_flops()
+        return network.trace.forward_flops_of(1) + head_flops
+
+    def batches(self, inputs: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """One at a time, so that `inputs` may be longer than would fit in memory."""
+        kind = self.network.inputs
+        remaining, rows = map(kind.reduced, inputs), kind.prediction_rows()
+        while batch := list(islice(remaining, rows)):
+            yield batch
+
+    def answer(self, inputs: list[np.ndarray]) -> np.ndarray:
+        """For one of `batches`: the probabilities, or a column of numbers."""
+        return self.finished(self.outputs(inputs))
+
+    def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
+        network = self.network
+        if network.manual and type(self.readout) is Readout and len(inputs) == 1:
+            return network.manual.outputs_of_one(network.inputs.prepared_on_host(inputs[0][None]))
+        with self.working():
+            return self.read_out(self.features(inputs))
+
+    def answer_one(self, values: np.ndarray) -> np.ndarray:
+        return self.answer([self.network.inputs.reduced(values)])
+
+    def read_out(self, features: Tensor) -> np.ndarray:
+        return download(self.readout.logits(self.network.head, features))
+
+    def finished(self, outputs: np.ndarray) -> np.ndarray:
+        """In float64, so that each row of probabilities sums to 1 within 1e-9."""
+        outputs = outputs.astype(np.float64)
+        if not math.isfinite(np.add.reduce(outputs, None)):
+            raise DivergedError("the network's answer is not finite; lower its learning rate")
+        return self.target.decode(outputs, self.logit_scale)
+
+    def examine(self, batch: Fields) -> Examined:
+        network, inputs, values = self.network, self.network.inputs, self.target.values(batch)
+        if network.manual and type(self.readout) is Readout:
+            embeddings = inputs.prepared_on_host(batch[INPUTS].numpy())
+            amounts = None if values is None else values.numpy().reshape(-1, 1)
+            return Examined(embeddings, network.manual.forward(embeddings)[0], amounts)
+        with self.working(), self._folding(len(batch[INPUTS])):
+            features = network.features(batch, training=False)
+            outputs = self.readout.logits(network.head, features)
+            found = download_all(self.readout.embeddings(inputs, batch, features), outputs, values)
+        embeddings, scores, amounts = (part.reshape(len(features), -1) for part in found)
+        return Examined(embeddings.astype(np.float32), scores, None if values is None else amounts)
+
+    def examined(self, inputs: list[np.ndarray]) -> Examined:
+        """`examine` for one of `batches`."""
+        batches, order = self._by_shape(inputs)
+        embeddings, outputs, _ = zip(*(self.examine({INPUTS: b}) for b in batches), strict=True)
+        return Examined(np.concatenate(embeddings)[order], np.concatenate(outputs)[order])
+
+    def generate(self, inputs: list[np.ndarray]) -> list[str]:
+        """In place of `answer`, for a generative target."""
+        network = self.network
+        with self.working(), network.running(training=False):
+            return network.inputs.generate(network.backbone, inputs)
+
+    def routes(self, inputs: list[np.ndarray]) -> list[Label | None] | None:
+        """For a learner that sends each input to one task: that task's id."""
+        return None
+
+    def traced(self, batch: Tensor) -> Tensor:
+        """`answer` in tensor operations alone, for export. It takes what the backbone does."""
+        network = self.network
+        features = pool_features(network.backbone(batch), batch.shape[0])
+        return self.target.decode_traced(
+            self.readout.logits(network.head, features), self.logit_scale
+        )
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around `features` and `read_out`."""
+        with default_torch_modes(), ExactFloat32(self.network.device), self.mode():
+            yield
+
+    def features(self, inputs: list[np.ndarray]) -> Tensor:
+        if len(inputs) == 1:
+            return self._features_of_one(upload(np.array(inputs), self.network.device))
+        batches, order = self._by_shape(inputs)
+        with self._folding(len(inputs)):
+            found = [self.network.features({INPUTS: batch}, training=False) for batch in batches]
+        return found[0] if len(found) == 1 else torch.cat(found)[upload(order, self.network.device)]
+
+    def _features_of_one(self, batch: Tensor) -> Tensor:
+        network, weights, folding = self.network, self.weights, self._folding(1)
+        if not ((flat := weights.flat.get(network)) and self._folded is weights.prepared):
+            with folding:
+                return network.features({INPUTS: batch}, training=False)
+        prepared = network.inputs.prepare(batch)
+        with network.running(training=False):
+            return flat(prepared).float()
+
+    def _folding(self, rows: int) -> AbstractContextManager[object]:
+        """A few rows take less time than folding would, unless it is already done."""
+        if not self._folded:
+            self._folded = self.weights.folded(afresh=rows >= FOLDED_ROWS)
+        return self._folded.applied() if self._folded else nullcontext()
+
+    def _by_shape(self, inputs: list[np.ndarray]) -> tuple[list[Tensor], np.ndarray]:
+        """A batch for each shape, and where each input lies in them."""
+        by_shape: dict[tuple[int, ...], list[int]] = {}
+        for row, values in enumerate(inputs):
+            by_shape.setdefault(values.shape, []).append(row)
+        batches = (np.array([inputs[row] for row in rows]) for rows in by_shape.values())
+        order = np.array([row for rows in by_shape.values() for row in rows]).argsort()
+        return [upload(batch, self.network.device) for batch in batches], order
+
+
+class StorePredictor:
+    """Predicts on the samples that a memory holds."""
+
+    def __init__(self, context: TrainContext) -> None:
+        self.context, self.network, self.store = (
+            context,
+            context.weights.network,
+            context.memory.store,
+        )
+
+    def examine(self, store: Store, slots: np.ndarray) -> Examined:
+        context, batch = self.context, self.network.inputs.collated(store.read(slots))
+        return Predictor(context.weights, context.parts.readout, context.target).examine(batch)
+
+    def flops(self, rows: int) -> int:
+        """Texts are billed at the longest that they may be."""
+        each = 2 * self.network.head.weight.numel() + self.store.decoding_flops
+        return self.network.trace.forward_flops_of(rows) + rows * each

@@ -1,0 +1,1 @@
+"""One update: its passes, its price, and the quicker ways to run it."""

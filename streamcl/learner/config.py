@@ -1,0 +1,133 @@
+"""Everything that a learner was created with."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
+
+from torch import nn
+
+from streamcl.budget.spec import Budget, as_arguments
+from streamcl.core.errors import InvalidValueError
+from streamcl.core.state import State
+from streamcl.networks.builtin import Size
+from streamcl.networks.catalog import Backbone, make_backbone
+from streamcl.networks.generation.loading import GenerationOptions, make_language_model
+from streamcl.networks.trace import Trace
+from streamcl.recipes.recipe import Recipe
+from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.settings import AUTO, BatchSettings, Settings
+from streamcl.samples.images import Images
+from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.prompts import Prompts
+from streamcl.samples.registry import FEATURE_KINDS, TARGET_KINDS
+from streamcl.samples.texts import Texts
+
+#: Stands for `auto` until the input's size is known.
+UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
+#: Where no batch size is set; batch norm needs two rows.
+_TRACE_ROWS = 2
+_traces_by_name: dict[object, Trace] = {}
+
+
+@dataclass(frozen=True)
+class LearnerConfig:
+    """Once resolved it holds no `auto` choice, so a checkpoint outlives a change of defaults."""
+
+    recipe: str
+    #: None for the user's own module.
+    backbone: str | None
+    budget: Budget
+    image_size: int | None
+    freeze_depth: int | None
+    seed: int
+    settings: Settings
+    max_tokens: int | None = None
+    #: Whether resolving may still exchange the closed-form recipe for one with adapters.
+    may_adapt: bool = False
+    max_features: int | None = None
+    #: "vectors" or "dicts", where the first sample was one.
+    features: str | None = None
+    target: str = "class"
+
+    @property
+    def method(self) -> Recipe:
+        return RECIPES[self.recipe]
+
+    @property
+    def target_kind(self) -> type[TargetKind]:
+        return TARGET_KINDS[self.target]
+
+    def make_backbone(self, source: Any, size: Size | None, saved: State | None = None) -> Backbone:
+        """For a `saved` learner nothing is downloaded."""
+        description = saved and saved.get("description")
+        if self.target_kind.generative:
+            given = vars(self) | vars(self.settings)
+            chosen = GenerationOptions(
+                **{own.name: given[own.name] for own in fields(GenerationOptions)}
+            )
+            return make_language_model(source, chosen, self.seed, description)
+        if source == AUTO:
+            return UNCHOSEN
+        return make_backbone(source, size, self.seed, not saved, description, self.max_tokens)
+
+    def input_kinds(self, backbone: Backbone) -> tuple[type[InputKind], ...]:
+        """What it may take. Among several, the first sample decides."""
+        if self.features or self.max_features or backbone.takes_features:
+            return FEATURE_KINDS
+        if backbone.reader:
+            return (Prompts if self.target_kind.generative else Texts,)
+        is_open = self.backbone in (AUTO, None) and not self.image_size
+        return (Images, *FEATURE_KINDS) if is_open else (Images,)
+
+    def input_kind(self, backbone: Backbone) -> type[InputKind]:
+        """The likeliest, until a first sample says otherwise."""
+        kinds = self.input_kinds(backbone)
+        return next((kind for kind in kinds if kind.variant == self.features), kinds[0])
+
+    def input_size(self, backbone: Backbone) -> Size | None:
+        """Where no sample is needed to tell it. It refuses sizes that do not suit the backbone."""
+        if backbone.reader and self.image_size and not self.target_kind.generative:
+            raise InvalidValueError(
+                f"{self.backbone} takes text, so give max_tokens and not image_size"
+            )
+        if self.max_tokens is not None and not backbone.reader:
+            raise InvalidValueError("max_tokens is for text backbones, and this one takes none")
+        may_take_features = backbone.takes_features or self.backbone in (AUTO, None)
+        takes_features = backbone.takes_features or self.max_features
+        if takes_features and (self.image_size or not may_take_features):
+            raise InvalidValueError(
+                "a learner of vectors or dicts has no image_size, and its backbone is auto, "
+                "mlp:WIDTH, linear or your own module"
+            )
+        if backbone.reader:
+            return backbone.native_size
+        return (self.image_size, self.image_size) if self.image_size else None
+
+    def with_token_limit(self, backbone: Backbone) -> Self:
+        return replace(self, max_tokens=backbone.reader.max_tokens) if backbone.reader else self
+
+    def trainable(self, backbone: Backbone) -> Backbone:
+        """As the recipe alters it."""
+        if not (alter := self.method.alter):
+            return backbone
+        module = alter(backbone.module, self.settings, self.input_kind(backbone))
+        return replace(backbone, module=module)
+
+    def trace(self, trainable: Backbone, size: Size) -> Trace:
+        rows = self.settings.batch_size if isinstance(self.settings, BatchSettings) else AUTO
+        rows, tracer = _TRACE_ROWS if rows == AUTO else int(rows), self.input_kind(trainable).trace
+        if self.backbone is None:
+            return tracer(trainable, size, rows)
+        # An `hf:` name may be a folder, whose contents can change.
+        config = trainable.description and trainable.description["config"]
+        altered = self.method.alter and (self.method.alter, self.target, self.settings)
+        if (key := (self.backbone, config, altered, size, rows)) not in _traces_by_name:
+            _traces_by_name[key] = tracer(trainable, size, rows)
+        return _traces_by_name[key]
+
+    def as_data(self) -> dict[str, Any]:
+        return vars(self) | {"budget": as_arguments(self.budget), "settings": asdict(self.settings)}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        settings = RECIPES[data["recipe"]].settings.updated(data["settings"])
+        return replace(cls(**data), budget=Budget(**data["budget"]), settings=settings)

@@ -1,0 +1,115 @@
+"""A learner as far as it has been built. Its engine comes once the input's size is known."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from streamcl.core.errors import CheckpointError, UnusedSettingError
+from streamcl.core.host import default_torch_modes
+from streamcl.core.state import State, load_module
+from streamcl.engine.loop import Engine
+from streamcl.learner.build import build
+from streamcl.learner.config import LearnerConfig
+from streamcl.learner.resolve import resolve
+from streamcl.networks.builtin import Size
+from streamcl.networks.catalog import Backbone
+from streamcl.recipes.registry import methods
+from streamcl.recipes.settings import Problem
+from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.registry import INPUT_KINDS, InputReader
+
+
+@dataclass(frozen=True)
+class LearnerState:
+    config: LearnerConfig
+    backbone: Backbone
+    device: torch.device
+    engine: Engine | None = None
+    #: The settings and arguments that the user gave. A stored learner has none, so never refuses.
+    given: tuple[str, ...] = ()
+
+    @cached_property
+    def kinds(self) -> tuple[type[InputKind], ...]:
+        """What it takes. Among several, the first sample decides."""
+        if self.engine and not self.config.features:
+            return (type(self.engine.inputs),)
+        return self.config.input_kinds(self.backbone)
+
+    @cached_property
+    def inputs(self) -> InputReader:
+        return InputReader(self.kinds, self.backbone)
+
+    @cached_property
+    def target(self) -> TargetKind:
+        """For reading. The engine has its own, which keeps any state."""
+        return self.config.target_kind(self.backbone)
+
+    @default_torch_modes()
+    def materialize(self, kind: type[InputKind], first: np.ndarray) -> Self:
+        """With an engine for this first input."""
+        size = kind.size_for(first, self.config.max_features)
+        config = replace(self.config, features=kind.variant)
+        refuse_unused(config, self.given, (kind,), self.backbone)
+        state = replace(self, config=config).with_engine(size)
+        refuse_unused(state.config, self.given, (kind,), state.backbone)
+        return state
+
+    def with_engine(self, size: Size) -> Self:
+        config, backbone = resolve(self.config, self.backbone, size, self.device)
+        engine = build(config, backbone, size, self.device)
+        return replace(self, config=config, backbone=backbone, engine=engine)
+
+    def snapshot(self) -> State:
+        """What a checkpoint holds. It shares tensors with the live learner."""
+        saved: State = {"config": self.config.as_data()}
+        if description := self.backbone.description:
+            saved["description"] = description
+        if not (engine := self.engine):
+            return saved | {"backbone": dict(self.backbone.module.state_dict())}
+        return saved | {"input_size": engine.inputs.shape[:2], "state": engine.state_dict()}
+
+
+def refuse_unused(
+    config: LearnerConfig,
+    given: Collection[str],
+    inputs: tuple[type[InputKind], ...] = INPUT_KINDS,
+    backbone: Backbone | None = None,
+) -> None:
+    """Refuse whatever was given and, as far as is known yet, would not be read."""
+    problem = Problem(inputs, config.target_kind, config.budget, backbone)
+    reasons = config.settings.without_effect(problem)
+    if not (config.method.freezes or config.may_adapt):
+        reasons["freeze_depth"] = "it freezes no blocks by depth"
+    if config.features == "vectors":
+        reasons["max_features"] = "a vector's length is its width"
+    if unused := {name: reasons[name] for name in given if name in reasons}:
+        raise UnusedSettingError(config.recipe, unused)
+
+
+@default_torch_modes()
+def restore(saved: State, device: torch.device, module: nn.Module | None = None) -> LearnerState:
+    """From a `snapshot` that has been through a file, and so shares nothing."""
+    if (recipe := saved["config"]["recipe"]) not in methods():
+        raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
+    config = LearnerConfig.from_data(saved["config"])
+    source = config.backbone or module
+    if source is None:
+        raise CheckpointError("this learner was made with your own module; pass it as backbone=")
+    if module is not None and module != source:
+        raise CheckpointError(f"this learner's backbone is {source!r}; leave out backbone=")
+    size = tuple(saved["input_size"]) if "state" in saved else None
+    backbone = config.make_backbone(source, size, saved)
+    engine = build(config, backbone, size, device) if size else None
+    try:
+        if engine:
+            engine.load_state_dict(saved["state"])
+        else:
+            load_module(backbone.module, saved["backbone"])
+    except KeyError as error:
+        raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
+    return LearnerState(config, backbone, device, engine)

@@ -1,0 +1,186 @@
+"""What the GPU path needs, proved on a CPU: fixed shapes and addresses."""
+
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import (
+    CLOSED_FORM,
+    SHORT_STREAM_SETTINGS,
+    engine_of,
+    feed,
+    make,
+    network_for,
+    samples,
+    state_of,
+    tiny_network,
+)
+from replay import TapeRecorder, taped
+from torch import nn
+
+import streamcl
+from streamcl import Budget
+
+EAGER = (*CLOSED_FORM, "artihippo")
+GRAPHED_METHODS = [method for method in streamcl.methods() if method not in EAGER]
+STREAM = samples(150, classes=20)
+
+
+@pytest.mark.filterwarnings("error:CUDA graphs")
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        *((method, None) for method in GRAPHED_METHODS),
+        ("al-sar", {"similarity_groups": 4, "muon_rate": 0.03, "augment": "randaugment"}),
+        ("default", {"precision": "bf16"}),
+    ],
+)
+@pytest.mark.slow
+def test_replayed_graphs_equal_eager_bit_for_bit(method, settings):
+    """Across new classes, a grown head, a shrunk memory, boundaries, dropout and freeze depths."""
+    options = {"image_size": 8} | ({"settings": settings} if settings else {})
+    eager, graphed = make(method, **options), make(method, **options)
+    recorder = taped(graphed)
+    assert state_of(feed(graphed, STREAM)) == state_of(feed(eager, STREAM))
+    assert 4 <= recorder.captures < graphed.usage.steps / 2
+
+
+def test_there_is_one_graph_forward_and_one_a_depth_and_they_survive_new_classes():
+    learner = make("al", image_size=8, budget=Budget(updates_per_sample=1, memory="48KiB"))
+    recorder = taped(learner)
+    depths = feed(learner, samples(200, classes=16)).usage.steps_by_freeze_depth
+    assert len(learner.classes) > 12
+    assert len(depths) > 1
+    assert recorder.captures == 1 + len(depths)
+
+
+class Drifting(nn.Module):
+    """Its Python does something new on each call, which a graph cannot follow."""
+
+    calls = 0
+
+    def forward(self, x):
+        Drifting.calls += 1
+        return x * (1 + Drifting.calls % 2)
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.isfinite().all() else x.nan_to_num()
+
+
+class Failing(TapeRecorder):
+    def __init__(self, at):
+        self.at = at
+
+    def capture(self, work):
+        captured = super().capture(work)
+        if self.captures == self.at:
+            raise RuntimeError("CUDA error: out of luck\nA long stack follows.")
+        return captured
+
+
+class Skipping(TapeRecorder):
+    """Its backward graphs do nothing."""
+
+    def capture(self, work):
+        replay, result = super().capture(work)
+        return (replay if result else lambda: None), result
+
+
+@pytest.mark.parametrize(
+    ("layer", "recorder", "cause"),
+    [
+        (nn.Identity, lambda: Failing(1), "out of luck. The setting"),
+        (nn.Identity, lambda: Failing(2), "out of luck"),
+        (nn.Identity, lambda: Failing(4), "out of luck"),
+        (nn.Identity, Skipping, "differs from the eager one"),
+        (Branching, TapeRecorder, "makes the host wait"),
+        (Drifting, TapeRecorder, "differs from the eager one"),
+    ],
+)
+def test_a_bad_graph_gives_one_warning_and_the_eager_result(layer, recorder, cause):
+    eager, graphed = (make(backbone=tiny_network().append(layer()), image_size=8) for _ in "ab")
+    taped(graphed, recorder())
+    Drifting.calls = 0  # The attempt calls it twice more, which leaves it in step.
+    with pytest.warns(UserWarning, match=f"CUDA graphs are off.*{cause}") as caught:
+        feed(graphed, STREAM)
+    assert len(caught) == 1
+    Drifting.calls = 0
+    assert state_of(graphed) == state_of(feed(eager, STREAM))
+
+
+def test_two_learners_never_capture_at_once():
+    inside, overlaps = threading.Semaphore(), []
+
+    class Slow(TapeRecorder):
+        def capture(self, work):
+            overlaps.append(not inside.acquire(blocking=False))
+            time.sleep(0.1)
+            inside.release()
+            return super().capture(work)
+
+    learners = [make("er", image_size=8) for _ in "ab"]
+    for learner in learners:
+        taped(learner, Slow())
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(feed, learners, [STREAM[:10]] * 2))
+    assert overlaps == [False] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", GRAPHED_METHODS)
+def test_cuda_graphs_capture_and_agree_with_eager(method):
+    def answers(graphs):
+        settings = SHORT_STREAM_SETTINGS.get(method, {}) | {
+            "cuda_graphs": graphs,
+            "precision": "fp32",
+        }
+        learner = feed(make(method, device="cuda", settings=settings), STREAM)
+        assert bool(engine_of(learner).schedule.train_step.graphs.by_depth) == graphs
+        return learner.predict_proba_one(STREAM[0][0])
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "CUDA graphs")
+        assert answers(True) == pytest.approx(answers(False), abs=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:CUDA graphs")
+@pytest.mark.parametrize("backbone", ["resnet32", "auto"])
+@pytest.mark.parametrize("method", ["default", "al-sar", "er"])
+def test_on_cuda_an_update_waits_at_most_once(method, backbone):
+    budget, stream = Budget(updates_per_sample=1), samples(60, side=32)
+    learner = feed(
+        make(method, backbone=backbone, budget=budget, freeze_depth=0, device="cuda"), stream
+    )
+    before = learner.usage.steps
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            feed(learner, stream)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
+    assert waits == (0 if method == "er" else learner.usage.steps - before)
+
+
+@pytest.mark.gpu
+def test_on_cuda_a_module_that_cannot_be_captured_goes_on_eagerly():
+    learner = make(backbone=tiny_network().append(Branching()), device="cuda")
+    with pytest.warns(UserWarning, match="CUDA graphs are off"):
+        assert feed(learner, STREAM).usage.steps > 30
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", streamcl.methods())
+def test_a_checkpoint_goes_from_the_cpu_to_cuda_and_back_unchanged(method, tmp_path):
+    original = feed(make(method), STREAM[:100])
+    original.save(tmp_path / "saved")
+    moved = streamcl.load(tmp_path / "saved", backbone=network_for(method), device="cuda")
+    assert state_of(moved) == state_of(original)
+    assert feed(moved, STREAM[100:]).usage.steps > original.usage.steps
