@@ -20,6 +20,7 @@ test-slow: install
 
 docs: install
 	$(BIN)/python docs/reference/generate.py
+	$(BIN)/python -m benchmarks
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,10 +30,10 @@ lint: install
 
 # It takes your own Python, since torch must be the build for your CUDA driver.
 gpu:
-	$(if $(DATA),,$(error give CIFAR-10's folder, as in: make gpu DATA=PATH))
+	$(if $(DATA),,$(error give the folder that holds cifar10, as in: make gpu DATA=PATH))
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	$(PYTHON) -m pytest -q -m gpu
-	$(PYTHON) benchmarks/speed.py --device cuda --data "$(DATA)" --only update stream evaluation scale tree
+	$(PYTHON) -m benchmarks speed --device cuda --data "$(DATA)" --cases update stream evaluation scale tree
 
 install: .venv/installed
 

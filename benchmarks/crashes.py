@@ -3,7 +3,6 @@
 Each life is forked from a process that has only imported streamcl, to save torch's start-up time.
 """
 
-import argparse
 import itertools
 import json
 import multiprocessing
@@ -20,14 +19,15 @@ from pathlib import Path
 import httpx
 import redis
 import torch
-from common import print_table
-from live_common import serve_arguments, started
 from river import datasets
 
 import streamcl
+from benchmarks.harness import Measured, Request, Results
+from benchmarks.live_common import serve_arguments, started
 from streamcl.command.cli import main as command_line
 
 FLOPS, MEMORY, CHECKPOINT_SECONDS = "500k", "4MiB", 0.3
+KILLS = 50
 ROWS = list(datasets.ImageSegments())
 processes = multiprocessing.get_context("forkserver")
 
@@ -120,7 +120,7 @@ def consumer_under_fire(kills: int, state: Path) -> int:
         return under_fire(kills, (consume, state, url), send, drained)
 
 
-def compared(state: Path, sent: int) -> list[object]:
+def compared(state: Path, sent: int) -> dict:
     survivor, unbroken = (
         streamcl.load(state / "checkpoint.safetensors", device="cpu"),
         new_learner(),
@@ -129,21 +129,14 @@ def compared(state: Path, sent: int) -> list[object]:
         unbroken.learn_one(row["x"], row["y"])
     survivor.save(state / "a")
     unbroken.save(state / "b")
-    return [sent, survivor.usage.samples, (state / "a").read_bytes() == (state / "b").read_bytes()]
+    same = (state / "a").read_bytes() == (state / "b").read_bytes()
+    return {"kills": KILLS, "acknowledged": sent, "learned": survivor.usage.samples, "same": same}
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--kills", type=int, default=50)
-    kills = options.parse_args().kills
+def crashes(request: Request) -> Results:
     modules = "streamcl.server.serve", "torch._dynamo", "redis", "httpx", "river.datasets"
     processes.set_forkserver_preload(list(modules))
-    rows = []
-    for name, trial in (("server", server_under_fire), ("Redis consumer", consumer_under_fire)):
+    trials = {"The server": server_under_fire, "The Redis consumer": consumer_under_fire}
+    for name in filter(request.wants, trials):
         with tempfile.TemporaryDirectory() as folder:
-            rows.append([name, kills, *compared(Path(folder), trial(kills, Path(folder)))])
-    print_table(["", "Kills", "Acknowledged", "Learned", "Same bytes as an unbroken run"], rows)
-
-
-if __name__ == "__main__":
-    main()
+            yield Measured(name, compared(Path(folder), trials[name](KILLS, Path(folder))))

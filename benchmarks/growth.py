@@ -3,17 +3,12 @@
 It needs scikit-learn, for its digits.
 """
 
-import argparse
 import itertools
-import json
-from pathlib import Path
 
 import numpy as np
-from accuracy import FORMAT_VERSION, by_case
-from common import RESULTS, percent, print_table
-from studies import TEST_SEEDS, VALIDATION_SEEDS
 
 import streamcl
+from benchmarks.harness import TEST_SEEDS, Measured, Request, Results
 from streamcl.data.dataset import Dataset
 from streamcl.data.splits import BUNDLED, open_splits
 
@@ -28,7 +23,6 @@ CASES = {
     "a LoRA for each task": {"path": "adapt"},
     "a head for each task": {"path": "reuse"},
     "uniform sampling": {"sampling": "uniform"},
-    "routed by centroids": {"router": "centroids"},
 }
 Samples = list[tuple[np.ndarray, str, str]]
 Arrays = tuple[np.ndarray, np.ndarray]
@@ -42,11 +36,13 @@ def drawn(data: Dataset, count: int, part: int = 0, classes: range | None = None
     return np.stack([data.sample(row) for row in rows]), data.classes[rows]
 
 
-def six_tasks(cifar10: Path, cifar100: Path) -> dict[str, Samples]:
-    """The near repeat has its twin's labels: no router could tell their images apart."""
+def six_tasks(request: Request, shares_labels: bool) -> dict[str, Samples]:
+    """No router can tell the near repeat's images from its twin's, so it may share their labels."""
     from sklearn.datasets import load_digits
 
-    ten, hundred, fashion = map(open_splits, (cifar10, cifar100, BUNDLED))
+    ten, hundred, fashion = map(
+        open_splits, (*map(request.data, ("cifar10", "cifar100-small")), BUNDLED)
+    )
     digits, splits = load_digits(), {}
     # Its first and last images are by different writers.
     pixels = np.round(digits.images * 255 / 16).astype(np.uint8)
@@ -63,93 +59,35 @@ def six_tasks(cifar10: Path, cifar100: Path) -> dict[str, Samples]:
             drawn(getattr(ten, split), count, part=1),
         )
         splits[split] = [
-            (image, f"{task.removesuffix('-again')}/{label}", task)
+            (image, f"{task.removesuffix('-again' * shares_labels)}/{label}", task)
             for task, arrays in zip(TASKS, sources, strict=True)
             for image, label in zip(*arrays, strict=True)
         ]
     return splits
 
 
-def run(case: str, settings: dict, seed: int, splits: dict[str, Samples], tunes: bool) -> dict:
-    options = BASE | {"settings": settings, "seed": seed, "validation": 0.2 if tunes else None}
-    result = streamcl.evaluate(splits["train"], splits["test"], **options)
-    scores = result["tasks"]
+def measured(splits: dict[str, Samples], settings: dict, seed: int) -> dict[str, float]:
+    result = streamcl.evaluate(
+        splits["train"], splits["test"], **BASE, settings=settings, seed=seed
+    )
     return {
-        "format_version": FORMAT_VERSION,
-        "case": case,
-        "settings": settings,
-        "seed": seed,
-        "given_id": scores["accuracy_given_id"],
-        "routed": scores["accuracy_matrix"][-1],
+        "given_id": float(np.mean(result["tasks"]["accuracy_given_id"])),
+        "average_accuracy": result["tasks"]["average_accuracy"],
+        "added_weights": sum(task["added_weights"] for task in result["growth"]),
         "flops": result["flops"],
         "search_flops": result["flops_by_item"]["search"],
-        "growth": result["growth"],
-        "cpu": "{cpu}, {cpu_instructions}".format(**result["hardware"]),
     }
 
 
-def print_records(records: list[dict]) -> None:
-    rows = []
-    for case, runs in by_case(records).items():
-        scores = ([np.mean(r[key]) for r in runs] for key in ("given_id", "routed"))
-        added = np.mean([sum(task["added_weights"] for task in r["growth"]) for r in runs])
-        flops = (np.mean([r[key] for r in runs]) / 1e12 for key in ("flops", "search_flops"))
-        rows.append([case, *map(percent, scores), f"{added:,.0f}", *(f"{x:.1f}" for x in flops)])
-    header = ["Case", "Given the id", "Without ids", "Added weights"]
-    print_table([*header, "TFLOPs", "Of them, search"], rows)
-    rows = [
-        [record["case"], record["seed"]]
-        + [
-            f"{accuracy:.1%}, {task['operations'].count('reuse')} reused"
-            for accuracy, task in zip(record["given_id"], record["growth"], strict=True)
-        ]
-        for record in records
-    ]
-    print_table(["Case", "Seed", *TASKS], rows)
+def growth(request: Request) -> Results:
+    """With its defaults, and no task ids at prediction."""
+    splits = six_tasks(request, shares_labels=True)
+    for seed in request.seeds or TEST_SEEDS:
+        yield Measured("artihippo", measured(splits, {}, seed), seed)
 
 
-def old_answers_stay(splits: dict[str, Samples]) -> bool:
-    """Each task's probabilities at its end and after all the others, on shortened tasks."""
-    budget = streamcl.Budget("6G", "256MiB")
-    learner = streamcl.create(
-        "artihippo", budget=budget, settings={"search_samples": 40}, **LEARNER
-    )
-    asked = {}
-    for task in TASKS:
-        train, test = ([row for row in rows if row[2] == task] for rows in splits.values())
-        for image, label, _ in train[:120]:
-            learner.learn_one(image, label, task=task)
-        for image, *_ in test[:5]:
-            asked[task, len(asked)] = image, learner.predict_proba_one(image, task=task)
-    return all(
-        answer.items() <= learner.predict_proba_one(image, task=task).items()
-        for (task, _), (image, answer) in asked.items()
-    )
-
-
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--data", type=Path, required=True, help="has cifar10 and cifar100-small")
-    options.add_argument("--seeds", type=int, default=1, help="how many")
-    options.add_argument("--resume", action="store_true", help="keep the runs that are stored")
-    options.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
-    options.add_argument("--tune", type=json.loads, help="settings, as JSON, for held-out data")
-    options.add_argument("--identical", action="store_true", help="check that old answers stay")
-    given = options.parse_args()
-    splits = six_tasks(given.data / "cifar10", given.data / "cifar100-small")
-    if given.identical:
-        print("Old tasks' probabilities are bit-identical:", old_answers_stay(splits))
-    elif given.tune is not None:
-        print_records([run("tried", given.tune, VALIDATION_SEEDS[0], splits, True)])
-    else:
-        path = RESULTS / "growth.jsonl"
-        records = list(map(json.loads, path.read_text().splitlines())) if given.resume else []
-        for seed, case in itertools.product(TEST_SEEDS[: given.seeds], given.cases):
-            if not any((record["seed"], record["case"]) == (seed, case) for record in records):
-                records.append(run(case, CASES[case], seed, splits, False))
-                path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        print_records(records)
-
-
-if __name__ == "__main__":
-    main()
+def growth_paths(request: Request) -> Results:
+    """Ways to choose a path, each task with labels of its own."""
+    splits = six_tasks(request, shares_labels=False)
+    for case, seed in itertools.product(filter(request.wants, CASES), request.seeds or TEST_SEEDS):
+        yield Measured(case, measured(splits, CASES[case] | {"router": "centroids"}, seed), seed)

@@ -5,7 +5,6 @@ All are `default` at `cifar10-tiny`. The clients run on the same machine. It nee
 
 import itertools
 import json
-import os
 import re
 import socket
 import statistics
@@ -16,19 +15,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
 import numpy as np
-from common import parser, print_hardware, print_table
-from live_common import png, server
 
 import streamcl
+from benchmarks.harness import Measured, Request, Results
+from benchmarks.live_common import png, server
 from streamcl.data.splits import open_splits
 
 BUDGET, BATCH, WARM_UP = "cifar10-tiny", 64, 256
-LATENCY_SECONDS = 15
+TURNS, TURN_SAMPLES = 3, 2048
+LATENCY_SECONDS, OVERLOAD_SECONDS = 15, 60
 Stream = list[tuple[np.ndarray, str]]
 
 
@@ -51,7 +52,7 @@ def send(client: httpx.Client, bodies: list[bytes]) -> None:
         time.sleep(0.02)
 
 
-def rates(stream: Stream, client: httpx.Client, state: Path, turn: int) -> dict[str, list[float]]:
+def rates(stream: Stream, client: httpx.Client, state: Path) -> dict[str, float]:
     """The three take turns on the same samples, so that a change of machine load hits them all."""
     bare, runner = new_learner(), streamcl.Runner(new_learner(), state)
 
@@ -64,16 +65,16 @@ def rates(stream: Stream, client: httpx.Client, state: Path, turn: int) -> dict[
             runner.submit(x, y)
         runner.flush()
 
-    ways = {"bare loop": loop, "embedded": embedded, "HTTP": lambda _, bodies: send(client, bodies)}
+    ways = {"Bare loop": loop, "Runner": embedded, "Server": lambda _, bodies: send(client, bodies)}
     found: dict[str, list[float]] = {name: [] for name in ways}
-    for start, end in itertools.pairwise([0, *range(WARM_UP, len(stream) + 1, turn)]):
+    for start, end in itertools.pairwise([0, *range(WARM_UP, len(stream) + 1, TURN_SAMPLES)]):
         bodies = bodies_of(part := stream[start:end])
         for name, way in ways.items():
             started = time.perf_counter()
             way(part, bodies)
             found[name].append(len(part) / (time.perf_counter() - started))
     runner.close()
-    return {name: values[1:] for name, values in found.items()}
+    return {name: statistics.harmonic_mean(values[1:]) for name, values in found.items()}
 
 
 def paced(rate: float, seconds: float) -> Iterator[int]:
@@ -85,7 +86,7 @@ def paced(rate: float, seconds: float) -> Iterator[int]:
 
 def latency(
     learn: Callable[[int], object], rate: float, predict: Callable[[], object]
-) -> list[str]:
+) -> dict[str, float]:
     """Predictions come at random moments, about 50 a second."""
     feeder = threading.Thread(
         target=lambda: [learn(number) for number in paced(rate, LATENCY_SECONDS)]
@@ -97,7 +98,7 @@ def latency(
         started = time.perf_counter()
         predict()
         seconds.append(time.perf_counter() - started)
-    return [len(seconds), *(f"{1000 * s:.1f}" for s in np.percentile(seconds, [50, 99, 100]))]
+    return dict(zip(("p50", "p99"), np.percentile(seconds, [50, 99]), strict=True))
 
 
 @contextmanager
@@ -110,82 +111,76 @@ def connected(client: httpx.Client) -> Iterator[HTTPConnection]:
     connection.close()
 
 
-def overload(pid: int, client: httpx.Client, bodies: list[bytes], rate: float) -> None:
+def overload(pid: int, client: httpx.Client, bodies: list[bytes], rate: float) -> dict:
     def flood() -> Counter:
         statuses: Counter = Counter()
         with connected(client) as connection:
-            for number in paced(10 * rate / BATCH / 4, 60):
+            for number in paced(10 * rate / BATCH / 4, OVERLOAD_SECONDS):
                 connection.request("POST", "/learn", bodies[number % len(bodies)])
                 (answer := connection.getresponse()).read()
                 statuses[answer.status] += 1
         return statuses
 
-    before, started, resident = client.get("/status").json()["samples"], time.perf_counter(), []
+    before, resident = client.get("/status").json()["samples"], []
     with ThreadPoolExecutor(4) as pool:
         floods = [pool.submit(flood) for _ in range(4)]
-        for _ in paced(0.1, 70):
+        for _ in paced(0.1, OVERLOAD_SECONDS + 10):
             status = Path(f"/proc/{pid}/status").read_text()
             resident.append(int(re.search(r"VmRSS:\s*(\d+)", status)[1]) // 1024)
         statuses = sum((future.result() for future in floods), Counter())
-    ended = time.perf_counter()
     send(client, [])
-    drained = time.perf_counter() - ended
-    learned = client.get("/status").json()["samples"] - before
-    print(f"Offered {statuses.total() * BATCH / (ended - started):,.0f} a second: {dict(statuses)}")
-    print(f"Acknowledged {statuses[200] * BATCH:,}, and learned {learned:,}")
-    print(f"Resident MiB, every ten seconds: {resident}")
-    print(f"Empty after {drained:.1f} s; then:", client.post("/learn", content=bodies[0]).text)
+    return {
+        "statuses": ", ".join(map(str, sorted(statuses))),
+        "acknowledged": statuses[200] * BATCH,
+        "learned": client.get("/status").json()["samples"] - before,
+        "resident_before": resident[0],
+        "resident": max(resident),
+    }
 
 
-def stolen_seconds() -> float:
-    """Processor time that a virtual machine's host has given to others."""
-    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
-
-
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--turns", type=int, default=5)
-    options.add_argument("--turn", type=int, default=4096, help="samples in each")
-    options.add_argument("--minutes", type=int, default=1, help="of overload")
-    arguments = options.parse_args()
-    print_hardware()
-    stolen = stolen_seconds()
-    data = open_splits(arguments.data).train
-    rows = range(WARM_UP + arguments.turns * arguments.turn)
+@contextmanager
+def warmed_up(request: Request) -> Iterator[tuple]:
+    """The samples, a runner's folder, the server's process and client, and the three rates."""
+    data, rows = open_splits(request.data("cifar10")).train, range(WARM_UP + TURNS * TURN_SAMPLES)
     stream = [(data.sample(row), data.label(row)) for row in rows]
-    bodies, image = bodies_of(stream[: arguments.turn]), stream[0][0]
     with (
         tempfile.TemporaryDirectory() as folder,
         server(Path(folder, "served"), f"--budget {BUDGET}") as (process, client),
     ):
-        found = rates(stream, client, Path(folder, "embedded"), arguments.turn)
-        whole = {name: statistics.harmonic_mean(values) for name, values in found.items()}
-        table = [
-            [n, f"{rate:,.0f}", f"{rate / whole['bare loop']:.2f}"] for n, rate in whole.items()
-        ]
-        print_table(["", "Samples a second", "Over the bare loop"], table)
+        yield (
+            stream,
+            (state := Path(folder, "embedded")),
+            process,
+            client,
+            rates(stream, client, state),
+        )
 
-        half, question = whole["bare loop"] / 2, json.dumps({"image": png(image)})
-        with streamcl.Runner(new_learner(), Path(folder, "embedded")) as runner:
-            idle = latency(lambda n: None, 10, lambda: runner.predict_one(image))
-            embedded = latency(
-                lambda n: runner.submit(*stream[n % len(stream)]),
-                half,
-                lambda: runner.predict_one(image),
-            )
+
+def live_rate(request: Request) -> Results:
+    with warmed_up(request) as (*_, found):
+        for name, rate in found.items():
+            yield Measured(name, {"rate": rate, "share_of_rate": rate / found["Bare loop"]})
+
+
+def live_latency(request: Request) -> Results:
+    """Learning is at half the bare loop's rate."""
+    with warmed_up(request) as (stream, state, _, client, found):
+        half, image, bodies = found["Bare loop"] / 2, stream[0][0], bodies_of(stream[:TURN_SAMPLES])
+        with streamcl.Runner(new_learner(), state) as runner:
+            ask = partial(runner.predict_one, image)
+            yield Measured("An idle runner", latency(lambda n: None, 10, ask))
+            learning = latency(lambda n: runner.submit(*stream[n % len(stream)]), half, ask)
+            yield Measured("A runner that learns", learning)
+        question = json.dumps({"image": png(image)})
         served = latency(
             lambda n: client.post("/learn", content=bodies[n % len(bodies)]).raise_for_status(),
             half / BATCH,
             lambda: client.post("/predict", content=question).raise_for_status(),
         )
-        header = [f"Learning {half:,.0f} a second", "Predictions", "Median ms", "p99", "Most"]
-        print_table(header, [["embedded", *embedded], ["HTTP", *served], ["idle", *idle]])
-        print(f"The runner's p99 over its idle p99: {float(embedded[2]) / float(idle[2]):.1f}\n")
-        for _ in range(arguments.minutes):
-            send(client, [])
-            overload(process.pid, client, bodies, whole["HTTP"])
-    print(f"The host took {stolen_seconds() - stolen:.0f} s of the processors' time")
+        yield Measured("A server that learns", served)
 
 
-if __name__ == "__main__":
-    main()
+def live_overload(request: Request) -> Results:
+    with warmed_up(request) as (stream, _, process, client, found):
+        figures = overload(process.pid, client, bodies_of(stream[:TURN_SAMPLES]), found["Server"])
+        yield Measured("Ten times its rate, for a minute", figures)

@@ -3,9 +3,8 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-from common import command, parser, print_table
+from benchmarks.harness import Measured, Request, Results, command
 
 AL_SAR = "--method al-sar --backbone resnet32 --budget cifar10-small --eval-every 2500"
 IMPORTS = "import numpy, torch"
@@ -19,21 +18,9 @@ def peak_mebibytes(program: list[str]) -> float:
     return usage.ru_maxrss / 1024
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--out", type=Path, default=Path("runs/peak-memory"))
-    arguments = options.parse_args()
+def peak_memory(request: Request) -> Results:
     bare = peak_mebibytes([sys.executable, "-c", IMPORTS])
-    whole = peak_mebibytes(
-        command([arguments.data], f"{AL_SAR} --seed 1 --overwrite", arguments.out)
-    )
-    rows = [
-        [f"`{IMPORTS}`", round(bare)],
-        ["The run", round(whole)],
-        ["Above", round(whole - bare)],
-    ]
-    print_table(["Process", "Peak MiB"], rows)
-
-
-if __name__ == "__main__":
-    main()
+    options = f"{AL_SAR} --seed 1 --overwrite"
+    whole = peak_mebibytes(command(request.data("cifar10"), options, request.out / "peak-memory"))
+    yield Measured("Importing numpy and torch", {"resident": bare})
+    yield Measured("The run", {"resident": whole})

@@ -1,15 +1,13 @@
 """Draw A_AUC against FLOPs spent, from the CIFAR-10 runs in benchmarks/results."""
 
-import argparse
-import json
 import statistics
 from collections import defaultdict
-from pathlib import Path
 
-from common import RESULTS
 from matplotlib import colormaps
 from matplotlib.figure import Figure
-from studies import METHODS
+
+from benchmarks.harness import ROOT, stored
+from benchmarks.studies import METHODS
 
 #: Seo, Koh and Choi: ResNet-32, lossless CIFAR-10, evaluated every 100 samples.
 PUBLISHED_TFLOPS, PUBLISHED_A_AUC = 293.6, 64.38
@@ -18,31 +16,23 @@ SEED = 1
 MARKERS = "osD^v<>PXph*"
 
 
-def read_points(results: Path, data: str) -> dict[tuple[str, str], list[tuple[float, float]]]:
-    """TFLOPs and A_AUC, by method and family of network."""
+def read_points() -> dict[tuple[str, str], list[tuple[float, float]]]:
+    """TFLOPs and A_AUC on the Gaussian stream, by method and family of network."""
     points = defaultdict(set)
     for study in ("headline", "methods", "scaling", "ablation"):
-        for line in (results / f"{study}.{data}.jsonl").read_text().splitlines():
-            run = json.loads(line)
-            comparable = run["stream"] == "gaussian" and "--eval-every 100" not in run["options"]
-            if comparable and run["seed"] == SEED:
-                family = run["backbone"].partition(":")[0]
-                if study == "headline" and "raw" not in run["case"]:
-                    family = "compressed"
-                points[run["method"], family].add((run["flops"] / 1e12, 100 * run["a_auc"]))
+        for row in stored(study):
+            method, _, variant = row.case.partition(", ")
+            family = row.figures["backbone"].partition(":")[0]
+            if study == "headline":
+                method, family = "default", family if variant == "raw" else "compressed"
+            if row.seed == SEED and variant not in ("disjoint", "tasks"):
+                point = row.figures["flops"] / 1e12, 100 * row.figures["a_auc"]
+                points[method, family].add(point)
     return {key: sorted(values) for key, values in points.items()}
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--results", type=Path, default=RESULTS)
-    options.add_argument("--data", default="cifar10", help="the data's name in the results' files")
-    options.add_argument(
-        "--out", type=Path, default=RESULTS.parents[1] / "docs/accuracy-per-flop.png"
-    )
-    arguments = options.parse_args()
-    points = read_points(arguments.results, arguments.data)
-
+def draw() -> None:
+    points = read_points()
     figure = Figure(figsize=(8.5, 5), dpi=120, layout="constrained")
     axes = figure.subplots()
     colours = ["black", *colormaps["tab10"].colors, "navy"]
@@ -76,8 +66,4 @@ def main() -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(arguments.out)
-
-
-if __name__ == "__main__":
-    main()
+    figure.savefig(ROOT / "docs/accuracy-per-flop.png")

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.flop_counter import FlopCounterMode
-from turns import Work
-from workloads import Bench
 
-from streamcl.engine import muon
+from benchmarks.turns import Work
+from benchmarks.workloads import Bench
+from streamcl.engine.model import muon
 from streamcl.networks import layers
 from streamcl.networks.builtin import compact, resnet32
 

@@ -1,11 +1,10 @@
 """The accuracy studies. Each maps a row's name to options of `streamcl run`, and its seeds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-TEST_SEEDS = (1, 2, 3)
-#: Tuning never sees the test split, or a seed that is reported.
+from benchmarks.harness import TEST_SEEDS, VALIDATION_SEEDS
+
 VALIDATION = "--holdout 0.06 --eval-every 4700"
-VALIDATION_SEEDS = (101,)
 
 TINY = "--budget cifar10-tiny --eval-every 2500"
 #: The default's optimizer and batch, which serve the baselines better than their own.
@@ -42,18 +41,23 @@ METHODS = {
 class Case:
     options: str
     seeds: tuple[int, ...] = TEST_SEEDS[:1]
+    #: None for the bundled images.
+    data: str | None = "cifar10"
+
+
+def _on(data: str | None, cases: dict[str, Case]) -> dict[str, Case]:
+    return {name: replace(case, data=data) for name, case in cases.items()}
 
 
 def headline() -> dict[str, Case]:
     """The default, from 41.4M to 1G FLOPs a sample."""
     larger = f"{TINY} --flops-per-sample 200M"
     return {
-        "tiny": Case(TINY, TEST_SEEDS),
-        "200M": Case(larger, TEST_SEEDS),
-        "1G": Case(f"{TINY} --flops-per-sample 1G"),
-        "tiny, raw": Case(f"{TINY} {PLAIN_DEFAULT}", TEST_SEEDS),
-        "200M, raw": Case(f"{larger} {PLAIN_DEFAULT}", TEST_SEEDS),
-        "200M, raw, evaluated every 100": Case(f"{larger} {PLAIN_DEFAULT} --eval-every 100"),
+        "41.4M a sample": Case(TINY, TEST_SEEDS),
+        "200M a sample": Case(larger, TEST_SEEDS),
+        "1G a sample": Case(f"{TINY} --flops-per-sample 1G"),
+        "41.4M a sample, raw": Case(f"{TINY} {PLAIN_DEFAULT}", TEST_SEEDS),
+        "200M a sample, raw": Case(f"{larger} {PLAIN_DEFAULT}", TEST_SEEDS),
     }
 
 
@@ -95,21 +99,20 @@ def paper() -> dict[str, Case]:
     }
 
 
-def _against_replay(options: str) -> dict[str, Case]:
-    return {
-        "balanced-er": Case(f"{options} {METHODS['balanced-er']}", TEST_SEEDS),
-        "default": Case(f"{options} {PLAIN_DEFAULT}", TEST_SEEDS),
-    }
-
-
 def other_data() -> dict[str, Case]:
-    """The same rule on another data set."""
-    return _against_replay("--budget cifar10-tiny")
-
-
-def long_tail() -> dict[str, Case]:
-    """The rarest class keeps 1% of its samples."""
-    return _against_replay("--budget cifar10-tiny --imbalance 100")
+    """The same rule on other data sets, and where the rarest class keeps 1% of its samples."""
+    streams = {
+        "Fashion-MNIST": (None, ""),
+        "cifar100-small": ("cifar100-small", ""),
+        "CIFAR-10 with a long tail": ("cifar10", "--imbalance 100"),
+    }
+    return {
+        f"{name}, {method}": Case(
+            f"--budget cifar10-tiny {more} {METHODS[method]}", TEST_SEEDS, data
+        )
+        for name, (data, more) in streams.items()
+        for method in ("balanced-er", "default")
+    }
 
 
 def pretrained() -> dict[str, Case]:
@@ -117,10 +120,13 @@ def pretrained() -> dict[str, Case]:
     base = "--memory 256MiB --flops-per-sample 4G --eval-every 8000"
     dino = f"{base} --backbone hf:facebook/dinov2-small --image-size 112"
     resnet = f"{base} --backbone timm:resnet18.a1_in1k --image-size 64"
-    return {
-        "slda, dinov2-small": Case(f"{dino} --method slda"),
-        **{f"{m}, resnet18": Case(f"{resnet} --method {m}") for m in ("slda", "ncm", "ridge")},
-    }
+    return _on(
+        "cifar100-small",
+        {
+            "slda, dinov2-small": Case(f"{dino} --method slda"),
+            **{f"{m}, resnet18": Case(f"{resnet} --method {m}") for m in ("slda", "ncm", "ridge")},
+        },
+    )
 
 
 def adapters() -> dict[str, Case]:
@@ -130,26 +136,37 @@ def adapters() -> dict[str, Case]:
         "--flops-per-sample 20G --memory 256MiB --eval-every 2500"
     )
     one = "--method seq-lora --set replay=sar --set weight_average=0.98"
-    return {
-        "tree-sar": Case(f"{base} --method tree-sar"),
-        "tree-sar, 12G": Case(f"{base} --method tree-sar --flops-per-sample 12G --eval-every 8000"),
-        "one LoRA": Case(f"{base} {one}"),
-        "slda": Case(f"{base} --method slda"),
-    }
+    return _on(
+        "cifar100-small",
+        {
+            "tree-sar": Case(f"{base} --method tree-sar"),
+            "tree-sar, 12G": Case(
+                f"{base} --method tree-sar --flops-per-sample 12G --eval-every 8000"
+            ),
+            "one LoRA": Case(f"{base} {one}"),
+            "slda": Case(f"{base} --method slda"),
+        },
+    )
 
 
 def text() -> dict[str, Case]:
     """text4's tasks one after another, with no replay."""
     first, second = "dbpedia,amazon,yelp,agnews", "yelp,agnews,amazon,dbpedia"
     names = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora")
-    return {
-        f"{method}{order}{head}": Case(
-            f"{TEXT} --method {method} --task-order {tasks}{readout}", TEST_SEEDS[:seeds]
-        )
-        for head, readout, seeds in (("", "", 3), (", trained head", " --set readout=head", 1))
-        for order, tasks in (("", first), (", second order", second))
-        for method in names
-    }
+    return _on(
+        "text4",
+        {
+            f"{method}{order}{head}": Case(
+                f"{TEXT} --method {method} --task-order {tasks}{readout}"
+            )
+            for order, tasks, head, readout in (
+                ("", first, "", ""),
+                (", second order", second, "", ""),
+                ("", first, ", trained head", " --set readout=head"),
+            )
+            for method in names
+        },
+    )
 
 
 def watching() -> dict[str, Case]:
@@ -162,20 +179,30 @@ def watching() -> dict[str, Case]:
 
 
 def lossless() -> dict[str, Case]:
-    """The codec on images that were never a JPEG. Run it on cifar100-small, which must not fit."""
+    """The codec on images that were never a JPEG. They do not all fit."""
     base = "--budget cifar10-tiny --memory 2.5MiB --flops-per-sample 80M --backbone compact:16"
-    return {name: Case(f"{base} --set storage={name}") for name in ("raw", "compressed")}
+    return _on(
+        "cifar100-small",
+        {name: Case(f"{base} --set storage={name}") for name in ("raw", "compressed")},
+    )
 
 
 def similarity() -> dict[str, Case]:
-    """SAR's similarity term on many classes, paired by seed. Run it on cifar100-small."""
+    """SAR's similarity term on many classes, paired by seed."""
     base = f"--budget cifar10-tiny --eval-every 800 --method sar {AVERAGED}"
     base += " --set prior_adjusted=true"
-    return {
-        f"{name}{title}": Case(f"{base} --set temperature={temperature} {tail}", TEST_SEEDS)
-        for title, tail in (("", ""), (", long tail", "--imbalance 10"))
-        for name, temperature in (("no similarity", 1e9), ("T = 0.125", 0.125), ("T = 0.03", 0.03))
-    }
+    return _on(
+        "cifar100-small",
+        {
+            f"{name}{title}": Case(f"{base} --set temperature={temperature} {tail}", TEST_SEEDS)
+            for title, tail in (("", ""), (", long tail", "--imbalance 10"))
+            for name, temperature in (
+                ("no similarity", 1e9),
+                ("T = 0.125", 0.125),
+                ("T = 0.03", 0.03),
+            )
+        },
+    )
 
 
 def _validated(base: str, changes: dict[str, str]) -> dict[str, Case]:
@@ -193,44 +220,9 @@ def tune_default() -> dict[str, Case]:
         "no freshness": "--set freshness=0",
         "no average": "--set weight_average=0",
         "small network": "--backbone small",
-    }
-    return _validated(f"{TINY} {PLAIN_DEFAULT}", changes)
-
-
-def tune_storage() -> dict[str, Case]:
-    """What a compressed memory might want otherwise, and resting layers."""
-    changes = {
-        "as shipped": "",
-        "balance 0.8, freshness 0.25": "--set balance=0.8 --set freshness=0.25",
         "freshness 1.5": "--set freshness=1.5",
-        "freshness 1.5, resting 0.5": "--set freshness=1.5 --set resting=0.5",
     }
-    return _validated(f"{TINY} {UNWATCHED}", changes)
-
-
-def tune_rich() -> dict[str, Case]:
-    """A budget that pays for five times the usual updates, in small."""
-    base = "--budget cifar10-tiny --flops-per-sample 200M --memory 2.5MiB --backbone compact:16"
-    changes = {
-        "batch 32": "--set batch_size=32",
-        "batch 128": "--set batch_size=128",
-        "batch 32, slower": "--set batch_size=32 --set muon_rate=0.012 --set weight_average=0.999",
-    }
-    return _validated(f"{base} --limit 14100 --set augment=cutout", changes)
-
-
-def tune_prefix() -> dict[str, Case]:
-    """tree-sar in small: 2,400 images of cifar100-small at 56 pixels."""
-    base = (
-        "--method tree-sar --backbone hf:facebook/dinov2-small --image-size 56 --limit 2400 "
-        "--flops-per-sample 3G --memory 256MiB --holdout 0.1 --eval-every 2400"
-    )
-    changes = {
-        "as shipped": "",
-        "a fixed prefix": "--set fix_after=60",
-        "fresh replay, rate 0.001": "--set replay=fresh --set learning_rate=0.001",
-    }
-    return {name: Case(f"{base} {change}", VALIDATION_SEEDS) for name, change in changes.items()}
+    return _validated(TINY, changes)
 
 
 def tune_baselines() -> dict[str, Case]:
@@ -273,21 +265,51 @@ def tune_sar() -> dict[str, Case]:
     return _validated(base, changes)
 
 
-def tune_tree() -> dict[str, Case]:
-    """The tree's penalty, on 2,400 of text4's training texts."""
-    base = f"{TEXT} --limit 2400 --holdout 0.1"
+#: DINOv2-small on 2,400 images of cifar100-small, at 56 pixels.
+SMALL_DINO = "--backbone hf:facebook/dinov2-small --image-size 56 --limit 2400 --memory 256MiB"
+
+
+def tune_adapters() -> dict[str, Case]:
+    """What the default should be on a pretrained backbone."""
+    base = f"{SMALL_DINO} --flops-per-sample 3G --holdout 0.1 --eval-every 600"
+    one = "--method seq-lora --set freezing=true --set weight_average=0.98"
     changes = {
-        "seq-lora": "--method seq-lora",
-        **{f"penalty {x}": f"--method tree-lora --set penalty={x}" for x in (1, 10, 100)},
+        "tree-sar": "--method tree-sar",
+        "one LoRA, SAR's replay": f"{one} --set replay=sar",
+        "one LoRA, fresh replay": f"{one} --set replay=fresh",
     }
-    return {name: Case(f"{base} {change}", VALIDATION_SEEDS) for name, change in changes.items()}
+    return _on(
+        "cifar100-small",
+        {name: Case(f"{base} {change}", (101, 102, 103)) for name, change in changes.items()},
+    )
+
+
+def segments() -> dict[str, Case]:
+    """Finding boundaries with no task ids."""
+    base = f"{SMALL_DINO} --method o-lora --stream disjoint --tasks 4 --eval-every 600"
+    changes = {
+        "length": "",
+        "new-classes": "--set segments=new-classes --set segment_samples=200",
+        "drift": "--set segments=drift --set segment_samples=200",
+    }
+    return _on(
+        "cifar100-small",
+        {name: Case(f"{base} {change}", TEST_SEEDS) for name, change in changes.items()},
+    )
+
+
+def admission() -> dict[str, Case]:
+    """Two ways to keep a balanced memory."""
+    base = f"{TINY} {METHODS['balanced-er']} --limit 20000 --memory 2.5MiB"
+    names = ("balanced", "balanced-reservoir")
+    return {name: Case(f"{base} --set admission={name}", TEST_SEEDS) for name in names}
 
 
 STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (
-        *(headline, methods, scaling, ablation, paper, other_data, long_tail, pretrained),
-        *(adapters, text, tune_default, tune_baselines, tune_sar, tune_tree),
-        *(tune_storage, tune_rich, tune_prefix, similarity, watching, lossless),
+        *(headline, methods, scaling, ablation, paper, other_data, pretrained, adapters, text),
+        *(similarity, watching, lossless, segments, admission),
+        *(tune_default, tune_baselines, tune_sar, tune_adapters),
     )
 }

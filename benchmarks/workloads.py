@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from turns import Work
 
 import streamcl
+from benchmarks.turns import Work
 from streamcl.data.splits import open_splits
 from streamcl.data.streams import make_stream
 from streamcl.experiment.evaluation.examiner import Examiner

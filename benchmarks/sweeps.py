@@ -3,7 +3,6 @@
 It needs Linux, and the `ray` extra.
 """
 
-import argparse
 import copy
 import io
 import json
@@ -16,9 +15,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import print_table
-from live_common import started
 from PIL import Image
+
+from benchmarks.harness import Measured, Request, Results
+from benchmarks.live_common import started
 
 STUDY = """
 methods = ["default", "al-sar", "er", "finetune"]
@@ -51,34 +51,39 @@ def results(out: Path) -> dict:
     return {n: {k: v for k, v in run.items() if "seconds" not in k} for n, run in found.items()}
 
 
-def workers(root: Path) -> None:
-    one, two = (sweep(root, f"workers-{count}", f"--workers {count}") for count in (1, 2))
-    print(f"One worker {one:.0f} s, and two {two:.0f} s: {one / two:.2f} times as fast\n")
+def sweep_kills(request: Request) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from kills(Path(folder))
 
 
-def kills(root: Path) -> None:
+def sweep_scale(request: Request) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from [*images(Path(folder)), report(Path(folder))]
+
+
+def kills(root: Path) -> Results:
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     from ray.cluster_utils import Cluster
 
-    sweep(root, "local", "--workers 2", kill=True)
+    seconds = {"One worker": sweep(root, "One worker", "--workers 1")}
+    local, ray = "Two workers, one killed", "Two Ray nodes, a worker killed"
+    seconds[local] = sweep(root, local, "--workers 2", kill=True)
     cluster = Cluster()
     try:
         for _ in range(2):  # The first is the head.
             cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
-        sweep(root, "ray", f"--ray {cluster.address}", kill=True)
+        seconds[ray] = sweep(root, ray, f"--ray {cluster.address}", kill=True)
     finally:
         cluster.shutdown()
-    rows, local = [], results(root / "local")
-    for name in ("local", "ray", "workers-1"):
-        if logs := [path.read_text().splitlines() for path in (root / name).rglob("log.txt")]:
-            processes = {line.split()[-1] for log in logs for line in log}
-            same = results(root / name) == local
-            rows.append([name, len(logs), sum(map(len, logs)), len(processes), same])
-    print_table(["", "Runs", "Starts", "Processes", "Same results as local"], rows)
+    for name in seconds:
+        logs = [path.read_text().splitlines() for path in (root / name).rglob("log.txt")]
+        same = results(root / name) == results(root / "One worker")
+        counts = {"runs": len(logs), "starts": sum(map(len, logs))}
+        yield Measured(name, counts | {"seconds": seconds[name], "same": same})
 
 
-def images(root: Path) -> None:
-    rng, rows = np.random.default_rng(0), []
+def images(root: Path) -> Results:
+    rng = np.random.default_rng(0)
     for count in (10_000, 100_000):
         for number in range(count):
             (folder := root / str(count) / f"class{number % 10}").mkdir(parents=True, exist_ok=True)
@@ -93,14 +98,11 @@ def images(root: Path) -> None:
         with started(*command, stdout=subprocess.DEVNULL) as process:
             _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
-        rows.append([count, time.perf_counter() - began, usage.ru_maxrss / 1024])
-    rows.append([large / small for small, large in zip(*rows, strict=True)])
-    print_table(
-        ["Images", "Seconds", "Peak resident MiB"], [[f"{round(x, 2):,g}" for x in r] for r in rows]
-    )
+        figures = {"seconds": time.perf_counter() - began, "resident": usage.ru_maxrss / 1024}
+        yield Measured(f"A run on a folder of {count:,} images", figures)
 
 
-def report(root: Path) -> None:
+def report(root: Path) -> Measured:
     """Copies of real results, renamed to 10 methods × 2 streams × 5 budgets × 5 seeds."""
     real, out = {}, root / "many"
     options = "--limit 1000 --flops-per-sample 20M --memory 2MiB --freeze-depth 1 --device cpu"
@@ -117,19 +119,4 @@ def report(root: Path) -> None:
         (out / str(number) / "result.json").write_text(json.dumps(run))
     began = time.perf_counter()
     subprocess.run([*STREAMCL, "report", out], check=True, capture_output=True)
-    seconds, megabytes = time.perf_counter() - began, (out / "report.html").stat().st_size / 1e6
-    figures = len(list(out.rglob("*.pdf")))
-    print(f"A report on 500 runs, with {figures} figures: {seconds:.1f} s, {megabytes:.1f} MB\n")
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (images, report, workers, kills)}
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    with tempfile.TemporaryDirectory() as folder:
-        for name in options.parse_args().only:
-            parts[name](Path(folder))
-
-
-if __name__ == "__main__":
-    main()
+    return Measured("The report on 500 runs", {"seconds": time.perf_counter() - began})

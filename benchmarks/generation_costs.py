@@ -1,20 +1,18 @@
-"""For models that write: billed over counted FLOPs, and seconds over a plain peft loop's."""
+"""For generative models: billed over counted FLOPs, and seconds over a plain peft loop's."""
 
-import argparse
 import random
 import time
-from pathlib import Path
 
 import numpy as np
 import peft
 import torch
 import transformers
-from common import print_hardware, print_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from writing import read
 
 import streamcl
+from benchmarks.generation import read
+from benchmarks.harness import Measured, Request, Results
 
 T5, CAUSAL = "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -63,7 +61,7 @@ def plain_step(name: str):
     return step
 
 
-def over_plain(name: str, stream: list, updates: int) -> str:
+def over_plain(name: str, stream: list, updates: int) -> dict:
     """`seq-lora` trains on its newest samples, and the plain loop then gets the same ones."""
     learner, step = (
         streamcl.create("seq-lora", target="text", backbone=f"hf:{name}", device="cpu"),
@@ -80,25 +78,20 @@ def over_plain(name: str, stream: list, updates: int) -> str:
             ours = 0.0
         if len(ratios) > updates:
             break
-    return "{1:.2f} ({0:.2f} to {2:.2f})".format(*np.quantile(ratios[1:], [0.25, 0.5, 0.75]))
+    low, median, high = np.quantile(ratios[1:], [0.25, 0.5, 0.75])
+    return {"ratio": median, "quartiles": [low, high]}
 
 
-def main() -> None:
-    arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--data", type=Path, required=True, help="the folder gen-tasks")
-    arguments.add_argument("--only", choices=("ledger", "time"))
-    given = arguments.parse_args()
-    random.Random(1).shuffle(stream := read(given.data / "train.jsonl"))
-    print_hardware()
-    if given.only != "time":
-        rows = [[name, f"{billed_over_counted(name, stream):.4f}"] for name in (T5, CAUSAL, SEEING)]
-        print_table(["Model", "Billed over counted"], rows)
-    if given.only != "ledger":
-        rows = [
-            [name, over_plain(name, stream, updates)] for name, updates in ((T5, 20), (CAUSAL, 6))
-        ]
-        print_table(["Model", "Seconds over a plain loop's, with quartiles"], rows)
+def shuffled(request: Request) -> list:
+    random.Random(1).shuffle(stream := read(request.data("gen-tasks") / "train.jsonl"))
+    return stream
 
 
-if __name__ == "__main__":
-    main()
+def gen_ledger(request: Request) -> Results:
+    for name in filter(request.wants, (T5, CAUSAL, SEEING)):
+        yield Measured(name, {"billed_over_counted": billed_over_counted(name, shuffled(request))})
+
+
+def gen_speed(request: Request) -> Results:
+    for name, updates in ((T5, 20), (CAUSAL, 6)):
+        yield Measured(name, over_plain(name, shuffled(request), updates))

@@ -1,0 +1,33 @@
+"""Every benchmark by name. A module is imported only when one of its benchmarks runs."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+
+from benchmarks.harness import Request, Results
+from benchmarks.studies import STUDIES
+
+_BY_MODULE = {
+    "averages": "averages",
+    "codec": "codec",
+    "concepts": "concepts",
+    "crashes": "crashes",
+    "features": "tabular drift-rules drift-numbers calibration label-swap",
+    "generation": "gen-default gen-orders gen-causal gen-tuning",
+    "generation_costs": "gen-ledger gen-speed",
+    "growth": "growth growth-paths",
+    "ledger": "ledger",
+    "live": "live-rate live-latency live-overload",
+    "peak_memory": "peak-memory",
+    "releases": "against-release",
+    "speed": "speed",
+    "sweeps": "sweep-kills sweep-scale",
+}
+_MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}
+NAMES = [*STUDIES, *_MODULES]
+
+
+def benchmark(name: str) -> Callable[[Request], Results]:
+    if name in STUDIES:
+        return partial(import_module("benchmarks.accuracy").study, STUDIES[name]())
+    return getattr(import_module(f"benchmarks.{_MODULES[name]}"), name.replace("-", "_"))
