@@ -112,7 +112,7 @@ def test_the_method_shown_is_the_example():
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES.values():
+    for page in (*PAGES.values(), ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
