@@ -82,23 +82,24 @@ class Weighted(Retriever, ABC):
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
-        total, device = store.drawable, store.device
+        trusted, device = store.trusted(), store.device
+        total = store.size if trusted is None else len(trusted)
         sizes: np.ndarray = store.class_sizes
         if (size := self.pool_size(total, count)) == total:
             slots = np.arange(size)
         else:
             slots = rng.choice(total, size, replace=False, shuffle=False)
-        if (trusted := store.trusted()) is not None:
+        if trusted is not None:
             slots, sizes = trusted[slots], np.bincount(store.labels[trusted], minlength=len(sizes))
         pool = Pool(
-            upload(store.labels[slots], device).long(),
-            upload(store.column("uses")[slots], device),
+            upload(store.labels.take(slots).astype(np.int64), device),
+            upload(store.column("uses").take(slots), device),
             upload(sizes, device),
             total,
         )
         chosen = draw_weighted(self.log_weights(pool, store), count, rng)
         self.fade(store, slots, count // one_in)
-        return upload(slots, device)[chosen], pool.labels[chosen]
+        return upload(slots, device).index_select(0, chosen), pool.labels.index_select(0, chosen)
 
     def count_uses(self, store: Store, slots: np.ndarray) -> None:
         store.column("uses")[slots] += 1

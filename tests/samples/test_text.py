@@ -45,7 +45,7 @@ def test_it_learns_and_is_billed_by_the_padded_length(kind, method, backbones):
     passes = usage.flops_by_item["forward"] + usage.flops_by_item["backward"]
     assert counter.get_total_flops() <= usage.flops <= usage.flop_budget
     assert counter.get_total_flops() == pytest.approx(passes, rel=0.03)
-    assert feed(learner, STREAM * 2).predict_many(PROBES) == list(PROBES.values())
+    assert feed(learner, STREAM * 2).predict_many(list(PROBES)) == list(PROBES.values())
 
 
 @pytest.mark.parametrize("method", ["lb-cl", "mir", "icarl", "der++", "gdumb"])
@@ -89,6 +89,8 @@ def test_long_texts_are_cut_and_counted_and_bad_ones_change_nothing(backbones):
             learner.learn_many(["cat " * 17, bad], ["new", "new"])
     with pytest.raises(TypeError, match="single text"):
         learner.predict_many("cat")
+    with pytest.raises(TypeError, match="must hold several texts"):
+        learner.predict_many({"title": "cat", "body": "dog"})
     assert state_of(learner) == before
 
 
@@ -127,4 +129,4 @@ def test_a_run_follows_the_task_column_where_tasks_share_labels(backbones, tmp_p
 @pytest.mark.parametrize("method", [*ADAPTERS, "al-sar"])
 def test_on_cuda_it_learns_text(method, backbones):
     learner = feed(reading(method, backbones["t5"], device="cuda"), STREAM * 3)
-    assert learner.predict_many(PROBES) == list(PROBES.values())
+    assert learner.predict_many(list(PROBES)) == list(PROBES.values())

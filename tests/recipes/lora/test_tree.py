@@ -105,7 +105,9 @@ class TwoLayers:
         self.tree.renew(samples, RNG, list)
 
 
-@pytest.mark.parametrize(("arm", "least", "most"), [("search", 900, 1000), ("random", 430, 570)])
+@pytest.mark.parametrize(
+    ("arm", "minimum", "maximum"), [("search", 900, 1000), ("random", 430, 570)]
+)
 def test_each_layer_finds_its_own_most_similar_segment(arm, minimum, maximum):
     layers = TwoLayers(arm=arm)
     layers.store(0, 1, -1)
