@@ -19,6 +19,9 @@ from streamcl.core.torch_private import (
     without_autocast,
 )
 
+_BACKENDS: Any = torch.backends
+_CPU_FLAGS = _BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn
+_GPU_FLAGS = _BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn
 _REDUCED = ("tf32", "bf16")
 _FLOAT_FACTORIES = ("empty", "zeros", "ones", "eye", "rand", "randn", "linspace")
 _CASTS = ("double", "half", "bfloat16")
@@ -86,14 +89,11 @@ class ExactFloat32:
         self.on_cpu = device.type == "cpu"
 
     def __enter__(self) -> None:
-        backends: Any = torch.backends
-        for_cpu = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
-        for_gpu = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
-        flags = for_cpu if self.on_cpu else for_gpu
+        flags = _CPU_FLAGS if self.on_cpu else _GPU_FLAGS
         with self._lock:
             ExactFloat32._users += 1
             if any(flag.fp32_precision in _REDUCED for flag in flags):
-                for flag in (*for_cpu, *for_gpu):
+                for flag in (*_CPU_FLAGS, *_GPU_FLAGS):
                     self._undo.callback(setattr, flag, "fp32_precision", flag.fp32_precision)
                 self._set_older_flags()
                 for flag in flags:

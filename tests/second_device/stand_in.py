@@ -24,7 +24,12 @@ waits = []
 
 
 def _on_host(tensor):
-    memory, geometry = tensor.untyped_storage().host, (tensor.shape, tensor.stride())
+    storage, geometry = tensor.untyped_storage(), (tensor.shape, tensor.stride())
+    memory = getattr(storage, "host", None)
+    if memory is None:  # Pickling wraps the same address in a storage of its own.
+        memory = torch._C._construct_storage_from_data_pointer(
+            storage.data_ptr(), CPU, storage.nbytes()
+        )
     return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
         memory, tensor.storage_offset(), *geometry
     )
@@ -174,10 +179,17 @@ def _cloned(storage, plain=torch.UntypedStorage.clone):
     return _on_device(host).untyped_storage()
 
 
+def _unpickled(storage, location):
+    if location.startswith(NAME):
+        host = torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage)
+        return _on_device(host).untyped_storage()
+
+
 _KERNELS, _FALLBACKS = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _register_kernels(_KERNELS)
 _register_autocast(_KERNELS)
 _FALLBACKS.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 torch.get_device_module(NAME).get_amp_supported_dtype = lambda: [torch.bfloat16]
 torch.UntypedStorage.clone = _cloned
+torch.serialization.register_package(0, lambda _: None, _unpickled)
 torch.Tensor.pin_memory = torch.Tensor.clone

@@ -73,8 +73,8 @@ class Optimizer:
             by_rate.setdefault(rate or self.rates.adam, []).append(name)
         for rate, names in by_rate.items():
             weights, found, means, squares, steps = ([t[n] for n in names] for t in tables)
-            # torch.optim's own wrapper takes longer than a small step.
-            foreach_add_(steps, 1)
+            # torch.optim's wrapper takes longer than a small step, and so does adding a number.
+            foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
             scaled: Any = rate * rate_scale
             fused_adam_(weights, found, means, squares, [], steps, lr=scaled, **_ADAM)
         if names := [name for name in gradients if name not in self.steps]:

@@ -51,10 +51,9 @@ class NoveltyScore(Part):
 
     def score(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
         """A new class's first samples are rightly strange, so they set no limit."""
-        known = self.counts[labels] > 1
-        for distance in self.distances(embeddings)[known].tolist():
-            self.scores[self.scored % len(self.scores)] = distance
-            self.scored += 1
+        distances, scored = self.distances(embeddings)[self.counts[labels] > 1], int(self.scored)
+        self.scores.put(range(scored, scored + len(distances)), distances, mode="wrap")
+        self.scored[...] = scored + len(distances)
 
     def observe(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
         same = labels[:, None] == labels
