@@ -34,7 +34,7 @@ VARIANTS = [
     ("al-sar", "own", {"augment": "randaugment", "similarity_groups": 4, "muon_rate": 0.03}, {}),
     ("al-sar", "named", {"admission": "balanced-reservoir"}, {"freeze_depth": 2}),
     ("icarl", "own", {}, {"tasks": True}),
-    ("seq-lora", "vit", {"segments": "drift", "replay": "fresh"}, {}),
+    ("seq-lora", "vit", {"replay": "fresh"}, {}),
     ("inc-lora", "vit", {"segments": "new-classes", "weight_average": 0.9}, {}),
     ("lb-cl", "vit", {"replay": "uniform", "injection": "triplets", "freezing": True}, {}),
     ("tree-lora", "vit", {"arm": "random"}, {"tasks": True}),

@@ -290,7 +290,6 @@ def segments() -> dict[str, Case]:
     changes = {
         "length": "",
         "new-classes": "--set segments=new-classes --set segment_samples=200",
-        "drift": "--set segments=drift --set segment_samples=200",
     }
     return _on(
         "cifar100-small",

@@ -5,13 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from streamcl.core.state import Part, State
+from streamcl.core.state import Part
 from streamcl.samples.labels import Label
 
 #: Two new classes within this many samples are a burst.
 BURST_SAMPLES = 50
-#: The drift detector looks back over half this many updates, or more.
-LOSS_LOG = 256
 
 
 class Segments(Part):
@@ -21,8 +19,6 @@ class Segments(Part):
     class_arrays = ("arriving",)
     #: The value of the setting `segments`.
     source: ClassVar[str] = "length"
-    #: Whether `observe` wants each update's loss.
-    watches_loss: ClassVar[bool] = False
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -51,9 +47,6 @@ class Segments(Part):
         if into is not None:
             self.arriving[into] |= self.arriving[index]
         super().drop_class(index, into)
-
-    def observe(self, loss: float) -> None:
-        """Take a batch's loss, from before the update on it."""
 
     def _sign_of_change(self, label: int) -> bool:
         return True
@@ -84,49 +77,7 @@ class BurstSegments(Segments):
         return burst
 
 
-class DriftSegments(Segments):
-    """After `length` samples, a segment ends when river's Page-Hinkley test sees the loss rise.
-
-    The detector's state is private to river, so its input is what is saved, and is replayed.
-    """
-
-    arrays = (*Segments.arrays, "losses", "logged", "drifted")
-    source, watches_loss = "drift", True
-
-    def __init__(self, length: int) -> None:
-        super().__init__(length)
-        self.losses = np.zeros(LOSS_LOG, np.float32)
-        self.logged = np.zeros((), np.int64)
-        self.drifted = np.zeros((), np.bool_)
-        self._replay()
-
-    def observe(self, loss: float) -> None:
-        if self.logged == LOSS_LOG:
-            self.losses[...] = np.roll(self.losses, LOSS_LOG // 2)
-            self.logged[...] = LOSS_LOG // 2
-            self._replay()
-        self.losses[self.logged] = loss
-        self.detector.update(float(self.losses[self.logged]))
-        self.logged += 1
-        self.drifted |= self.detector.drift_detected
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self._replay()
-
-    def _sign_of_change(self, label: int) -> bool:
-        drifted, self.drifted[...] = bool(self.drifted), False
-        return drifted
-
-    def _replay(self) -> None:
-        from river.drift import PageHinkley
-
-        self.detector = PageHinkley(min_instances=10, delta=0.1, threshold=4, mode="up")
-        for loss in self.losses[: self.logged].tolist():
-            self.detector.update(loss)
-
-
-SEGMENTS = {kind.source: kind for kind in (Segments, BurstSegments, DriftSegments)}
+SEGMENTS = {kind.source: kind for kind in (Segments, BurstSegments)}
 
 
 def _hash(task: Label | None) -> int:

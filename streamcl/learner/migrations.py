@@ -125,8 +125,11 @@ def _usual_settings(method: str) -> dict[str, Any]:
 
 def _without_removed(method: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """A plugin may have a setting of its own by one of these names."""
-    removed = set(_REMOVED_SETTINGS) - _usual_settings(method).keys()
-    return {name: value for name, value in settings.items() if name not in removed}
+    usual = _usual_settings(method)
+    removed = set(_REMOVED_SETTINGS) - usual.keys()
+    kept = {name: value for name, value in settings.items() if name not in removed}
+    is_own = "segments" in usual and "segment_samples" not in usual
+    return kept | {"segments": "length"} if kept.get("segments") == "drift" and not is_own else kept
 
 
 _STEPS: list[Callable[[State], None]] = [

@@ -98,6 +98,13 @@ def test_a_migrated_learner_resumes_exactly_from_todays_format(name, fp32, tmp_p
     assert "cache" not in learner.usage.nbytes_by_item
 
 
+def test_a_learner_whose_segments_ended_on_drift_goes_on_by_length():
+    learner, _, _, stream = opened_fixture("drift-segments-v5")
+    closed = int(engine_of(learner).parts.segments.closed)
+    assert learner.settings["segments"] == "length"
+    assert engine_of(feed(learner, stream)).parts.segments.closed == closed + 1
+
+
 def test_widened_features_keep_their_values_and_the_sums_their_meaning(fp32):
     saved = read_checkpoint(FIXTURES / "full-features-v4.safetensors")["learner"]["state"]
     old = {row.double().numpy().tobytes() for row in saved["tables"]["store"]["inputs"]}

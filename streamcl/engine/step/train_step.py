@@ -198,7 +198,7 @@ class TrainStep:
 
     def _read_back(self, forward: Forward, drawn: Tensor | None) -> tuple[bool, int]:
         """The update's one read from the device: whether it is finite, and its depth."""
-        segments, labels = self.parts.segments, forward.feed["targets"]
+        labels = forward.feed["targets"]
         # A variance can overflow and leave the loss finite.
         variances = torch.cat(self._variances).sum() if self._variances else None
         embeddings = normalize(forward.features.detach()) if self.novelty else None
@@ -214,8 +214,6 @@ class TrainStep:
             self.parts.retriever.count_uses(self.memory.store, slots.astype(np.int64))
         if not math.isfinite(loss[0] + variance.sum()):
             return False, 0
-        if segments and segments.watches_loss:
-            segments.observe(float(loss[0]))
         if self.novelty:
             self.novelty.observe(seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int64))
         return True, int(chosen.sum()) if self.forced_depth is None else self.forced_depth

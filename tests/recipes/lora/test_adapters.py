@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
 from streamcl import Budget
-from streamcl.engine.segments import BurstSegments, DriftSegments
+from streamcl.engine.segments import BurstSegments
 from streamcl.networks.heads import CosineHead
 from streamcl.networks.low_rank import matching_layers
 from streamcl.samples.kind import INPUTS
@@ -111,7 +111,7 @@ def test_bytes_and_an_updates_price_stay_put_over_100_segments(method):
         ("o-lora", {"replay": "fresh", "segments": "new-classes"}),
         ("lb-cl", {"replay": "sar", "freezing": True, "injection": "triplets"}),
         ("inc-lora", {"replay": "uniform", "admission": "reservoir", "weight_average": 0.9}),
-        ("tree-sar", {"segments": "drift", "arm": "random", "tree_depth": 0}),
+        ("tree-sar", {"arm": "random", "tree_depth": 0}),
     ],
 )
 @pytest.mark.slow
@@ -139,27 +139,6 @@ def test_a_burst_of_new_classes_ends_a_segment_and_a_lone_one_does_not():
     segments.grow(16)
     labels = [0, 1] * 50 + [2] * 100 + [3, 4, 5] * 20
     assert [n for n, label in enumerate(labels) if segments.opens_with(label, None)] == [201]
-
-
-@pytest.mark.parametrize("calm", [100, 600])
-def test_a_rise_of_the_loss_ends_a_segment_also_after_resuming(calm):
-    def boundaries(resume):
-        segments, found = DriftSegments(20), []
-        segments.grow(1)
-        losses = np.random.default_rng(0).normal([1] * calm + [3] * 10 + [0.5] * 50, 0.2)
-        for position, loss in enumerate(losses):
-            if resume and position == calm + 1:
-                saved = {name: torch.as_tensor(v) for name, v in segments.state_dict().items()}
-                segments = DriftSegments(20)
-                segments.grow(1)
-                segments.load_state_dict(saved)
-            found += [position] * segments.opens_with(0, None)
-            segments.observe(loss)
-        return found
-
-    (position,) = boundaries(False)
-    assert calm < position <= calm + 4
-    assert boundaries(True) == [position]
 
 
 def test_a_head_row_starts_from_its_first_batch_and_sits_out_until_then():
