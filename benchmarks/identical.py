@@ -32,7 +32,7 @@ VARIANTS = [
     ("default", "vit", {}, {"budget": {"flops_per_sample": "2M", "memory": "2MiB"}, "fixed": True}),
     ("default", "vectors", {}, {}),
     ("al-sar", "own", {"augment": "randaugment", "similarity_groups": 4, "muon_rate": 0.03}, {}),
-    ("al-sar", "named", {"admission": "balanced-reservoir"}, {"freeze_depth": 2}),
+    ("al-sar", "named", {"admission": "reservoir"}, {"freeze_depth": 2}),
     ("icarl", "own", {}, {"tasks": True}),
     ("seq-lora", "vit", {"replay": "fresh"}, {}),
     ("inc-lora", "vit", {"segments": "new-classes", "weight_average": 0.9}, {}),

@@ -297,18 +297,11 @@ def segments() -> dict[str, Case]:
     )
 
 
-def admission() -> dict[str, Case]:
-    """Two ways to keep a balanced memory."""
-    base = f"{TINY} {METHODS['balanced-er']} --limit 20000 --memory 2.5MiB"
-    names = ("balanced", "balanced-reservoir")
-    return {name: Case(f"{base} --set admission={name}", TEST_SEEDS) for name in names}
-
-
 STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, pretrained, adapters, text),
-        *(similarity, watching, lossless, segments, admission),
+        *(similarity, watching, lossless, segments),
         *(tune_default, tune_baselines, tune_sar, tune_adapters),
     )
 }

@@ -4,6 +4,7 @@ No other module knows of an earlier format. docs/reference/formats.md lists the 
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ JOURNAL_MIGRATIONS = {
     1: "VACUUM; BEGIN; ALTER TABLE records ADD COLUMN crc INTEGER; PRAGMA user_version = 2; COMMIT;"
 }
 _REMOVED_SETTINGS = ("resting", "fix_after", "cache_bytes", "recall")
+_REPLACED_VALUES = {
+    "segments": ("drift", "length"),
+    "admission": ("balanced-reservoir", "balanced"),
+}
 
 
 def migrate_checkpoint(saved: State, version: int) -> None:
@@ -125,11 +130,18 @@ def _usual_settings(method: str) -> dict[str, Any]:
 
 def _without_removed(method: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """A plugin may have a setting of its own by one of these names."""
-    usual = _usual_settings(method)
-    removed = set(_REMOVED_SETTINGS) - usual.keys()
+    removed = set(_REMOVED_SETTINGS) - _usual_settings(method).keys()
     kept = {name: value for name, value in settings.items() if name not in removed}
-    is_own = "segments" in usual and "segment_samples" not in usual
-    return kept | {"segments": "length"} if kept.get("segments") == "drift" and not is_own else kept
+    for name, (old, new) in _REPLACED_VALUES.items():
+        if kept.get(name) == old and not _accepts(method, {name: old}):
+            kept[name] = new
+    return kept
+
+
+def _accepts(method: str, settings: Mapping[str, Any]) -> bool:
+    with suppress(ValueError):
+        return method in methods() and bool(RECIPES[method].settings.updated(settings))
+    return False
 
 
 _STEPS: list[Callable[[State], None]] = [

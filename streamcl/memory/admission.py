@@ -92,31 +92,9 @@ class Greedy(Balanced):
     """GDumb's sampler: a class that has its share keeps the samples it has."""
 
     def victim(self, store: Store, label: int, rng: Generator) -> int | None:
-        return None if _has_share(store, label) else super().victim(store, label, rng)
-
-
-class BalancedReservoir(Balanced):
-    """Balanced between classes and a reservoir within each, so old periods of a class survive."""
-
-    class_arrays = ("class_arrivals",)
-
-    def __init__(self) -> None:
-        self.class_arrivals = np.zeros(0, np.int64)
-
-    def offer(self, store: Store, sample: Values, label: int, rng: Generator) -> int | None:
-        self.class_arrivals[label] += 1
-        return super().offer(store, sample, label, rng)
-
-    def victim(self, store: Store, label: int, rng: Generator) -> int | None:
-        if not _has_share(store, label):
-            return super().victim(store, label, rng)
-        stays_out = rng.integers(self.class_arrivals[label]) >= store.class_sizes[label]
-        return None if stays_out else self._victim_within(store, label, rng)
-
-
-def _has_share(store: Store, label: int) -> bool:
-    """A class one short of the largest has its share: growing would only swap the two."""
-    return bool(store.class_sizes[label] >= max(1, store.class_sizes.max() - 1))
+        # A class one short of the largest has its share: growing would only swap the two.
+        has_share = store.class_sizes[label] >= max(1, store.class_sizes.max() - 1)
+        return None if has_share else super().victim(store, label, rng)
 
 
 def _members(store: Store, label: int, wanted: int, rng: Generator) -> np.ndarray:
@@ -141,7 +119,6 @@ def _any_of(candidates: np.ndarray, rng: Generator) -> int:
 ADMISSIONS: dict[str, type[Admission]] = {
     "balanced": Balanced,
     "balanced-fresh": BalancedFresh,
-    "balanced-reservoir": BalancedReservoir,
     "greedy": Greedy,
     "reservoir": Reservoir,
 }

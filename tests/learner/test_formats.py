@@ -105,6 +105,10 @@ def test_a_learner_whose_segments_ended_on_drift_goes_on_by_length():
     assert engine_of(feed(learner, stream)).parts.segments.closed == closed + 1
 
 
+def test_a_balanced_reservoir_goes_on_as_a_balanced_memory():
+    assert opened_fixture("balanced-reservoir-v5")[0].settings["admission"] == "balanced"
+
+
 def test_widened_features_keep_their_values_and_the_sums_their_meaning(fp32):
     saved = read_checkpoint(FIXTURES / "full-features-v4.safetensors")["learner"]["state"]
     old = {row.double().numpy().tobytes() for row in saved["tables"]["store"]["inputs"]}

@@ -6,7 +6,7 @@ from helpers import empty_store
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamcl.memory.admission import ADMISSIONS, Balanced, BalancedReservoir, Reservoir
+from streamcl.memory.admission import ADMISSIONS, Balanced, Reservoir
 from streamcl.samples.kind import INPUTS
 
 label_lists = st.lists(st.integers(0, 4), min_size=1, max_size=120)
@@ -64,11 +64,3 @@ def test_a_reservoir_keeps_every_sample_equally_often():
         p for seed in range(1000) for p in places(filled(Reservoir(), 3, [0] * 12, seed))
     )
     assert [kept[place] / 1000 for place in range(12)] == pytest.approx([1 / 4] * 12, abs=0.045)
-
-
-def test_a_balanced_reservoir_keeps_both_periods_of_a_returning_class():
-    labels = [0] * 30 + [1] * 40 + [0] * 60
-    stores = [filled(BalancedReservoir(), 21, labels, seed) for seed in range(200)]
-    assert {tuple(sorted(store.class_sizes[:2])) for store in stores} == {(10, 11)}
-    first_class = [place for store in stores for place in places(store) if labels[place] == 0]
-    assert np.mean(np.array(first_class) < 30) == pytest.approx(1 / 3, abs=0.035)
