@@ -11,8 +11,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Callable[..., None]) -> Iterator[None]:
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in numbers if in_main}
+    previous = {number: signal.signal(number, handler) for number in numbers if _in_main_thread()}
     try:
         yield
     finally:
@@ -35,17 +34,27 @@ def stop_requests() -> Iterator[threading.Event]:
         yield stop
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
+class uninterrupted:
     """Ctrl-C waits for the block's end. A second one does not."""
-    before, pending = signal.getsignal(signal.SIGINT), []
 
-    def hold(*arguments: Any) -> None:
-        pending.append(arguments)
-        if len(pending) > 1:
-            before(*pending.pop())  # type: ignore[misc, operator]
+    def __enter__(self) -> None:
+        self._before: Any = signal.getsignal(signal.SIGINT)
+        self._pending: tuple[Any, ...] = ()
+        self._holds = callable(self._before) and _in_main_thread()
+        if self._holds:
+            signal.signal(signal.SIGINT, self._hold)
 
-    with handling([signal.SIGINT] * callable(before), hold):
-        yield
-    if pending:
-        before(*pending[0])  # type: ignore[misc, operator]
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._holds:
+            signal.signal(signal.SIGINT, self._before)
+        if self._pending and not failure:
+            self._before(*self._pending)
+
+    def _hold(self, *arguments: Any) -> None:
+        if self._pending:
+            self._before(*arguments)
+        self._pending = arguments
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

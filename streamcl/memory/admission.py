@@ -15,7 +15,7 @@ COMPARED_SAMPLES = 32
 class Admission(StorePart, ABC):
     def offer(self, store: Store, sample: Values, label: int, rng: Generator) -> int | None:
         """The slot that the sample went to, if it was stored."""
-        store.arrivals += 1
+        store.arrivals[...] = int(store.arrivals) + 1
         slot = store.size if store.size < store.capacity else self.victim(store, label, rng)
         if slot is not None:
             store.write(slot, sample, label)

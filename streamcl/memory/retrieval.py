@@ -71,35 +71,29 @@ class Pool:
     store_size: int
 
 
-class Weighted(Retriever, ABC):
-    """Draws by weight from every slot or, in a large store, from a uniform pool of them."""
+class Pooled(Retriever, ABC):
+    """Draws by weight from every slot or, in a large store, from a uniform pool of them.
+
+    The Gumbel trick draws without replacement, and no weight can underflow it. Its noise comes
+    from the host, so that a seed means the same on every device.
+    """
 
     columns: ClassVar[Columns] = {"uses": np.float32}
     counts_uses = True
     #: A pool has this many slots, or `POOL_BATCHES` batches if that is more.
     pool_slots = POOL_SLOTS
 
-    def draw(
-        self, store: Store, count: int, rng: Generator, one_in: int = 1
-    ) -> tuple[Tensor, Tensor]:
-        trusted, device = store.trusted(), store.device
+    def pooled(self, store: Store, count: int, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The slots to choose among, and each class's samples that may be replayed."""
+        trusted = store.trusted()
         total = store.size if trusted is None else len(trusted)
-        sizes: np.ndarray = store.class_sizes
         if (size := self.pool_size(total, count)) == total:
             slots = np.arange(size)
         else:
             slots = rng.choice(total, size, replace=False, shuffle=False)
-        if trusted is not None:
-            slots, sizes = trusted[slots], np.bincount(store.labels[trusted], minlength=len(sizes))
-        pool = Pool(
-            upload(store.labels.take(slots).astype(np.int64), device),
-            upload(store.column("uses").take(slots), device),
-            upload(sizes, device),
-            total,
-        )
-        chosen = draw_weighted(self.log_weights(pool, store), count, rng)
-        self.fade(store, slots, count // one_in)
-        return upload(slots, device).index_select(0, chosen), pool.labels.index_select(0, chosen)
+        if trusted is None:
+            return slots, store.class_sizes
+        return trusted[slots], np.bincount(store.labels[trusted], minlength=len(store.class_sizes))
 
     def count_uses(self, store: Store, slots: np.ndarray) -> None:
         store.column("uses")[slots] += 1
@@ -114,6 +108,24 @@ class Weighted(Retriever, ABC):
     @abstractmethod
     def flops_per_slot(self) -> int: ...
 
+
+class Weighted(Pooled, ABC):
+    """Its weights are worked out on the device."""
+
+    def draw(
+        self, store: Store, count: int, rng: Generator, one_in: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        (slots, sizes), device = self.pooled(store, count, rng), store.device
+        pool = Pool(
+            upload(store.labels.take(slots).astype(np.int64), device),
+            upload(store.column("uses").take(slots), device),
+            upload(sizes, device),
+            store.drawable,
+        )
+        chosen = draw_weighted(self.log_weights(pool, store), count, rng)
+        self.fade(store, slots, count // one_in)
+        return upload(slots, device).index_select(0, chosen), pool.labels.index_select(0, chosen)
+
     @abstractmethod
     def log_weights(self, pool: Pool, store: Store) -> Tensor: ...
 
@@ -121,8 +133,11 @@ class Weighted(Retriever, ABC):
         """Age the use counts, before a draw of `count` adds to them."""
 
 
-class FreshFirst(Weighted):
-    """A slot weighs (1 + its uses)^-freshness × (its class's size)^-balance."""
+class FreshFirst(Pooled):
+    """A slot weighs (1 + its uses)^-freshness × (its class's size)^-balance.
+
+    The host has all of that, so it draws for every device.
+    """
 
     flops_per_slot = 10
 
@@ -131,15 +146,22 @@ class FreshFirst(Weighted):
     ) -> None:
         self.freshness, self.balance, self.pool_slots = freshness, balance, pool_slots
 
-    def log_weights(self, pool: Pool, store: Store) -> Tensor:
-        by_class = pool.class_sizes.log().mul_(-self.balance).index_select(0, pool.labels)
-        return by_class.sub_(pool.uses.log1p(), alpha=self.freshness)
+    def draw(
+        self, store: Store, count: int, rng: Generator, one_in: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        slots = self.choose(store, count, rng)
+        labels = store.labels.take(slots).astype(np.int64)
+        return upload(slots, store.device), upload(labels, store.device)
+
+    def choose(self, store: Store, count: int, rng: Generator) -> np.ndarray:
+        slots, sizes = self.pooled(store, count, rng)
+        waits = np.log(rng.standard_exponential(len(slots)))
+        waits += self.balance * np.log(sizes.take(store.labels.take(slots)))
+        waits += self.freshness * np.log1p(store.column("uses").take(slots))
+        first = waits.argpartition(count - 1)[:count]
+        return slots.take(first.take(waits.take(first).argsort()))
 
 
 def draw_weighted(log_weights: Tensor, count: int, rng: Generator) -> Tensor:
-    """Draw without replacement, by the Gumbel trick, which no weight can underflow.
-
-    The noise comes from the host, so that a seed means the same on every device.
-    """
     exponentials = upload(rng.standard_exponential(len(log_weights)), log_weights.device)
     return torch.topk(log_weights - exponentials.log_(), count).indices

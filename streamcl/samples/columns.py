@@ -83,7 +83,7 @@ class Columns(Part):
             reach = np.where(bounded, OUTLIER_SPREADS * np.sqrt(squares / counts), np.inf)
             steps = np.minimum(np.maximum(steps, -reach), reach)
         moves = steps / counts
-        self.samples += 1
+        self.samples[...] = int(self.samples) + 1  # Arithmetic on a 0-d array takes longer.
         self.counts[present] = counts
         self.means[present] += moves
         self.squares[present] = squares + steps * (steps - moves)

@@ -27,7 +27,7 @@ class Calibration(Part):
         scaled = np.maximum(gaps.T[:, :, None] * FACTORS, -60)  # Lower is slow, and as good as 0.
         losses = np.log(np.exp(scaled).sum(0)) - scaled[labels, np.arange(len(labels))]
         reach = min(max(NEWEST_SHARE * int(self.observed), MIN_REACH), MAX_REACH)
-        self.observed += len(labels)
+        self.observed[...] = int(self.observed) + len(labels)
         self.losses *= (1 - 1 / reach) ** len(labels)
         self.losses += np.minimum(losses, MAX_LOSS).sum(0)
 

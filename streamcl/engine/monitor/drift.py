@@ -68,7 +68,7 @@ class DriftAdapter:
         if self.state.start:
             moving = self.unlearner.withdrawal_flops(self.store.size)
             return self._price(NEW_ROWS + 2 * OLD_ROWS) + moving
-        if 0 < self.state.review_at <= samples:
+        if 0 < int(self.state.review_at) <= samples:
             moving = self.unlearner.withdrawal_flops(REVIEWED_ROWS)
             return self._price(REVIEWED_ROWS + NEW_ROWS) + moving
         return 0

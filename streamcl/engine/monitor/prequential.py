@@ -91,7 +91,7 @@ class PrequentialMonitor:
             order = np.array(sorted(slots, key=arrived.__getitem__))
             flops = self.stored.flops(len(order)) + len(order) * self.flops()
             yield Bill({"watching": flops})
-            newest.purse -= flops
+            newest.purse[...] = int(newest.purse) - flops
             embeddings, outputs, values = self.stored.examine(self.source, order)
             self.observe(embeddings, outputs, self.source.labels[order], values, arrived[order])
             self.settle()
@@ -146,7 +146,7 @@ class PrequentialMonitor:
         return np.abs(self.target.decode(outputs.astype(np.float64), 1) - values).ravel()
 
     def _can_pay(self) -> bool:
-        return not (self.options.inline or self.newest.purse < 0)
+        return not (self.options.inline or int(self.newest.purse) < 0)
 
     def _round_flops(self) -> int:
         rows = len(self.newest.slots)

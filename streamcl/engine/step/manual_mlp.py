@@ -36,9 +36,10 @@ class ManualMlpStep(TrainStep):
         store, retriever, manual = self.memory.store, self.parts.retriever, self.network.manual
         inputs, target, objective = self.network.inputs, self.context.target, self.parts.objective
         assert manual
+        assert isinstance(retriever, FreshFirst)
         self._seed()  # Nothing here needs it, but the batches must be those of any other device.
         rows = self.network.trace.rows
-        slots = retriever.draw(store, min(rows, store.drawable), self.context.rng)[0].numpy()
+        slots = retriever.choose(store, min(rows, store.drawable), self.context.rng)
         retriever.count_uses(store, slots)
         slots = slots if len(slots) == rows else np.resize(slots, rows)
         outputs, saved = manual.forward(

@@ -53,7 +53,7 @@ class UpdatePrices:
 
     def at_full_length(self) -> Items:
         """With nothing frozen."""
-        return self._at(0, self.trace)
+        return self.by_depth[0] | self.varying(self.by_depth[0]["forward"])
 
     def typical(self) -> int:
         """With nothing frozen."""
