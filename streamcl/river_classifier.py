@@ -34,6 +34,7 @@ class _Wrapped:
         seed: int | None = 0,
         device: str = "auto",
         freeze_depth: int | None = None,
+        horizon: int | None = 1,
     ) -> None:
         self.method = method
         self.backbone = backbone
@@ -45,6 +46,7 @@ class _Wrapped:
         self.seed = seed
         self.device = device
         self.freeze_depth = freeze_depth
+        self.horizon = horizon
         self._learner = create(
             method,
             backbone=backbone,
@@ -58,6 +60,10 @@ class _Wrapped:
             freeze_depth=freeze_depth,
             target=self._target,
         )
+        session = session_of(self._learner)
+        # The default must not refuse a method that has no use for one.
+        if horizon is not None and (horizon != 1 or session.state.config.takes_a_horizon):
+            session.set_horizon(horizon)
 
     @property
     def learner(self) -> Learner:
@@ -89,8 +95,9 @@ class _Wrapped:
 class RiverClassifier(_Wrapped, base.Classifier):
     """A River classifier over feature dicts, which learns within a budget.
 
-    The arguments are those of `streamcl.create`, without `target`. `x` may also be an image, a
-    text or a vector, or a dict whose only value is an image.
+    The arguments are those of `streamcl.create`, without `target`, and the `horizon` is 1 unless
+    you give another. `x` may also be an image, a text or a vector, or a dict whose only value is an
+    image.
     """
 
     _target = "class"

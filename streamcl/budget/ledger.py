@@ -14,7 +14,7 @@ from streamcl.core.errors import BudgetError
 FLOP_ITEMS = (
     *("forward", "backward", "optimizer", "weight_average", "probes", "retrieval"),
     *("trials", "teacher", "herding", "statistics", "solves", "adapters", "search"),
-    *("encoding", "watching"),
+    *("encoding", "watching", "quick_readers", "vocabulary"),
 )
 _COUNTS = ("cut_texts", "skipped_steps", "rule_changes", "correction_flops")
 Items = Mapping[str, int]

@@ -1,4 +1,4 @@
-"""Accuracy over the stream, above the number of classes it was measured on."""
+"""A run's score over the stream."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 
 def plot_accuracy(result: Mapping[str, Any], path: Path) -> None:
-    curve, settings = result["curve"], result["settings"]
+    """On the test samples, above the number of classes it was measured on."""
+    curve = result["curve"]
     samples = [point["samples"] for point in curve]
     figure = Figure(figsize=(8, 5), dpi=130, layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
@@ -27,13 +28,7 @@ def plot_accuracy(result: Mapping[str, Any], path: Path) -> None:
     top.set(ylim=(0, 1.02), ylabel=f"{score} on the {groups.lower()} seen so far")
     top.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=2 if generative else 3, frameon=False)
-    data = settings["data"] or "Fashion-MNIST subset"
-    data = Path(data).name if isinstance(data, str) else f"{len(data)} data sets"
-    top.set_title(
-        f"{result['learner']['recipe']} on {result['learner']['backbone']}: {data}, "
-        f"{settings['stream']} stream, seed {settings['seed']}",
-        parse_math=False,
-    )
+    top.set_title(_title(result), parse_math=False)
 
     classes = [point["classes"] for point in curve]
     bottom.plot(samples, classes, color="C2", marker=".")
@@ -46,3 +41,42 @@ def plot_accuracy(result: Mapping[str, Any], path: Path) -> None:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, format="png")
+
+
+def plot_prequential(result: Mapping[str, Any], path: Path) -> None:
+    """In each stretch of the stream, beside the baseline that repeats the last label."""
+    curve, key, found = result["curve"], result["score"], result["prequential"]
+    figure = Figure(figsize=(8, 4.5), dpi=130, layout="constrained")
+    axes, edges = figure.subplots(), [0, *(point["samples"] for point in curve)]
+    if key == "accuracy":
+        score, own = "Accuracy", f"{found['accuracy']:.1%}"
+        last = f"Repeating the last label, {found['last_label_accuracy']:.1%}"
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_ylim(0, 1.02)
+    else:
+        score, own = "Mean absolute error", f"{found['mean_absolute_error']:,.4g}"
+        last = f"Repeating the last value, {found['last_value_error']:,.4g}"
+    lines = {key: (f"{score} overall, {own}", "C0"), "last_label": (last, "grey")}
+    for name, (label, colour) in lines.items():
+        values = [point[name] for point in curve]
+        axes.stairs(values, edges, baseline=None, label=label, color=colour, linewidth=1.8)
+    axes.set(
+        xlim=(0, edges[-1]),
+        xlabel="Samples seen",
+        ylabel=f"{score} at a horizon of {found['horizon']:,}",
+    )
+    axes.set_ylim(bottom=0)
+    axes.set_title(_title(result), parse_math=False)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, format="png")
+
+
+def _title(result: Mapping[str, Any]) -> str:
+    settings, learner = result["settings"], result["learner"]
+    data = settings["data"] or "Fashion-MNIST subset"
+    data = Path(data).name if isinstance(data, str) else f"{len(data)} data sets"
+    model = " on ".join(filter(None, (learner["recipe"], learner["backbone"])))
+    return f"{model}: {data}, {settings['stream']} stream, seed {settings['seed']}"

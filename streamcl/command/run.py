@@ -9,7 +9,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from streamcl.command.plot import plot_accuracy
+from streamcl.command.plot import plot_accuracy, plot_prequential
 from streamcl.command.summary import summary_table
 from streamcl.core.errors import CheckpointError
 from streamcl.core.files import replacing, save_figure
@@ -51,13 +51,14 @@ def run_command(
         console.print(f"{out} has no checkpoint yet, so the run starts from the beginning.")
     run = Run(config, device, saved)
     del saved  # a second copy of the learner
-    console.print(
-        f"{_choices(run)}\n{run.length:,} samples in {config.stream} order, evaluated every "
-        f"{run.eval_every:,} on {run.splits.test_origin} ({len(run.evaluator.test):,} samples)."
-    )
+    test = f"{run.splits.test_origin} ({len(run.test):,} samples)"
+    tested = f"evaluated every {run.eval_every:,} on {test}"
+    if config.horizon:
+        tested = f"each scored before its label comes, at a horizon of {config.horizon:,}"
+    console.print(f"{_choices(run)}\n{run.length:,} samples in {config.stream} order, {tested}.")
     if columns := run.splits.train.columns:
         inputs = textwrap.shorten(", ".join(columns[:-1]), 300)
-        role = run.session.state.target.noun
+        role = run.target.noun
         console.print(f"The {role} is {columns[-1]}, and the {run.kind} are from: {inputs}")
     out.mkdir(parents=True, exist_ok=True)
 
@@ -71,7 +72,7 @@ def run_command(
     result = result_of(run)
     write_result(result, out)
     with replacing(out / PLOT) as scratch:
-        plot_accuracy(result, scratch)
+        (plot_prequential if config.horizon else plot_accuracy)(result, scratch)
     console.print(summary_table(result), soft_wrap=False)
     if tree := result["insights"]["tree"]:
         console.print(tree)
@@ -85,11 +86,14 @@ def run_command(
 
 def _choices(run: Run) -> str:
     data = ", ".join(path.name for path in run.config.paths) or "the bundled Fashion-MNIST subset"
+    if not run.session:
+        return f"Learning {data} with {run.config.method}, which keeps to no budget."
     device = "the CPU" if run.device.type == "cpu" else str(run.device)
     return f"Learning {data} on {device} with {_network(run)}. The budget is {run.learner.budget}."
 
 
 def _network(run: Run) -> str:
+    assert run.session
     config = run.session.state.config
     network = f"the network {config.backbone}"
     if config.backbone == AUTO:
@@ -139,8 +143,9 @@ def _drive(run: Run, out: Path, console: Console, tensorboard: bool) -> None:
             doing = "evaluating" if run.evaluates_next else "learning  "
             bar.update(task, completed=run.position, description=doing)
             if evaluated:
-                name = run.config.defaults.score
-                score = f"{name} {run.evaluator.record.curve[-1]['accuracy']:.1%}"
+                found = run.evaluator.record.curve[-1][run.target.metric]
+                form = ",.4g" if run.target.has_amounts else ".1%"
+                score = f"{run.config.defaults.score} {found:{form}}"
                 bar.update(task, score=score)
                 if not console.is_terminal:  # A log file shows no moving bar.
                     console.print(f"{run.position:,}/{run.length:,}: {score}")

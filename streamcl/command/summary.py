@@ -6,6 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from streamcl.budget.units import format_flops, format_nbytes
+from streamcl.experiment.config import RIVER
 from streamcl.recipes.catalog import pictured
 
 Result = Mapping[str, Any]
@@ -14,7 +15,9 @@ Result = Mapping[str, Any]
 def summary_table(result: Result) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
-    for row in (*_accuracy_rows(result), *_usage_rows(result)):
+    scores = prequential_rows if result["settings"]["horizon"] else _accuracy_rows
+    costs = _rival_rows if result["settings"]["method"].startswith(RIVER) else _usage_rows
+    for row in (*scores(result), *costs(result), _time_row(result)):
         table.add_row(*row)
     return table
 
@@ -27,6 +30,28 @@ def describe_freezing(steps_by_depth: Mapping[str, int]) -> str:
     mean = sum(depth * steps for depth, steps in frozen.items()) / count
     share = count / sum(steps_by_depth.values())
     return f"{share:.1%} froze blocks: {mean:.1f} on average, {max(frozen)} at most"
+
+
+def prequential_rows(result: Result) -> Iterator[tuple[str, str]]:
+    found = result["prequential"]
+    if "mean_absolute_error" in found:
+        own, last = found["mean_absolute_error"], found["last_value_error"]
+        yield "Mean absolute error", f"{own:,.4g} (last value: {last:,.4g})"
+        return
+    last = _percent(found["last_label_accuracy"])
+    yield "Accuracy", f"{_percent(found['accuracy'])} (last label: {last})"
+    yield "Balanced accuracy", _percent(found["balanced_accuracy"])
+    yield "Log loss", "undefined" if found["log_loss"] is None else f"{found['log_loss']:.3f}"
+    yield "Kappa", _percent(found["kappa"])
+
+
+def _rival_rows(result: Result) -> Iterator[tuple[str, str]]:
+    yield "Bytes", f"{format_nbytes(result['peak_nbytes'])} at the end, by River's count"
+
+
+def _time_row(result: Result) -> tuple[str, str]:
+    seconds = result["train_seconds"], result["evaluation_seconds"]
+    return "Time", "{:.1f} s learning, {:.1f} s evaluating".format(*seconds)
 
 
 def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
@@ -78,7 +103,7 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "Unreadable", f"{left_out}. The first: {unreadable['causes'][0]}"
     if cut := result["cut_texts"]:
         limit = f"{result['learner']['input_size'][0]} tokens"
-        limit = limit if result["score"] == "accuracy" else "max_tokens or answer_tokens"
+        limit = limit if result["score"] != "rouge_l" else "max_tokens or answer_tokens"
         yield "Cut", f"{cut:,} texts were longer than {limit}"
     yield "Compute", f"{format_flops(result['flops'])} of {format_flops(result['flop_budget'])}"
     yield "", _items(result["flops_by_item"], format_flops)
@@ -90,8 +115,6 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
     yield "", _items(result["nbytes_by_item"], format_nbytes)
     if exempt := result["exempt_nbytes_by_item"]:
         yield "", f"exempt: {_items(exempt, format_nbytes)}"
-    seconds = result["train_seconds"], result["evaluation_seconds"]
-    yield "Time", "{:.1f} s learning, {:.1f} s evaluating".format(*seconds)
 
 
 def _items(amounts: Mapping[str, int], formatted: Callable[[int], str]) -> str:

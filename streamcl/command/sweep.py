@@ -18,6 +18,7 @@ from rich.console import Console
 
 from streamcl.budget.units import format_flops
 from streamcl.command.run import INTERRUPTED_STATUS
+from streamcl.command.summary import prequential_rows
 from streamcl.core import plugins
 from streamcl.core.devices import pick_device
 from streamcl.core.errors import InvalidValueError
@@ -111,6 +112,8 @@ class _Sweep:
         write_result(outcome, job.folder)
         if not self.how["keep_checkpoints"]:
             (job.folder / CHECKPOINT).unlink(missing_ok=True)
+        if job.config.horizon:
+            return ", ".join(f"{name.lower()} {text}" for name, text in prequential_rows(outcome))
         return f"A_AUC {outcome['a_auc']:.1%}, A_last {outcome['a_last']:.1%}"
 
 

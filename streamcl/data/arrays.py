@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from streamcl.core.errors import DataError
-from streamcl.data.columns import Choice, cell_label, tidy
+from streamcl.data.columns import Choice, cell_amount, cell_label, tidy
 from streamcl.data.dataset import Dataset, Sample, split_named
 from streamcl.samples.images import as_pixels
 
@@ -99,10 +99,11 @@ def _read(path: Path, names: list[str], choice: Choice) -> Dataset:
     if not {"texts": x.ndim == 1, "features": True, "images": is_image}[kind]:
         raise DataError(f"{path}: {x_name} is {x.shape}, which is no images, vectors or texts")
     cells = (y.astype(str) if y.dtype.kind == "S" else y).ravel().tolist()
-    labels = [
-        cell_label(cell, f"row {row} of {y_name} in {path}") for row, cell in enumerate(cells)
-    ]
-    return Dataset.of(ArraySource(x, kind, f"{x_name} in {path}"), labels)
+    places = [f"row {row} of {y_name} in {path}" for row in range(len(cells))]
+    source = ArraySource(x, kind, f"{x_name} in {path}")
+    if choice.amounts:
+        return Dataset.of_amounts(source, list(map(cell_amount, cells, places)))
+    return Dataset.of(source, list(map(cell_label, cells, places)))
 
 
 def _mapped(path: Path, name: str) -> np.ndarray:

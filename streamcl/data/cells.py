@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streamcl.core.errors import DataError
-from streamcl.data.columns import Row, cell_time, tidy
+from streamcl.data.columns import Row, cell_amount, cell_time, tidy
 from streamcl.data.readings import looks_like_a_date, readings
 from streamcl.samples.labels import Label
 
@@ -143,6 +143,26 @@ class TypedCells:
             )
         chosen = {name: columns[name].convention(name) for name in self.dated}
         return partial(_converted, {name: way for name, way in chosen.items() if way})
+
+
+class Amounts:
+    """A column of targets that are numbers."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.column, self.cells = name, _Column(), list[float | str]()
+
+    def add(self, cell: object, place: str) -> None:
+        if not isinstance(cell, str):
+            self.cells.append(cell_amount(cell, place))
+            return
+        if not readings(text := _tidied(cell)):
+            raise DataError(f"{place} has the target {cell!r:.40}, which is no plain number")
+        self.column.see(text, (cell, place))
+        self.cells.append(text)
+
+    def values(self) -> list[float]:
+        way = self.column.convention(self.name) or ""
+        return [readings(cell)[way] if isinstance(cell, str) else cell for cell in self.cells]
 
 
 class Times:

@@ -14,6 +14,7 @@ from streamcl.data.dataset import Dataset
 from streamcl.data.folders import IMAGE_SUFFIXES
 from streamcl.samples.features import plain_features
 from streamcl.samples.labels import Label
+from streamcl.samples.numbers import as_number
 
 #: The second lot count only where none of the first is there.
 LABEL_NAMES = (("label", "labels", "class"), ("y", "target"))
@@ -32,6 +33,8 @@ class Choice:
     #: With commas between them.
     inputs: str | None = None
     time: str | None = None
+    #: Whether the targets are numbers, and not labels.
+    amounts: bool = False
 
     #: What the column of targets may be called.
     target_names: ClassVar[Sequence[Sequence[str]]] = LABEL_NAMES
@@ -103,10 +106,10 @@ def find_inputs(path: Path, rows: list[Row], label: str, choice: Choice) -> tupl
         return "images", images
     if prose == names and (choice.inputs or len(names) == 1):
         return "texts", names
-    if images or (prose and not choice.inputs):
+    if images:
         raise DataError(
-            f"{path} mixes {'images' if images else 'text'} ({', '.join(images or prose)}) with "
-            f"other columns; give --columns the inputs, from: {', '.join(names):.400}"
+            f"{path} mixes images ({', '.join(images)}) with other columns; give --columns the "
+            f"inputs, from: {', '.join(names):.400}"
         )
     return "features", names
 
@@ -123,6 +126,13 @@ def cell_label(value: object, place: str, role: str = "label") -> Label:
     if not isinstance(value, str | int):
         raise DataError(f"{place} has {role} {value!r:.40}, not a string or an integer")
     return value
+
+
+def cell_amount(value: object, place: str) -> float:
+    try:
+        return as_number(value)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{place}: {error}") from error
 
 
 def cell_time(value: object, place: str) -> float:

@@ -68,7 +68,7 @@ class Dataset:
     times: np.ndarray | None = None
     #: From a table: the inputs' columns, then the label's.
     columns: tuple[str, ...] = ()
-    #: For prompts, each one's answer. Its class is then its task.
+    #: For prompts, each one's answer, and its class is its task. For numbers, each one's target.
     answers: np.ndarray | None = None
 
     @classmethod
@@ -77,6 +77,10 @@ class Dataset:
         indices = {name: index for index, name in enumerate(names)}
         classes = np.array([indices[label] for label in labels], np.int64)
         return cls(source, np.arange(len(labels)), classes, names)
+
+    @classmethod
+    def of_amounts(cls, source: Source, amounts: Sequence[float]) -> Self:
+        return replace(cls.of(source, [0] * len(amounts)), answers=np.array(amounts, object))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -92,7 +96,7 @@ class Dataset:
     def label(self, index: int) -> Label:
         return self.names[self.classes[index]]
 
-    def target(self, index: int) -> Label:
+    def target(self, index: int) -> Any:
         return self.label(index) if self.answers is None else self.answers[index]
 
     def sample(self, index: int) -> Sample:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from streamcl.core.errors import DataError
+from streamcl.data.arff import ARFF_SUFFIXES, read_arff
 from streamcl.data.arrays import npz_splits
 from streamcl.data.cifar import LAYOUTS, cifar_splits
 from streamcl.data.columns import Choice
@@ -24,7 +25,26 @@ _TABLES: dict[Collection[str], Read] = {
     (".parquet", ".parq", ".pq"): read_parquet,
     JSONL_SUFFIXES: read_jsonl,
     CSV_SUFFIXES: read_csv,
+    ARFF_SUFFIXES: read_arff,
 }
+_FORMATS = "CSV, ARFF, JSON Lines, Parquet or .npz"
+#: By suffixes: what such a file is, and what to do with it.
+_OTHERS = {
+    ".xls .xlsx .xlsm .xlsb .ods": "a spreadsheet; save it as CSV UTF-8",
+    ".zip .gz .tar .tgz .bz2 .xz .zst .7z .rar": "an archive; unpack it",
+    ".json": 'JSON; save it as JSON Lines, as by pandas\' to_json(orient="records", lines=True)',
+    ".svm .libsvm .svmlight": "in LIBSVM's format; load it with sklearn.datasets."
+    "load_svmlight_file, and save it as .npz with dense x and y",
+    ".vw": "in Vowpal Wabbit's format; save it as JSON Lines",
+    ".npy": "one array; save the inputs and the labels together, by numpy.savez(path, x=x, y=y)",
+    ".feather .arrow .ipc .orc .avro": "another columnar format; save it as Parquet",
+    ".h5 .hdf5 .hdf .mat .nc": "a container of arrays; save the inputs and the labels as .npz",
+    ".pkl .pickle .joblib .pt .pth": "a pickle, which could run code; save its table as Parquet",
+    ".db .sqlite .sqlite3 .duckdb": "a database; export the table as CSV or Parquet",
+    ".dta .sav .sas7bdat .xpt .rds .rda .rdata": "a statistics program's; export it as CSV",
+    ".xml .xrff .html": "markup; save its table as CSV",
+}
+_REFUSALS = {suffix: text for suffixes, text in _OTHERS.items() for suffix in suffixes.split()}
 
 
 @dataclass
@@ -48,7 +68,7 @@ def find_splits(path: Path, choice: Choice) -> Readers:
             contents.image_folders.add(Path(folder))
     # An earlier run's folder has a plot in it.
     contents.image_folders -= {path, *(f.parent for f in contents.with_suffix([".safetensors"]))}
-    parquet, jsonl, csv = map(contents.with_suffix, _TABLES)
+    parquet, jsonl, csv, arff = map(contents.with_suffix, _TABLES)
     if parquet:
         return _by_split(path, parquet, read_parquet, choice)
     # Class folders often have a table of metadata beside them.
@@ -68,18 +88,28 @@ def find_splits(path: Path, choice: Choice) -> Readers:
             return npz_splits(npz, choice)
         if csv:
             return _by_split(path, csv, read_csv, choice)
+        if arff:
+            return _by_split(path, arff, read_arff, choice)
+        if not contents.image_folders and (others := contents.with_suffix(_REFUSALS)):
+            return _of_file(others[0], choice)
     return _class_folders(path)
 
 
 def _of_file(path: Path, choice: Choice) -> Readers:
     if (suffix := path.suffix.lower()) == ".npz":
         return npz_splits([path], choice)
-    if suffix in (".xls", ".xlsx", ".ods", ".json", ".zip", ".gz", ".tar") and not is_idx(path):
-        raise DataError(f"{path}: give CSV, JSON Lines, Parquet or .npz, and unpack any archive")
-    tables = (read for suffixes, read in _TABLES.items() if suffix in suffixes)
-    read = (
-        read_idx if is_idx(path) else next(tables, read_csv if suffix == ".txt" else read_parquet)
-    )
+    read = next((read for suffixes, read in _TABLES.items() if suffix in suffixes), None)
+    if is_idx(path):
+        read = read_idx
+    elif suffix in _REFUSALS:
+        raise DataError(f"{path} is {_REFUSALS[suffix]}. The formats read are {_FORMATS}")
+    elif suffix in (".txt", ".data", ".dat"):
+        read = read_csv
+    elif not read:
+        with path.open("rb") as file:
+            if file.read(4) != b"PAR1":
+                raise DataError(f"cannot tell {path}'s format by its suffix; give {_FORMATS}")
+        read = read_parquet
     return {"train": partial(read, [path], choice)}
 
 

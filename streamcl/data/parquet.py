@@ -80,7 +80,7 @@ def _read_table(paths: Sequence[Path], choice: Choice) -> Dataset:
         schema = file.schema_arrow
         label = find_label_column(paths[0], schema.names, choice.label, list(_class_names(schema)))
     if not _image_columns(schema, choice):
-        rows = (row for path in paths for row in _rows(path, label))
+        rows = (row for path in paths for row in _rows(path, None if choice.amounts else label))
         return read_table(paths, rows, replace(choice, label=label))
     shards = [_read_shard(path, choice) for path in paths]
     labels = [label for shard in shards for label in shard.labels]
@@ -115,8 +115,12 @@ def _rows(path: Path, label: str | None) -> Rows:
     with _opened(path) as file:
         label = label and asked_column(path, file.schema_arrow.names, label)
         names = _class_names(file.schema_arrow).get(label or "")
+        coded = _coded_columns(file.schema_arrow)
         rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
         for number, row in enumerate(rows):
+            row |= {
+                name: str(row[name]) for name in coded if row[name] is not None and name != label
+            }
             if label:
                 row[label] = _label(row[label], names, path, number)
             yield path, f"row {number} of {path}", {tidy(name): cell for name, cell in row.items()}
@@ -151,6 +155,15 @@ def _holds_bytes(kind: Any) -> bool:
     if pa.types.is_struct(kind):
         return kind.get_field_index("bytes") >= 0
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _coded_columns(schema: Any) -> list[str]:
+    """Parquet stores a pandas `Categorical` of integers as plain ones, with a note."""
+    notes = (schema.pandas_metadata or {}).get("columns", [])
+    noted = {note["field_name"] for note in notes if note["pandas_type"] == "categorical"}
+    noted |= {*_class_names(schema), *(f.name for f in schema if pa.types.is_dictionary(f.type))}
+    kinds = {f.name: getattr(f.type, "value_type", f.type) for f in schema if f.name in noted}
+    return [name for name, kind in kinds.items() if pa.types.is_integer(kind)]
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:

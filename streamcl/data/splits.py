@@ -34,9 +34,14 @@ def open_splits(
     columns: str | None = None,
     time_column: str | None = None,
     generative: bool = False,
+    amounts: bool = False,
+    tested: bool = True,
 ) -> Splits:
-    choice = (PromptChoice if generative else Choice)(label_column, columns, time_column)
-    splits = read_splits(find_splits(located(path), choice), path, holdout, seed)
+    """Without `tested`, there are no test samples."""
+    choice = (PromptChoice if generative else Choice)(label_column, columns, time_column, amounts)
+    splits = read_splits(find_splits(located(path), choice), path, holdout, seed, tested)
+    if amounts and splits.train.answers is None:
+        raise DataError("--target number needs a table, or an .npz file, with a column of numbers")
     if generative and splits.train.answers is None:
         raise DataError(
             "--target text needs JSON Lines, CSV or Parquet, with a prompt and a target"
@@ -44,25 +49,29 @@ def open_splits(
     return splits
 
 
-def read_splits(readers: Readers, path: Path | str, holdout: float | None, seed: int) -> Splits:
+def read_splits(
+    readers: Readers, path: Path | str, holdout: float | None, seed: int, tested: bool = True
+) -> Splits:
     """With `holdout`, or with no test split, test on a seeded share of the training data."""
     train = readers["train"]()
     if train.splits is not None and len(readers) == 1 and {"train", "training"} & set(train.splits):
         readers = _by_column(train, path)
         train = readers["train"]()
-    tested = next((split for split in ("test", "validation") if split in readers), None)
-    if holdout is not None or tested is None:
+    named = next((split for split in ("test", "validation") if split in readers), None)
+    if not tested:
+        return Splits(train, train.take(np.zeros(0, np.int64)), "the stream itself")
+    if holdout is not None or named is None:
         return hold_out(train, holdout or DEFAULT_HOLDOUT, seed)
-    test = readers[tested]()
+    test = readers[named]()
     if set(train.names).isdisjoint(test.names):
         raise DataError(
             f"the splits of {path} share no {'class' if train.answers is None else 'task'}: "
-            f"training has {train.names[:3]}, and {tested} has {test.names[:3]}"
+            f"training has {train.names[:3]}, and {named} has {test.names[:3]}"
         )
     if test.source.kind != train.source.kind:
         raise DataError(f"the splits of {path} hold {train.source.kind} and {test.source.kind}")
     _refuse_near_misses(train, test)
-    return Splits(train, test, f"the {tested} split")
+    return Splits(train, test, f"the {named} split")
 
 
 def _by_column(data: Dataset, path: Path | str) -> Readers:

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamcl.core.errors import DataError
 from streamcl.data import columns
-from streamcl.data.cells import TextCells, Times, TypedCells
+from streamcl.data.cells import Amounts, TextCells, Times, TypedCells
 from streamcl.data.columns import Choice, Row, cell_label
 from streamcl.data.dataset import Dataset, ImageSource, Sample, Source
 from streamcl.data.spool import Spool
@@ -55,13 +55,16 @@ def read_table(
     kind, names = columns.find_inputs(paths[0], [row for *_, row in first], label, choice)
     time = choice.time and columns.asked_column(paths[0], list(first[0][2]), choice.time)
     spool, times, typed = Spool(), Times(), TypedCells()
-    labels: list[Label] = []
+    labels, amounts = list[Label](), Amounts(label)
     marks: dict[str, list[str]] = {"task": [], "split": []}
-    for path, place, row in chain(first, rows):
+    for count, (path, place, row) in enumerate(chain(first, rows), start=1):
         cell = row[
             label if label in row else columns.find_label_column(place, [*row], choice.label)
         ]
-        labels.append(cells.label(cell, place) if cells else cell_label(cell, place))
+        if choice.amounts:
+            amounts.add(cell, place)
+        else:
+            labels.append(cells.label(cell, place) if cells else cell_label(cell, place))
         if kind == "texts":
             inputs: object = _text(row, names, place)
         elif kind == "images":
@@ -73,12 +76,15 @@ def read_table(
         spool.append(json.dumps(inputs).encode())
         if time:
             times.add(row.get(time), place)
-        note_marks(marks, row, place, len(labels), label)
+        note_marks(marks, row, place, count, label)
     source: Source = _Paths(spool) if kind == "images" else _Cells(kind, spool)
     if kind == "features":
         source = _Cells(kind, spool, (cells or typed).converter())
     tasks, splits = (np.array(values, object) if values else None for values in marks.values())
-    data = Dataset.of(source, cells.typed_labels(labels) if cells else labels)
+    if choice.amounts:
+        data = Dataset.of_amounts(source, amounts.values())
+    else:
+        data = Dataset.of(source, cells.typed_labels(labels) if cells else labels)
     return replace(data, tasks=tasks, splits=splits, times=times.seconds(), columns=(*names, label))
 
 
@@ -107,14 +113,12 @@ def image_path(table: Path, cell: object) -> Path:
 
 
 def _features(cells: Row, place: str, typed: TypedCells) -> object:
-    """A lone list is a vector, and a lone object a dict of features. NaN is missing."""
+    """A lone list is a vector, and a lone object a dict of features."""
     lone = next(iter(cells.values())) if len(cells) == 1 else None
     try:
         if isinstance(lone, list):
             read_features(vector := [None if cell != cell else cell for cell in lone])
             return [None if cell is None else float(cell) for cell in vector]
-        named = lone if isinstance(lone, dict) else cells
-        present = {name: cell for name, cell in named.items() if cell == cell}
-        return typed.survey(plain_features(present), place)
+        return typed.survey(plain_features(lone if isinstance(lone, dict) else cells), place)
     except (TypeError, ValueError) as error:
         raise DataError(f"{place}: {error}. Choose the inputs with --columns") from error

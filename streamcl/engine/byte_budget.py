@@ -160,6 +160,8 @@ class ByteBudget:
         for store in (self.store, self.memory.recent):
             store.widen_keys(footprint.key_width)
         self.grow(footprint.class_rows)
+        if self.inputs.vocabulary:
+            self.inputs.vocabulary.grow(footprint.class_rows)
         self.ledger.hold(self.nbytes_by_item(footprint, slots))
 
     def mend(self) -> None:

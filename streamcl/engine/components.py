@@ -20,7 +20,7 @@ from streamcl.engine.model.optimizer import Rates
 from streamcl.engine.model.weights import Weights
 from streamcl.engine.segments import Segments
 from streamcl.memory.admission import Admission
-from streamcl.memory.codecs import Raw
+from streamcl.memory.codecs import Padded, Raw
 from streamcl.memory.episodic import Memory
 from streamcl.memory.retrieval import Retriever, Uniform
 from streamcl.memory.store import ARRIVED, QUARANTINED, Store, StorePart
@@ -87,7 +87,8 @@ class Parts:
         columns = {name: dtype for part in keepers for name, dtype in part.columns.items()}
         class_columns = [name for part in keepers for name in part.class_columns]
         others = inputs.fields | target.fields
-        codecs = {INPUTS: Raw(inputs.dtype)} | {name: Raw(*form) for name, form in others.items()}
+        codecs = {INPUTS: (Padded if inputs.pads else Raw)(inputs.dtype)}
+        codecs |= {name: Raw(*form) for name, form in others.items()}
         store = Store(codecs, inputs.device, columns, class_columns)
         memory = self.memory(self.admission, self.stream_rows, store)
         if self.monitoring:
@@ -111,3 +112,5 @@ class TrainContext:
     forced_depth: int | None
     #: Roughly what the cap leaves beside the weights. Optional tables are sized by it.
     spare_nbytes: int
+    #: "stream" or "even", for a method that learns as if its classes were even.
+    prior: str | None = None

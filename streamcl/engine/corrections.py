@@ -24,7 +24,11 @@ class Corrections:
 
     def relabel(self, key: bytes, label: Label) -> int:
         byte_budget = self.byte_budget
-        if not self._count(*self._with_keys([key])):
+        mixture = self.engine.schedule.mixture
+        if not (
+            self._count(*self._with_keys([key]))
+            or (mixture and mixture.window.with_keys([key]).any())
+        ):
             return 0
         if label not in byte_budget.labels.indices:
             footprint = byte_budget.footprint(Reservation(frozenset([label])))
@@ -32,7 +36,7 @@ class Corrections:
             byte_budget.make_room(footprint)
             byte_budget.add_class(label)
         slots, positions = self._with_keys([key])
-        count = self._count(slots, positions)
+        count = self._recount([key], slots, positions, byte_budget.labels.indices[label])
         self._withdraw(slots, positions)
         self.store.relabel(slots, byte_budget.labels.indices[label])
         self.recent.relabel(positions, byte_budget.labels.indices[label])
@@ -47,8 +51,10 @@ class Corrections:
         ) is not None:
             slots = np.union1d(slots, np.flatnonzero(self.store.labels == index))
             positions = np.union1d(positions, np.flatnonzero(self.recent.labels == index))
-        count = self._count(slots, positions)
+        count = self._recount(keys, slots, positions, None)
         self._withdraw(slots, positions)
+        if self.engine.inputs.vocabulary and len(slots):
+            self.engine.inputs.withdraw(self.store.read(slots))
         self.memory.remove(slots, positions)
         self.engine.inputs.erase()
         self.engine.target.erase()
@@ -80,6 +86,22 @@ class Corrections:
         """A sample that is in both the store and the window counts once."""
         return len(slots) + int(np.sum(self.recent.column("stored_at")[positions] == NOT_STORED))
 
+    def _recount(
+        self, keys: Collection[bytes], slots: np.ndarray, positions: np.ndarray, label: int | None
+    ) -> int:
+        """Move them to `label` in the prior and the quick readers, or else take them out."""
+        schedule, count = self.engine.schedule, self._count(slots, positions)
+        if prior := schedule.prior:
+            for old in self.store.labels[slots].tolist():
+                arrival = prior.withdraw(old)
+                if label is not None:
+                    prior.observe(label, arrival)
+        if not schedule.mixture:
+            return count
+        read, flops = schedule.mixture.correct(keys, label, len(self.byte_budget.labels))
+        self._spent(flops)
+        return max(count, read)
+
     def _withdraw(self, slots: np.ndarray, positions: np.ndarray) -> None:
         if QUARANTINED in self.store.columns:  # Those are out already.
             slots = slots[~self.store.column(QUARANTINED)[slots]]
@@ -99,9 +121,11 @@ class Corrections:
             byte_budget.labels.labels[:index] + byte_budget.labels.labels[index + 1 :]
         )
         if self.engine.monitor and self.engine.monitor.drift:
-            self.engine.monitor.drift.state.start[...] = 0  # It names classes by their old places.
+            self.engine.monitor.drift.drop_class(index)
 
     def _finish(self, flops: int = 0) -> None:
+        if self.engine.schedule.prior:
+            self.engine.schedule.prior.settle()
         self._spent(flops + self.unlearner.corrected())
 
     def _spent(self, flops: int) -> None:

@@ -19,6 +19,7 @@ from streamcl.engine.components import TrainContext
 from streamcl.engine.compression import Compression
 from streamcl.engine.model.copies import ModelCopy
 from streamcl.engine.model.weights import SharedLock
+from streamcl.engine.recent.sizing import FLOP_SHARE, mixture_for, window_rows
 from streamcl.engine.schedule import Schedule, TaskIncremental
 from streamcl.memory.store import ARRIVED, KEY
 from streamcl.samples.kind import INPUTS, Encoded
@@ -27,17 +28,22 @@ from streamcl.samples.labels import Label, LabelMap
 NOTHING_RESERVED = Reservation()
 #: The most of the spare bytes that folded weights may take, to make single predictions quicker.
 PREPARED_SHARE = 0.04
+#: The most of them that a vocabulary may take from the memory.
+VOCABULARY_SHARE = 0.5
 
 
 class Engine:
-    def __init__(self, context: TrainContext, schedule: Schedule, budget: Budget) -> None:
-        self.schedule = schedule
+    def __init__(
+        self, context: TrainContext, schedule: Schedule, budget: Budget, horizon: int | None = None
+    ) -> None:
+        self.schedule, self.context = schedule, context
         self.parts, self.weights, self.memory = context.parts, context.weights, context.memory
         self.network, self.inputs = schedule.network, schedule.network.inputs
         self.target, self.rng = context.target, context.rng
         self.monitor, self.ledger = schedule.monitor, Ledger(budget)
         self.tasks = schedule if isinstance(schedule, TaskIncremental) else None
         tables = schedule.tables() | (self.monitor.tables() if self.monitor else {})
+        tables |= {"prior": schedule.prior} if schedule.prior else {}
         self.byte_budget = ByteBudget(
             context, self.ledger, tables, schedule.itemised, schedule.reprice
         )
@@ -47,6 +53,10 @@ class Engine:
         if (cap := self.ledger.byte_cap) is not None:
             spare = cap - self.ledger.counted(self.byte_budget.min_nbytes(first))
         self.weights.prepare(PREPARED_SHARE * spare)
+        if self.inputs.vocabulary and budget.memory is not None:
+            self.inputs.vocabulary.max_nbytes = VOCABULARY_SHARE * max(0, spare)
+        if horizon:
+            self.set_horizon(horizon)
         self.ledger.size_auto_cap(self.byte_budget.min_nbytes(first))
 
     @property
@@ -58,6 +68,49 @@ class Engine:
     def rate(self) -> Fraction:
         """The FLOPs that one more sample brings."""
         return self.ledger.rate(self.schedule.full_flops())
+
+    @property
+    def reads_at_no_cost(self) -> bool:
+        """Whether quick readers need no further pass of a large backbone."""
+        return bool(self.schedule.mixture or self.schedule.embeds or self.inputs.has_cheap_passes)
+
+    def set_horizon(self, horizon: int, reserved: Reservation | None = None) -> None:
+        """It adds the quick readers, if it has none and the budget has room for them."""
+        if not self.schedule.mixture:
+            byte_budget, flops = self.byte_budget, self.ledger.budget.flops_per_sample
+            rows = window_rows(self._embedding_width(), self.context.spare_nbytes, flops)
+            passes = 0 if self.schedule.embeds else self.schedule.stored.flops(1)
+            if not rows or (flops and passes > FLOP_SHARE * flops):
+                return
+            self._set_mixture(rows)
+            footprint = byte_budget.footprint(reserved)
+            footprint = replace(footprint, classes=max(1, footprint.classes))
+            footprint = replace(
+                footprint, slot_shape=footprint.slot_shape.covering(self.inputs.shape)
+            )
+            if not self.ledger.fits(byte_budget.min_nbytes(footprint)):
+                self._set_mixture(0)
+            elif byte_budget.labels:
+                byte_budget.make_room(byte_budget.footprint())
+        if self.schedule.mixture:
+            self.schedule.mixture.set_horizon(horizon)
+
+    def _set_mixture(self, rows: int) -> None:
+        tables, self.schedule.mixture = self.byte_budget.tables, None
+        for name in ("mixture", "window"):
+            tables.pop(name, None)
+        if rows:
+            evens = self.context.prior == "even"
+            mixture = mixture_for(self.target, rows, self._embedding_width(), evens)
+            mixture.grow(len(self.network.head.weight))
+            tables |= {"mixture": mixture, "window": mixture.window}
+            self.schedule.mixture = mixture
+        if self.monitor and self.monitor.drift:
+            self.monitor.drift.mixture = self.schedule.mixture
+
+    def _embedding_width(self) -> int:
+        of_inputs = self.inputs.observes and not self.schedule.embeds
+        return self.inputs.shape.height if of_inputs else self.network.trace.feature_width
 
     def reservation(self, samples: Sequence[Encoded], behind: Reservation) -> Reservation:
         """What these ask for, after those `behind`. It may be asked while another thread learns."""
@@ -99,7 +152,9 @@ class Engine:
         byte_budget, ledger = self.byte_budget, self.ledger
         assert sample.group is not None
         asked = byte_budget.raised(NOTHING_RESERVED, [sample])
-        if asked is not NOTHING_RESERVED or byte_budget.outgrown:
+        vocabulary = self.inputs.vocabulary
+        grows = vocabulary and vocabulary.plan_for(self.inputs.count_tokens(sample.fields[INPUTS]))
+        if asked is not NOTHING_RESERVED or byte_budget.outgrown or grows:
             with uninterrupted():
                 byte_budget.make_room(byte_budget.footprint(asked))
                 if asked.labels:
@@ -111,13 +166,35 @@ class Engine:
             self.compression.make_way()
         price = {"forward": self.inputs.arrival_flops(sample.fields[INPUTS])}
         price["encoding"] = self.memory.store.decoding_flops
-        if flops := price["forward"] + price["encoding"]:
+        if self.schedule.mixture and not self.schedule.embeds:
+            price["quick_readers"] = self._reading_flops(sum(price.values()))
+        if flops := sum(price.values()):
             ledger.advance(flops)
             ledger.pay(Bill(price))
+        if price.get("quick_readers"):
+            self._read_quickly(sample, group)
         self._store(sample, group, runs=bool(price["forward"]))
         ledger.counts["cut_texts"] += sample.cut
         updates = ledger.budget.updates_per_sample
         ledger.count_sample(self.schedule.full_flops() if updates else 0, earns, advanced=flops)
+
+    def _reading_flops(self, committed: int) -> int:
+        """0 once the budget cannot read so many classes. The network then answers alone."""
+        mixture = self.schedule.mixture
+        assert mixture
+        flops = self.schedule.stored.flops(1) + mixture.flops(self.network.head.classes)
+        if (rate := self.ledger.budget.flops_per_sample) and flops + committed > (
+            1 + FLOP_SHARE
+        ) / 2 * rate:
+            self._set_mixture(0)
+            return 0
+        return flops
+
+    def _read_quickly(self, sample: Encoded, group: int) -> None:
+        predictor, mixture = self.schedule.predictor(None), self.schedule.mixture
+        assert mixture
+        (slow,) = predictor.each(predictor.examined([self.inputs.reduced(sample.fields[INPUTS])]))
+        mixture.observe(slow, group, self.target.amount(sample), sample.key)
 
     def _store(self, sample: Encoded, group: int, runs: bool) -> None:
         if runs:
@@ -126,6 +203,8 @@ class Engine:
         else:
             values = self.inputs.observe(sample)
         self.target.observe(sample)
+        if self.schedule.prior:
+            self.schedule.prior.observe(group, self.ledger.samples + 1)
         arrival = (self.ledger.samples + 1) % 2**32
         slot = self.memory.offer(values, group, self.rng, {KEY: sample.key, ARRIVED: arrival})
         if self.monitor and slot is not None:
@@ -158,6 +237,10 @@ class Engine:
 
     def samples_until_change(self) -> int:
         """At least 1. Predictions stay as they are until then, unless a class arrives."""
+        follows_each = self.schedule.mixture or self.inputs.most_tokens()
+        return 1 if follows_each else self.samples_until_work()
+
+    def samples_until_work(self) -> int:
         ledger, rate = self.ledger, self.rate
         if ledger.budget.flops_per_sample:
             rate -= self.memory.store.decoding_flops
@@ -188,6 +271,8 @@ class Engine:
         if self.schedule.refreshes:
             self.inputs.refresh()
             self.target.refresh()
+            if self.schedule.prior:
+                self.schedule.prior.settle()
         try:
             yield from work.run()
         finally:
@@ -206,6 +291,8 @@ class Engine:
 
     def load_state_dict(self, state: State) -> None:
         byte_budget = self.byte_budget
+        window = state["tables"].get("window")
+        self._set_mixture(len(window["labels"]) if window else 0)
         byte_budget.labels = LabelMap(state["labels"])
         byte_budget.grow(len(state["network"]["head.weight"]))
         self.network.head.classes = len(byte_budget.labels)

@@ -16,6 +16,7 @@ from streamcl.core.host import ExactFloat32, default_torch_modes
 from streamcl.engine.components import TrainContext
 from streamcl.engine.interfaces import Readout
 from streamcl.engine.model.weights import Weights
+from streamcl.engine.recent.mixture import Mixture, Slow
 from streamcl.memory.store import Store
 from streamcl.networks.folding import Folded
 from streamcl.networks.trace import pool_features
@@ -39,12 +40,21 @@ class Predictor:
     """For one call: it may hold weights derived from the learner's present ones."""
 
     def __init__(
-        self, weights: Weights, readout: Readout, target: TargetKind, logit_scale: float = 1.0
+        self,
+        weights: Weights,
+        readout: Readout,
+        target: TargetKind,
+        logit_scale: float = 1.0,
+        offsets: np.ndarray | None = None,
+        mixture: Mixture | None = None,
     ) -> None:
         self.weights, self.readout, self.target = weights, readout, target
         self.network = network = weights.serving_network
         #: One over the temperature that calibrates the probabilities.
         self.logit_scale = logit_scale
+        #: The logarithms of the classes' prior, if they have one.
+        self.offsets = None if offsets is None else offsets[: network.head.classes]
+        self.mixture = mixture
         # A network that also trains might cache an inference tensor, which autograd refuses. And
         # in inference mode, dropout could not be given a generator.
         plain = network is weights.network or "evaluation" in network.trace.draws
@@ -56,13 +66,15 @@ class Predictor:
         """Whether learning leaves every input's features as they are."""
         live = self.weights.network
         trains = self.weights.optimizer and (live.trace.blocks or live.keeps_running_statistics)
-        return not (trains or live.inputs.observes)
+        return not (trains or live.inputs.observes or self.mixture)
 
     def flops(self) -> int:
         """The price of one sample's answer."""
         network = self.network
         head_flops = 2 * network.head.weight.numel() + self.readout.logits_flops()
-        return network.trace.forward_flops_of(1) + head_flops
+        quick = self.mixture.flops(network.head.classes, learning=False) if self.mixture else 0
+        tokens = 2 * network.inputs.most_tokens() * network.head.classes
+        return network.trace.forward_flops_of(1) + head_flops + quick + tokens
 
     def batches(self, inputs: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
         """One at a time, so that `inputs` may be longer than would fit in memory."""
@@ -73,14 +85,28 @@ class Predictor:
 
     def answer(self, inputs: list[np.ndarray]) -> np.ndarray:
         """For one of `batches`: the probabilities, or a column of numbers."""
+        if self.mixture:
+            return self.mixed(self.examined(inputs))
         return self.finished(self.outputs(inputs))
 
     def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
-        network = self.network
-        if network.manual and type(self.readout) is Readout and len(inputs) == 1:
-            return network.manual.outputs_of_one(network.inputs.prepared_on_host(inputs[0][None]))
+        if self._is_manual and len(inputs) == 1:
+            return self._examine_one(inputs[0][None]).outputs
+        if self.network.inputs.vocabulary:
+            return self.examined(inputs).outputs
         with self.working():
             return self.read_out(self.features(inputs))
+
+    def mixed(self, examined: Examined) -> np.ndarray:
+        """`answer`, for a batch that has been examined."""
+        if not self.mixture:
+            return self.finished(examined.outputs)
+        _require_finite(examined.outputs)
+        return np.array(list(map(self.mixture.answer, self.each(examined))))
+
+    def each(self, examined: Examined) -> Iterator[Slow]:
+        for embedding, outputs in zip(examined.embeddings, examined.outputs, strict=True):
+            yield Slow(embedding, outputs.astype(np.float64), self.logit_scale, self.offsets)
 
     def answer_one(self, values: np.ndarray) -> np.ndarray:
         return self.answer([self.network.inputs.reduced(values)])
@@ -90,29 +116,61 @@ class Predictor:
 
     def finished(self, outputs: np.ndarray) -> np.ndarray:
         """In float64, so that each row of probabilities sums to 1 within 1e-9."""
-        outputs = outputs.astype(np.float64)
-        if not math.isfinite(np.add.reduce(outputs, None)):
-            raise DivergedError("the network's answer is not finite; lower its learning rate")
+        _require_finite(outputs := outputs.astype(np.float64))
+        if self.offsets is not None:
+            outputs += self.offsets / self.logit_scale
         return self.target.decode(outputs, self.logit_scale)
 
     def examine(self, batch: Fields) -> Examined:
         network, inputs, values = self.network, self.network.inputs, self.target.values(batch)
-        if network.manual and type(self.readout) is Readout:
-            embeddings = inputs.prepared_on_host(batch[INPUTS].numpy())
+        if network.manual and self._is_manual:
+            embeddings = inputs.prepared_on_host(given := batch[INPUTS].numpy())
             amounts = None if values is None else values.numpy().reshape(-1, 1)
-            return Examined(embeddings, network.manual.forward(embeddings)[0], amounts)
+            return self._with_tokens(
+                given, embeddings, network.manual.forward(embeddings)[0], amounts
+            )
         with self.working(), self._folding(len(batch[INPUTS])):
             features = network.features(batch, training=False)
             outputs = self.readout.logits(network.head, features)
             found = download_all(self.readout.embeddings(inputs, batch, features), outputs, values)
         embeddings, scores, amounts = (part.reshape(len(features), -1) for part in found)
-        return Examined(embeddings.astype(np.float32), scores, None if values is None else amounts)
+        return self._with_tokens(
+            batch[INPUTS],
+            embeddings.astype(np.float32),
+            scores,
+            None if values is None else amounts,
+        )
 
     def examined(self, inputs: list[np.ndarray]) -> Examined:
         """`examine` for one of `batches`."""
+        if self._is_manual and len(inputs) == 1:
+            return self._examine_one(inputs[0][None])
         batches, order = self._by_shape(inputs)
         embeddings, outputs, _ = zip(*(self.examine({INPUTS: b}) for b in batches), strict=True)
         return Examined(np.concatenate(embeddings)[order], np.concatenate(outputs)[order])
+
+    @property
+    def _is_manual(self) -> bool:
+        return self.network.is_manual and type(self.readout) is Readout
+
+    def _examine_one(self, batch: np.ndarray) -> Examined:
+        manual = self.network.manual
+        assert manual
+        embeddings = self.network.inputs.prepared_on_host(batch)
+        return self._with_tokens(batch, embeddings, manual.outputs_of_one(embeddings), None)
+
+    def _with_tokens(
+        self,
+        batch: np.ndarray | Tensor,
+        embeddings: np.ndarray,
+        outputs: np.ndarray,
+        values: np.ndarray | None,
+    ) -> Examined:
+        inputs = self.network.inputs
+        if inputs.vocabulary and (found := inputs.found(batch)):
+            outputs = outputs + inputs.vocabulary.outputs(found, *outputs.shape)
+            embeddings = inputs.with_tokens(embeddings, batch)
+        return Examined(embeddings, outputs, values)
 
     def generate(self, inputs: list[np.ndarray]) -> list[str]:
         """In place of `answer`, for a generative target."""
@@ -124,13 +182,17 @@ class Predictor:
         """For a learner that sends each input to one task: that task's id."""
         return None
 
-    def traced(self, batch: Tensor) -> Tensor:
-        """`answer` in tensor operations alone, for export. It takes what the backbone does."""
+    def traced(self, *given: Tensor) -> Tensor:
+        """`answer` in tensor operations alone, for export, and so with no quick readers."""
         network = self.network
+        batch = network.inputs.from_onnx(*given)
         features = pool_features(network.backbone(batch), batch.shape[0])
-        return self.target.decode_traced(
-            self.readout.logits(network.head, features), self.logit_scale
-        )
+        outputs = self.readout.logits(network.head, features)
+        if (wide := network.inputs.traced_outputs(network.head.classes, *given)) is not None:
+            outputs = outputs + wide
+        if self.offsets is not None:
+            outputs = outputs + torch.tensor(self.offsets / self.logit_scale, dtype=outputs.dtype)
+        return self.target.decode_traced(outputs, self.logit_scale)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -171,6 +233,11 @@ class Predictor:
         return [upload(batch, self.network.device) for batch in batches], order
 
 
+def _require_finite(outputs: np.ndarray) -> None:
+    if not math.isfinite(np.add.reduce(outputs, None, np.float64)):
+        raise DivergedError("the network's answer is not finite; lower its learning rate")
+
+
 class StorePredictor:
     """Predicts on the samples that a memory holds."""
 
@@ -188,4 +255,5 @@ class StorePredictor:
     def flops(self, rows: int) -> int:
         """Texts are billed at the longest that they may be."""
         each = 2 * self.network.head.weight.numel() + self.store.decoding_flops
+        each += 2 * self.network.inputs.most_tokens() * self.network.head.classes
         return self.network.trace.forward_flops_of(rows) + rows * each

@@ -11,6 +11,8 @@ from streamcl.engine.components import TrainContext
 from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.monitor.prequential import PrequentialMonitor
 from streamcl.engine.predictor import Predictor, StorePredictor
+from streamcl.engine.prior import ClassPrior
+from streamcl.engine.recent.mixture import Mixture
 from streamcl.engine.step.manual_mlp import ManualMlpStep
 from streamcl.engine.step.train_step import TrainStep
 from streamcl.samples.labels import Label, TaskIds
@@ -21,6 +23,8 @@ class Schedule(ABC):
     catch_up: ClassVar[int | None] = None
     #: Whether running statistics are handed to the network before each piece of its work.
     refreshes: ClassVar[bool] = True
+    #: Whether its own work embeds each sample, and then shows it to the quick readers.
+    embeds: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -32,8 +36,11 @@ class Schedule(ABC):
         self.network, self.trace = context.weights.network, context.weights.network.trace
         self.target, self.rng = context.target, context.rng
         self.stored, self.unlearner = stored or StorePredictor(context), unlearner or Unlearner()
+        self.prior = ClassPrior() if context.prior == "stream" else None
+        #: The quick readers, which the engine adds for a horizon.
+        self.mixture: Mixture | None = None
         self.monitor = (
-            PrequentialMonitor(context, self.stored, self.unlearner)
+            PrequentialMonitor(context, self.stored, self.unlearner, self.prior)
             if context.parts.monitoring
             else None
         )
@@ -57,7 +64,10 @@ class Schedule(ABC):
 
     def predictor(self, task: Label | None) -> Predictor:
         scale = float(self.monitor.calibration.factor) if self.monitor else 1.0
-        return Predictor(self.weights, self.parts.readout, self.target, scale)
+        offsets = self.prior.offsets if self.prior else None
+        return Predictor(
+            self.weights, self.parts.readout, self.target, scale, offsets, self.mixture
+        )
 
     def tables(self) -> dict[str, Part]:
         """Its own state, to be saved, grown and counted."""

@@ -20,6 +20,8 @@ from streamcl.recipes.catalog import METHODS
 CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
 PLOT = "accuracy.png"
 STREAMS = ("gaussian", "disjoint", "blurry", "tasks", "as-is")
+#: Before the name of a River model, as a method.
+RIVER = "river:"
 BACKBONES = "compact:WIDTH, small, resnet32, timm:NAME or hf:NAME"
 
 
@@ -36,6 +38,8 @@ class TargetDefaults(NamedTuple):
     prequential: bool = True
     #: Whether files hold prompts and answers.
     reads_prompts: bool = False
+    #: Whether their targets are numbers.
+    reads_amounts: bool = False
     #: An input for a server to build its learner on, where one is needed before any has come.
     stand_in: Any = None
 
@@ -44,7 +48,7 @@ TARGETS = {
     "class": TargetDefaults(),
     # Generating takes longer than learning, and a language model answers before it learns.
     "text": TargetDefaults("ROUGE-L", {}, prequential=False, reads_prompts=True, stand_in=""),
-    "number": TargetDefaults(stand_in=(0,)),
+    "number": TargetDefaults("mean absolute error", reads_amounts=True, stand_in=(0,)),
 }
 
 
@@ -77,7 +81,7 @@ class RunConfig:
     data: StrictStr | list[StrictStr] | None = _option(
         None,
         "PATH",
-        "Class folders; Parquet, CSV, JSON Lines, .npz or IDX files; hf:OWNER/NAME; or "
+        "Class folders; Parquet, CSV, ARFF, JSON Lines, .npz or IDX files; hf:OWNER/NAME; or "
         "torchvision:NAME. Repeat it to make each a task.  [default: a bundled Fashion-MNIST "
         "subset]",
     )
@@ -93,7 +97,9 @@ class RunConfig:
     split_seed: Index | None = _option(
         None, "N", "Fixes the held-out test samples.  [default: --seed]"
     )
-    limit: Count | None = _option(None, "N", "Use a seeded subset of N samples.")
+    limit: Count | None = _option(
+        None, "N", "Use a seeded subset of N samples; with --horizon, the first N."
+    )
     stream: Annotated[str, one_of(STREAMS, any_case=True)] = _option(
         "gaussian", "|".join(STREAMS), "The order of arrival; tasks for several data sets."
     )
@@ -108,7 +114,12 @@ class RunConfig:
     imbalance: Annotated[NonNegative, Field(ge=1)] = _option(
         1.0, "RATIO", "Thin the classes to a long tail; the rarest keeps 1/RATIO of its samples."
     )
-    method: StrictStr = _learner_option("default", "NAME", f"{', '.join(METHODS)}; or a plugin's.")
+    method: StrictStr = _learner_option(
+        "default",
+        "NAME",
+        f"{', '.join(METHODS)}; a plugin's; or, in a run, a rival such as "
+        f"{RIVER}forest.ARFClassifier.",
+    )
     target: Annotated[str, one_of(TARGETS, any_case=True)] = _learner_option(
         "class", "|".join(TARGETS), "A label, an answer that a model generates, or a quantity."
     )
@@ -123,6 +134,12 @@ class RunConfig:
     max_tokens: Count | None = _learner_option(None, "N", "Where texts are cut.  [default: 128]")
     max_features: Count | None = _learner_option(
         None, "N", "The network's inputs, for feature dicts.  [default: from the first dict]"
+    )
+    horizon: Count | None = _learner_option(
+        None,
+        "N",
+        "Each label comes once N samples have been asked about; 1 is predict, then learn. A run "
+        "then scores the stream itself.",
     )
     freeze_depth: Index | None = _learner_option(None, "N", "Freeze N blocks in every update.")
     method_settings: dict[Annotated[str, BeforeValidator(option_name)], Any] = _learner_option(
@@ -154,10 +171,30 @@ class RunConfig:
         """With the stream that suits the data, where none is given."""
         config = cls(**given)
         config = replace(config, prequential=given.get("prequential", config.defaults.prequential))
-        if "stream" in given:
-            return config
-        usual = "as-is" if config.time_column else "tasks" if len(config.paths) > 1 else cls.stream
-        return replace(config, stream=usual)
+        if config.defaults.reads_amounts:  # They have no classes to order by, or to hold out by.
+            config = replace(config, horizon=config.horizon or 1)
+        if "stream" not in given:
+            in_order = config.time_column or config.horizon
+            config = replace(
+                config,
+                stream="as-is" if in_order else "tasks" if len(config.paths) > 1 else cls.stream,
+            )
+        if config.horizon:
+            config._check_horizon()
+        return config
+
+    def _check_horizon(self) -> None:
+        if self.holdout or self.validation or not self.prequential:
+            raise InvalidValueError(
+                "a run with a horizon, or on numbers, scores every sample before its label comes; "
+                "so it takes no holdout, validation or --no-prequential"
+            )
+        if self.defaults.reads_amounts and (self.stream != "as-is" or len(self.paths) > 1):
+            raise InvalidValueError("--target number takes one data set, and --stream as-is")
+
+    @property
+    def is_rival(self) -> bool:
+        return self.method.startswith(RIVER)
 
     @property
     def defaults(self) -> TargetDefaults:

@@ -2,7 +2,7 @@
 
 import torch
 
-from streamcl.budget.spec import as_budget, overridden
+from streamcl.budget.spec import Budget, as_budget, overridden
 from streamcl.experiment.config import RunConfig
 from streamcl.learner.factory import create, recipe_for
 from streamcl.learner.public import Learner
@@ -10,13 +10,12 @@ from streamcl.learner.public import Learner
 
 def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Learner:
     """`kind` is what it will be given: "images", "texts", "features" or "prompts"."""
-    overrides = config.flops_per_sample, config.updates_per_sample, config.memory
     backbone = config.backbone or config.defaults.backbones.get(kind)
     usual = recipe_for(config.method, backbone, config.target)[1].budget
     return create(
         config.method,
         backbone=backbone,
-        budget=overridden(as_budget(usual if config.budget is None else config.budget), *overrides),
+        budget=budget_for(config, usual),
         image_size=config.image_size,
         freeze_depth=config.freeze_depth,
         seed=config.seed,
@@ -25,4 +24,10 @@ def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Lea
         max_tokens=config.max_tokens,
         max_features=config.max_features,
         target=config.target,
+        horizon=config.horizon,
     )
+
+
+def budget_for(config: RunConfig, usual: Budget | None) -> Budget:
+    overrides = config.flops_per_sample, config.updates_per_sample, config.memory
+    return overridden(as_budget(usual if config.budget is None else config.budget), *overrides)

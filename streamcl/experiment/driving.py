@@ -14,7 +14,7 @@ from streamcl.experiment.run import Run
 from streamcl.recipes.catalog import PICTURED
 
 SAVE_EVERY_SECONDS = 60
-_LOGGED = ("accuracy", "classes", "steps", "flops")
+_LOGGED = ("accuracy", "mean_error", "classes", "steps", "flops")
 
 
 def drive(
@@ -40,7 +40,7 @@ def drive(
                 save()
                 raise DataError(f"{error}. The run is saved: mend it, then --resume") from error
             if board and len(curve) > points:
-                for name in _LOGGED:
+                for name in filter(curve[-1].__contains__, _LOGGED):
                     board.add_scalar(name, curve[-1][name], curve[-1]["samples"])
             watch(len(curve) > points)
             if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:

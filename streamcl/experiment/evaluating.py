@@ -40,14 +40,18 @@ def evaluate(
         raise FileExistsError(f"{out} holds a result; give another out")
     named = {"data": list(map(os.fspath, paths))} if is_path and data is not None else {}
     config, splits = RunConfig.of(checked_options(options | named)), None
+    if config.horizon and test is not None:
+        raise InvalidValueError("a run with a horizon scores the stream itself, and takes no test")
     if not is_path:
         given = {"train": data, "test": test}
         readers: Readers = {
-            n: partial(from_torch, d, config.defaults.reads_prompts)
+            n: partial(from_torch, d, config.defaults.reads_prompts, config.defaults.reads_amounts)
             for n, d in given.items()
             if d is not None
         }
-        splits = read_splits(readers, "the data", config.holdout, config.holdout_seed)
+        splits = read_splits(
+            readers, "the data", config.holdout, config.holdout_seed, not config.horizon
+        )
     run = Run(config, device, splits=splits)
     try:
         while not run.finished:

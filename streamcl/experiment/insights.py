@@ -12,7 +12,8 @@ SCHEDULE_BINS, MAX_CLASSES = 40, 30
 
 def insights(run: Run) -> dict[str, Any]:
     keys = ("fisher", "sensitivity", "similarity", "tree")
-    return {"schedule": _schedule(run.stream.samples)} | {k: run.session.finding(k) for k in keys}
+    schedule = None if run.target.has_amounts else _schedule(run.stream.samples)
+    return {"schedule": schedule} | {key: run.session and run.session.finding(key) for key in keys}
 
 
 def _schedule(samples: Dataset) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from streamcl.core.errors import DataError
 from streamcl.data.several import as_tasks
 from streamcl.data.splits import BUNDLED, Splits, hold_out, open_splits
@@ -13,6 +15,7 @@ def open_data(config: RunConfig) -> Splits:
     paths = config.paths or [BUNDLED]
     named: dict[str, Any] = {"columns": config.columns, "time_column": config.time_column}
     named["generative"] = config.defaults.reads_prompts
+    named |= {"amounts": config.defaults.reads_amounts, "tested": not config.horizon}
     opened = [
         open_splits(path, config.holdout, config.label_column, config.holdout_seed, **named)
         for path in paths
@@ -30,14 +33,18 @@ def for_tuning(splits: Splits, config: RunConfig) -> Splits:
 def stream_of(splits: Splits, config: RunConfig) -> Stream:
     if config.time_column and (splits.train.times is None or config.stream != "as-is"):
         raise DataError("--time-column needs one table with such a column, and --stream as-is")
-    return make_stream(
+    is_cut = config.horizon and config.stream == "as-is"  # A subset would part neighbours in time.
+    stream = make_stream(
         splits.train,
         config.stream,
         config.seed,
-        limit=config.limit,
+        limit=None if is_cut else config.limit,
         sigma=config.sigma,
         tasks=config.tasks,
         blur=config.blur,
         imbalance=config.imbalance,
         task_order=config.task_order,
     )
+    if not is_cut:
+        return stream
+    return Stream(stream.samples.take(np.arange(len(stream.samples))[: config.limit]))

@@ -15,42 +15,41 @@ from streamcl.core.devices import has_native_bf16
 from streamcl.core.version import VERSION
 from streamcl.engine.segments import Segments
 from streamcl.experiment.insights import insights
+from streamcl.experiment.rival import Rival
 from streamcl.experiment.run import Run
 from streamcl.recipes.catalog import PICTURED
 
 FORMAT_VERSION = 1
-_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow")
+_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "river")
 
 
 def result_of(run: Run) -> dict[str, Any]:
     learner, usage = run.learner, run.learner.usage
-    config, engine = run.session.state.config, run.session.state.engine
-    assert engine
+    engine = run.session and run.session.state.engine
     predictions = run.evaluator.record.predictions + run.prequential.samples
     return {
         "format_version": FORMAT_VERSION,
         **run.evaluator.summary(),
-        "prequential": run.prequential.summary() if run.config.prequential else None,
+        "prequential": run.prequential.summary(run.horizon, run.target)
+        if run.config.prequential
+        else None,
         **asdict(usage),
         "steps_by_freeze_depth": {str(d): n for d, n in usage.steps_by_freeze_depth.items()},
         "prediction_flops": predictions * usage.flops_per_prediction,
         "train_seconds": run.seconds["train"],
         "evaluation_seconds": run.seconds["evaluation"],
         "settings": asdict(run.config) | {"eval_every": run.eval_every},
-        "learner": {
-            "recipe": config.recipe,
-            "backbone": config.backbone,
-            "input_size": list(engine.inputs.shape[:2]),
-            "budget": as_arguments(learner.budget),
-            "settings": learner.settings,
-            "bf16": engine.network.bf16,
-        },
-        "test_data": {"origin": run.splits.test_origin, "samples": len(run.evaluator.test)},
+        "learner": _learner(run),
+        **({"peak_nbytes": learner.nbytes} if isinstance(learner, Rival) else {}),
+        "test_data": {"origin": run.splits.test_origin, "samples": len(run.test)},
         "unreadable": run.unreadable.summary(),
         "insights": insights(run),
         "oracle_task_ids": run.stream.gives_task_ids,
-        "segments": _segments(run, engine.parts.segments),
-        **{key: _with_task_names(run, run.session.finding(key)) for key in PICTURED},
+        "segments": _segments(run, engine.parts.segments if engine else None),
+        **{
+            key: _with_task_names(run, run.session.finding(key) if run.session else None)
+            for key in PICTURED
+        },
         "stream_hash": run.stream.digest(),
         "versions": {
             "streamcl": VERSION,
@@ -58,6 +57,19 @@ def result_of(run: Run) -> dict[str, Any]:
             **{name: version(name) for name in _LIBRARIES},
         },
         "hardware": hardware(run.device),
+    }
+
+
+def _learner(run: Run) -> dict[str, Any]:
+    learner, state = run.learner, run.session and run.session.state
+    engine = state.engine if state else None
+    return {
+        "recipe": state.config.recipe if state else learner.plan,
+        "backbone": state.config.backbone if state else None,
+        "input_size": list(engine.inputs.shape[:2]) if engine else None,
+        "budget": as_arguments(learner.budget),
+        "settings": learner.settings,
+        "bf16": bool(engine and engine.network.bf16),
     }
 
 

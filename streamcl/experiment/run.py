@@ -3,30 +3,34 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from streamcl.core.devices import CPU, download, pick_device
-from streamcl.core.errors import BudgetError, DataError, InvalidValueError
+from streamcl.core.errors import BudgetError, DataError
 from streamcl.core.state import State
-from streamcl.data.dataset import sample_nbytes
+from streamcl.data.dataset import Sample, sample_nbytes
 from streamcl.data.readahead import ReadAhead
 from streamcl.data.splits import Splits
 from streamcl.data.unreadable import MAX_IN_A_ROW, Unreadable
 from streamcl.experiment.config import RunConfig
 from streamcl.experiment.configured import learner_for
 from streamcl.experiment.evaluation.anytime import AnytimeEvaluator
+from streamcl.experiment.evaluation.examiner import Entrant
 from streamcl.experiment.evaluation.generation import GenerationEvaluator
+from streamcl.experiment.evaluation.on_stream import StreamEvaluator
 from streamcl.experiment.evaluation.prequential import Prequential
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
+from streamcl.experiment.rival import Rival
 from streamcl.learner.checkpoint import write_checkpoint
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.session import Session
 from streamcl.learner.state import restore
 from streamcl.recipes.settings import AUTO
+from streamcl.samples.registry import TARGET_KINDS
 
 DEFAULT_EVALUATIONS = 20
 EVALUATORS = {"class": AnytimeEvaluator, "text": GenerationEvaluator}
@@ -43,23 +47,17 @@ class Run:
         splits: Splits | None = None,
     ) -> None:
         """`saved` is the content of a checkpoint that `save` wrote. `splits` replace its data."""
-        if config.target not in EVALUATORS:
-            raise InvalidValueError(
-                "a run scores classes and texts; for numbers, use streamcl.RiverRegressor with "
-                "River's own evaluation, or streamcl serve"
-            )
         self.config = config
         self.device = pick_device(device)
         path = ", ".join(map(str, config.paths)) or "the data"
         self.splits = for_tuning(splits or open_data(config), config)
         self.stream = stream_of(self.splits, config)
         self.kind = self.splits.train.source.kind
-        if saved:
-            self.learner = Learner(Session(restore(saved["learner"], self.device)))
-        else:
-            self.learner = learner_for(config, self.kind, self.device)
-        self.session = session_of(self.learner)
-        if self.kind not in (kind.name for kind in self.session.state.kinds):
+        self.target, self.horizon = TARGET_KINDS[config.target], config.horizon or 1
+        self.learner = self._entrant(saved)
+        #: None for a rival.
+        self.session = session_of(self.learner) if isinstance(self.learner, Learner) else None
+        if self.session and self.kind not in (kind.name for kind in self.session.state.kinds):
             raise DataError(f"{path} holds {self.kind}, which {self.learner.plan} does not take")
         self.inputs = ReadAhead(self.stream.samples)
         self.length = len(self.stream.samples)
@@ -71,11 +69,14 @@ class Run:
         self.unreadable = Unreadable(**progress.get("unreadable", {}))
         if not saved:
             self.unreadable.search(self.splits.test)
+        for index in range(progress.get("rival_samples", 0)):  # No code is stored, so it relearns.
+            self.learner.learn_many(
+                [self.inputs.sample(index)], [self.stream.samples.target(index)]
+            )
         self.position = self.learner.usage.samples + self.unreadable.train
-        test = self.unreadable.readable(self.splits.test)
-        kind = EVALUATORS[config.target]
-        self.evaluator = kind(test, self.stream, self.eval_every, progress.get("evaluator"))
+        self.test = self.unreadable.readable(self.splits.test)
         self.prequential = Prequential(**progress.get("prequential", {}))
+        self.evaluator = self._evaluator(progress.get("evaluator"))
         self.seconds = progress.get("seconds", {"train": 0.0, "evaluation": 0.0})
 
     @property
@@ -105,7 +106,24 @@ class Run:
             "seconds": self.seconds,
             "unreadable": asdict(self.unreadable),
         }
-        write_checkpoint(path, {"learner": self.session.state.snapshot(), "run": progress})
+        if self.session:
+            write_checkpoint(path, {"learner": self.session.state.snapshot(), "run": progress})
+        else:
+            write_checkpoint(path, {"run": progress | {"rival_samples": self.position}})
+
+    def _entrant(self, saved: State | None) -> Entrant:
+        if self.config.is_rival:
+            return Rival(self.config, self.kind)
+        if saved:
+            return Learner(Session(restore(saved["learner"], self.device)))
+        return learner_for(self.config, self.kind, self.device)
+
+    def _evaluator(self, state: State | None) -> AnytimeEvaluator | StreamEvaluator:
+        if not self.config.horizon:
+            return EVALUATORS[self.config.target](self.test, self.stream, self.eval_every, state)
+        return StreamEvaluator(
+            self.prequential, self.target.metric, self.length, self.eval_every, state
+        )
 
     def _skip_unreadable(self, limit: int) -> bool:
         """Pass over the images that cannot be read, if there are any next."""
@@ -122,6 +140,7 @@ class Run:
         self.unreadable.train += len(errors)
         self.unreadable.note(errors)
         self.position += len(errors)
+        del self.prequential.waiting[: len(errors)]
         return bool(errors)
 
     def _learn_chunk(self, limit: int) -> None:
@@ -131,7 +150,7 @@ class Run:
         the next evaluation, and every task's end is one.
         """
         learner, samples, start = self.learner, self.stream.samples, self.position
-        first = not learner.usage.samples
+        first = start == self.unreadable.train
         known, inputs, labels, nbytes = set(learner.classes), [], [], 0
         for index in range(
             start, min(limit, start + min(learner.samples_until_update, _CHUNK_SAMPLES))
@@ -142,23 +161,42 @@ class Run:
                 break
             labels.append(samples.target(index))
             nbytes += sample_nbytes(inputs[-1])
-            is_new = not known.issuperset(self.session.state.target.classes(labels[-1:]))
+            is_new = not known.issuperset(
+                self.session.state.target.classes(labels[-1:]) if self.session else ()
+            )
             if is_new or nbytes > _CHUNK_NBYTES:
                 break
-        with self._timed("evaluation"):
-            predictions = learner.predict_many(inputs) if self.config.prequential else None
+        if self.config.prequential:
+            self._ask(inputs)
         with self._timed("train"):
             learner.learn_many(inputs, labels, task=self.stream.task_id(start))
-        if predictions is not None:
-            self.prequential.score(predictions, labels, self.session.state.target)
         self.position += len(inputs)
+        for index in range(start, self.position) if self.config.prequential else ():
+            self.prequential.reveal(samples, index, self.horizon, self.target)
         if first:  # The first image fixes the price of an update.
             self._refuse_if_no_update_fits()
 
+    def _ask(self, chunk: list[Sample]) -> None:
+        """About every sample that comes before the last of this chunk's labels does."""
+        samples, start = self.stream.samples, self.position
+        end = min(self.length, start + len(chunk) + self.horizon - 1)
+        for first in range(start + len(self.prequential.waiting), end, _CHUNK_SAMPLES):
+            asked = range(first, min(end, first + _CHUNK_SAMPLES))
+            inputs = [chunk[n - start] if n - start < len(chunk) else self._ahead(n) for n in asked]
+            with self._timed("evaluation"):
+                self.prequential.ask(
+                    self.learner, inputs, [*map(samples.target, asked)], self.target
+                )
+
+    def _ahead(self, index: int) -> Sample | None:
+        with suppress(DataError):
+            return self.stream.samples.sample(index)
+        return None
+
     def _refuse_if_no_update_fits(self) -> None:
-        learner = self.learner
-        samples_needed = self.position + learner.samples_until_update
-        if learner.usage.steps or samples_needed <= self.length:
+        learner, engine = self.learner, self.session and self.session.state.engine
+        samples_needed = self.position + (engine.samples_until_work() if engine else 0)
+        if not self.session or learner.usage.steps or samples_needed <= self.length:
             return
         roomy = 1.1 * samples_needed  # An update's price grows with the memory and the classes.
         if flops := learner.budget.flops_per_sample:

@@ -46,8 +46,10 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
         fixed, trained = weight_nbytes(module)
         batch = max(trace.rows, parts.stream_rows) * memory.recent.sample_nbytes(trace.input_shape)
         spare = max(0, budget.memory - fixed - 4 * trained - batch)
-    context = TrainContext(parts, Weights(network), memory, target, rng, depth, spare)
-    return Engine(context, recipe.schedule(context, settings), budget)
+    context = TrainContext(
+        parts, Weights(network), memory, target, rng, depth, spare, config.prior(backbone)
+    )
+    return Engine(context, recipe.schedule(context, settings), budget, config.horizon)
 
 
 def _parts(config: LearnerConfig, model: ModelSpec) -> Parts:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import nn
 
 from streamcl.budget.spec import Budget, as_arguments
-from streamcl.core.errors import InvalidValueError
+from streamcl.core.errors import InvalidValueError, check_integer
 from streamcl.core.state import State
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone, make_backbone
@@ -14,12 +14,14 @@ from streamcl.networks.generation.loading import GenerationOptions, make_languag
 from streamcl.networks.trace import Trace
 from streamcl.recipes.recipe import Recipe
 from streamcl.recipes.registry import RECIPES
-from streamcl.recipes.settings import AUTO, BatchSettings, Settings
+from streamcl.recipes.settings import AUTO, BatchSettings, PriorSettings, Problem, Settings
 from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind, TargetKind
 from streamcl.samples.prompts import Prompts
 from streamcl.samples.registry import FEATURE_KINDS, TARGET_KINDS
+from streamcl.samples.sparse import SparseDicts
 from streamcl.samples.texts import Texts
+from streamcl.samples.vectors import Dicts
 
 #: Stands for `auto` until the input's size is known.
 UNCHOSEN = Backbone(nn.Identity(), (32, 32), channels_last=True)
@@ -44,9 +46,10 @@ class LearnerConfig:
     #: Whether resolving may still exchange the closed-form recipe for one with adapters.
     may_adapt: bool = False
     max_features: int | None = None
-    #: "vectors" or "dicts", where the first sample was one.
+    #: "vectors", "dicts" or "sparse dicts", where the first sample was one.
     features: str | None = None
     target: str = "class"
+    horizon: int | None = None
 
     @property
     def method(self) -> Recipe:
@@ -55,6 +58,29 @@ class LearnerConfig:
     @property
     def target_kind(self) -> type[TargetKind]:
         return TARGET_KINDS[self.target]
+
+    @property
+    def takes_a_horizon(self) -> bool:
+        return self.method.correctable and not self.target_kind.generative
+
+    def with_horizon(self, horizon: object) -> Self:
+        horizon = check_integer("horizon", horizon, 1, 2**31)
+        if not self.takes_a_horizon:
+            subject = self.target_kind.subject if self.target_kind.generative else self.recipe
+            raise InvalidValueError(f"{subject} has no quick readers, and so takes no horizon")
+        return replace(self, horizon=horizon)
+
+    def with_first(self, kind: type[InputKind]) -> Self:
+        """Once the first sample has shown its kind."""
+        is_sparse = kind is Dicts and self.method.sparse
+        return replace(self, features=(SparseDicts if is_sparse else kind).variant)
+
+    def prior(self, backbone: Backbone) -> str | None:
+        """None where the method has no such setting, or nothing reads it."""
+        if not isinstance(settings := self.settings, PriorSettings):
+            return None
+        problem = Problem(self.input_kinds(backbone), self.target_kind, self.budget, backbone)
+        return None if "prior" in settings.without_effect(problem) else settings.prior
 
     def make_backbone(self, source: Any, size: Size | None, saved: State | None = None) -> Backbone:
         """For a `saved` learner nothing is downloaded."""
@@ -80,7 +106,7 @@ class LearnerConfig:
 
     def input_kind(self, backbone: Backbone) -> type[InputKind]:
         """The likeliest, until a first sample says otherwise."""
-        kinds = self.input_kinds(backbone)
+        kinds: list[type[InputKind]] = [*self.input_kinds(backbone), SparseDicts]
         return next((kind for kind in kinds if kind.variant == self.features), kinds[0])
 
     def input_size(self, backbone: Backbone) -> Size | None:

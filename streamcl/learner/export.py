@@ -60,6 +60,8 @@ def export(state: LearnerState, folder: Path, kind: str | None) -> None:
         card |= engine.target.card(
             engine.labels, LOGIT_SCALE * engine.schedule.predictor(None).logit_scale
         )
+        if prior := engine.schedule.prior:
+            card["logit_offsets"] = prior.offsets[: len(engine.labels)].tolist()
         _write_json(card | engine.inputs.card(), scratch / "streamcl.json")
         if backbone.reader:
             backbone.reader.tokenizer.save(str(scratch / "tokenizer.json"))

@@ -11,7 +11,7 @@ from torch import nn
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import BudgetLike, as_budget
 from streamcl.core.devices import pick_device
-from streamcl.core.errors import check_choice, check_integer
+from streamcl.core.errors import CheckpointError, check_choice, check_integer
 from streamcl.core.host import default_torch_modes
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
@@ -49,6 +49,7 @@ def create(
     max_tokens: int | None = None,
     max_features: int | None = None,
     target: str = "class",
+    horizon: int | None = None,
 ) -> Learner:
     """Make a learner.
 
@@ -66,9 +67,12 @@ def create(
         settings: changes to the method's settings, such as `{"augment": "none"}`. One that
             nothing would read is refused.
         max_tokens: for a text backbone, where longer texts are cut. The default is 128.
-        max_features: for feature dicts, the network's inputs. Keys beyond them share inputs.
-            Without it, the first dict sets the number.
+        max_features: for feature dicts, the network's inputs. Without it, the first dict sets
+            the number. `default` learns the keys beyond them too, and other methods hash them.
         target: "class"; "number"; or "text", for a language model that writes its answers.
+        horizon: how far ahead of its labels it is asked. With 1, each question is about the
+            stream's next sample; with 50, 49 more are asked about before a label comes. It then
+            also reads the recent past. With None, a question may be about any time.
     """
     recipe, usual = recipe_for(method, backbone, target)
     source = usual.backbone if backbone is None else backbone
@@ -90,6 +94,8 @@ def create(
         max_features=max_features,
         target=target,
     )
+    if horizon is not None:
+        config = config.with_horizon(horizon)
     # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
     if recipe == PRETRAINED_DEFAULT != method and config.budget.flops_per_sample:
         config = replace(config, may_adapt=set(settings or ()) <= SHARED_WITH_ADAPTERS)
@@ -136,7 +142,9 @@ def recipe_for(method: str, backbone: object, target: str) -> tuple[str, Recipe]
     if method != "default" or not is_pretrained(backbone):
         return method, RECIPES[method]
     name, changes = (
-        (PRETRAINED_DEFAULT, {"drift": True}) if target == "class" else (ADAPTER_DEFAULT, MONITORED)
+        (PRETRAINED_DEFAULT, {"drift": True, "prior": "stream"})
+        if target == "class"
+        else (ADAPTER_DEFAULT, MONITORED)
     )
     return name, replace(RECIPES[name], settings=RECIPES[name].settings.updated(changes))
 
@@ -148,9 +156,9 @@ def load(
     backbone: nn.Module | None = None,
 ) -> Learner:
     """Load a checkpoint. No code is stored, so your own `backbone` must be passed again."""
-    return Learner(
-        Session(restore(read_checkpoint(path)["learner"], pick_device(device), backbone))
-    )
+    if "learner" not in (saved := read_checkpoint(path)):
+        raise CheckpointError(f"{path} holds a rival's run, and no learner")
+    return Learner(Session(restore(saved["learner"], pick_device(device), backbone)))
 
 
 def restore_into(session: Session, saved: State) -> list[str]:
@@ -163,6 +171,8 @@ def restore_into(session: Session, saved: State) -> list[str]:
     kept = LearnerConfig.from_data(saved["config"])
     own = module if given.backbone is None and kept.backbone is None else None
     session.state = restore(saved, session.state.device, own)
+    if given.horizon and kept.takes_a_horizon:
+        session.set_horizon(given.horizon)
     same = {
         "method": given.recipe == kept.recipe or given.may_adapt,
         "backbone": given.backbone in (AUTO, kept.backbone),

@@ -11,7 +11,7 @@ import torch
 
 from streamcl.core.state import State
 from streamcl.recipes.registry import RECIPES, methods
-from streamcl.samples.columns import FIRST_VALUES
+from streamcl.samples.columns import FIRST_VALUES, OUTLIER_SPREADS
 
 #: By the journal's version, the SQL that brings it to the next. Version 1 had no checksums, and
 #: left deleted records in its free pages.
@@ -40,7 +40,7 @@ def migrate_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def migrate_river_model(state: Mapping[str, Any]) -> dict[str, Any]:
     """A pickled River model's arguments, of any version. Its learner is a checkpoint."""
     settings = state["settings"] and _without_removed(state["method"], state["settings"])
-    return {**state, "freeze_depth": state.get("freeze_depth"), "settings": settings}
+    return {"freeze_depth": None, "horizon": None, **state, "settings": settings}
 
 
 def _from_version_1(saved: State) -> None:
@@ -86,7 +86,10 @@ def _from_version_4(saved: State) -> None:
 
 
 def _from_version_5(saved: State) -> None:
-    """It could have the removed settings' parts, and a learner of version 4 kept its layout."""
+    """It could have the removed settings' parts, and a learner of version 4 kept its layout.
+
+    It had no prior, quick readers or vocabulary, and read a text in a dict as one category.
+    """
     learner = saved["learner"]
     config = learner["config"] = learner.pop("blueprint")
     had_layout_1 = config.pop("layout", 1) == 1
@@ -94,6 +97,7 @@ def _from_version_5(saved: State) -> None:
     config["settings"] |= dict.fromkeys(config.pop("free", ()), "auto")
     if "run" in saved:
         saved["run"]["config"] = migrate_options(saved["run"]["config"])
+        saved["run"]["prequential"].pop("last_label")
     if not (state := learner.get("state")):
         return
     # Loading passes over the removed parts' tables and columns.
@@ -102,6 +106,24 @@ def _from_version_5(saved: State) -> None:
         store["inputs"] = store.pop("images")
     if had_layout_1 and config.get("features"):
         _widen_features(config, state)
+    if "prior" in _usual_settings(config["recipe"]):
+        config["settings"].setdefault("prior", "even")
+    state["ledger"]["flops_by_item"] |= {"quick_readers": 0, "vocabulary": 0}
+    _extend_tables(state["tables"])
+
+
+def _extend_tables(tables: State) -> None:
+    for columns in filter(None, map(tables.get, ("columns", "targets"))):
+        # A value that is no longer kept is now infinite.
+        had = torch.arange(FIRST_VALUES)[:, None] < columns["counts"]
+        columns["first"] = columns["first"].masked_fill(had & columns["first"].isnan(), torch.inf)
+        columns |= dict.fromkeys(("healed", "reads_words"), torch.tensor(False))
+    if scale := tables.get("target_scale"):
+        scale |= {"reach": torch.tensor(OUTLIER_SPREADS), "zeros": torch.tensor(0)}
+    if doubts := tables.get("doubts"):  # A change that it had found counts as proven.
+        doubts |= dict.fromkeys(
+            ("tried_label", "tried_guess", "alarm_at", "hearings"), torch.tensor(0)
+        )
 
 
 def _widen_features(config: State, state: State) -> None:

@@ -19,7 +19,7 @@ class _Whole(nn.Module):
         self.predictor, self.network = predictor, predictor.network
 
     def forward(self, *given: Tensor) -> Tensor:
-        return self.predictor.traced(self.network.inputs.from_onnx(*given))
+        return self.predictor.traced(*given)
 
 
 def write_onnx(engine: Engine, path: Path) -> None:

@@ -81,6 +81,11 @@ class Learner:
         return asdict(self._session.state.config.settings)
 
     @property
+    def horizon(self) -> int | None:
+        """How far ahead of its labels it expects to be asked; None for any time."""
+        return self._session.state.config.horizon
+
+    @property
     def classes(self) -> list[Label]:
         """The labels seen so far, in order of first appearance. Only a classifier has any."""
         return self._session.classes
@@ -164,6 +169,14 @@ class Learner:
         answers = self._session.answers(several(self._session, xs), _as_task(task), reject)
         return [answer.value for answer in answers]
 
+    def predict_proba_many(
+        self, xs: Iterable[Any], *, task: Label | None = None
+    ) -> list[dict[Label, float]]:
+        """`predict_proba_one` for each of `xs`, in batches."""
+        self._session.require_probabilities()
+        answers = self._session.answers(several(self._session, xs), _as_task(task), None, True)
+        return [answer.probabilities for answer in answers]
+
     def relabel(self, key: Key, label: Label) -> int:
         """Give the stored samples with this key another label. Returns how many they are."""
         return self._correct("relabel", key=key, label=label)
@@ -228,12 +241,16 @@ def several(session: Session, xs: Iterable[Any]) -> Iterable[Any]:
     state = session.state
     # The rows of one colour image would otherwise pass for narrow grey images.
     one_array = isinstance(xs, np.ndarray) and xs.ndim == 3 and xs.shape[2] in (1, 3, 4)
-    if one_array or isinstance(xs, Image.Image | Mapping | str) or not isinstance(xs, Iterable):
+    if (
+        one_array
+        or isinstance(xs, Image.Image | Mapping | str)
+        or not isinstance(rows := state.kinds[0].rows(xs), Iterable)
+    ):
         noun = state.kinds[0].noun
         raise InvalidTypeError(
             f"xs must hold several {noun}s; use the _one methods for a single {noun}"
         )
-    return state.kinds[0].rows(xs)
+    return rows
 
 
 def session_of(learner: Learner) -> Session:

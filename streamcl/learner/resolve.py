@@ -14,7 +14,7 @@ from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import AUTO, Settings, StepSettings
 
 #: With any other setting, the default on a pretrained backbone stays a closed-form head.
-SHARED_WITH_ADAPTERS = frozenset(("precision", "drift"))
+SHARED_WITH_ADAPTERS = frozenset(("precision", "drift", "prior"))
 
 
 def resolve(

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,10 @@ class Session:
     def classes(self) -> list[Label]:
         return self.state.target.classes(self.state.engine.labels if self.state.engine else ())
 
+    @property
+    def samples(self) -> int:
+        return self.state.engine.ledger.samples if self.state.engine else 0
+
     def check(self, rows: Iterable[Row]) -> Checked:
         """All or none. It changes nothing."""
         checked = self._draft(rows, NOTHING_RESERVED)
@@ -82,6 +87,19 @@ class Session:
         if (engine := self.state.engine) and engine.weights.lock is not lock:
             with default_torch_modes():
                 engine.share(lock)
+
+    def set_horizon(self, horizon: int) -> None:
+        """In place of the one that it was created with."""
+        config = self.state.config.with_horizon(horizon)
+        self.state = replace(self.state, config=config)
+        self.follow(horizon, asked_for=True)
+
+    def follow(self, horizon: int, asked_for: bool = False) -> None:
+        """Score the next samples at this horizon. Unasked, no backbone runs once more for it."""
+        engine, config = self.state.engine, self.state.config
+        if engine and config.takes_a_horizon and (asked_for or engine.reads_at_no_cost):
+            with default_torch_modes():
+                engine.set_horizon(horizon, self.reserved)
 
     def commit(self, checked: Checked, earns: bool = True) -> None:
         self.settle(checked)
@@ -159,12 +177,9 @@ class Session:
         answers, classes = [], self.classes if in_full else []
         for batch in batches:
             if reject and engine.monitor:
-                (embeddings, outputs, _), novelty = (
-                    current.examined(batch),
-                    engine.monitor.novelty,
-                )
-                rows = current.finished(outputs)
-                strange = novelty.distances(embeddings) > novelty.limit(reject)
+                examined, novelty = current.examined(batch), engine.monitor.novelty
+                rows = current.mixed(examined)
+                strange = novelty.distances(examined.embeddings) > novelty.limit(reject)
             else:
                 rows, strange = current.answer(batch), np.zeros(len(batch), np.bool_)
             values = engine.target.answers(rows, engine.labels)

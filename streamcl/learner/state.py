@@ -53,7 +53,7 @@ class LearnerState:
     def materialize(self, kind: type[InputKind], first: np.ndarray) -> Self:
         """With an engine for this first input."""
         size = kind.size_for(first, self.config.max_features)
-        config = replace(self.config, features=kind.variant)
+        config = self.config.with_first(kind)
         refuse_unused(config, self.given, (kind,), self.backbone)
         state = replace(self, config=config).with_engine(size)
         refuse_unused(state.config, self.given, (kind,), state.backbone)

@@ -38,6 +38,7 @@ _GAUGES = {
     "queued": ("queue_depth", "Records that wait for the writer."),
     "queue_size": ("queue_capacity", "The depth at which the queue is full."),
     "pending": ("pending_records", "Samples and labels that wait for each other."),
+    "horizon": ("horizon_samples", "How far ahead of its label the last sample was asked about."),
     "checkpoint_age": ("checkpoint_age_seconds", "Time since the checkpoint was up to date."),
 }
 _LEARNER = ["learner"]
@@ -63,6 +64,7 @@ def status_of(writer: Writer) -> dict[str, Any]:
             "queued": len(writer.inbox),
             "queue_size": writer.inbox.capacity,
             "pending": len(writer.pending.unjoined),
+            "horizon": stats.horizon or learner.horizon,
             "unlabelled": stats.unlabelled,
             "unfunded": stats.unfunded,
             "rejected": dict(stats.rejected),

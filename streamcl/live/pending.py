@@ -27,7 +27,7 @@ class Pending:
             self._nbytes -= earlier.nbytes
             missing = [
                 name
-                for name in ("x", "y", "task", "key", "answer")
+                for name in ("x", "y", "task", "key", "answer", "asked_at")
                 if getattr(record, name) is None
             ]
             record = replace(record, **{name: getattr(earlier, name) for name in missing})

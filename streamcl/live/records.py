@@ -49,6 +49,8 @@ class Record:
     key: Key | None = None
     #: For a sample that waits for its label: the answer that it got on arrival, in a tuple.
     answer: tuple[Any] | None = None
+    #: Likewise, how many samples had been learned by then.
+    asked_at: int | None = None
     #: In place of a sample.
     correction: Correction | None = None
     #: Where somebody waits for the correction's outcome.
@@ -104,7 +106,7 @@ class Record:
         """A line of JSON, then an array's bytes. The journal and the checkpoint store this."""
         x, values = self.x, b""
         head: dict[str, Any] = {"y": self.y, "id": self.id, "task": self.task}
-        optional = {"key": self.key, "answer": self.answer}
+        optional = {"key": self.key, "answer": self.answer, "asked_at": self.asked_at}
         head |= {name: value for name, value in optional.items() if value is not None}
         if self.correction:
             head["correction"] = [self.correction.action, self.correction.arguments()]

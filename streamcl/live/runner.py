@@ -16,7 +16,7 @@ from prometheus_client import generate_latest, start_http_server
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_integer, check_positive
 from streamcl.learner.factory import create, restore_into
 from streamcl.learner.neighbours import Neighbour
-from streamcl.learner.public import Learner, several
+from streamcl.learner.public import Learner, session_of, several
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
 from streamcl.live.metrics import registry_of, status_of
@@ -42,6 +42,8 @@ class Runner:
             average, samples are stored but bring no FLOPs.
         max_pending: the samples and labels that may wait for each other.
         name: the `learner` label of its metrics.
+        horizon: in place of the learner's. Where a sample waits for its label, the runner
+            measures the horizon itself.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Runner:
         seconds_per_sample: float | None = None,
         max_pending: int = 10_000,
         name: str = "default",
+        horizon: int | None = None,
     ) -> None:
         if not isinstance(learner, Learner | None):
             raise InvalidTypeError(f"learner must come from create or load, not be {learner!r:.80}")
@@ -64,6 +67,8 @@ class Runner:
         pending = Pending(check_integer("max_pending", max_pending, 1))
         self.name = str(name)
         self.learner = learner or create()
+        if horizon is not None:
+            session_of(self.learner).set_horizon(horizon)
         self._stopper, self._exits = Stopper(), ExitStack()
         folder = None if state is None else StateFolder(Path(state))
         timing = checkpoint_seconds, seconds_per_sample
@@ -169,6 +174,14 @@ class Runner:
         """As the learner's."""
         answers = self._writer.batcher.ask(several(self._writer.session, xs), task, reject)
         return [answer.value for answer in answers]
+
+    def predict_proba_many(
+        self, xs: Iterable[Any], *, task: Label | None = None
+    ) -> list[dict[Label, float]]:
+        """As the learner's."""
+        self._writer.session.require_probabilities()
+        answers = self._writer.batcher.ask(several(self._writer.session, xs), task, None)
+        return [answer.probabilities for answer in answers]
 
     def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
         """As the learner's. Learning pauses meanwhile."""

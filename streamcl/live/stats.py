@@ -41,6 +41,8 @@ class RunnerStats:
         self.rejected = dict.fromkeys(REASONS, 0)
         self.unlabelled = self.unfunded = self.checkpoint_failures = self.drift_alarms = 0
         self.lost_letters = 0
+        #: The last sample's.
+        self.horizon: int | None = None
         #: A broker's, where records come from one.
         self.source: Source | None = None
         #: When the checkpoint last held everything that was learned.

@@ -151,8 +151,9 @@ class Writer(threading.Thread):
             if not self._checked(record):
                 return None
             earlier = self.pending.unjoined.get(record.id)
-            answer = earlier.answer if earlier else None  # A retry keeps the first.
-            record = replace(record, answer=answer or (self._answer(record),))
+            if not (earlier and earlier.answer):  # A retry keeps the first.
+                asked_at = None if earlier else self.session.samples
+                record = replace(record, answer=(self._answer(record),), asked_at=asked_at)
         whole = self.pending.join(record)
         for held in self.pending.overflow():
             if held.y is None:
@@ -174,6 +175,7 @@ class Writer(threading.Thread):
         if not (checked := self._checked(record)):
             return
         self._score(record)
+        self._follow_horizon(record)
         earns = self.seconds_per_sample is None or self._learning.seconds >= 0
         started = time.perf_counter()
         self.session.commit(checked, earns)
@@ -182,6 +184,13 @@ class Writer(threading.Thread):
         self.stats.unfunded += not earns
         self.stats.took("learn", seconds)
         self.stats.latency["learn"].observe(seconds)
+
+    def _follow_horizon(self, record: Record) -> None:
+        """A sample that waited for its label shows it. For any other, the learner's own holds."""
+        waited = None if record.asked_at is None else self.session.samples - record.asked_at + 1
+        if horizon := waited or self.learner.horizon:
+            self.session.follow(horizon)
+            self.stats.horizon = horizon
 
     def _score(self, record: Record) -> None:
         """A label that came late is held against the answer that its sample got on arrival."""

@@ -47,3 +47,14 @@ class Raw(Codec):
 
     def decode(self, held: Tensor, shape: Shape) -> Tensor:
         return held
+
+
+class Padded(Raw):
+    """A column of values, and then zeros."""
+
+    def encode(self, values: np.ndarray, shape: Shape) -> np.ndarray:
+        if values.shape == shape:
+            return values
+        padded = np.zeros(shape, values.dtype)
+        padded[: len(values)] = values[: len(padded)]
+        return padded

@@ -11,16 +11,23 @@ from streamcl.recipes.planning import AUTO_STEPS
 from streamcl.recipes.priors import PriorAdjusted
 from streamcl.recipes.recipe import ModelSpec, Recipe
 from streamcl.recipes.replay import balanced_er
-from streamcl.recipes.settings import AUTO, FreshnessSettings, Problem, Reasons, ReplaySettings
+from streamcl.recipes.settings import (
+    AUTO,
+    FreshnessSettings,
+    PriorSettings,
+    Problem,
+    Reasons,
+    ReplaySettings,
+)
 
 #: What it stands for on a pretrained backbone: on a short budget, and on one that pays for updates.
 PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"
 #: What the default adds to whichever recipe it stands for.
-MONITORED: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "drift": True}
+MONITORED: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "drift": True, "prior": "stream"}
 
 
 @dataclass(frozen=True)
-class DefaultSettings(FreshnessSettings, ReplaySettings):
+class DefaultSettings(PriorSettings, FreshnessSettings, ReplaySettings):
     balance: NonNegative = 0.5
     smoothing: Share = 0.1
 
@@ -49,5 +56,6 @@ _SETTINGS = DefaultSettings(
     storage=AUTO,
     watching=AUTO,
     drift=True,
+    prior="stream",
 )
-RECIPES = {"default": Recipe(default, _SETTINGS)}
+RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True)}

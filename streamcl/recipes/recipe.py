@@ -71,6 +71,8 @@ class Recipe:
     freezes: bool = True
     #: Whether its samples and classes can be changed after they are learned.
     correctable: bool = True
+    #: Whether a vocabulary takes the keys of a dict that the network has no input for.
+    sparse: bool = False
     #: Its own defaults where the answers are texts.
     generative_settings: Mapping[str, Any] = field(default_factory=dict)
     toy: Toy = field(default_factory=Toy)

@@ -169,6 +169,17 @@ class ReplaySettings(MemorySettings, AverageSettings):
 
 
 @dataclass(frozen=True)
+class PriorSettings(Settings):
+    """For a method whose logits are those of classes with equal shares."""
+
+    prior: Annotated[str, one_of(("stream", "even"))] = "even"
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        own = {} if problem.target.classifies else {"prior": "it has no classes"}
+        return super().without_effect(problem) | own
+
+
+@dataclass(frozen=True)
 class FreshnessSettings(Settings):
     freshness: NonNegative = 0.5
 

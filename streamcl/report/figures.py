@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from streamcl.report.results import Group, Result, by
+from streamcl.report.results import Group, Result, by, is_error, is_rival
 from streamcl.report.tables import lines_of, printable
 
 #: More lines than this cannot be told apart, so a figure shows the leaders.
@@ -31,20 +31,27 @@ def styles_for(groups: Sequence[Group]) -> Styles:
 
 def curves(group: Group, styles: Styles) -> Figure:
     figure, (axes,) = _figure(WIDE, 3.4)
-    drawn = {}
+    drawn, first = {}, group.runs[0]
+    key = "mean_error" if is_error(first) else "accuracy"
     for name, row in _leaders(group).items():
-        samples, values = _aligned([_points(run, "accuracy") for run in row.values()])
+        samples, values = _aligned([_points(run, key) for run in row.values()])
         mean, spread = values.mean(0), values.std(0, ddof=min(1, len(values) - 1))
         every = max(1, len(samples) // 20)
         (drawn[name],) = axes.plot(samples, mean, **styles[name], markevery=every)
         axes.fill_between(
             samples, mean - spread, mean + spread, fc=styles[name]["color"], alpha=0.12
         )
-    generative = group.runs[0].get("score", "accuracy") != "accuracy"
+    generative = first.get("score") == "rouge_l"
     score = "ROUGE-L on the tasks so far" if generative else "Accuracy on the classes so far"
-    axes.set(xlabel="Samples seen", ylabel=score, ylim=(0, 1.02))
-    axes.set_xlim(left=0)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if first["settings"].get("horizon"):
+        score = next(iter(group.metrics.values())).title
+        line = axes.plot(*_points(first, "last_label"), color="grey", linestyle=":")
+        drawn["Repeating the last"] = line[0]
+    axes.set(
+        xlabel="Samples seen", ylabel=score, xlim=0, ylim=(0, None if is_error(first) else 1.02)
+    )
+    if not is_error(first):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _with_legend(figure, drawn)
 
 
@@ -64,7 +71,9 @@ def freezing(group: Group, styles: Styles) -> Figure | None:
 
 def spending(group: Group, key: str, unit: str) -> Figure:
     """`key` names an itemised table of the results."""
-    rows = _leaders(group)
+    rows = {
+        name: row for name, row in _leaders(group).items() if not any(map(is_rival, row.values()))
+    }
     figure, (axes,) = _figure(WIDE, max(2.0, 0.9 + 0.27 * len(rows)))
     items = dict.fromkeys(item for run in group.runs for item in run[key])
     starts, drawn = np.zeros(len(rows)), {}
@@ -88,20 +97,23 @@ def frontier(groups: Sequence[Group], styles: Styles) -> Figure:
     """One stream at all its budgets."""
     figure, both = _figure(WIDE, 3.2, 2)
     named = by(lambda line: line.name, (line for group in groups for line in lines_of(group)))
-    best = sorted(named, key=lambda name: -max(x.mean("a_auc") for x in named[name]))[:MAX_LINES]
+    sign = 1 if is_error(groups[0].runs[0]) else -1
+    best = sorted(named, key=lambda n: min(sign * x.mean("a_auc") for x in named[n]))[:MAX_LINES]
     drawn = {}
     costs = {"flops": "FLOPs spent", "train_seconds": "Seconds of learning"}
     for axes, (key, title) in zip(both, costs.items(), strict=True):
         for name in best:
             points = sorted((x.mean(key), x.mean("a_auc")) for x in named[name])
-            (drawn[name],) = axes.plot(*zip(*points, strict=True), **styles[name])
-        low, high = axes.dataLim.intervalx
+            if points[0][0] or not is_rival(named[name][0].runs[0]):  # A rival's FLOPs are unknown.
+                (drawn[name],) = axes.plot(*zip(*points, strict=True), **styles[name])
+        low, high = axes.dataLim.intervalx if axes.lines else (1, 1)
         axes.set(xscale="log", xlabel=title, xlim=(low / 2.3 or None, high * 2.3 or None))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,)))
         axes.xaxis.set_major_formatter(EngFormatter() if key == "flops" else "{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    both[0].set_ylabel("A_AUC")
+        if sign < 0:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    both[0].set_ylabel(next(iter(groups[0].metrics.values())).title)
     return _with_legend(figure, drawn)
 
 

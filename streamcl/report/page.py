@@ -24,6 +24,7 @@ from streamcl.report.results import (
     by,
     choices_of,
     grouped,
+    is_rival,
     read_results,
     unfairness,
 )
@@ -84,6 +85,7 @@ def write_report(folder: Path, page: Path) -> list[str]:
     html = templates.get_template("page.html").render(
         title=folder.resolve().name,
         runs=len(reported),
+        protocols={bool(run["settings"].get("horizon")) for run in reported},
         warnings=problems,
         streams=streams,
         tuning=[(group.title, [row[:4] for row in tables.leaderboard(group)]) for group in tuned],
@@ -121,9 +123,10 @@ def _streams(groups: Sequence[Group], gallery: _Gallery) -> Iterator[dict[str, A
 
 
 def _of_stream(groups: list[Group], styles: figures.Styles, gallery: _Gallery) -> Iterator[Any]:
-    caption = "Accuracy against FLOPs and against seconds, with a point for each budget."
+    caption = "The score against FLOPs and against seconds, with a point for each budget."
     yield gallery.add("frontier", caption, figures.frontier(groups, styles))
-    if run := next((run for group in groups for run in group.runs if "insights" in run), None):
+    runs = (run for group in groups for run in group.runs)
+    if run := next((run for run in runs if run.get("insights", {}).get("schedule")), None):
         found = run["insights"]["schedule"]
         some = f"{len(found['labels'])} of {found['classes']} classes"
         caption = f"The class schedule at seed {run['settings']['seed']}: {some}."
@@ -131,10 +134,17 @@ def _of_stream(groups: list[Group], styles: figures.Styles, gallery: _Gallery) -
 
 
 def _of_group(group: Group, styles: figures.Styles, gallery: _Gallery) -> Iterator[Any]:
-    caption = "Anytime accuracy: the mean over seeds, and one standard deviation."
+    what = (
+        "The score in each stretch"
+        if group.runs[0]["settings"].get("horizon")
+        else "Anytime accuracy"
+    )
+    caption = f"{what}: the mean over seeds, and one standard deviation."
     if len(group.rows) > figures.MAX_LINES:
         caption += f" These figures show the first {figures.MAX_LINES} methods."
     yield gallery.add("curves", caption, figures.curves(group, styles))
+    if all(map(is_rival, group.runs)):
+        return
     flops, nbytes = ("flops_by_item", "FLOPs"), ("nbytes_by_item", "B")
     yield gallery.add("flops", "Where the FLOPs went.", figures.spending(group, *flops))
     yield gallery.add("bytes", "Where the bytes were at the end.", figures.spending(group, *nbytes))

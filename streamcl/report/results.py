@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import InvalidValueError
-from streamcl.experiment.config import RESULT
+from streamcl.experiment.config import RESULT, RIVER
 
 #: The newest format of `result.json` that this reads.
 FORMAT_VERSION = 1
@@ -17,9 +17,34 @@ BUDGET_TOLERANCE = 0.02
 _NEEDED = ("a_auc", "a_last", "curve", "settings", "learner", "flops_by_item", "stream_hash")
 #: With the options that matter to each stream.
 _STREAM_OPTIONS = {"gaussian": ["sigma"], "blurry": ["tasks", "blur"], "as-is": ["time_column"]}
-_DATA_OPTIONS = ("label_column", "columns", "holdout", "validation", "limit", "task_order")
+_DATA_OPTIONS = (
+    "label_column",
+    "columns",
+    "holdout",
+    "validation",
+    "limit",
+    "task_order",
+    "horizon",
+)
 Result = dict[str, Any]
 Item = TypeVar("Item")
+
+
+class Metric(NamedTuple):
+    title: str
+    scale: float = 100
+    form: str = ".1f"
+
+
+ON_TEST = {"a_auc": Metric("A_AUC"), "a_last": Metric("A_last")}
+#: Those of a run with a horizon. The first of each is what its table is ranked by.
+OF_CLASSES = {
+    "accuracy": Metric("Accuracy"),
+    "balanced_accuracy": Metric("Balanced accuracy"),
+    "log_loss": Metric("Log loss", 1, ".3f"),
+    "kappa": Metric("Kappa"),
+}
+OF_NUMBERS = {"mean_absolute_error": Metric("Mean absolute error", 1, ".4g")}
 
 
 @dataclass(frozen=True)
@@ -28,12 +53,19 @@ class Group:
 
     stream: str
     budget: str
-    #: Each method's runs by seed, with the highest mean A_AUC first.
+    #: Each method's runs by seed, the best first.
     rows: dict[str, dict[int, Result]]
 
     @property
     def title(self) -> str:
         return f"{self.stream}; {self.budget}"
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        run = self.runs[0]
+        if not run["settings"].get("horizon"):
+            return ON_TEST
+        return OF_NUMBERS if is_error(run) else OF_CLASSES
 
     @property
     def runs(self) -> list[Result]:
@@ -53,7 +85,8 @@ def read_results(folder: Path, warnings: list[str]) -> list[Result]:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             warnings.append(f"{path.relative_to(folder)} is left out: {cause}.")
         else:
-            results.append(result | {"folder": str(path.parent.relative_to(folder))})
+            scores = result["prequential"] if result["settings"].get("horizon") else {}
+            results.append(result | scores | {"folder": str(path.parent.relative_to(folder))})
     if not results:
         raise InvalidValueError(
             " ".join([f"{folder} holds no {RESULT} of a finished run.", *warnings])
@@ -65,7 +98,9 @@ def grouped(results: Iterable[Result], warnings: list[str]) -> list[Group]:
     groups = []
     for stream, on_stream in sorted(by(stream_of, results).items()):
         budgets = by(budget_of, on_stream)
-        for budget in sorted(budgets, key=lambda name: budgets[name][0]["flop_budget"]):
+        for budget in sorted(
+            budgets, key=lambda name: max(run["flop_budget"] for run in budgets[name])
+        ):
             groups.append(Group(stream, budget, _rows(budgets[budget], warnings)))
     return groups
 
@@ -82,8 +117,8 @@ def unfairness(groups: Sequence[Group]) -> Iterable[str]:
             )
     for group in groups:
         for key, what in (("flop_budget", "FLOPs"), ("byte_budget", "bytes")):
-            allowed = [run[key] or 0 for run in group.runs]
-            if max(allowed) > (1 + BUDGET_TOLERANCE) * min(allowed):
+            allowed = [run[key] or 0 for run in group.runs if not is_rival(run)]
+            if allowed and max(allowed) > (1 + BUDGET_TOLERANCE) * min(allowed):
                 yield (
                     f"{group.title}: the budgets are unequal, from {min(allowed):,} to "
                     f"{max(allowed):,} {what}. Give flops_per_sample and memory as amounts."
@@ -117,7 +152,17 @@ def stream_of(result: Result) -> str:
     options += ["imbalance"] * (settings["imbalance"] != 1)
     told = (f"{key.replace('_', ' ')} {settings[key]}" for key in options if settings.get(key))
     scored = ["scored by ROUGE-L"] if settings.get("target") == "text" else []
+    scored += ["numbers"] * is_error(result)
     return ", ".join([" + ".join(names), f"{settings['stream']} stream", *told, *scored])
+
+
+def is_rival(result: Result) -> bool:
+    return result["settings"]["method"].startswith(RIVER)
+
+
+def is_error(result: Result) -> bool:
+    """Whether a lower score is the better."""
+    return result.get("score") == "mean_error"
 
 
 def budget_of(result: Result) -> str:
@@ -146,5 +191,8 @@ def _rows(results: list[Result], warnings: list[str]) -> dict[str, dict[int, Res
             row = rows.setdefault(f"{name} ({told})" if told else name, {})
             if (first := row.setdefault(run["settings"]["seed"], run)) is not run:
                 warnings.append(f"{run['folder']} is left out: it repeats {first['folder']}.")
-    ranked = sorted(rows, key=lambda n: -sum(r["a_auc"] for r in rows[n].values()) / len(rows[n]))
+    sign = 1 if is_error(results[0]) else -1
+    ranked = sorted(
+        rows, key=lambda n: sign * sum(r["a_auc"] for r in rows[n].values()) / len(rows[n])
+    )
     return {name: dict(sorted(rows[name].items())) for name in ranked}

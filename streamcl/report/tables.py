@@ -7,9 +7,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from streamcl.report.results import Group, Result
+from streamcl.report.results import Group, Metric, Result, is_rival
 
-METRICS = {"a_auc": "A_AUC", "a_last": "A_last"}
+#: The page gives differences for this many of a table's metrics, where it has no more.
+MAX_DIFFERENCES = 2
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -20,21 +21,27 @@ _LATEX = {
 
 @dataclass(frozen=True)
 class Spread:
-    """Over seeds, in percent."""
+    """Over seeds."""
 
     values: Sequence[float]
+    metric: Metric
 
     @property
     def mean(self) -> float | None:
-        return 100 * statistics.mean(self.values) if self.values else None
+        return self.metric.scale * statistics.mean(self.values) if self.values else None
 
     @property
     def deviation(self) -> float | None:
-        return 100 * statistics.stdev(self.values) if len(self.values) > 1 else None
+        return self.metric.scale * statistics.stdev(self.values) if len(self.values) > 1 else None
 
     def text(self, sign: str = "") -> str:
-        mean = "" if self.mean is None else f"{self.mean:{sign}z.1f}".replace("-", "−")
-        return mean if self.deviation is None else f"{mean} ± {self.deviation:.1f}"
+        form = self.metric.form
+        mean = "" if self.mean is None else f"{self.mean:{sign}z{form}}".replace("-", "−")
+        return (
+            mean
+            if self.deviation is None
+            else f"{mean} ± {self.deviation:{form.replace('4g', '2g')}}"
+        )
 
 
 @dataclass(frozen=True)
@@ -56,24 +63,27 @@ def lines_of(group: Group) -> list[Line]:
         pairs = [
             (one, other) for one, other in shared if one["stream_hash"] == other["stream_hash"]
         ]
-        scores = {key: Spread([run[key] for run in row.values()]) for key in METRICS}
-        differences = {
-            key: Spread([one[key] - other[key] for one, other in pairs]) for key in METRICS
-        }
+        scores, differences = {}, {}
+        for key, metric in group.metrics.items():
+            scores[key] = Spread([run[key] for run in row.values() if run[key] is not None], metric)
+            both = [(one[key], other[key]) for one, other in pairs]
+            differences[key] = Spread([a - b for a, b in both if None not in (a, b)], metric)
         lines.append(Line(name, list(row.values()), scores, differences))
     return lines
 
 
-def leaderboard(group: Group) -> list[list[str]]:
+def leaderboard(group: Group, difference: str = "{} less the first") -> list[list[str]]:
     """The header, then the rows, as they are shown."""
-    names = METRICS.values()
-    header = ["Method", "Seeds", *names, *(f"{name} less the first" for name in names)]
+    metrics = group.metrics
+    compared = list(metrics)[: 1 if len(metrics) > MAX_DIFFERENCES else None]
+    header = ["Method", "Seeds", *(metric.title for metric in metrics.values())]
+    header += [difference.format(metrics[key].title) for key in compared]
     return [[*header, "TFLOPs", "Peak MiB", "Seconds"]] + [
         [
             *(line.name, str(len(line.runs))),
             *(spread.text() for spread in line.scores.values()),
-            *(spread.text("+") for spread in line.differences.values()),
-            f"{line.mean('flops') / 1e12:.3g}",
+            *(line.differences[key].text("+") for key in compared),
+            "" if is_rival(line.runs[0]) else f"{line.mean('flops') / 1e12:.3g}",
             f"{line.mean('peak_nbytes') / 2**20:.2f}",
             f"{line.mean('train_seconds'):.1f}",
         ]
@@ -83,17 +93,23 @@ def leaderboard(group: Group) -> list[list[str]]:
 
 def as_csv(groups: Sequence[Group]) -> str:
     """One table of plain numbers."""
-    kinds = [f"{key}{kind}" for kind in ("", "_difference") for key in METRICS]
+    keys = dict.fromkeys(key for group in groups for key in group.metrics)
+    kinds = [f"{key}{kind}" for kind in ("", "_difference") for key in keys]
     costs = ["flops", "peak_nbytes", "train_seconds"]
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     spreads = (name for kind in kinds for name in (kind, f"{kind}_sd"))
     writer.writerow(["stream", "budget", "method", "seeds", *spreads, *costs])
     for group in groups:
         for line in lines_of(group):
-            spread = (*line.scores.values(), *line.differences.values())
-            figures = [x and round(x, 4) for s in spread for x in (s.mean, s.deviation)]
+            found = [table.get(key) for table in (line.scores, line.differences) for key in keys]
+            pairs = ((s.mean, s.deviation) if s else (None, None) for s in found)
+            figures = [x and float(f"{x:.6g}") for pair in pairs for x in pair]
+            spent = [
+                None if key == "flops" and is_rival(line.runs[0]) else line.mean(key)
+                for key in costs
+            ]
             texts = map(_no_formula, (group.stream, group.budget, line.name))
-            writer.writerow([*texts, len(line.runs), *figures, *map(line.mean, costs)])
+            writer.writerow([*texts, len(line.runs), *figures, *spent])
     return text.getvalue()
 
 
@@ -117,8 +133,7 @@ def as_latex(groups: Sequence[Group]) -> str:
 
     parts = ["% Needs \\usepackage{booktabs}.\n"]
     for group in groups:
-        table = leaderboard(group)
-        table[0][4:6] = [f"diff. {name}" for name in METRICS.values()]
+        table = leaderboard(group, "diff. {}")
         header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in table)
         columns = "l" + "r" * (len(table[0]) - 1)
         lines = [

@@ -7,7 +7,16 @@ import numpy as np
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.state import Part, State
-from streamcl.samples.features import ENTRY, MAX_FEATURES
+from streamcl.samples.features import (
+    CATEGORY,
+    CODE,
+    ENTRY,
+    MAX_FEATURES,
+    NUMBER,
+    WORD,
+    code_hash,
+    field_of,
+)
 
 MIN_COLUMNS, COLUMN_STEP = 16, 64
 #: Room that a first dict leaves: for as many numbers again, and for each category's values.
@@ -18,15 +27,16 @@ SHARED_ONE_IN = 4
 OUTLIER_SPREADS = 20
 #: In sums that never fade, a wild value counts as this many: even 20 would outweigh 400 samples.
 TAMED_SPREADS = 1
-#: A column's first values are kept until it has this many, so that a wild one can be left out.
+#: A column's first different values are kept until it has this many, so that a wild one among them
+#: can be told. It is judged once it has had the second number of values.
 FIRST_VALUES, MIN_JUDGED = 15, 5
 #: A column whose first value is larger than this is measured from it.
 FAR_FROM_ZERO = 1000
 
 
 def columns_for(first: np.ndarray) -> int:
-    categories = int(first["category"].sum())
-    wanted = COLUMNS_PER_NUMBER * (len(first) - categories) + COLUMNS_PER_CATEGORY * categories
+    numbers, codes, categories, _ = np.bincount(first["kind"], minlength=4).tolist()
+    wanted = COLUMNS_PER_NUMBER * numbers + COLUMNS_PER_CATEGORY * (codes + categories)
     return min(MAX_FEATURES, COLUMN_STEP * math.ceil((wanted + SPARE_COLUMNS) / COLUMN_STEP))
 
 
@@ -40,14 +50,18 @@ class Columns(Part):
         "squares",
         "first",
         "origins",
+        "healed",
     )
 
     def __init__(self, width: int) -> None:
         self.width = width
         self.samples = np.zeros((), np.int64)
         self.counts, self.means, self.squares = (np.zeros(width) for _ in range(3))
+        #: NaN where there is room, and infinite where a value is no longer kept.
         self.first = np.full((FIRST_VALUES, width), np.nan)
         self.origins = np.zeros(width)
+        #: Whether a wild value was taken out of the statistics, since its owner last cleared this.
+        self.healed = np.zeros((), np.bool_)
 
     @property
     def spreads(self) -> np.ndarray:
@@ -76,7 +90,6 @@ class Columns(Part):
         (present,) = (values == values).nonzero()
         values, counts, squares = values[present], self.counts[present] + 1, self.squares[present]
         steps = values - self.means[present]
-        is_early = len(present) and counts[counts.argmin()] <= FIRST_VALUES
         # One wild value must not flatten a feature for good.
         if np.count_nonzero(steps * steps * counts > OUTLIER_SPREADS**2 * squares):
             bounded = (counts > FIRST_VALUES) & (squares > 0)
@@ -87,10 +100,12 @@ class Columns(Part):
         self.counts[present] = counts
         self.means[present] += moves
         self.squares[present] = squares + steps * (steps - moves)
-        if is_early:
-            early = counts <= FIRST_VALUES
-            self._start_over(present[early], values[early], counts[early].astype(np.int64))
+        if len(young := np.isnan(self.first[-1].take(present)).nonzero()[0]):
+            self._note_first(present[young], values[young], counts[young])
         return placed
+
+    def erase(self) -> None:
+        self.first[~np.isnan(self.first)] = np.inf
 
     def bounds(self) -> np.ndarray:
         """4 × width: beyond the first two a value is wild, and counts as one of the last two.
@@ -101,22 +116,32 @@ class Columns(Part):
         reaches = [[-OUTLIER_SPREADS], [OUTLIER_SPREADS], [-TAMED_SPREADS], [TAMED_SPREADS]]
         return self.means + np.where(known, self.spreads, np.inf) * reaches
 
-    def _start_over(self, columns: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
-        """From these columns' first values, without the few that lie far from the rest."""
-        new = columns[is_new := (counts == 1) & (np.abs(values) > FAR_FROM_ZERO)]
-        self.origins[new] = values[is_new].round()
-        self.first[counts - 1, columns] = values
-        first = self.first[:, columns]
-        whole = np.count_nonzero(first == first, 0) == counts  # Else they have been erased.
-        columns, first, counts = columns[whole], first[:, whole], counts[whole]
-        middle = (counts - 1) // 2, np.arange(len(counts))
-        distances = np.abs(first - np.sort(first, 0)[middle])
-        usual = np.sort(distances, 0)[3 * (counts - 1) // 4, middle[1]]
-        judged = (usual > 0) & (counts >= MIN_JUDGED)
-        tame = np.where((distances > OUTLIER_SPREADS * usual) & judged, np.nan, first)
-        self.means[columns] = np.nanmean(tame, 0)
-        self.squares[columns] = np.nanvar(tame - self.means[columns], 0) * counts
-        self.first[:, columns[counts == FIRST_VALUES]] = np.nan
+    def _note_first(self, columns: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
+        """Beside a constant, no value can be judged. So a repeated one does not count."""
+        is_new = ~(self.first.take(columns, 1) == values).any(0)
+        if not np.count_nonzero(changed := is_new | (counts == MIN_JUDGED)):
+            return
+        far = (counts == 1) & (np.abs(values) > FAR_FROM_ZERO)
+        self.origins[columns[far]] = values[far].round()
+        new = columns[is_new]
+        self.first[np.isnan(self.first[:, new]).argmax(0), new] = values[is_new]
+        self._heal(columns[changed & (counts >= MIN_JUDGED)])
+        self.first[:, new[~np.isnan(self.first[-1, new])]] = np.inf
+
+    def _heal(self, columns: np.ndarray) -> None:
+        """Start over from the tame values, where the spread is more than they could explain."""
+        columns = columns[np.isfinite(self.first[:, columns]).sum(0) > 1]
+        first = np.where(np.isfinite(first := self.first[:, columns]), first, np.nan)
+        last, each = np.count_nonzero(first == first, 0) - 1, np.arange(len(columns))
+        distances = np.abs(first - np.sort(first, 0)[last // 2, each])
+        usual = np.sort(distances, 0)[np.maximum(3 * last // 4, 1), each]
+        tame = np.where(distances > OUTLIER_SPREADS * usual, np.nan, first)
+        spreads = np.sqrt(self.squares[columns] / self.counts[columns])
+        if (flat := spreads > np.fmax.reduce(tame, 0) - np.fmin.reduce(tame, 0)).any():
+            columns, tame = columns[flat], tame[:, flat]
+            self.means[columns] = np.nanmean(tame, 0)
+            self.squares[columns] = np.nanvar(tame - self.means[columns], 0) * self.counts[columns]
+            self.healed[...] = True
 
     def standardisation(self) -> np.ndarray:
         """3 × width: a value becomes (value − mean) × scale + offset, and a missing one 0.
@@ -132,15 +157,19 @@ class Columns(Part):
 
 
 class KeyedColumns(Columns):
-    """For dicts. The first keys get a column each, and later ones are hashed into the last few."""
+    """For dicts. The first keys get a column each, and later ones are hashed into the last few.
 
-    arrays = (*Columns.arrays, "keys", "taken")
+    A key whose numbers are codes is remembered by its complement, which takes a column that stays
+    empty. So a plain number under that key is a category too, as in a row that has lost its types.
+    """
+
+    arrays = (*Columns.arrays, "keys", "taken", "reads_words")
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
         self.keys = np.zeros(width - width // SHARED_ONE_IN, np.int64)
-        self.taken = np.zeros((), np.int64)
-        self._places: dict[int, int] = {}
+        self.taken, self.reads_words = np.zeros((), np.int64), np.ones((), np.bool_)
+        self.places: dict[int, int] = {}
         #: The last keys that all had columns of their own, and those columns.
         self._last: tuple[list[int], list[int]] = [], []
 
@@ -148,16 +177,32 @@ class KeyedColumns(Columns):
         if sample.dtype != ENTRY:
             raise InvalidTypeError("this learner takes dicts of features, not vectors")
 
-    def placed(self, sample: np.ndarray) -> np.ndarray:
+    def is_as_last(self, sample: np.ndarray) -> bool:
+        """Whether it is of the same plain numbers as the last one that all had columns."""
         self.check(sample)
-        values, keys = np.full(self.width, np.nan), sample["key"].tolist()
-        known, places = self._last
-        if keys == known:
-            values.put(places, sample["value"])
+        keys = sample["key"].tolist()
+        return keys == self._last[0] and not (keys and sample["kind"][-1])
+
+    def decoded(self, sample: np.ndarray) -> np.ndarray:
+        """With each code as a category, and with only the words that it reads."""
+        entries = [
+            (code_hash(key, value), 1.0, CATEGORY, field_of(key))
+            if kind == CODE or (kind == NUMBER and ~key in self.places)
+            else (key, value, kind, field)
+            for key, value, kind, field in sample.tolist()
+            if kind != WORD or self.reads_words
+        ]
+        return np.array(entries, ENTRY)
+
+    def placed(self, sample: np.ndarray) -> np.ndarray:
+        values = np.full(self.width, np.nan)
+        if self.is_as_last(sample):
+            values.put(self._last[1], sample["value"])
             return values.reshape(-1, 1, 1)
+        sample, own = self.decoded(sample), len(self.keys)
+        keys = sample["key"].tolist()
         # While there is room, no shared column has been seen, so a stranger in one counts as 0.
-        own = len(self.keys)
-        places = [self._places.get(key, own + key % (self.width - own)) for key in keys]
+        places = [self.places.get(key, own + key % (self.width - own)) for key in keys]
         if max(places, default=0) < own:
             self._last = keys, places
         values[places] = 0
@@ -172,14 +217,21 @@ class KeyedColumns(Columns):
         return entries
 
     def observe(self, sample: np.ndarray) -> np.ndarray:
-        keys = sample["key"].tolist()
-        for key in keys if keys != self._last[0] else ():
-            if key not in self._places and self.taken < len(self.keys):
+        if not self.is_as_last(sample):
+            self.note_codes(sample)
+            self.admit(self.decoded(sample)["key"], len(self.keys))
+        return super().observe(sample)
+
+    def note_codes(self, sample: np.ndarray) -> None:
+        self.admit(~sample["key"][sample["kind"] == CODE], len(self.keys))
+
+    def admit(self, keys: np.ndarray, most_taken: int) -> None:
+        for key in keys.tolist():
+            if key not in self.places and self.taken < most_taken:
                 self.keys[place := int(self.taken)] = key
                 self.taken += 1
-                self._places[key] = place
-        return super().observe(sample)
+                self.places[key], self._last = place, ([], [])
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self._places = {key: place for place, key in enumerate(self.keys[: self.taken].tolist())}
+        self.places = {key: place for place, key in enumerate(self.keys[: self.taken].tolist())}

@@ -1,9 +1,19 @@
-"""pandas frames and rows. It is never imported here: whoever has a frame has imported it."""
+"""Tables as people hold them: pandas, anything that speaks Arrow, and numpy's and scipy's.
+
+pandas and scipy are never imported here: whoever has such a table has imported them.
+"""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from streamcl.core.errors import InvalidValueError
+
+
+class Code(float):
+    """A number that names a category, as a categorical column's do."""
 
 
 def is_pandas(x: object, kind: str) -> bool:
@@ -11,43 +21,102 @@ def is_pandas(x: object, kind: str) -> bool:
 
 
 def is_missing(value: object) -> bool:
-    return value is None or type(value).__name__ in ("NAType", "NaTType")
+    return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant")
+
+
+def is_row(x: Any) -> bool:
+    """Whether `from_row` makes a dict of it."""
+    if isinstance(x, tuple):  # A named tuple of numbers is a vector.
+        return hasattr(x, "_asdict") and any(isinstance(cell, str) for cell in x)
+    if isinstance(x, np.void):
+        return bool(x.dtype.names)
+    return is_pandas(x, "Series") or (_is_sparse(x) and x.shape[:-1] in ((), (1,)))
 
 
 def from_row(x: Any, of_text: bool = False) -> Any:
     """A row as a dict, or as its one text. Anything else stays as it is."""
-    if not is_pandas(x, "Series"):
+    if not is_row(x):
         return x
-    return _sample(_names(x.index), x.tolist(), x.isna().tolist(), of_text)
+    if _is_sparse(x):
+        return next(_sparse_rows(x.reshape(1, -1)))
+    if is_pandas(x, "Series"):
+        return _sample(_names(x.index), x.tolist(), of_text)
+    return _sample(x.dtype.names if isinstance(x, np.void) else [*x._asdict()], x, of_text)
 
 
 def from_frame(xs: Any, of_text: bool) -> Any:
-    """A frame's rows, each as `from_row` gives it. Iterating over it would give its names."""
-    if not is_pandas(xs, "DataFrame"):
+    """A table's rows, each as `from_row` gives it. Anything else stays as it is."""
+    if is_pandas(xs, "DataFrame"):
+        names, coded = _names(xs.columns), [dtype.name == "category" for dtype in xs.dtypes]
+        rows = xs.to_numpy(object)
+    elif _is_sparse(xs):
+        return _sparse_rows(xs)
+    elif (column := _from_arrow(xs)) is None:
         return xs
-    names, rows = _names(xs.columns), zip(xs.to_numpy(object), xs.isna().to_numpy(), strict=True)
-    return (_sample(names, cells, missing, of_text) for cells, missing in rows)
+    elif not (fields := _arrow_fields(column)):
+        return column.to_pylist()
+    else:
+        names, coded = _names(fields), [hasattr(field.type, "index_type") for field in column.type]
+        rows = (row.values() for chunk in column.chunks for row in chunk.to_pylist())
+    if any(coded):
+        rows = (map(_as_category, cells, coded) for cells in rows)
+    return (_sample(names, cells, of_text) for cells in rows)
 
 
 def one_column(values: Any, role: str) -> Any:
-    if not is_pandas(values, "DataFrame"):
+    if is_pandas(values, "DataFrame"):
+        columns = [values.iloc[:, place] for place in range(values.shape[1])]
+    elif (column := _from_arrow(values)) is not None:
+        columns = [part.to_pylist() for part in column.flatten()]
+    else:
         return values
-    if values.shape[1] != 1:
-        raise InvalidValueError(f"{role} must be one column, not {values.shape[1]}")
-    return values.iloc[:, 0]
+    if len(columns) != 1:
+        raise InvalidValueError(f"{role} must be one column, not {len(columns)}")
+    return columns[0]
+
+
+def _from_arrow(xs: object) -> Any:
+    """A table comes as one column of structs."""
+    speaks_arrow = hasattr(xs, "__arrow_c_stream__") or hasattr(xs, "__arrow_c_array__")
+    if not speaks_arrow or is_pandas(xs, "Series"):
+        return None
+    import pyarrow
+
+    return pyarrow.chunked_array(xs)
+
+
+def _arrow_fields(column: Any) -> list[str]:
+    import pyarrow
+
+    return [field.name for field in column.type] if pyarrow.types.is_struct(column.type) else []
+
+
+def _is_sparse(x: object) -> bool:
+    return bool((sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(x))
+
+
+def _sparse_rows(matrix: Any) -> Iterator[dict[int, Any]]:
+    rows = matrix.tolil()
+    return (dict(zip(*row, strict=True)) for row in zip(rows.rows, rows.data, strict=True))
+
+
+def _as_category(cell: Any, is_coded: bool) -> Any:
+    if not (is_coded and isinstance(cell, int | float | np.number)):
+        return cell
+    return str(cell) if abs(float(cell)) >= 2**53 else Code(cell)
 
 
 def _names(index: Any) -> list[Any]:
-    if index.has_duplicates:
-        raise InvalidValueError(f"more than one column is called {index[index.duplicated()][0]!r}")
-    return index.tolist()
+    if len(set(names := list(index))) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InvalidValueError(f"more than one column is called {twice!r}")
+    return names
 
 
-def _sample(names: list[Any], cells: Any, missing: Any, of_text: bool) -> Any:
-    """pandas writes NaN for a missing number, so there it is no error."""
-    values = [None if absent else cell for cell, absent in zip(cells, missing, strict=True)]
+def _sample(names: Any, cells: Any, of_text: bool) -> Any:
     if not of_text:
-        return dict(zip(names, values, strict=True))
-    if len(values) != 1:
+        return dict(zip(names, cells, strict=True))
+    if len(names) != 1:
         raise InvalidValueError(f"this learner takes one column of texts, not {names!r:.200}")
-    return values[0]
+    (text,) = cells
+    return None if is_missing(text) or text != text else text

@@ -19,6 +19,7 @@ from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace, pool_features
 from streamcl.samples.frames import from_frame
 from streamcl.samples.labels import Label
+from streamcl.samples.vocabulary import Found, Vocabulary
 
 #: The field that holds a sample's input. A kind of target may add others.
 INPUTS = "inputs"
@@ -58,6 +59,10 @@ class InputKind(ABC):
     buckets: ClassVar[int] = 1
     #: Whether a pass is so cheap that weighing thousands of slots for its batch would outlast it.
     has_cheap_passes: ClassVar[bool] = False
+    #: Whether an input that is smaller than its slot is padded, and not resized.
+    pads: ClassVar[bool] = False
+    #: For a sparse kind: a linear model on its tokens, whose outputs are added to the head's.
+    vocabulary: Vocabulary | None = None
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         #: The network's input.
@@ -144,6 +149,29 @@ class InputKind(ABC):
     def erase(self) -> None:  # noqa: B027
         """Drop any single sample's values that `observe` has kept."""
 
+    def withdraw(self, batch: Fields) -> None:  # noqa: B027
+        """For a kind with a `vocabulary`: these stored samples are being forgotten."""
+
+    def count_tokens(self, values: np.ndarray) -> int:
+        """How many keys this input will show the `vocabulary`."""
+        return 0
+
+    def most_tokens(self) -> int:
+        """In any stored sample."""
+        return 0
+
+    def found(self, batch: np.ndarray | Tensor) -> Found | None:
+        """A batch's tokens in the `vocabulary`. It may read the device."""
+        return None
+
+    def with_tokens(self, embeddings: np.ndarray, batch: np.ndarray | Tensor) -> np.ndarray:
+        """With what `embeddings` left out. It may overwrite them."""
+        return embeddings
+
+    def traced_outputs(self, classes: int, *given: Tensor) -> Tensor | None:
+        """The `vocabulary`'s, from an exported graph's inputs."""
+        return None
+
     def refresh(self) -> None:  # noqa: B027
         """Called only with an update, so that predictions hold between them."""
 
@@ -202,6 +230,8 @@ class TargetKind(ABC):
     generative: ClassVar[bool] = False
     #: Whether its groups are the answers.
     classifies: ClassVar[bool] = False
+    #: Whether its targets are amounts, which `values` gives.
+    has_amounts: ClassVar[bool] = False
     #: The name of the mean of `score`. An "accuracy" lies from 0 to 1.
     metric: ClassVar[str] = "accuracy"
     #: The formats that it exports as, the usual one first.
@@ -214,6 +244,9 @@ class TargetKind(ABC):
 
     def observe(self, sample: Encoded) -> None:  # noqa: B027
         """See a sample that is being learned."""
+
+    def amount(self, sample: Encoded) -> float:
+        return 0
 
     def refresh(self) -> None:  # noqa: B027
         """Hand running statistics to the network. It is called only with an update."""
@@ -250,6 +283,14 @@ class TargetKind(ABC):
     def values(self, batch: Fields) -> Tensor | None:
         """A batch's targets, where they are amounts."""
         return None
+
+    def standard(self, values: Any) -> Any:
+        """Amounts as the head should give them, flattened."""
+        raise NotImplementedError
+
+    def standardisation(self) -> tuple[float, float]:
+        """The amounts' mean and spread."""
+        return 0, 1
 
     def classes(self, groups: Iterable[Any]) -> list[Label]:
         """Those of these groups, or targets, that are classes."""

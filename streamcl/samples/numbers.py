@@ -9,21 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import smooth_l1_loss
+from torch.nn.functional import mse_loss
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
-from streamcl.samples.columns import Columns
+from streamcl.samples.columns import OUTLIER_SPREADS, Columns
 from streamcl.samples.features import MAX_MAGNITUDE
 from streamcl.samples.kind import Encoded, Fields, HostLoss
 from streamcl.samples.labels import Label
 
 VALUE = "value"
-#: In standard deviations. A larger error pulls no harder, so that a wild target does little harm.
-QUADRATIC_WITHIN = 0.1
 
 
 def as_number(y: Any) -> float:
@@ -37,17 +35,18 @@ def as_number(y: Any) -> float:
 
 
 class _Scale(Part):
-    """The targets' mean and spread, as of the last update."""
+    """The targets' mean and spread, as of the last update, and how many spreads make one wild."""
 
-    arrays = ("mean", "spread")
+    arrays = ("mean", "spread", "reach", "zeros")
 
     def __init__(self) -> None:
         self.mean, self.spread = np.zeros(()), np.zeros(())
+        self.reach, self.zeros = np.full((), float(OUTLIER_SPREADS)), np.zeros((), np.int64)
 
 
 class Numbers(HostLoss):
     noun, subject, output, metric = "number", "a learner of numbers", "number", "mean_error"
-    exports = ("onnx",)
+    exports, has_amounts = ("onnx",), True
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
@@ -59,23 +58,39 @@ class Numbers(HostLoss):
         return Encoded({VALUE: np.full((1, 1, 1), as_number(y))}, 0, task)
 
     def observe(self, sample: Encoded) -> None:
-        self.running.observe(sample.fields[VALUE].ravel())
+        self.running.observe(value := sample.fields[VALUE].ravel())
+        if not value[0]:
+            self.scale.zeros += 1
         if not self.scale.spread:  # Until there is one, the answer is the mean.
             self.scale.mean[...] = self.running.means[0]
 
     def refresh(self) -> None:
         self.scale.mean[...] = self.running.means[0]
         self.scale.spread[...] = self.running.spreads[0]
+        # Zeros shrink the spread, and must not make every other target look wild.
+        count = float(self.running.counts[0])
+        self.scale.reach[...] = OUTLIER_SPREADS * math.sqrt(
+            count / max(1, count - int(self.scale.zeros))
+        )
 
     def erase(self) -> None:
-        self.running.first.fill(np.nan)
+        self.running.erase()
 
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         return ZeroedHead(width)
 
+    def standardisation(self) -> tuple[float, float]:
+        return float(self.scale.mean), float(self.scale.spread) or 1
+
     def standard(self, values: Any) -> Any:
-        """The targets of a batch, as the head should give them."""
-        return (values.reshape(-1) - float(self.scale.mean)) / (float(self.scale.spread) or 1)
+        """The targets of a batch, as the head should give them. A wild one counts as one spread."""
+        mean, spread = self.standardisation()
+        scores = (values.reshape(-1) - mean) / spread
+        is_wild = abs(scores) > float(self.scale.reach)
+        return scores * ~is_wild + scores.clip(-1, 1) * is_wild
+
+    def amount(self, sample: Encoded) -> float:
+        return sample.fields[VALUE].item()
 
     def decode(self, outputs: np.ndarray, logit_scale: float) -> np.ndarray:
         return outputs[:, :1] * float(self.scale.spread) + float(self.scale.mean)
@@ -93,12 +108,11 @@ class Numbers(HostLoss):
     def loss(
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
     ) -> Tensor:
-        wanted = self.standard(fields[VALUE]).float()
-        return smooth_l1_loss(logits[:, 0], wanted, reduction=reduction, beta=QUADRATIC_WITHIN)
+        """Squared, since any other loss would estimate something else than the mean."""
+        return mse_loss(logits[:, 0], self.standard(fields[VALUE]).float(), reduction=reduction) / 2
 
     def gradient(self, outputs: np.ndarray, stored: Fields, slots: np.ndarray) -> np.ndarray:
-        errors = (outputs - self.standard(stored[VALUE].numpy()[slots])[:, None]) / QUADRATIC_WITHIN
-        return errors.clip(-1, 1) / len(outputs)
+        return (outputs - self.standard(stored[VALUE].numpy()[slots])[:, None]) / len(outputs)
 
     @staticmethod
     def score(answer: float | None, truth: float) -> float:

@@ -15,7 +15,7 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.trace import Trace, trace_feature_backbone
 from streamcl.samples.columns import Columns, KeyedColumns, columns_for
 from streamcl.samples.features import is_features, read_features
-from streamcl.samples.frames import is_pandas
+from streamcl.samples.frames import is_row
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
 
 #: A standardised feature is clipped to this many standard deviations.
@@ -101,7 +101,7 @@ class Vectors(InputKind):
         return self.columns.unplaced(stored.ravel())
 
     def erase(self) -> None:
-        self.columns.first.fill(np.nan)
+        self.columns.erase()
 
     def refresh(self) -> None:
         if not self.scaling_is_given:
@@ -117,7 +117,7 @@ class Dicts(Vectors):
 
     @staticmethod
     def recognises(x: object) -> bool:
-        return isinstance(x, Mapping) or is_pandas(x, "Series")
+        return isinstance(x, Mapping) or is_row(x)
 
     @staticmethod
     def size_for(first: np.ndarray, max_features: int | None) -> Size:

@@ -105,6 +105,9 @@ def opened(
         session.choose = partial(
             _first_learner if given and not has_records else _stored_learner, config, device
         )
+        if config.horizon and session.state.engine and session.state.config.takes_a_horizon:
+            with writer.lock:
+                session.set_horizon(config.horizon)
         if config.defaults.stand_in is not None and not session.state.engine:
             session.state = session.choose(config.defaults.stand_in)
             session.share(writer.lock)
@@ -133,7 +136,11 @@ def _config(journal: Journal, given: dict[str, Any], has_records: bool, device: 
     """The options are kept, so that a restart with none replays into the same learner."""
     before = migrate_options(journal.fact("options") or {})
     if has_records:
+        # How late labels come is the caller's affair, and may change.
+        before |= {"horizon": given["horizon"]} if "horizon" in given else {}
         check_unchanged(RunConfig(**before), given, f"the learner in {journal.path.parent}")
+        if "horizon" in given:
+            journal.set_fact("options", before)
         return RunConfig(**before)
     if not given:
         return RunConfig(**before)

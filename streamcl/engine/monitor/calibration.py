@@ -19,12 +19,17 @@ class Calibration(Part):
     arrays = ("losses", "factor", "observed")
 
     def __init__(self) -> None:
-        self.losses, self.factor = np.zeros(len(FACTORS)), np.ones(())
+        self.losses, self.factor = np.zeros(len(FACTORS), np.float32), np.ones(())
         self.observed = np.zeros((), np.int64)
 
-    def observe(self, logits: np.ndarray, labels: np.ndarray) -> None:
+    def observe(
+        self, logits: np.ndarray, labels: np.ndarray, prior: np.ndarray | None = None
+    ) -> None:
+        """The `prior`'s offsets are added after the factor."""
         gaps = np.maximum(logits - logits.max(1, keepdims=True), -1e6)
         scaled = np.maximum(gaps.T[:, :, None] * FACTORS, -60)  # Lower is slow, and as good as 0.
+        if prior is not None:
+            scaled += prior[: len(scaled), None, None].astype(np.float32)
         losses = np.log(np.exp(scaled).sum(0)) - scaled[labels, np.arange(len(labels))]
         reach = min(max(NEWEST_SHARE * int(self.observed), MIN_REACH), MAX_REACH)
         self.observed[...] = int(self.observed) + len(labels)

@@ -1,7 +1,8 @@
 """Telling concept drift from other causes of errors, and then sorting out the memory.
 
-Both classes' older samples are quarantined at once, and so not replayed. Once the new rule has been
-learned they are reviewed: those that it contradicts are dropped, and the rest are trusted again.
+Both classes' older samples are quarantined at once, and so not replayed. That destroys nothing: if
+the new labels cease, the samples are trusted again. Only a rule that still holds at two hearings is
+proven. The samples are then reviewed, and those that it contradicts are dropped.
 docs/guides/drift.md gives the reasons.
 """
 
@@ -18,6 +19,7 @@ from streamcl.engine.monitor.calibration import Calibration
 from streamcl.engine.monitor.error_log import ErrorLog, Rise
 from streamcl.engine.monitor.novelty import squared_distances
 from streamcl.engine.predictor import StorePredictor
+from streamcl.engine.recent.mixture import Mixture
 from streamcl.memory.store import ARRIVED, QUARANTINED
 
 #: The samples that one trial of a rise looks at: new ones, and old ones of each of its classes.
@@ -29,6 +31,13 @@ MIN_AGREEMENT, MIN_SPREADS = 0.6, 3
 MAX_STRANGENESS = 0.85
 #: A review waits for this many new samples of those classes, or for `LONGEST_WAIT` of any.
 PROBATION, LONGEST_WAIT = 600, 6000
+#: The first hearing waits for this many samples of the label that has spread. Failing those, it
+#: waits this many times as long as the alarm took, and for at least the last number of samples.
+HEARD_AFTER, PATIENCE, MIN_WAIT = 64, 10, 300
+#: A rule still holds if the newest samples contradict the old ones this share as often as at first.
+STILL_HOLDS = 1 / 4
+#: Numbers have a new rule if the network misses the old ones by this many times as much.
+MIN_MISS = 1.25
 #: One review takes this many samples, and reviews take at most this share of the FLOPs.
 REVIEWED_ROWS, REVIEW_SHARE, MIN_PAUSE = 128, 0.2, 8
 
@@ -55,19 +64,39 @@ class DriftAdapter:
         )
         self.stored, self.unlearner = stored, unlearner
         self.error_log, self.calibration, self.width = error_log, calibration, width
-        #: A rise that awaits its trial, where `start` is not 0; and the state of the reviews.
-        self.state = Counters("label", "guess", "start", "permille", "changed_at", "review_at")
+        self.target = context.target
+        #: The quick readers, which hear how each change ends.
+        self.mixture: Mixture | None = None
+        self.inputs, self.classifies = (
+            context.weights.network.inputs,
+            not context.target.has_amounts,
+        )
+        self.state = Counters(
+            *("label", "guess", "start", "permille"),  # a rise to look into, if `start` is not 0
+            *("tried_label", "tried_guess", "changed_at", "alarm_at"),  # the last one confirmed
+            *("hearings", "review_at"),  # those that it has yet to pass, and when to look next
+        )
 
     def suspect(self, rise: Rise) -> None:
         state = self.state
         state.label[...], state.guess[...], state.start[...] = rise[:3]
         state.permille[...] = 1000 * rise.rate
 
+    def drop_class(self, index: int) -> None:
+        """Later classes have moved down. A change that concerned this one is dismissed."""
+        state = self.state
+        state.start[...] = 0
+        for tried in (state.tried_label, state.tried_guess):
+            tried[...] = -2 if tried == index else tried - (tried > index)
+
     def max_flops(self, samples: int) -> int:
         """Of the next `resolve`."""
         if self.state.start:
             moving = self.unlearner.withdrawal_flops(self.store.size)
             return self._price(NEW_ROWS + 2 * OLD_ROWS) + moving
+        if 0 < int(self.state.review_at) <= samples and self.state.hearings:
+            moving = self.unlearner.withdrawal_flops(self.store.size)
+            return self._price(2 * NEW_ROWS + 3 * OLD_ROWS) + moving
         if 0 < int(self.state.review_at) <= samples:
             moving = self.unlearner.withdrawal_flops(REVIEWED_ROWS)
             return self._price(REVIEWED_ROWS + NEW_ROWS) + moving
@@ -87,7 +116,12 @@ class DriftAdapter:
         elif 0 < state.review_at <= samples:
             pause = int(self.max_flops(samples) / (REVIEW_SHARE * rate))
             state.review_at[...] = samples + max(pause, MIN_PAUSE)
-            yield from self._review(samples, judge)
+            if not state.hearings:
+                yield from self._review(samples, judge)
+            elif self._is_due(samples):
+                yield from self._hear(samples)
+            else:
+                state.review_at[...] = samples + MIN_PAUSE
 
     def _is_a_new_rule(self, rise: Rise) -> Generator[Bill, None, bool]:
         store, classifies = self.store, rise.guess >= 0
@@ -126,26 +160,102 @@ class DriftAdapter:
         store, classes = self.store, sorted({rise.label, rise.guess} - {-1})
         older = (store.column(ARRIVED) < rise.start) & np.isin(store.labels, classes)
         slots = np.flatnonzero(older & ~store.column(QUARANTINED))
-        yield Bill({"watching": self.unlearner.withdrawal_flops(store.size)}, event="rule_changes")
+        yield Bill({"watching": self.unlearner.withdrawal_flops(store.size)})
         self.unlearner.withdraw(slots)
         store.column(QUARANTINED)[slots] = True
-        self.unlearner.start_over(classes)
-        self.weights.restart_average()  # It would go on answering by the old rule.
+        self._start_afresh(classes)
+        state = self.state
+        state.tried_label[...], state.tried_guess[...], state.changed_at[...] = rise[:3]
+        state.alarm_at[...], state.hearings[...], state.review_at[...] = samples, 2, samples + 1
+
+    def _start_afresh(self, classes: list[int]) -> None:
+        self.weights.restart_average()  # It would go on answering by the other rule.
+        if self.inputs.vocabulary:
+            self.inputs.vocabulary.restart()
         self.error_log.clear(classes)
         self.calibration.losses[:] = 0
-        self.state.changed_at[...], self.state.review_at[...] = rise.start, samples + 1
+
+    def _is_due(self, samples: int) -> bool:
+        store, state = self.store, self.state
+        if state.hearings == 1:
+            return self._has_served(samples)
+        since = (store.column(ARRIVED) > state.alarm_at) & (store.labels == state.tried_label)
+        enough = HEARD_AFTER * (1 if self.classifies else 3)
+        longest = min(LONGEST_WAIT, max(MIN_WAIT, PATIENCE * (state.alarm_at - state.changed_at)))
+        return bool(
+            since.sum() >= min(enough, store.capacity // 4) or samples - state.alarm_at > longest
+        )
+
+    def _has_served(self, samples: int) -> bool:
+        """Whether the new rule has had its time to be learned."""
+        store = self.store
+        enough = np.count_nonzero(self._newer()) >= min(PROBATION, store.capacity // 2)
+        return bool(enough or samples - self.state.changed_at > LONGEST_WAIT)
+
+    def _newer(self) -> np.ndarray:
+        store = self.store
+        newer = store.column(ARRIVED) >= self.state.changed_at
+        return newer & np.isin(store.labels, store.labels[store.column(QUARANTINED)])
+
+    def _hear(self, samples: int) -> Iterator[Bill]:
+        store, state = self.store, self.state
+        classes = sorted({int(state.tried_label), int(state.tried_guess)} - {-1})
+        if min(classes) >= 0 and (yield from self._still_holds(samples)):
+            state.hearings -= 1
+            if state.hearings:
+                yield Bill({}, event="rule_changes")
+                self.unlearner.start_over(classes)
+                if self.mixture:
+                    self.mixture.window.outdate(classes, samples - int(state.changed_at))
+            return
+        slots = np.flatnonzero(store.column(QUARANTINED))
+        yield Bill({"watching": self.unlearner.withdrawal_flops(len(slots))})
+        store.column(QUARANTINED)[slots] = False
+        self.unlearner.restore(slots)
+        self._start_afresh(np.unique(store.labels[slots]).tolist())
+        state.hearings[...], state.review_at[...] = 0, 0
+        if self.mixture:
+            self.mixture.restart()
+
+    def _still_holds(self, samples: int) -> Generator[Bill, None, bool]:
+        """The network has unlearned the old rule, so the nearest old sample speaks for it."""
+        store, state, arrived = self.store, self.state, self.store.column(ARRIVED)
+        spread, older = store.labels == state.tried_label, arrived < state.changed_at
+        late = self._some(spread & (arrived > (state.alarm_at + samples) / 2), NEW_ROWS)
+        early = self._some(spread & ~older & (arrived <= state.alarm_at), NEW_ROWS)
+        own = self._some(spread & older, OLD_ROWS)
+        other = self._some(older & (store.labels == state.tried_guess), 2 * OLD_ROWS)
+        if len(late) < 3:
+            return False
+        if not (len(other if self.classifies else own) and len(early)):
+            return True  # The memory has nothing left to say against it.
+        groups = late, early, own, other
+        yield Bill({"watching": self._price(len(slots := np.concatenate(groups)))})
+        embeddings, outputs, values = self.stored.examine(store, slots)
+        of_group = np.repeat(range(4), list(map(len, groups)))
+        if not self.classifies:
+            errors = np.abs(outputs[:, 0] - self.target.standard(values))
+            return bool(errors[of_group == 2].mean() > MIN_MISS * errors[of_group == 0].mean())
+        distances = squared_distances(embeddings, embeddings[of_group >= 2])
+        np.fill_diagonal(distances[len(late) + len(early) :], np.inf)
+        against = distances.argmin(1) >= len(own)
+        now, at_first, usual = (
+            np.mean(against[of_group == n]) if len(groups[n]) else 0 for n in range(3)
+        )
+        # Where neighbours cannot tell the two rules apart, the alarm's own evidence stands.
+        return bool(at_first - usual < 0.25 or now - usual >= STILL_HOLDS * (at_first - usual))
 
     def _review(self, samples: int, judge: Contradicted) -> Iterator[Bill]:
         store, state = self.store, self.state
         if not (quarantined := store.column(QUARANTINED)).any():
             state.review_at[...] = 0
             return
-        newer = store.column(ARRIVED) >= state.changed_at
-        newer &= np.isin(store.labels, store.labels[quarantined])
-        enough = np.count_nonzero(newer) >= min(PROBATION, store.capacity // 2)
-        if not (enough or samples - state.changed_at > LONGEST_WAIT):
+        if not self._has_served(samples):
             return
-        slots, new = np.flatnonzero(quarantined)[:REVIEWED_ROWS], self._some(newer, NEW_ROWS)
+        slots, new = (
+            np.flatnonzero(quarantined)[:REVIEWED_ROWS],
+            self._some(self._newer(), NEW_ROWS),
+        )
         flops = self._price(len(slots) + len(new)) + self.unlearner.withdrawal_flops(len(slots))
         yield Bill({"watching": flops})
         embeddings, outputs, values = self.stored.examine(store, np.concatenate([slots, new]))

@@ -10,6 +10,10 @@ from streamcl.core.state import Part, State
 SUSPECT_FOR = 300
 #: The log likelihood ratio that a rise needs, and the class's predictions before it.
 MIN_EVIDENCE, MIN_BEFORE = 10, 20
+#: No fewer errors are a rise, however sure the class was. For numbers, they are this share or more.
+MIN_ERRORS, MIN_RATE_OF_NUMBERS = 8, 0.25
+#: Where errors come in runs, each says less. Their spread is measured in blocks of this many.
+BLOCK = 16
 #: A backbone in training must take a class for another more often than for itself, by this many
 #: standard deviations.
 MIN_LEAD = 2
@@ -114,17 +118,39 @@ class ErrorLog(Part):
         if (labels == guess).any():
             guessed = np.cumsum(guesses == guess)
             evidence = np.minimum(evidence, _evidence(guessed[splits] - 1, guessed[-1]))
+        # Errors that only go to another class than they did are no rise.
+        wrong = np.cumsum(own & (guesses != label))
+        earlier = wrong[splits] - 1
+        evidence *= (wrong[-1] - earlier) * before > earlier * (total - before)
+        errors = np.arange(len(splits), 0, -1)
+        if guess < 0:
+            evidence *= errors >= MIN_RATE_OF_NUMBERS * (total - before)
         if self.unsteady and guess >= 0:
             # It has its old samples by heart, so no trial on them could clear it.
             right = np.cumsum(own & (guesses == label))
-            taken, kept = np.arange(len(splits), 0, -1), right[-1] - right[splits]
-            evidence *= taken - kept > MIN_LEAD * np.sqrt(taken + kept)
-        if evidence[best := evidence.argmax()] < MIN_EVIDENCE:
+            kept = right[-1] - right[splits]
+            evidence *= errors - kept > MIN_LEAD * np.sqrt(errors + kept)
+        if errors[best := evidence.argmax()] < MIN_ERRORS and evidence[best] >= MIN_EVIDENCE:
+            return None
+        evidence /= _dispersion((guesses[own] == guess)[: before[best]])
+        if evidence[best] < MIN_EVIDENCE:
             each = np.log(2 + total / len(splits))  # about the most that one more error can add
             self.patience[label] = (MIN_EVIDENCE - evidence[best]) / each / 2
             return None
         rate = (len(splits) - best) / (total - before[best])
         return Rise(label, guess, int(arrivals[splits[best]]), float(rate))
+
+
+def _dispersion(hits: np.ndarray) -> float:
+    """How many times as much their count differs between neighbouring blocks as by chance.
+
+    Neighbours are compared, so that a learner's steady improvement does not count.
+    """
+    counts = hits[len(hits) % BLOCK :].reshape(-1, BLOCK).sum(1)
+    if len(counts) < 4:
+        return 1
+    by_chance = np.mean(counts * (BLOCK - counts)) / (BLOCK - 1)
+    return max(1, np.mean(np.diff(counts) ** 2) / 2 / (by_chance + 0.25))
 
 
 def _evidence(before: np.ndarray, tries: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from streamcl.engine.monitor.drift import DriftAdapter
 from streamcl.engine.monitor.error_log import ErrorLog
 from streamcl.engine.monitor.novelty import NoveltyScore
 from streamcl.engine.predictor import StorePredictor
+from streamcl.engine.prior import ClassPrior
 from streamcl.memory.store import ARRIVED
 
 #: The log has an entry for each this many spare bytes, within these limits.
@@ -36,8 +37,15 @@ class _Newest(Part):
 
 
 class PrequentialMonitor:
-    def __init__(self, context: TrainContext, stored: StorePredictor, unlearner: Unlearner) -> None:
+    def __init__(
+        self,
+        context: TrainContext,
+        stored: StorePredictor,
+        unlearner: Unlearner,
+        prior: ClassPrior | None,
+    ) -> None:
         assert context.parts.monitoring
+        self.prior = prior
         self.options, self.stored, self.target = context.parts.monitoring, stored, context.target
         self.network, memory, spare_nbytes = (
             context.weights.network,
@@ -113,7 +121,9 @@ class PrequentialMonitor:
         if not self.embeddings_move:
             self.novelty.observe(embeddings, labels)
         if self.target.classifies:
-            self.calibration.observe(outputs, labels)
+            self.calibration.observe(outputs, labels, self.prior.offsets if self.prior else None)
+            if self.prior:
+                self.prior.compare(outputs * self.calibration.factor, labels)
             guesses = outputs.argmax(1)
         else:
             errors, newest = self._errors(outputs, values), self.newest

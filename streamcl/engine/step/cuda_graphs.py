@@ -38,6 +38,8 @@ class Forward:
     depth: Tensor | None
     #: The probe's per-sample gradients, which the backward pass fills.
     probed: Tensor | None
+    #: The gradient at the vocabulary's outputs.
+    at_wide: Tensor | None = None
 
 
 class Recorder(Protocol):

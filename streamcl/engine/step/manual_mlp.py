@@ -39,13 +39,14 @@ class ManualMlpStep(TrainStep):
         assert isinstance(retriever, FreshFirst)
         self._seed()  # Nothing here needs it, but the batches must be those of any other device.
         rows = self.network.trace.rows
-        slots = retriever.choose(store, min(rows, store.drawable), self.context.rng)
-        retriever.count_uses(store, slots)
-        slots = slots if len(slots) == rows else np.resize(slots, rows)
-        outputs, saved = manual.forward(
-            inputs.prepared_on_host(store.fields[INPUTS].numpy()[slots])
-        )
-        price = self.prices.at_full_length()
+        drawn = retriever.choose(store, min(rows, store.drawable), self.context.rng)
+        retriever.count_uses(store, drawn)
+        slots = drawn if len(drawn) == rows else np.resize(drawn, rows)
+        batch = store.fields[INPUTS].numpy()[slots]
+        outputs, saved = manual.forward(inputs.prepared_on_host(batch))
+        if found := inputs.found(batch):
+            outputs = outputs + self._wide(found, outputs.shape[1])
+        price = self._with_tokens(self.prices.at_full_length(), found)
         if not math.isfinite(outputs.sum(dtype=np.float64)):
             yield from self._skip(price)
             return
@@ -57,4 +58,5 @@ class ManualMlpStep(TrainStep):
             at_outputs = target.gradient(outputs, store.fields, slots)
         gradients = zip(self.optimizer.parameters, manual.backward(saved, at_outputs), strict=True)
         self.optimizer.step(dict(gradients), rate_scale)
+        self._step_wide(found, drawn, at_outputs)
         self._finish()

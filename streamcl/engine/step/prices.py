@@ -9,6 +9,7 @@ from streamcl.memory.retrieval import POOL_BATCHES
 from streamcl.memory.store import POOL_SLOTS
 from streamcl.networks.trace import Trace
 from streamcl.samples.kind import Fields
+from streamcl.samples.vocabulary import FLOPS_PER_WEIGHT
 
 
 class UpdatePrices:
@@ -29,6 +30,7 @@ class UpdatePrices:
         #: Whether a monitor follows the features of each batch.
         self.moves = not self.inputs.observes
         self.pooled = max(POOL_SLOTS, POOL_BATCHES * self.trace.rows)
+        self.head = context.weights.network.head
         self._known: tuple[object, int] = None, 0
         depths = range(len(self.trace.backward_by_depth))
         self.by_depth = [self._fixed(depth, optimizer, average) for depth in depths]
@@ -39,6 +41,14 @@ class UpdatePrices:
         return self.teacher.passes if self.teacher else 0
 
     def maximum(self, depth: int) -> int:
+        return self._dense_maximum(depth) + self.of_tokens(
+            self.trace.rows * self.inputs.most_tokens()
+        )
+
+    def of_tokens(self, tokens: int) -> int:
+        return FLOPS_PER_WEIGHT * tokens * self.head.classes
+
+    def _dense_maximum(self, depth: int) -> int:
         if (longest := self.inputs.longest(self.trace)) is not self.trace:
             return sum(self._at(depth, longest).values())
         store = self.store

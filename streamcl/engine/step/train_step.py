@@ -28,6 +28,7 @@ from streamcl.engine.step.cuda_graphs import CudaRecorder, Feed, Forward, Graphs
 from streamcl.engine.step.prices import UpdatePrices
 from streamcl.memory.episodic import Batch
 from streamcl.samples.kind import INPUTS, Fields
+from streamcl.samples.vocabulary import Found
 
 #: From the freeze depth and the batch that ran, to the update's price.
 Pricing = Callable[[int, Fields], Items]
@@ -86,9 +87,12 @@ class TrainStep:
             with scope.own(parts.draws or parts.augment is randaugment):
                 batch, drawn = self._draw()
                 feed = self._feed(batch, rate_scale)
+            if found := self.network.inputs.found(feed[INPUTS]):
+                wide = self._wide(found, len(self.network.head.weight))
+                feed["wide"] = upload(wide, self.network.device).requires_grad_()
             forward = self.graphs.forward(self._forward, feed, self._layout(), self._changing)
-            is_finite, depth = self._read_back(forward, drawn)
-            price = (pricing or self.prices.of)(depth, feed)
+            is_finite, depth, slots, at_wide = self._read_back(forward, drawn)
+            price = self._with_tokens((pricing or self.prices.of)(depth, feed), found)
             if is_finite:
                 yield Bill(price, depth)
                 self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
@@ -97,7 +101,25 @@ class TrainStep:
             return
         with self.network.rng_scope.own(parts.draws):
             parts.readout.observe(forward.features.detach(), forward.feed["targets"])
+        self._step_wide(found, slots, at_wide)
         self._finish()
+
+    def _wide(self, found: Found, outputs: int) -> np.ndarray:
+        vocabulary = self.network.inputs.vocabulary
+        assert vocabulary
+        return vocabulary.outputs(found, self.network.trace.rows, outputs, training=True)
+
+    def _with_tokens(self, price: Items, found: Found | None) -> Items:
+        return {**price, "vocabulary": self.prices.of_tokens(len(found.rows))} if found else price
+
+    def _step_wide(self, found: Found | None, slots: np.ndarray, at_outputs: np.ndarray) -> None:
+        """`slots` are empty where the retriever counts no uses."""
+        if found and (vocabulary := self.network.inputs.vocabulary):
+            is_fresh = np.zeros(rows := self.network.trace.rows, np.bool_)
+            if len(slots):
+                is_fresh[: len(slots)] = self.memory.store.column("uses")[slots] == 1
+            at_outputs = at_outputs.reshape(rows, -1)[:, : self.network.head.classes]
+            vocabulary.step(found, np.nan_to_num(at_outputs), is_fresh)
 
     def _seed(self) -> int:
         return int(self.context.rng.integers(2**63))
@@ -185,38 +207,48 @@ class TrainStep:
             if freezer:
                 (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
                 depth = freezer.depth(gradient.square().sum(), feed["flops_by_depth"])
-        return Forward(feed, loss, features, depth, probed)
+            wide = feed.get("wide")
+            at_wide = (
+                None if wide is None else torch.autograd.grad(loss, wide, retain_graph=True)[0]
+            )
+        return Forward(feed, loss, features, depth, probed, at_wide)
 
     def _loss(self, features: Tensor, feed: Feed) -> Tensor:
         head, targets, active = self.network.head, feed["targets"], feed["active"]
         head.start_rows(features, targets)
         logits = head.padded(features, active)
+        if "wide" in feed:
+            logits = logits + feed["wide"]
         if not self.parts.objective:
             return self.context.target.loss(logits, targets, feed)
         batch = Batch(feed, targets, feed["slots"], self.memory.window)
         return self.parts.objective.loss(logits, active, batch, self.memory.store)
 
-    def _read_back(self, forward: Forward, drawn: Tensor | None) -> tuple[bool, int]:
-        """The update's one read from the device: whether it is finite, and its depth."""
+    def _read_back(
+        self, forward: Forward, drawn: Tensor | None
+    ) -> tuple[bool, int, np.ndarray, np.ndarray]:
+        """The one read from the device: whether it is finite, its depth, slots and `at_wide`."""
         labels = forward.feed["targets"]
         # A variance can overflow and leave the loss finite.
         variances = torch.cat(self._variances).sum() if self._variances else None
         embeddings = normalize(forward.features.detach()) if self.novelty else None
-        loss, variance, slots, chosen, seen, of = download_all(
+        loss, variance, slots, chosen, seen, of, at_wide = download_all(
             forward.loss,
             variances,
             drawn,
             forward.depth,
             embeddings,
             labels if self.novelty else None,
+            forward.at_wide,
         )
-        if len(slots):
-            self.parts.retriever.count_uses(self.memory.store, slots.astype(np.int64))
+        if len(slots := slots.astype(np.int64)):
+            self.parts.retriever.count_uses(self.memory.store, slots)
         if not math.isfinite(loss[0] + variance.sum()):
-            return False, 0
+            return False, 0, slots, at_wide
         if self.novelty:
             self.novelty.observe(seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int64))
-        return True, int(chosen.sum()) if self.forced_depth is None else self.forced_depth
+        depth = int(chosen.sum()) if self.forced_depth is None else self.forced_depth
+        return True, depth, slots, at_wide
 
     def _backward(self, forward: Forward, depth: int, keep_graph: bool) -> None:
         parts, targets = self.parts, forward.feed["targets"]

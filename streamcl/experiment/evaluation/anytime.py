@@ -11,7 +11,7 @@ from streamcl.core.state import State
 from streamcl.data.dataset import Dataset
 from streamcl.data.streams import Stream
 from streamcl.experiment.evaluation import metrics
-from streamcl.experiment.evaluation.examiner import Examiner
+from streamcl.experiment.evaluation.examiner import Entrant, Examiner
 from streamcl.learner.public import Learner
 
 #: KLR and KGR compare this many evenly spaced moments, as the authors do on CIFAR.
@@ -62,7 +62,7 @@ class AnytimeEvaluator:
         index = bisect_right(self.points, self.record.position)
         return self.points[index] if index < len(self.points) else None
 
-    def evaluate(self, learner: Learner, position: int) -> None:
+    def evaluate(self, learner: Entrant, position: int) -> None:
         """Measure at `next_point`. If a test image is unreadable, nothing is recorded."""
         record = self.record
         seen = self.class_first_seen[self.test.classes] <= position
@@ -73,7 +73,7 @@ class AnytimeEvaluator:
         if learner.classes:  # Else every image so far was unreadable.
             predicted[asked] = as_tested[self.examiner.answers(learner, asked)]
         right = predicted == self.test.classes
-        if self.gives_task_ids and position == self.points[-1]:
+        if self.gives_task_ids and position == self.points[-1] and isinstance(learner, Learner):
             record.routed = self._routed(learner, as_tested)
 
         record.position = position
@@ -188,7 +188,7 @@ class AnytimeEvaluator:
         }
 
 
-def curve_point(learner: Learner, position: int, accuracy: float, classes: int) -> dict[str, Any]:
+def curve_point(learner: Entrant, position: int, accuracy: float, classes: int) -> dict[str, Any]:
     usage = learner.usage
     return {
         "samples": position,

@@ -11,11 +11,13 @@ from streamcl.core.devices import upload
 from streamcl.core.errors import InvalidValueError
 from streamcl.data.dataset import Dataset
 from streamcl.engine.predictor import Predictor
+from streamcl.experiment.rival import Rival
 from streamcl.learner.public import Learner, session_of
 from streamcl.samples.labels import Label
 
 #: Test images are kept decoded up to this many bytes; the rest are decoded each time.
 DECODED_NBYTES = 256 * 2**20
+Entrant = Learner | Rival
 
 
 class Examiner:
@@ -28,9 +30,12 @@ class Examiner:
         self._features: Tensor | None = None
         self._embedded = np.zeros(len(test), np.bool_)
 
-    def answers(self, learner: Learner, asked: np.ndarray, task: Label | None = None) -> np.ndarray:
-        """For each test image asked about, its likeliest class's place in `learner.classes`."""
-        found = (batch.argmax(1) for batch in self.probabilities(learner, asked, task))
+    def answers(self, learner: Entrant, asked: np.ndarray) -> np.ndarray:
+        """For each test sample asked about, its likeliest class's place in `learner.classes`."""
+        if isinstance(learner, Rival):
+            labels = learner.predict_many(map(self.test.sample, asked.tolist()))
+            return np.array([learner.labels.indices.get(label, 0) for label in labels], np.int64)
+        found = (batch.argmax(1) for batch in self.probabilities(learner, asked))
         return np.concatenate([np.zeros(0, np.int64), *found])
 
     def probabilities(

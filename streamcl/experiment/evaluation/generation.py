@@ -11,7 +11,7 @@ from streamcl.core.state import State
 from streamcl.data.dataset import Dataset
 from streamcl.data.streams import Stream
 from streamcl.experiment.evaluation.anytime import AnytimeEvaluator, curve_point
-from streamcl.learner.public import Learner
+from streamcl.experiment.evaluation.examiner import Entrant
 from streamcl.samples.answers import Answers, exact_match, is_scorable
 from streamcl.samples.labels import Label
 
@@ -37,7 +37,7 @@ class GenerationEvaluator(AnytimeEvaluator):
                 stacklevel=2,
             )
 
-    def evaluate(self, learner: Learner, position: int) -> None:
+    def evaluate(self, learner: Entrant, position: int) -> None:
         test, record, tasks_end = self.test, self.record, [task.end for task in self.tasks]
         seen = (self.class_first_seen <= position) & (self.class_sizes > 0)
         asked = np.flatnonzero(seen[test.classes] | (position in (0, *tasks_end)))

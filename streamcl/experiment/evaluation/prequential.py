@@ -1,32 +1,86 @@
-"""Test-then-train accuracy, beside the baseline that repeats the last label."""
+"""Test-then-train scores, beside the baseline that repeats the last label to have come."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
 
+from streamcl.data.dataset import Dataset, Sample
+from streamcl.experiment.evaluation.examiner import Entrant
 from streamcl.samples.kind import TargetKind
-from streamcl.samples.labels import Label
+
+#: No label counts as less likely than this, not even that of a class which has yet to come.
+MIN_PROBABILITY = 1e-6
 
 
 @dataclass
 class Prequential:
-    """Having no answer yet counts as a wrong one."""
+    """Having no answer yet counts as a wrong label, or as the number 0. It has no log loss."""
 
     samples: int = 0
+    #: Sums of scores or, for numbers, of absolute errors.
     correct: float = 0
     last_label_correct: float = 0
-    last_label: Label | None = None
+    #: The samples that had probabilities, and the sum of their log losses.
+    with_chances: int = 0
+    log_loss: float = 0
+    #: For each class of the data, its samples and its right answers.
+    class_sizes: list[float] = field(default_factory=list)
+    class_correct: list[float] = field(default_factory=list)
+    #: For each sample whose label is still to come: its score and its log loss, if it has them.
+    waiting: list[list[float]] = field(default_factory=list)
 
-    def score(
-        self, predictions: Sequence[Label | None], labels: Sequence[Label], target: TargetKind
+    def ask(
+        self,
+        learner: Entrant,
+        inputs: Sequence[Sample | None],
+        truths: Sequence[Any],
+        target: type[TargetKind],
     ) -> None:
-        for predictor, label in zip(predictions, labels, strict=True):
-            self.samples += 1
-            self.correct += target.score(predictor, label)
-            self.last_label_correct += target.score(self.last_label, label)
-            self.last_label = label
+        """An input is None if it cannot be read."""
+        readable = [x for x in inputs if x is not None]
+        chances = learner.predict_proba_many(readable) if target.output == "probabilities" else None
+        answers: list[Any] = (
+            learner.predict_many(readable)
+            if chances is None
+            else [max(one, key=one.__getitem__, default=None) for one in chances]
+        )
+        found = zip_longest(answers, chances or ())
+        for x, truth in zip(inputs, truths, strict=True):
+            answer, shares = (None, None) if x is None else next(found)
+            self.waiting.append([_score(answer, truth, target)])
+            if shares:
+                self.waiting[-1].append(-math.log(max(shares.get(truth, 0), MIN_PROBABILITY)))
 
-    def summary(self) -> dict[str, float]:
+    def reveal(self, stream: Dataset, index: int, horizon: int, target: type[TargetKind]) -> None:
+        """The label of the oldest waiting sample has come."""
+        (score, *loss), group = self.waiting.pop(0), int(stream.classes[index])
+        last = stream.target(index - horizon) if index >= horizon else None
+        self.samples += 1
+        self.correct += score
+        self.last_label_correct += _score(last, stream.target(index), target)
+        self.with_chances += len(loss)
+        self.log_loss += sum(loss)
+        for table, amount in ((self.class_sizes, 1), (self.class_correct, score)):
+            table += [0] * (group + 1 - len(table))
+            table[group] += amount
+
+    def summary(self, horizon: int, target: type[TargetKind]) -> dict[str, Any]:
+        own, last = self.correct / self.samples, self.last_label_correct / self.samples
+        if target.has_amounts:
+            return {"horizon": horizon, "mean_absolute_error": own, "last_value_error": last}
+        pairs = zip(self.class_correct, self.class_sizes, strict=True)
+        recalls = [right / size for right, size in pairs if size]
         return {
-            "accuracy": self.correct / self.samples,
-            "last_label_accuracy": self.last_label_correct / self.samples,
+            "horizon": horizon,
+            "accuracy": own,
+            "last_label_accuracy": last,
+            "balanced_accuracy": sum(recalls) / len(recalls) if recalls else None,
+            "kappa": (own - last) / (1 - last) if last < 1 else None,
+            "log_loss": self.log_loss / self.with_chances if self.with_chances else None,
         }
+
+
+def _score(answer: Any, truth: Any, target: type[TargetKind]) -> float:
+    return float(target.score(0 if answer is None and target.has_amounts else answer, truth))

@@ -10,6 +10,7 @@ from streamcl.data.unreadable import MAX_IN_A_ROW
 from streamcl.experiment.config import RunConfig
 from streamcl.experiment.configured import learner_for
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
+from streamcl.experiment.rival import Rival
 from streamcl.learner.public import session_of
 from streamcl.learner.session import Row
 
@@ -28,6 +29,7 @@ class Preflight:
             config.columns,
             config.time_column,
             config.target,
+            bool(config.horizon),
         ]
         try:
             if (key := repr(data)) not in self._data:
@@ -43,6 +45,8 @@ class Preflight:
 
 
 def _rate(config: RunConfig, samples: Dataset) -> int:
+    if config.is_rival:
+        return Rival(config, samples.source.kind).usage.flops
     session = session_of(learner_for(config, samples.source.kind, "cpu"))
     engine = session.check([Row(_first_readable(samples), samples.target(0))]).state.engine
     assert engine

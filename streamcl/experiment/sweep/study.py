@@ -17,7 +17,7 @@ from streamcl.core.errors import (
     check_integer,
 )
 from streamcl.core.plugins import load_plugin
-from streamcl.experiment.config import OPTIONS, RunConfig, checked_options, option_name
+from streamcl.experiment.config import OPTIONS, RIVER, RunConfig, checked_options, option_name
 from streamcl.recipes.registry import methods
 
 FORMAT_VERSION = 1
@@ -104,7 +104,9 @@ def _cell(shared: Table, name: str, raw: object, axes: list[Table], beside: Path
         raise InvalidValueError(f"{axis} cannot be set under [method.{name}]")
     own = checked_options(own, beside)
     method = own.get("method", name)
-    check_choice("method", method := method if method in methods() else method.lower(), methods())
+    if not method.startswith(RIVER):
+        method = method if method in methods() else method.lower()
+        check_choice("method", method, methods())
     settings = shared.get("method_settings", {}) | own.get("method_settings", {})
     options = shared | checked_options(axes[0] | axes[1], beside)
     if axes[1].get("flops_per_sample") or axes[1].get("updates_per_sample"):
@@ -112,6 +114,10 @@ def _cell(shared: Table, name: str, raw: object, axes: list[Table], beside: Path
     options |= own | {"method": method, "method_settings": settings}
     config = RunConfig.of(options | ({"name": name} if name.lower() != method.lower() else {}))
     as_budget(config.budget)
+    if grid and config.horizon:
+        raise InvalidValueError(
+            f"{name} has a grid, and a run with a horizon holds nothing out to tune on"
+        )
     return Cell(config, list(_combinations(grid)) if grid else [])
 
 

@@ -84,8 +84,9 @@ class RoutedPredictor(Predictor):
             probabilities[rows[:, None], download(task.classes)] += weighed
         return probabilities
 
-    def traced(self, batch: Tensor) -> Tensor:
+    def traced(self, *given: Tensor) -> Tensor:
         """A graph cannot choose, so every task's path runs."""
+        batch = self.network.inputs.from_onnx(*given)
 
         def along(path: Path, prompt: int | None) -> Tensor:
             self.bank.select(path, prompt)

@@ -84,17 +84,17 @@ class ColumnEmbedder(Embedder):
         return super().examined(standardised, standardised)
 
     def holds_outliers(self) -> bool:
-        """The first samples came before any value could be judged. It is asked once, after them."""
+        """Whether a value is found to be wild, that could not be judged when it came."""
         store = self.store
-        if store.arrivals != FIRST_VALUES:
+        if not (self.columns.healed and store.arrivals >= FIRST_VALUES):
             return False
-        rows = self.stored(np.arange(store.size))
-        return store.size == self.form.counts.sum() and not torch.equal(rows, self._clipped(rows))
+        return bool(store.size == self.form.counts.sum())
 
     def replace_outliers(self) -> None:
         store, rows = self.store, self.stored(np.arange(self.store.size))
         usual = upload(self.columns.means - self.columns.origins, rows.device)
         store.fields[INPUTS][: store.size, :, 0, 0] = rows.where(rows == self._clipped(rows), usual)
+        self.columns.healed[...] = False
 
     def _clipped(self, rows: Tensor) -> Tensor:
         """One wild value must not flatten a column for good. A 0 may stand for a missing one."""

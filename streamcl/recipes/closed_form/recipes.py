@@ -22,12 +22,12 @@ from streamcl.recipes.closed_form.memory import FeatureMemory
 from streamcl.recipes.closed_form.schedule import WAITING_SLOTS, ClosedFormSchedule, SolvedHead
 from streamcl.recipes.closed_form.tables import NearestOnColumns, OnColumns, RidgeOnColumns
 from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
-from streamcl.recipes.settings import MonitorSettings, Problem, Reasons, Settings
+from streamcl.recipes.settings import MonitorSettings, PriorSettings, Problem, Reasons, Settings
 from streamcl.samples.vectors import Vectors
 
 
 @dataclass(frozen=True)
-class SolvedSettings(MonitorSettings):
+class SolvedSettings(PriorSettings, MonitorSettings):
     watching: StrictBool = True
     keeps_features: StrictBool = True
     standardise: StrictBool = True
@@ -53,6 +53,9 @@ class ShrinkageSettings(SolvedSettings):
 @dataclass(frozen=True)
 class RidgeSettings(ShrinkageSettings):
     random_features: Annotated[Index, Field(le=20_000)] = 0
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        return super().without_effect(problem) | {"prior": "least squares learns the shares itself"}
 
 
 def ncm(model: ModelSpec, settings: SolvedSettings) -> Parts:

@@ -12,9 +12,10 @@ from streamcl.core.devices import upload
 from streamcl.core.state import Counters, Part
 from streamcl.engine.components import TrainContext
 from streamcl.engine.interfaces import Unlearner
+from streamcl.engine.predictor import Examined
 from streamcl.engine.schedule import Schedule
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import ARRIVED, QUARANTINED
+from streamcl.memory.store import ARRIVED, KEY, QUARANTINED
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.embedding import Embedder
@@ -37,7 +38,7 @@ class SolvedHead(GrowingHead):
 
 
 class ClosedFormSchedule(Schedule, Unlearner):
-    refreshes = False
+    refreshes, embeds = False, True
 
     def __init__(self, context: TrainContext, embedder: Embedder) -> None:
         super().__init__(context, embedder, self)
@@ -114,15 +115,23 @@ class ClosedFormSchedule(Schedule, Unlearner):
         with self.weights.unobserved():
             features, label = self.embedder.features(sample), int(recent.labels[position])
             lifted = self.form.lift(features)
-        if self.monitor:
-            embeddings, outputs, _ = self.embedder.examined(features, lifted)
-            arrival = recent.column(ARRIVED)[position[None]]
-            self.monitor.observe(embeddings, outputs, np.array([label]), None, arrival)
+        if self.monitor or self.mixture:
+            self._show(self.embedder.examined(features, lifted), label, position)
         self.form.observe(lifted[0].double(), label)
         if isinstance(self.memory, FeatureMemory):
             self.memory.keep(position, features, self.rng)
         recent.column("learned")[position] = True
         self.progress.unsolved_samples += 1
+
+    def _show(self, examined: Examined, label: int, position: np.integer) -> None:
+        """A prediction from before its sample was learned."""
+        columns = self.memory.recent.columns
+        if self.mixture:
+            (slow,) = self.predictor(None).each(examined)
+            self.mixture.observe(slow, label, 0, columns[KEY][position] if KEY in columns else b"")
+        if self.monitor:
+            arrival = columns[ARRIVED][[position]]
+            self.monitor.observe(*examined[:2], np.array([label]), None, arrival)
 
     def _sum_without_outliers(self) -> Iterator[Bill]:
         yield Bill({"statistics": self.withdrawal_flops(self.memory.store.size)})
@@ -140,11 +149,12 @@ class ClosedFormSchedule(Schedule, Unlearner):
         self.progress.unsolved_samples += len(slots)
 
     def _sample_price(self, trace: Trace) -> dict[str, int]:
-        head_flops = 2 * self.network.head.weight.numel()
+        head_flops, classes = 2 * self.network.head.weight.numel(), self.network.head.classes
         return {
             "forward": trace.forward_flops_of(1) + self.form.lift_flops(),
             "statistics": self.form.observe_flops(),
             "watching": self.monitor.flops() + head_flops if self.monitor else 0,
+            "quick_readers": self.mixture.flops(classes) + head_flops if self.mixture else 0,
         }
 
     def _sample_flops(self) -> int:
@@ -160,6 +170,8 @@ class ClosedFormSchedule(Schedule, Unlearner):
         for parameter, rows in zip((head.weight, head.bias), solved, strict=False):
             parameter[upload(classes, parameter.device)] = rows.to(parameter)
         self.progress.unsolved_samples[...] = 0
+        if self.prior:
+            self.prior.settle()
         if self.monitor:
             self.monitor.settle()
 

@@ -39,6 +39,7 @@ from streamcl.recipes.settings import (
     FreshnessSettings,
     LowRankSettings,
     MemorySettings,
+    PriorSettings,
     Problem,
     Reasons,
     SegmentSettings,
@@ -77,7 +78,12 @@ class GenerationSettings(Settings):
 
 @dataclass(frozen=True)
 class AdapterSettings(
-    GenerationSettings, SegmentSettings, LowRankSettings, FreshnessSettings, SarSettings
+    PriorSettings,
+    GenerationSettings,
+    SegmentSettings,
+    LowRankSettings,
+    FreshnessSettings,
+    SarSettings,
 ):
     layers: Annotated[StrictStr, AfterValidator(_named_layers)] = "attention"
     replay: Annotated[str, one_of(("none", "uniform", "fresh", "sar"))] = "none"

@@ -1,0 +1,94 @@
+"""The classes' shares of the stream, as offsets on logits that were learned as if all were even.
+
+A class's share is the one that it has while it is present. That is its true rate in a steady
+stream, it is even in a file sorted by class, and it does not bury a class that is new.
+"""
+
+import numpy as np
+
+from streamcl.core.state import Part
+
+#: Twice the mean distance of the classes' arrivals from the stream's middle is 0 where the mix is
+#: steady, and 1/2 in a sorted file. Between these values, shares cease to say what comes next.
+TURNOVER = (0.1, 0.2)
+#: A class's own mean arrival must lie this far from the middle of its time, to count as passing.
+TREND = 0.15
+#: The offsets are worked out again once the counts have grown by this share.
+GROWTH = 0.02
+#: The most that a class's logit is moved, to make its mean probability its rate.
+MAX_BIAS = 1.0
+
+
+class ClassPrior(Part):
+    arrays = ("growth", "predictions")
+    class_arrays = ("counts", "first", "last", "times", "offsets", "biases", "information")
+
+    def __init__(self) -> None:
+        #: For each class: its samples, their first and last arrival, and the sum of all arrivals.
+        self.counts, self.first, self.last, self.times = (np.zeros(0) for _ in range(4))
+        #: At most 0, which a class has until it is first settled.
+        self.offsets, self.growth = np.zeros(0), np.zeros(())
+        self.biases, self.information = np.zeros(0), np.zeros(0)
+        self.predictions = np.zeros(())
+
+    def observe(self, label: int, arrival: int) -> None:
+        if not (count := self.counts[label]) or arrival < self.first[label]:
+            self.first[label] = arrival
+        self.counts[label], self.last[label] = count + 1, max(arrival, self.last[label])
+        self.times[label] += arrival
+        self.growth[...] = float(self.growth) + 1 / (count + 1)
+
+    def compare(self, logits: np.ndarray, labels: np.ndarray) -> None:
+        """A Newton step on each class's bias, from calibrated logits of samples not yet learned.
+
+        A network that knows a rare class's few samples by heart expects too few new ones.
+        """
+        rows, classes = logits.shape
+        chances = np.exp(logits - logits.max(1, keepdims=True) + self.offsets[:classes])
+        chances /= chances.sum(1, keepdims=True)
+        expected, biases, information = (
+            chances.sum(0),
+            self.biases[:classes],
+            self.information[:classes],
+        )
+        self.predictions[...] = seen = float(self.predictions) + rows
+        information *= (1 - rows / (seen + rows)) ** 2  # A young network's answers count for less.
+        information += expected - (chances * chances).sum(0)
+        biases += (np.bincount(labels, minlength=classes) - expected) / (information + 10)
+        np.minimum(np.maximum(biases, -MAX_BIAS), MAX_BIAS, out=biases)
+
+    def withdraw(self, label: int) -> int:
+        """Take one sample out. Returns the arrival that it was taken to have had."""
+        arrival = self.times[label] / max(1, self.counts[label])
+        self.counts[label] = max(0, self.counts[label] - 1)
+        self.times[label] -= arrival
+        self.growth[...] = 1
+        return round(arrival)
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None and self.counts[index]:
+            both = [index, into] if self.counts[into] else [index]
+            self.first[into], self.last[into] = self.first[both].min(), self.last[both].max()
+            self.counts[into], self.times[into] = self.counts[both].sum(), self.times[both].sum()
+        super().drop_class(index, into)
+        self.growth[...] = 1
+
+    def settle(self) -> None:
+        if float(self.growth) < GROWTH:
+            return
+        self.growth[...], self.offsets[:] = 0, 0
+        if not len(known := np.flatnonzero(self.counts)):
+            return
+        counts, first, last = self.counts[known], self.first[known], self.last[known]
+        now, means, weights = last.max(), self.times[known] / counts, counts / counts.sum()
+        # One sample has no gap to go by, so it counts for less the longer it stays alone.
+        alone = np.maximum(now - first + 1, len(known))
+        shares = np.log(np.maximum(counts - 1, 1) / np.where(last > first, last - first, alone))
+        # One short run must not make a class commoner than the usual one.
+        usual = (weights * np.minimum(shares, 0)).sum()
+        np.minimum(shares, np.maximum(usual, np.log(weights)), out=shares)
+        turnover = np.interp(2 * (weights * abs(means / (now + 1) - 0.5)).sum(), TURNOVER, (0, 1))
+        trends = abs((means - first + 0.5) / (now - first + 1) - 0.5) - 0.3 / np.sqrt(counts)
+        passing = turnover * np.where(counts < 3, 1, np.clip(trends / TREND, 0, 1))
+        shares += passing * (usual - shares) + (1 - turnover) * self.biases[known]
+        self.offsets[known] = shares - shares.max()
