@@ -19,6 +19,7 @@ _BY_MODULE = {
     "ledger": "ledger",
     "live": "live-rate live-latency live-overload",
     "peak_memory": "peak-memory",
+    "real": "real-streams rates held-out table-scale",
     "releases": "against-release",
     "speed": "speed",
     "sweeps": "sweep-kills sweep-scale",

@@ -6,6 +6,7 @@ vector, or an image's H×W×C pixels. It prints the probabilities, in the order 
 
 import hashlib
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -17,19 +18,34 @@ card = json.loads((folder / "streamcl.json").read_text())
 model = onnxruntime.InferenceSession(folder / "model.onnx")
 
 
-def columns(features):
-    """A number goes to its name's column. A category is a 1 in the column of its name and value."""
-    row, shared = np.full(card["features"], np.nan), card["first_shared_column"]
-    own = {int(hashed): column for column, hashed in enumerate(card["column_hashes"])}
+def hashed(text):
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def amounts(features, own):
+    """By hash: a number under its name's, and a category or a word under its name's and its own."""
+    rule, words = card.get("words"), []
     for name, value in features.items():
-        if value not in (None, ""):
-            text, value = (
-                (ascii((name, value))[:-1], 1) if isinstance(value, str) else (ascii(name), value)
-            )
-            digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
-            hashed = int.from_bytes(digest, signed=True)
-            column = own.get(hashed, shared + hashed % (len(row) - shared))
-            row[column] = np.nan_to_num(row[column]) + value
+        if isinstance(value, str) and value:
+            yield hashed(ascii((name, value))[:-1]), 1
+            if rule and re.search(rule["divider"], value):
+                found = {
+                    word.casefold() for word in re.findall(rule["pattern"], value)[: rule["most"]]
+                }
+                words += [hashed(ascii((name, word))[:-1]) for word in found - {value}]
+        elif value not in (None, "") and value == value:
+            key = hashed(ascii(name))
+            # The complement of its hash marks a name whose numbers are categories.
+            yield (hashed(f"{key}={value + 0.0!r}"), 1) if ~key in own else (key, value)
+    yield from ((word, len(words) ** rule["power"]) for word in words)
+
+
+def columns(features):
+    row, shared = np.full(card["features"], np.nan), card["first_shared_column"]
+    own = {int(key): column for column, key in enumerate(card["column_hashes"])}
+    for key, amount in amounts(features, own):
+        column = own.get(key, shared + key % (len(row) - shared))
+        row[column] = np.nan_to_num(row[column]) + amount
     return row
 
 

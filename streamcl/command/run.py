@@ -144,8 +144,8 @@ def _drive(run: Run, out: Path, console: Console, tensorboard: bool) -> None:
             bar.update(task, completed=run.position, description=doing)
             if evaluated:
                 found = run.evaluator.record.curve[-1][run.target.metric]
-                form = ",.4g" if run.target.has_amounts else ".1%"
-                score = f"{run.config.defaults.score} {found:{form}}"
+                defaults = run.config.defaults
+                score = f"{defaults.score} {found:{defaults.score_format}}"
                 bar.update(task, score=score)
                 if not console.is_terminal:  # A log file shows no moving bar.
                     console.print(f"{run.position:,}/{run.length:,}: {score}")

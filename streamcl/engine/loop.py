@@ -19,7 +19,7 @@ from streamcl.engine.components import TrainContext
 from streamcl.engine.compression import Compression
 from streamcl.engine.model.copies import ModelCopy
 from streamcl.engine.model.weights import SharedLock
-from streamcl.engine.recent.sizing import FLOP_SHARE, mixture_for, window_rows
+from streamcl.engine.readers import QuickReaders
 from streamcl.engine.schedule import Schedule, TaskIncremental
 from streamcl.memory.store import ARRIVED, KEY
 from streamcl.samples.kind import INPUTS, Encoded
@@ -36,7 +36,7 @@ class Engine:
     def __init__(
         self, context: TrainContext, schedule: Schedule, budget: Budget, horizon: int | None = None
     ) -> None:
-        self.schedule, self.context = schedule, context
+        self.schedule = schedule
         self.parts, self.weights, self.memory = context.parts, context.weights, context.memory
         self.network, self.inputs = schedule.network, schedule.network.inputs
         self.target, self.rng = context.target, context.rng
@@ -55,8 +55,9 @@ class Engine:
         self.weights.prepare(PREPARED_SHARE * spare)
         if self.inputs.vocabulary and budget.memory is not None:
             self.inputs.vocabulary.max_nbytes = VOCABULARY_SHARE * max(0, spare)
+        self.readers = QuickReaders(context, schedule, self.byte_budget)
         if horizon:
-            self.set_horizon(horizon)
+            self.readers.set_horizon(horizon)
         self.ledger.size_auto_cap(self.byte_budget.min_nbytes(first))
 
     @property
@@ -68,49 +69,6 @@ class Engine:
     def rate(self) -> Fraction:
         """The FLOPs that one more sample brings."""
         return self.ledger.rate(self.schedule.full_flops())
-
-    @property
-    def reads_at_no_cost(self) -> bool:
-        """Whether quick readers need no further pass of a large backbone."""
-        return bool(self.schedule.mixture or self.schedule.embeds or self.inputs.has_cheap_passes)
-
-    def set_horizon(self, horizon: int, reserved: Reservation | None = None) -> None:
-        """It adds the quick readers, if it has none and the budget has room for them."""
-        if not self.schedule.mixture:
-            byte_budget, flops = self.byte_budget, self.ledger.budget.flops_per_sample
-            rows = window_rows(self._embedding_width(), self.context.spare_nbytes, flops)
-            passes = 0 if self.schedule.embeds else self.schedule.stored.flops(1)
-            if not rows or (flops and passes > FLOP_SHARE * flops):
-                return
-            self._set_mixture(rows)
-            footprint = byte_budget.footprint(reserved)
-            footprint = replace(footprint, classes=max(1, footprint.classes))
-            footprint = replace(
-                footprint, slot_shape=footprint.slot_shape.covering(self.inputs.shape)
-            )
-            if not self.ledger.fits(byte_budget.min_nbytes(footprint)):
-                self._set_mixture(0)
-            elif byte_budget.labels:
-                byte_budget.make_room(byte_budget.footprint())
-        if self.schedule.mixture:
-            self.schedule.mixture.set_horizon(horizon)
-
-    def _set_mixture(self, rows: int) -> None:
-        tables, self.schedule.mixture = self.byte_budget.tables, None
-        for name in ("mixture", "window"):
-            tables.pop(name, None)
-        if rows:
-            evens = self.context.prior == "even"
-            mixture = mixture_for(self.target, rows, self._embedding_width(), evens)
-            mixture.grow(len(self.network.head.weight))
-            tables |= {"mixture": mixture, "window": mixture.window}
-            self.schedule.mixture = mixture
-        if self.monitor and self.monitor.drift:
-            self.monitor.drift.mixture = self.schedule.mixture
-
-    def _embedding_width(self) -> int:
-        of_inputs = self.inputs.observes and not self.schedule.embeds
-        return self.inputs.shape.height if of_inputs else self.network.trace.feature_width
 
     def reservation(self, samples: Sequence[Encoded], behind: Reservation) -> Reservation:
         """What these ask for, after those `behind`. It may be asked while another thread learns."""
@@ -166,35 +124,16 @@ class Engine:
             self.compression.make_way()
         price = {"forward": self.inputs.arrival_flops(sample.fields[INPUTS])}
         price["encoding"] = self.memory.store.decoding_flops
-        if self.schedule.mixture and not self.schedule.embeds:
-            price["quick_readers"] = self._reading_flops(sum(price.values()))
+        price["quick_readers"] = self.readers.arrival_flops(sum(price.values()))
         if flops := sum(price.values()):
             ledger.advance(flops)
             ledger.pay(Bill(price))
-        if price.get("quick_readers"):
-            self._read_quickly(sample, group)
+        if price["quick_readers"]:
+            self.readers.observe(sample, group)
         self._store(sample, group, runs=bool(price["forward"]))
         ledger.counts["cut_texts"] += sample.cut
         updates = ledger.budget.updates_per_sample
         ledger.count_sample(self.schedule.full_flops() if updates else 0, earns, advanced=flops)
-
-    def _reading_flops(self, committed: int) -> int:
-        """0 once the budget cannot read so many classes. The network then answers alone."""
-        mixture = self.schedule.mixture
-        assert mixture
-        flops = self.schedule.stored.flops(1) + mixture.flops(self.network.head.classes)
-        if (rate := self.ledger.budget.flops_per_sample) and flops + committed > (
-            1 + FLOP_SHARE
-        ) / 2 * rate:
-            self._set_mixture(0)
-            return 0
-        return flops
-
-    def _read_quickly(self, sample: Encoded, group: int) -> None:
-        predictor, mixture = self.schedule.predictor(None), self.schedule.mixture
-        assert mixture
-        (slow,) = predictor.each(predictor.examined([self.inputs.reduced(sample.fields[INPUTS])]))
-        mixture.observe(slow, group, self.target.amount(sample), sample.key)
 
     def _store(self, sample: Encoded, group: int, runs: bool) -> None:
         if runs:
@@ -237,7 +176,7 @@ class Engine:
 
     def samples_until_change(self) -> int:
         """At least 1. Predictions stay as they are until then, unless a class arrives."""
-        follows_each = self.schedule.mixture or self.inputs.most_tokens()
+        follows_each = self.schedule.mixture or ((known := self.inputs.vocabulary) and known.shifts)
         return 1 if follows_each else self.samples_until_work()
 
     def samples_until_work(self) -> int:
@@ -292,7 +231,7 @@ class Engine:
     def load_state_dict(self, state: State) -> None:
         byte_budget = self.byte_budget
         window = state["tables"].get("window")
-        self._set_mixture(len(window["labels"]) if window else 0)
+        self.readers.set_rows(len(window["labels"]) if window else 0)
         byte_budget.labels = LabelMap(state["labels"])
         byte_budget.grow(len(state["network"]["head.weight"]))
         self.network.head.classes = len(byte_budget.labels)

@@ -30,6 +30,7 @@ class TargetDefaults(NamedTuple):
 
     #: The name of the score.
     score: str = "accuracy"
+    score_format: str = ".1%"
     #: By kind of input, the backbone where none is given.
     backbones: Mapping[str, str] = {
         "texts": "hf:distilbert/distilbert-base-uncased",
@@ -47,8 +48,10 @@ class TargetDefaults(NamedTuple):
 TARGETS = {
     "class": TargetDefaults(),
     # Generating takes longer than learning, and a language model answers before it learns.
-    "text": TargetDefaults("ROUGE-L", {}, prequential=False, reads_prompts=True, stand_in=""),
-    "number": TargetDefaults("mean absolute error", reads_amounts=True, stand_in=(0,)),
+    "text": TargetDefaults(
+        "ROUGE-L", backbones={}, prequential=False, reads_prompts=True, stand_in=""
+    ),
+    "number": TargetDefaults("mean absolute error", ",.4g", reads_amounts=True, stand_in=(0,)),
 }
 
 

@@ -97,7 +97,9 @@ def _from_version_5(saved: State) -> None:
     config["settings"] |= dict.fromkeys(config.pop("free", ()), "auto")
     if "run" in saved:
         saved["run"]["config"] = migrate_options(saved["run"]["config"])
-        saved["run"]["prequential"].pop("last_label")
+        scored, skipped = saved["run"]["prequential"], saved["run"].get("unreadable", {"train": 0})
+        had_a_label = scored.pop("last_label") is not None
+        scored["revealed"] = [scored["samples"] + skipped["train"] - 1] * had_a_label
     if not (state := learner.get("state")):
         return
     # Loading passes over the removed parts' tables and columns.

@@ -97,9 +97,9 @@ class Session:
     def follow(self, horizon: int, asked_for: bool = False) -> None:
         """Score the next samples at this horizon. Unasked, no backbone runs once more for it."""
         engine, config = self.state.engine, self.state.config
-        if engine and config.takes_a_horizon and (asked_for or engine.reads_at_no_cost):
+        if engine and config.takes_a_horizon and (asked_for or engine.readers.are_cheap):
             with default_torch_modes():
-                engine.set_horizon(horizon, self.reserved)
+                engine.readers.set_horizon(horizon, self.reserved)
 
     def commit(self, checked: Checked, earns: bool = True) -> None:
         self.settle(checked)

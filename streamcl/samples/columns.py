@@ -30,6 +30,8 @@ TAMED_SPREADS = 1
 #: A column's first different values are kept until it has this many, so that a wild one among them
 #: can be told. It is judged once it has had the second number of values.
 FIRST_VALUES, MIN_JUDGED = 15, 5
+#: However many they are, values are wild that lie this many times further out than the others.
+GULF = 1e6
 #: A column whose first value is larger than this is measured from it.
 FAR_FROM_ZERO = 1000
 
@@ -134,7 +136,9 @@ class Columns(Part):
         first = np.where(np.isfinite(first := self.first[:, columns]), first, np.nan)
         last, each = np.count_nonzero(first == first, 0) - 1, np.arange(len(columns))
         distances = np.abs(first - np.sort(first, 0)[last // 2, each])
-        usual = np.sort(distances, 0)[np.maximum(3 * last // 4, 1), each]
+        ranked = np.sort(distances, 0)
+        before_a_gulf = np.where(ranked[2:] > GULF * ranked[1:-1], ranked[1:-1], np.inf).min(0)
+        usual = np.minimum(ranked[np.maximum(3 * last // 4, 1), each], before_a_gulf)
         tame = np.where(distances > OUTLIER_SPREADS * usual, np.nan, first)
         spreads = np.sqrt(self.squares[columns] / self.counts[columns])
         if (flat := spreads > np.fmax.reduce(tame, 0) - np.fmin.reduce(tame, 0)).any():

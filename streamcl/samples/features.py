@@ -33,10 +33,10 @@ FIELDS = 251
 MAX_WORDS = 512
 #: Scripts without spaces count by the character.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(
+WORD_PATTERN = re.compile(
     rf"[{_UNSPACED}]|[^\s!-/:-@\[-`{{-~\u2000-\u206f\u3000-\u303f\uff00-\uff20{_UNSPACED}]+"
 )
-_PARTS_WORDS = re.compile(rf"[\s{_UNSPACED}]")
+DIVIDER = re.compile(rf"[\s{_UNSPACED}]")
 Key = str | int | tuple[Any, ...]
 _PLAIN_TYPES, _MAX_CACHED_NAMES = frozenset((float, int, bool)), 1024
 _COMPARABLE_TYPES = _PLAIN_TYPES | {str, type(None)}
@@ -116,9 +116,9 @@ def field_of(name_hash: int) -> int:
 
 def _words(text: str) -> set[str]:
     """None for a single word, or for an id that only punctuation divides."""
-    if not _PARTS_WORDS.search(text):
+    if not DIVIDER.search(text):
         return set()
-    words = {found[0].casefold() for found in islice(_WORD.finditer(text), MAX_WORDS)}
+    words = {found[0].casefold() for found in islice(WORD_PATTERN.finditer(text), MAX_WORDS)}
     return words - {text}
 
 

@@ -31,6 +31,8 @@ HELD_SHARE, ALWAYS_HELD = 0.9, 32
 KEPT_FOR_NUMBERS = 1 / 6
 #: A category takes a column once it has recurred, and is in this share of the samples.
 COMMON_SHARE = 1 / 50
+#: In an embedding, a token is spread over a place for each of these, so that few tokens collide.
+_SHIFTS = np.array([16, 28, 40])
 _NO_TOKENS = np.zeros(0, TOKEN)
 
 
@@ -55,7 +57,7 @@ class _Lengths(Part):
 
 
 class SparseDicts(Dicts):
-    variant, fixed_shapes, pads = "sparse dicts", False, True
+    variant, fixed_shapes, pads, word_power = "sparse dicts", False, True, -0.5
     vocabulary: Vocabulary
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
@@ -138,9 +140,10 @@ class SparseDicts(Dicts):
         samples, tokens = samples[~tokens["has_column"]], tokens[~tokens["has_column"]]
         found = self.vocabulary.find(samples, tokens["key"], tokens["amount"])
         own, vocabulary = len(self.columns.keys), self.vocabulary
-        places = own + (vocabulary.keys[found.rows] >> 20) % (self.width - own)
-        amounts = found.amounts * (vocabulary.counts[found.rows] > 1)
-        np.add.at(embeddings, (found.samples, places), amounts)
+        amounts = found.amounts * (vocabulary.counts[found.rows] > 1) / len(_SHIFTS)
+        bits = vocabulary.keys[found.rows, None] >> _SHIFTS
+        places, signs = own + (bits >> 1) % (self.width - own), 2 * (bits & 1) - 1
+        np.add.at(embeddings, (found.samples[:, None], places), signs * amounts[:, None])
         return embeddings
 
     def card(self) -> dict[str, Any]:
@@ -149,7 +152,7 @@ class SparseDicts(Dicts):
         if not len(extra):
             return super().card()
         standardisation = np.insert(download(self.standardisation), [len(own)] * len(extra), 0, 1)
-        return {
+        return super().card() | {
             "features": self.width + len(extra),
             "standardisation": standardisation.tolist(),
             "column_hashes": list(map(str, [*own.tolist(), *extra.tolist()])),
@@ -189,9 +192,9 @@ class SparseDicts(Dicts):
             tokens[name] = entries[name]
         tokens["amount"], tokens["has_column"] = entries["value"], has_column
         if words := np.count_nonzero(is_word := entries["kind"] == WORD):
-            tokens["amount"][is_word] = words**-0.5
+            tokens["amount"][is_word] = words**self.word_power
             entries = entries.copy()
-            entries["value"][is_word] = words**-0.5
+            entries["value"][is_word] = words**self.word_power
         return entries[has_column], tokens[is_token]
 
     def _tokens(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

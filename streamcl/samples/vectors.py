@@ -14,7 +14,7 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.trace import Trace, trace_feature_backbone
 from streamcl.samples.columns import Columns, KeyedColumns, columns_for
-from streamcl.samples.features import is_features, read_features
+from streamcl.samples.features import DIVIDER, MAX_WORDS, WORD_PATTERN, is_features, read_features
 from streamcl.samples.frames import is_row
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
 
@@ -114,6 +114,8 @@ class Vectors(InputKind):
 class Dicts(Vectors):
     variant, columns_kind = "dicts", KeyedColumns
     columns: KeyedColumns
+    #: A word's amount is the number of its sample's words, to this power.
+    word_power: ClassVar[float] = 0
 
     @staticmethod
     def recognises(x: object) -> bool:
@@ -126,4 +128,8 @@ class Dicts(Vectors):
     def card(self) -> dict[str, Any]:
         keys, taken = self.columns.keys, self.columns.taken
         hashes = list(map(str, keys[:taken].tolist()))
-        return super().card() | {"column_hashes": hashes, "first_shared_column": len(keys)}
+        card = super().card() | {"column_hashes": hashes, "first_shared_column": len(keys)}
+        words = {"divider": DIVIDER.pattern, "pattern": WORD_PATTERN.pattern, "most": MAX_WORDS}
+        return card | {
+            "words": words | {"power": self.word_power} if self.columns.reads_words else None
+        }

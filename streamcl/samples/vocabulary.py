@@ -24,6 +24,7 @@ LEARNING_RATE, PRIOR_VARIANCE = 1.0, 8.0
 GAINS, GAIN_RATE = (0.7, 0.03, 3.0), 0.06
 #: For a key and a class: its products forward and backward, the prior, and the step.
 FLOPS_PER_WEIGHT = 10
+_PLAIN = ("wanted_buckets", "is_crowded", "has_numbers")
 _BY_ROW = ("keys", "counts", "largest", "squares", "fields", "weights")
 
 
@@ -51,11 +52,16 @@ class Vocabulary(Part):
             np.full(FIELDS, GAINS[0], np.float32),
             np.zeros(FIELDS, np.float32),
         )
-        self.wanted_buckets, self.is_crowded = 0, False
+        self.wanted_buckets, self.is_crowded, self.has_numbers = 0, False, False
 
     def nbytes(self, class_rows: int) -> int:
         table = self._buckets(class_rows) * self._bucket_nbytes(class_rows)
         return table + 2 * self.gains.nbytes
+
+    @property
+    def shifts(self) -> bool:
+        """Whether merely seeing a sample may change outputs: by its amounts, or by evicting."""
+        return self.has_numbers or len(self.keys) < self.wanted_buckets * BUCKET_ROWS
 
     def plan_for(self, keys: int) -> bool:
         """Whether it wants more bytes, before it is shown this many keys. `grow` takes them."""
@@ -107,6 +113,7 @@ class Vocabulary(Part):
             rarest = np.flatnonzero(counts == counts.min())
             rows[place] = row = start + rarest[(int(keys[place]) >> 40) % len(rarest)]
             self._clear(row)
+            self.has_numbers |= not fields[place]
             self.keys[row], self.counts[row], self.fields[row] = keys[place], 1, fields[place]
         self.largest[rows] = np.maximum(self.largest[rows], np.abs(amounts))
         return self.counts[rows]
@@ -179,11 +186,11 @@ class Vocabulary(Part):
         drop_row(self.weights.T, index)
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"buckets": self.wanted_buckets, "crowded": self.is_crowded}
+        return super().state_dict() | {name: getattr(self, name) for name in _PLAIN}
 
     def load_state_dict(self, state: State) -> None:
         vars(self).update({name: state[name].numpy().copy() for name in self.arrays})
-        self.wanted_buckets, self.is_crowded = state["buckets"], state["crowded"]
+        vars(self).update({name: state[name] for name in _PLAIN})
 
     def _clear(self, rows: np.ndarray | int) -> None:
         for name in _BY_ROW:

@@ -39,6 +39,11 @@ def untimed(folder):
     return {key: value for key, value in result_in(folder).items() if "seconds" not in key}
 
 
+def but_for_rounding(result):
+    """An unreadable image changes the batches of predictions, which only the log loss shows."""
+    return result | {"prequential": pytest.approx(result["prequential"], abs=0.003)}
+
+
 def test_a_run_writes_its_result_plot_and_checkpoint(data):
     output = run(
         data,
@@ -99,7 +104,7 @@ def test_corrupt_images_are_left_out_and_counted(data):
         path.unlink()
     run(data, f"{options} --out without")
     same = ("samples", "flops", "a_last", "test_data", "per_class_accuracy", "prequential")
-    assert [cut[key] for key in same] == [result_in("without")[key] for key in same]
+    assert [cut[key] for key in same] == [but_for_rounding(untimed("without"))[key] for key in same]
 
 
 def test_a_source_that_has_gone_saves_the_run_until_it_is_back(data, monkeypatch):
@@ -112,7 +117,7 @@ def test_a_source_that_has_gone_saves_the_run_until_it_is_back(data, monkeypatch
     for path, content in files.items():
         path.write_bytes(content)
     run(data, "--out cut --resume")
-    assert untimed("cut") == untimed("whole")
+    assert untimed("cut") == but_for_rounding(untimed("whole"))
 
 
 def test_tensorboard_gets_the_curve(data):

@@ -81,7 +81,7 @@ def test_a_csv_variant_reads_as_the_clean_file(content, tmp_path):
         ("n,day,label\n1,15 Jan 24,a\n", "line 2 of .* no plain number or full date"),
         ("n,day,label\n1,15 Jan 2024 10:00 EST,a\n", "no plain number or full date"),
         ("size,label\n1,Cat\n2,cat\n", "line 3 of .* 'Cat' further up"),
-        ("size,review,label\n1,it was far better than I had hoped,a\n", "mixes text"),
+        ("a,b,label\nx.png,y.png,a\n", "mixes images"),
     ],
 )
 def test_a_bad_csv_names_the_file_the_line_and_the_cause(content, cause, tmp_path):

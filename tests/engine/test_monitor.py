@@ -60,6 +60,33 @@ def test_the_default_follows_a_swap_of_images(pretrained):
     assert learner.predict_many(image_of(n, rng) for n in range(3)) == [1, 0, 2]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"horizon": 1}, {"method": "slda", "backbone": "linear", "settings": {"drift": True}}],
+    ids=str,
+)
+@pytest.mark.parametrize(("wrong", "later"), [(5, 0), (15, 400), (70, 900)])
+def test_a_burst_of_wrong_labels_on_a_quiet_class_does_no_lasting_harm(wrong, later, options):
+    def blobs(classes, count):
+        return [(8 * np.eye(4)[y] + rng.normal(size=4), int(y)) for y in rng.choice(classes, count)]
+
+    rng = np.random.default_rng(0)
+    learner = feed(streamcl.create(**options), blobs(4, 700) + blobs([1, 2, 3], 300))
+    feed(learner, [(x, 1) for x, _ in blobs([0], wrong)] + blobs([1, 2, 3], later))
+    assert accuracy(learner, blobs([0], 100)) > 0.85
+    assert learner.usage.stored_samples == learner.usage.samples
+    assert learner.usage.rule_changes == 0 or wrong > 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_a_regression_that_never_changes_raises_no_alarm(seed):
+    xs = (rng := np.random.default_rng(seed)).normal(size=(3000, 4))
+    ys = xs[:, 0] * xs[:, 1] + 2 * xs[:, 2] + rng.normal(size=3000) / 3
+    learner = feed(streamcl.create(target="number", seed=seed), list(zip(xs, ys, strict=True)))
+    assert engine_of(learner).monitor.drift.state.alarm_at == 0
+
+
 def test_calibration_finds_the_factor_by_which_logits_are_too_sure():
     rng = np.random.default_rng(0)
     true = rng.normal(size=(900, 4)).astype(np.float32) * 2

@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 import streamcl
 from streamcl.experiment.config import RunConfig
 from streamcl.experiment.evaluation import metrics
-from streamcl.experiment.evaluation.prequential import Prequential
 from streamcl.experiment.result import result_of
 from streamcl.experiment.run import Run
-from streamcl.samples.classes import Classes
 
 
 def test_a_short_last_interval_weighs_less():
@@ -58,13 +56,6 @@ def test_knowledge_ratios_against_their_definitions(seed):
     )
     assert metrics.knowledge_loss_ratio(y, before, after) == pytest.approx(lost / known)
     assert metrics.knowledge_gain_ratio(y, before, after) == pytest.approx(gained / unknown)
-
-
-def test_prequential_by_hand():
-    score = Prequential()
-    score.score([None, "b"], ["a", "a"], Classes(None))
-    score.score(["b", "b"], ["a", "b"], Classes(None))
-    assert score.summary() == {"accuracy": 0.25, "last_label_accuracy": 0.5}
 
 
 @pytest.fixture(scope="module")

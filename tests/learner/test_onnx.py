@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import events, feed, make, samples, state_of
 from tiny_models import save_text_model, texts
@@ -51,9 +52,15 @@ def test_texts(tmp_path):
     assert found == pytest.approx(own_answers(learner, xs), abs=0.02)
 
 
-def test_dicts_with_missing_and_unknown_keys(tmp_path):
-    learner = feed(streamcl.create(), events(100))
-    xs = [x for x, _ in events(4, 1)] + [{"kind": "c", "tiny": None, "other": 3}]
+@pytest.mark.parametrize("options", [{}, {"method": "er"}], ids=["sparse", "hashed"])
+def test_dicts_with_words_codes_and_missing_and_unknown_keys(options, tmp_path):
+    rows = [
+        x | {"shop": n % 60, "note": f"Is {y}, 第{n % 5}", f"n{n % 9}": n}
+        for n, (x, y) in enumerate(events(200))
+    ]
+    learner = streamcl.create(max_features=16, **options)
+    learner.learn_many(pd.DataFrame(rows).astype({"shop": "category"}), [y for _, y in events(200)])
+    xs = rows[-4:] + [x for x, _ in events(2, 1)] + [{"kind": "c", "tiny": None, "other": 3}]
     found = exported_answers(learner, xs, tmp_path / "model")
     assert found == pytest.approx(own_answers(learner, xs), abs=1e-4)
 

@@ -113,7 +113,7 @@ def test_bad_records_go_to_the_dead_letters_and_change_nothing(tmp_path):
         "has no y": ({"a": 1}, None),
         "a label must be": ({"a": 1}, 0.5),
         "unknown field 'label'": {"x": {"a": 1}, "label": 1},
-        "NaN": ({"a": float("nan")}, "low"),
+        "infinite": ({"a": float("inf")}, "low"),
         "not vectors": ([1, 2], "new"),
         "not str": {"x": "text", "id": 1},
     }

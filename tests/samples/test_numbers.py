@@ -32,6 +32,17 @@ def test_it_learns_amounts_of_any_offset_despite_a_wild_one_and_resumes(tmp_path
     assert learner.neighbours(stream[7][0], 1)[0].label == stream[7][1]
 
 
+@pytest.mark.parametrize("horizon", [None, 1])
+def test_mostly_zero_targets_keep_their_total_despite_a_wild_one(horizon):
+    rng, learner = np.random.default_rng(0), streamcl.create(target="number", horizon=horizon)
+    xs, answers = rng.normal(size=(2500, 2)), []
+    ys = rng.lognormal(4, 0.5, 2500) * (rng.random(2500) < np.where(xs[:, 0] > 0, 0.2, 0.04))
+    for place, (x, y) in enumerate(zip(xs, ys, strict=True)):
+        answers.append(learner.predict_one(x))
+        learner.learn_one(x, 1e12 if place in (3, 300) else y)
+    assert sum(answers[700:]) == pytest.approx(ys[700:].sum(), rel=0.12)
+
+
 def test_it_follows_a_change_of_rule():
     learner = feed(streamcl.create(target="number"), prices(800) + prices(300, 1, -500))
     assert learner.usage.rule_changes == 1

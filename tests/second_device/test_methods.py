@@ -178,8 +178,33 @@ def test_numbers_and_drift():
     feed(numbers, [(x, 100 + 10 * x[0]) for x in rng.normal(size=(200, 2))])
     assert numbers.predict_one([1, 0]) == pytest.approx(110, abs=3)
     flipping = streamcl.create(device=NAME, backbone="mlp:8", budget=budget)
-    feed(flipping, [(x, (x[0] > 0) == (n < 300)) for n, x in enumerate(rng.normal(size=(360, 2)))])
+    feed(flipping, [(x, (x[0] > 0) == (n < 300)) for n, x in enumerate(rng.normal(size=(420, 2)))])
     assert flipping.usage.rule_changes == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"target": "number"}, {"method": "slda", "backbone": "linear"}], ids=str
+)
+def test_quick_readers_and_a_vocabulary_answer_as_on_the_cpu(options):
+    stream = [
+        (x | {"note": f"{y} case {n % 7}"}, x["tiny"] if "target" in options else y)
+        for n, (x, y) in enumerate(events(90))
+    ]
+
+    def taught(device):
+        learner = streamcl.create(device=device, horizon=3, max_features=16, **options)
+        for key, (x, y) in enumerate(stream):
+            learner.learn_one(x, y, key=key)
+        assert learner.forget(keys=[80]) == 1
+        ask = learner.predict_one if "target" in options else learner.predict_proba_one
+        return learner.usage, ask(stream[0][0])
+
+    (usage, answer), on_cpu = taught(NAME), taught("cpu")
+    assert usage.flops_by_item["quick_readers"] > 0
+    assert (usage, answer) == (
+        on_cpu[0],
+        pytest.approx(on_cpu[1], rel=0.02, abs=1e-6 if "target" in options else 0.01),
+    )
 
 
 def test_a_copy_stays_on_the_device():

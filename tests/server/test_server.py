@@ -123,7 +123,7 @@ def test_a_refused_request_names_its_cause_and_leaves_no_trace(tmp_path):
         (422, "unknown field 'label'", {"x": {}, "label": 1, "id": 1}),
         (422, "a label must be", {"x": {}, "y": 0.5}),
         (422, "at most 256 bytes", {"x": {}, "y": "a" * 300}),
-        (422, "NaN", {"x": {"a": float("nan")}, "y": "low"}),
+        (422, "infinite", {"x": {"a": float("inf")}, "y": "low"}),
         (422, "not vectors", [good, {"x": [1], "y": "new"}]),
         (422, "a nested x is an image", {"x": [[0.5, 1]], "y": "low"}),
         (422, "none of: PNG", {"image": "AAAA", "y": "low"}),

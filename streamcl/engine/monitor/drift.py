@@ -1,7 +1,7 @@
 """Telling concept drift from other causes of errors, and then sorting out the memory.
 
 Both classes' older samples are quarantined at once, and so not replayed. That destroys nothing: if
-the new labels cease, the samples are trusted again. Only a rule that still holds at two hearings is
+the new labels cease, the samples are trusted again. Only a rule that still holds at each hearing is
 proven. The samples are then reviewed, and those that it contradicts are dropped.
 docs/guides/drift.md gives the reasons.
 """
@@ -31,9 +31,12 @@ MIN_AGREEMENT, MIN_SPREADS = 0.6, 3
 MAX_STRANGENESS = 0.85
 #: A review waits for this many new samples of those classes, or for `LONGEST_WAIT` of any.
 PROBATION, LONGEST_WAIT = 600, 6000
-#: The first hearing waits for this many samples of the label that has spread. Failing those, it
-#: waits this many times as long as the alarm took, and for at least the last number of samples.
-HEARD_AFTER, PATIENCE, MIN_WAIT = 64, 10, 300
+#: The first hearings wait for this many samples of the label that has spread, or three times as
+#: many numbers. The last comes just before the review.
+HEARD_AFTER = (32, 128)
+#: Failing those, the first waits this many times as long as the alarm took, and at least so long.
+PATIENCE, MIN_WAIT = 10, 300
+_HEARINGS = len(HEARD_AFTER) + 1
 #: A rule still holds if the newest samples contradict the old ones this share as often as at first.
 STILL_HOLDS = 1 / 4
 #: Numbers have a new rule if the network misses the old ones by this many times as much.
@@ -67,10 +70,7 @@ class DriftAdapter:
         self.target = context.target
         #: The quick readers, which hear how each change ends.
         self.mixture: Mixture | None = None
-        self.inputs, self.classifies = (
-            context.weights.network.inputs,
-            not context.target.has_amounts,
-        )
+        self.inputs = context.weights.network.inputs
         self.state = Counters(
             *("label", "guess", "start", "permille"),  # a rise to look into, if `start` is not 0
             *("tried_label", "tried_guess", "changed_at", "alarm_at"),  # the last one confirmed
@@ -95,6 +95,8 @@ class DriftAdapter:
             moving = self.unlearner.withdrawal_flops(self.store.size)
             return self._price(NEW_ROWS + 2 * OLD_ROWS) + moving
         if 0 < int(self.state.review_at) <= samples and self.state.hearings:
+            if not self._is_due(samples):
+                return 1  # Enough to be asked, and to say when to look again.
             moving = self.unlearner.withdrawal_flops(self.store.size)
             return self._price(2 * NEW_ROWS + 3 * OLD_ROWS) + moving
         if 0 < int(self.state.review_at) <= samples:
@@ -113,15 +115,14 @@ class DriftAdapter:
             else:
                 errors = np.count_nonzero(self.error_log.since(rise.start, rise.guess)[1])
                 self.error_log.patience[rise.label] = 1 + errors // 2
+        elif 0 < state.review_at <= samples and state.hearings:
+            state.review_at[...] = samples + MIN_PAUSE
+            if self._is_due(samples):
+                yield from self._hear(samples)
         elif 0 < state.review_at <= samples:
             pause = int(self.max_flops(samples) / (REVIEW_SHARE * rate))
             state.review_at[...] = samples + max(pause, MIN_PAUSE)
-            if not state.hearings:
-                yield from self._review(samples, judge)
-            elif self._is_due(samples):
-                yield from self._hear(samples)
-            else:
-                state.review_at[...] = samples + MIN_PAUSE
+            yield from self._review(samples, judge)
 
     def _is_a_new_rule(self, rise: Rise) -> Generator[Bill, None, bool]:
         store, classifies = self.store, rise.guess >= 0
@@ -166,7 +167,11 @@ class DriftAdapter:
         self._start_afresh(classes)
         state = self.state
         state.tried_label[...], state.tried_guess[...], state.changed_at[...] = rise[:3]
-        state.alarm_at[...], state.hearings[...], state.review_at[...] = samples, 2, samples + 1
+        state.alarm_at[...], state.hearings[...], state.review_at[...] = (
+            samples,
+            _HEARINGS,
+            samples + 1,
+        )
 
     def _start_afresh(self, classes: list[int]) -> None:
         self.weights.restart_average()  # It would go on answering by the other rule.
@@ -180,8 +185,9 @@ class DriftAdapter:
         if state.hearings == 1:
             return self._has_served(samples)
         since = (store.column(ARRIVED) > state.alarm_at) & (store.labels == state.tried_label)
-        enough = HEARD_AFTER * (1 if self.classifies else 3)
-        longest = min(LONGEST_WAIT, max(MIN_WAIT, PATIENCE * (state.alarm_at - state.changed_at)))
+        enough = HEARD_AFTER[_HEARINGS - int(state.hearings)] * (1 if state.tried_guess >= 0 else 3)
+        longest = max(MIN_WAIT, PATIENCE * (state.alarm_at - state.changed_at))
+        longest = min(LONGEST_WAIT, longest * (1 if state.hearings == _HEARINGS else 4))
         return bool(
             since.sum() >= min(enough, store.capacity // 4) or samples - state.alarm_at > longest
         )
@@ -202,7 +208,7 @@ class DriftAdapter:
         classes = sorted({int(state.tried_label), int(state.tried_guess)} - {-1})
         if min(classes) >= 0 and (yield from self._still_holds(samples)):
             state.hearings -= 1
-            if state.hearings:
+            if state.hearings == _HEARINGS - 1:
                 yield Bill({}, event="rule_changes")
                 self.unlearner.start_over(classes)
                 if self.mixture:
@@ -225,15 +231,16 @@ class DriftAdapter:
         early = self._some(spread & ~older & (arrived <= state.alarm_at), NEW_ROWS)
         own = self._some(spread & older, OLD_ROWS)
         other = self._some(older & (store.labels == state.tried_guess), 2 * OLD_ROWS)
+        classifies = state.tried_guess >= 0
         if len(late) < 3:
             return False
-        if not (len(other if self.classifies else own) and len(early)):
+        if not (len(other if classifies else own) and len(early)):
             return True  # The memory has nothing left to say against it.
         groups = late, early, own, other
         yield Bill({"watching": self._price(len(slots := np.concatenate(groups)))})
         embeddings, outputs, values = self.stored.examine(store, slots)
         of_group = np.repeat(range(4), list(map(len, groups)))
-        if not self.classifies:
+        if not classifies:
             errors = np.abs(outputs[:, 0] - self.target.standard(values))
             return bool(errors[of_group == 2].mean() > MIN_MISS * errors[of_group == 0].mean())
         distances = squared_distances(embeddings, embeddings[of_group >= 2])

@@ -30,6 +30,8 @@ class Prequential:
     class_correct: list[float] = field(default_factory=list)
     #: For each sample whose label is still to come: its score and its log loss, if it has them.
     waiting: list[list[float]] = field(default_factory=list)
+    #: The places in the stream of the last labels, as many as the horizon.
+    revealed: list[int] = field(default_factory=list)
 
     def ask(
         self,
@@ -56,7 +58,8 @@ class Prequential:
     def reveal(self, stream: Dataset, index: int, horizon: int, target: type[TargetKind]) -> None:
         """The label of the oldest waiting sample has come."""
         (score, *loss), group = self.waiting.pop(0), int(stream.classes[index])
-        last = stream.target(index - horizon) if index >= horizon else None
+        last = stream.target(self.revealed.pop(0)) if len(self.revealed) == horizon else None
+        self.revealed.append(index)
         self.samples += 1
         self.correct += score
         self.last_label_correct += _score(last, stream.target(index), target)

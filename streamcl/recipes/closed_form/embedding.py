@@ -91,7 +91,13 @@ class ColumnEmbedder(Embedder):
         return bool(store.size == self.form.counts.sum())
 
     def replace_outliers(self) -> None:
-        store, rows = self.store, self.stored(np.arange(self.store.size))
+        store, columns = self.store, self.columns
+        rows, (low, high, *_) = self.stored(np.arange(store.size)), columns.bounds()
+        # A wild first value is no origin.
+        is_wild = (columns.origins != 0) & ((columns.origins < low) | (columns.origins > high))
+        origins = np.where(is_wild, columns.means.round(), columns.origins)
+        rows = rows + upload(columns.origins - origins, rows.device)
+        columns.origins[:] = origins
         usual = upload(self.columns.means - self.columns.origins, rows.device)
         store.fields[INPUTS][: store.size, :, 0, 0] = rows.where(rows == self._clipped(rows), usual)
         self.columns.healed[...] = False
