@@ -10,9 +10,13 @@ from streamcl.core.state import Part
 
 #: Twice the mean distance of the classes' arrivals from the stream's middle is 0 where the mix is
 #: steady, and 1/2 in a sorted file. Between these values, shares cease to say what comes next.
-TURNOVER = (0.1, 0.2)
-#: A class's own mean arrival must lie this far from the middle of its time, to count as passing.
-TREND = 0.15
+TURNOVER = (0.06, 0.12)
+#: There a class keeps its share only if it is surely steady: between these distances of its mean
+#: arrival from the middle of its time, with a standard error added, it takes the usual share.
+TREND = (0.08, 0.15)
+#: A class is new if it first came so many of its own gaps into the stream. It has the usual share
+#: too, and half of its own once it has this many samples.
+LATENESS, NEW_SAMPLES = (3, 6), 20
 #: The offsets are worked out again once the counts have grown by this share.
 GROWTH = 0.02
 #: The most that a class's logit is moved, to make its mean probability its rate.
@@ -83,12 +87,14 @@ class ClassPrior(Part):
         now, means, weights = last.max(), self.times[known] / counts, counts / counts.sum()
         # One sample has no gap to go by, so it counts for less the longer it stays alone.
         alone = np.maximum(now - first + 1, len(known))
-        shares = np.log(np.maximum(counts - 1, 1) / np.where(last > first, last - first, alone))
+        own = np.maximum(counts - 1, 1) / np.where(last > first, last - first, alone)
+        shares = np.log(own)
         # One short run must not make a class commoner than the usual one.
         usual = (weights * np.minimum(shares, 0)).sum()
         np.minimum(shares, np.maximum(usual, np.log(weights)), out=shares)
         turnover = np.interp(2 * (weights * abs(means / (now + 1) - 0.5)).sum(), TURNOVER, (0, 1))
-        trends = abs((means - first + 0.5) / (now - first + 1) - 0.5) - 0.3 / np.sqrt(counts)
-        passing = turnover * np.where(counts < 3, 1, np.clip(trends / TREND, 0, 1))
-        shares += passing * (usual - shares) + (1 - turnover) * self.biases[known]
+        trends = abs((means - first + 0.5) / (now - first + 1) - 0.5) + 0.3 / np.sqrt(counts)
+        novelty = np.interp(first * own, LATENESS, (0, 1)) / (1 + (counts / NEW_SAMPLES) ** 2)
+        unsteady = np.maximum(turnover * np.interp(trends, TREND, (0, 1)), novelty)
+        shares += unsteady * (usual - shares) + (1 - turnover) * self.biases[known]
         self.offsets[known] = shares - shares.max()
