@@ -146,6 +146,17 @@ class ByteBudget:
             held[table.item] = held.get(table.item, 0) + table.nbytes(rows)
         return held
 
+    def plan_vocabulary(self, sample: Encoded, reserved: Reservation) -> bool:
+        """Whether it is to grow for this sample. It never takes what others were promised."""
+        if not (vocabulary := self.inputs.vocabulary):
+            return False
+        before = vocabulary.wanted_buckets
+        if not vocabulary.plan_for(self.inputs.count_tokens(sample.fields[INPUTS])):
+            return False
+        if not self.ledger.fits(self.min_nbytes(self.footprint(reserved))):
+            vocabulary.wanted_buckets = before
+        return vocabulary.wanted_buckets > before
+
     def make_room(self, footprint: Footprint) -> None:
         """The memory gives up its bytes first; only then do the other tables grow."""
         minimum, slots = self.min_slots, 0

@@ -110,8 +110,7 @@ class Engine:
         byte_budget, ledger = self.byte_budget, self.ledger
         assert sample.group is not None
         asked = byte_budget.raised(NOTHING_RESERVED, [sample])
-        vocabulary = self.inputs.vocabulary
-        grows = vocabulary and vocabulary.plan_for(self.inputs.count_tokens(sample.fields[INPUTS]))
+        grows = byte_budget.plan_vocabulary(sample, reservation)
         if asked is not NOTHING_RESERVED or byte_budget.outgrown or grows:
             with uninterrupted():
                 byte_budget.make_room(byte_budget.footprint(asked))

@@ -25,8 +25,10 @@ TOKEN = np.dtype(
     [("key", "i8"), ("amount", "f4"), ("field", "i2"), ("kind", "i1"), ("has_column", "?")]
 )
 #: Slots have room for the tokens of this share of the samples, so one long text costs no others
-#: their place. A sample with no more than `ALWAYS_HELD` is never cut.
+#: their place. A sample with no more than `ALWAYS_HELD` is cut only by the cap.
 HELD_SHARE, ALWAYS_HELD = 0.9, 32
+#: Under a tight cap, a slot's tokens take at most this share of what the vocabulary may.
+SLOT_SHARE = 1 / 128
 #: Categories leave this share of the columns to numbers that come later.
 KEPT_FOR_NUMBERS = 1 / 6
 #: A category takes a column once it has recurred, and is in this share of the samples.
@@ -44,15 +46,15 @@ class _Lengths(Part):
     def __init__(self) -> None:
         self.counts, self.granted = np.zeros(32, np.int64), np.zeros((), np.int64)
 
-    def room_for(self, tokens: int) -> int:
-        room = _rounded(tokens)
+    def room_for(self, tokens: int, max_nbytes: float) -> int:
+        room = int(min(_rounded(tokens), max(1, max_nbytes / TOKEN.itemsize)))
         if room > max(int(self.granted), ALWAYS_HELD):
             usual = self.counts.cumsum().searchsorted(HELD_SHARE * self.counts.sum())
             room = min(room, max(ALWAYS_HELD, 2 ** int(usual)))
         return max(room, int(self.granted))
 
-    def observe(self, tokens: int) -> None:
-        self.granted[...] = self.room_for(tokens)
+    def observe(self, tokens: int, max_nbytes: float) -> None:
+        self.granted[...] = self.room_for(tokens, max_nbytes)
         self.counts[(tokens - 1).bit_length()] += 1
 
 
@@ -66,7 +68,9 @@ class SparseDicts(Dicts):
         self.tables |= {"vocabulary": self.vocabulary, "token_counts": self.held}
 
     def slot_shape(self, values: np.ndarray) -> Shape:
-        room = self.held.room_for(self.count_tokens(values))
+        room = self.held.room_for(
+            self.count_tokens(values), SLOT_SHARE * self.vocabulary.max_nbytes
+        )
         return Shape(self.width + 2 * room, 1, 1) if room else self.shape
 
     def count_tokens(self, values: np.ndarray) -> int:
@@ -97,7 +101,7 @@ class SparseDicts(Dicts):
             is_common = seen > max(1, COMMON_SHARE * int(columns.samples))
             recurring = tokens["key"][is_common & (tokens["kind"] == CATEGORY)]
             columns.admit(recurring, own - int(KEPT_FOR_NUMBERS * own))
-            self.held.observe(len(tokens))
+            self.held.observe(len(tokens), SLOT_SHARE * self.vocabulary.max_nbytes)
         dense, tokens = self._split(entries)
         held = _joined(columns.observe(dense), tokens[: self.most_tokens()])
         return sample.fields | {INPUTS: held}

@@ -1,8 +1,10 @@
 """Learning at two speeds: the readers of the recent past, and their weights."""
 
+import copy
+
 import numpy as np
 import pytest
-from helpers import engine_of, feed, make, samples, state_of, tiny_network
+from helpers import engine_of, feed, in_tiers, make, samples, state_of, tiny_network
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -116,6 +118,18 @@ def test_they_are_billed_counted_and_saved(kind, horizon, tmp_path):
     resumed = feed(streamcl.load(tmp_path / "saved"), stream[77:])
     learner.predict_many(x for x, _ in stream[:5])
     assert (resumed.horizon, state_of(resumed)) == (horizon, state_of(learner))
+
+
+@pytest.mark.parametrize(
+    "method", in_tiers([m for m in streamcl.methods() if m != "artihippo"], ["icarl"])
+)
+def test_every_method_takes_a_horizon(method):
+    budget, stream = Budget(updates_per_sample=0.3, memory="200KiB"), samples(45)
+    learner = feed(make(method, horizon=2, budget=budget), stream[:35])
+    twin = feed(copy.deepcopy(learner), stream[35:])
+    assert state_of(twin) == state_of(feed(learner, stream[35:]))
+    assert learner.usage.flops_by_item["quick_readers"] > 0
+    assert sum(learner.predict_proba_one(stream[0][0]).values()) == pytest.approx(1)
 
 
 def test_a_budget_too_short_for_them_still_holds():

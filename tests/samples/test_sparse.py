@@ -77,6 +77,23 @@ def test_the_vocabulary_keeps_to_the_cap_and_to_its_common_keys(tmp_path):
     assert state_of(feed(streamcl.load(tmp_path / "saved"), stream[500:])) == state_of(learner)
 
 
+@settings(max_examples=6, derandomize=True, deadline=None)
+@given(st.integers(60, 200), st.sampled_from([3, 90]), st.sampled_from([None, 1]))
+def test_what_was_accepted_under_a_tight_cap_is_learned_whole(kibibytes, classes, horizon):
+    stream = [({"note": " ".join(f"w{n * k}" for k in range(n))}, n % classes) for n in range(120)]
+    learner = streamcl.create(
+        budget=Budget("50k", kibibytes * 1024), max_features=16, horizon=horizon
+    )
+    try:
+        learner.learn_many(*zip(*stream, strict=True))
+    except streamcl.BudgetError:
+        assert learner.usage.samples == 0
+    else:
+        assert learner.usage.samples == 120
+        assert tensor_nbytes(learner) <= learner.usage.peak_nbytes <= kibibytes * 1024
+        assert learner.usage.flops <= learner.usage.flop_budget
+
+
 def test_cost_follows_the_values_present_and_one_long_text_costs_no_slots():
     few, many = (feed(streamcl.create(), cities(400, kinds)) for kinds in (30, 3000))
     assert many.usage.flops == pytest.approx(few.usage.flops, rel=0.01)
