@@ -15,7 +15,7 @@ from streamcl.engine.recent.window import Search, Window
 from streamcl.samples.kind import TargetKind
 
 #: The curvature fades by this with each sample, and starts as this many samples would leave it.
-DECAY, RIDGE = 0.999, 3.0
+DECAY, RIDGE = 0.9995, 3.0
 #: The newest samples, for the readers that look at few.
 FEW = 48
 #: The network cannot be put back as it stood. So a sample counts for only this much, if the one
@@ -104,7 +104,7 @@ class Mixture(Part, ABC):
         """Of one `observe` or one `answer`, at the most."""
         window, readers = self.window, len(self.start)
         # An arrival may bring coordinates into use, but only once the window has been searched.
-        search = int(window.size) * (SEARCH_FLOPS * int(window.used) + 32)
+        search = int(window.size) * (SEARCH_FLOPS * int(window.used) + 36)
         products = 2 * max(outputs, 2) * (len(window.embeddings) + 1 + 4 * readers)
         return search + (7 * products + readers**3 if learning else products)
 

@@ -8,7 +8,18 @@ from streamcl.engine.recent.mixture import DECAY, FEW, RIDGE, Mixture, Slow, fad
 from streamcl.engine.recent.window import Search, Window
 from streamcl.samples.kind import TargetKind
 
-_NETWORK, _PRIOR, _LAST, _LATELY, _LINEAR, _NEAREST, _NEAREST_OF_FEW, _VOTES, _COUNTS = range(9)
+(
+    _NETWORK,
+    _PRIOR,
+    _LAST,
+    _LATELY,
+    _LINEAR,
+    _NEAREST,
+    _NEAREST_OF_FEW,
+    _VOTES,
+    _WIDE_VOTES,
+    _COUNTS,
+) = range(10)
 _SHARES = {_LAST: fading(0.3, 8), _LATELY: fading(0.97, 160)}
 #: The share that every reader leaves to all classes together, and the network's lowest logit.
 FLOOR, LOWEST_LOGIT = 0.01, -30
@@ -31,7 +42,7 @@ PROVEN_LEAD = 80
 class ClassMixture(Mixture):
     arrays = (*Mixture.arrays, "returns", "served", "lead")
     class_arrays = ("linear", "delayed", "has_come")
-    start = np.array([1.0, 1, 0, 0, 0, 0, 0, 0, 0])
+    start = np.array([1.0, 1, 0, 0, 0, 0, 0, 0, 0, 0])
 
     def __init__(self, window: Window, target: TargetKind, evens: bool) -> None:
         super().__init__(window, target, evens)
@@ -82,6 +93,7 @@ class ClassMixture(Mixture):
         np.minimum.at(nearest[1], labels[-FEW:], distances[-FEW:])
         np.negative(np.log(nearest), out=nearest)
         found[_VOTES] = _log_shares(labels, search.closeness[:end], classes)
+        found[_WIDE_VOTES] = _log_shares(labels, np.sqrt(search.closeness[:end]), classes)
         found[_COUNTS] = np.log1p(np.bincount(labels, minlength=classes))
         return found
 
