@@ -6,7 +6,7 @@ stream, it is even in a file sorted by class, and it does not bury a class that 
 
 import numpy as np
 
-from streamcl.core.state import Part
+from streamcl.engine.biases import Biases
 
 #: Twice the mean distance of the classes' arrivals from the stream's middle is 0 where the mix is
 #: steady, and 1/2 in a sorted file. Between these values, shares cease to say what comes next.
@@ -19,21 +19,20 @@ TREND = (0.08, 0.15)
 LATENESS, NEW_SAMPLES = (3, 6), 20
 #: The offsets are worked out again once the counts have grown by this share.
 GROWTH = 0.02
-#: The most that a class's logit is moved, to make its mean probability its rate.
-MAX_BIAS = 1.0
 
 
-class ClassPrior(Part):
-    arrays = ("growth", "predictions")
-    class_arrays = ("counts", "first", "last", "times", "offsets", "biases", "information")
+class ClassPrior(Biases):
+    """A network that knows a rare class by heart expects too few new samples, hence the biases."""
+
+    arrays = (*Biases.arrays, "growth")
+    class_arrays = (*Biases.class_arrays, "counts", "first", "last", "times", "offsets")
 
     def __init__(self) -> None:
+        super().__init__()
         #: For each class: its samples, their first and last arrival, and the sum of all arrivals.
         self.counts, self.first, self.last, self.times = (np.zeros(0) for _ in range(4))
         #: At most 0, which a class has until it is first settled.
         self.offsets, self.growth = np.zeros(0), np.zeros(())
-        self.biases, self.information = np.zeros(0), np.zeros(0)
-        self.predictions = np.zeros(())
 
     def observe(self, label: int, arrival: int) -> None:
         if not (count := self.counts[label]) or arrival < self.first[label]:
@@ -42,24 +41,10 @@ class ClassPrior(Part):
         self.times[label] += arrival
         self.growth[...] = float(self.growth) + 1 / (count + 1)
 
-    def compare(self, logits: np.ndarray, labels: np.ndarray) -> None:
-        """A Newton step on each class's bias, from calibrated logits of samples not yet learned.
-
-        A network that knows a rare class's few samples by heart expects too few new ones.
-        """
-        rows, classes = logits.shape
-        chances = np.exp(logits - logits.max(1, keepdims=True) + self.offsets[:classes])
-        chances /= chances.sum(1, keepdims=True)
-        expected, biases, information = (
-            chances.sum(0),
-            self.biases[:classes],
-            self.information[:classes],
-        )
-        self.predictions[...] = seen = float(self.predictions) + rows
-        information *= (1 - rows / (seen + rows)) ** 2  # A young network's answers count for less.
-        information += expected - (chances * chances).sum(0)
-        biases += (np.bincount(labels, minlength=classes) - expected) / (information + 10)
-        np.minimum(np.maximum(biases, -MAX_BIAS), MAX_BIAS, out=biases)
+    def compare_logits(self, logits: np.ndarray, labels: np.ndarray) -> None:
+        """They are calibrated, and without the offsets."""
+        chances = np.exp(logits - logits.max(1, keepdims=True) + self.offsets[: logits.shape[1]])
+        self.compare(chances / chances.sum(1, keepdims=True), labels)
 
     def withdraw(self, label: int) -> int:
         """Take one sample out. Returns the arrival that it was taken to have had."""

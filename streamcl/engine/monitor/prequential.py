@@ -123,7 +123,7 @@ class PrequentialMonitor:
         if self.target.classifies:
             self.calibration.observe(outputs, labels, self.prior.offsets if self.prior else None)
             if self.prior:
-                self.prior.compare(outputs * self.calibration.factor, labels)
+                self.prior.compare_logits(outputs * self.calibration.factor, labels)
             guesses = outputs.argmax(1)
         else:
             errors, newest = self._errors(outputs, values), self.newest

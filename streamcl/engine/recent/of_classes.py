@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from streamcl.engine.biases import Biases
 from streamcl.engine.recent.mixture import DECAY, FEW, RIDGE, Mixture, Slow, fading
 from streamcl.engine.recent.window import Search, Window
 from streamcl.samples.kind import TargetKind
@@ -39,13 +40,14 @@ FOLLOWING, FULL_GAIN = 0.1, 0.25
 PROVEN_LEAD = 80
 
 
-class ClassMixture(Mixture):
-    arrays = (*Mixture.arrays, "returns", "served", "lead")
-    class_arrays = ("linear", "delayed", "has_come")
+class ClassMixture(Mixture, Biases):
+    arrays = (*Mixture.arrays, *Biases.arrays, "returns", "served", "lead")
+    class_arrays = (*Biases.class_arrays, "linear", "delayed", "has_come")
     start = np.array([1.0, 1, 0, 0, 0, 0, 0, 0, 0, 0])
 
     def __init__(self, window: Window, target: TargetKind, evens: bool) -> None:
-        super().__init__(window, target, evens)
+        Mixture.__init__(self, window, target, evens)
+        Biases.__init__(self)
         shape = 0, len(window.embeddings) + 1
         self.linear, self.delayed = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         self.has_come, self.returns = np.zeros(0, np.bool_), np.zeros((), np.int64)
@@ -56,14 +58,14 @@ class ClassMixture(Mixture):
     def restart(self) -> None:
         if self.lead < PROVEN_LEAD:
             self.weights[:], self.served[:] = self.start, self.start
-            self.curvature[:] = RIDGE * np.eye(len(self.start))
+            self.curvature[:], self.biases[:] = RIDGE * np.eye(len(self.start)), 0
 
     def answer(self, slow: Slow) -> np.ndarray:
         size, search = int(self.window.size), self.window.search(slow.embedding)
         if not (size and self._trusts(search)):
             return _softmax(_of_network(slow).sum(0))
         readings = self._readings(slow, self.linear, search, size)
-        logits = self.served.dot(readings)
+        logits = self.served.dot(readings) + self.biases[: len(slow.outputs)]
         return _softmax(logits - readings[_COUNTS] if self.evens else logits)
 
     def _trusts(self, search: Search) -> bool:
@@ -104,6 +106,8 @@ class ClassMixture(Mixture):
         end = int(self.window.size) - int(self.lag)
         if self.has_come[label] and (not self.lag or label in self.window.labels[:end]):
             chances = _softmax(self.weights.dot(readings))
+            given = _softmax(self.served.dot(readings) + self.biases[: len(chances)])
+            self.compare(given[None], np.array([label]))
             served, alone = (
                 math.log(_softmax(weights.dot(readings))[label] + 1e-9)
                 for weights in (self.served, self.start)
