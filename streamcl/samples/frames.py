@@ -92,7 +92,8 @@ def _arrow_fields(column: Any) -> list[str]:
 
 
 def _is_sparse(x: object) -> bool:
-    return bool((sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(x))
+    """By its type's name, since another thread may be halfway through importing scipy."""
+    return type(x).__module__.startswith("scipy.sparse")
 
 
 def _sparse_rows(matrix: Any) -> Iterator[dict[int, Any]]:

@@ -165,6 +165,8 @@ class DriftAdapter:
         self.unlearner.withdraw(slots)
         store.column(QUARANTINED)[slots] = True
         self._start_afresh(classes)
+        if self.mixture:
+            self.mixture.window.mute(classes, samples - rise.start + 1)
         state = self.state
         state.tried_label[...], state.tried_guess[...], state.changed_at[...] = rise[:3]
         state.alarm_at[...], state.hearings[...], state.review_at[...] = (
@@ -212,7 +214,8 @@ class DriftAdapter:
                 yield Bill({}, event="rule_changes")
                 self.unlearner.start_over(classes)
                 if self.mixture:
-                    self.mixture.window.outdate(classes, samples - int(state.changed_at))
+                    window = self.mixture.window
+                    window.keep(~window.muted[: window.size])
             return
         slots = np.flatnonzero(store.column(QUARANTINED))
         yield Bill({"watching": self.unlearner.withdrawal_flops(len(slots))})
@@ -221,6 +224,7 @@ class DriftAdapter:
         self._start_afresh(np.unique(store.labels[slots]).tolist())
         state.hearings[...], state.review_at[...] = 0, 0
         if self.mixture:
+            self.mixture.window.muted[:] = False
             self.mixture.restart()
 
     def _still_holds(self, samples: int) -> Generator[Bill, None, bool]:

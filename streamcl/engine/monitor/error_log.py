@@ -11,7 +11,7 @@ SUSPECT_FOR = 300
 #: The log likelihood ratio that a rise needs, and the class's predictions before it.
 MIN_EVIDENCE, MIN_BEFORE = 10, 20
 #: No fewer errors are a rise, however sure the class was. For numbers, they are this share or more.
-MIN_ERRORS, MIN_RATE_OF_NUMBERS = 8, 0.25
+MIN_ERRORS, MIN_RATE_OF_NUMBERS = 6, 0.25
 #: Where errors come in runs, each says less. Their spread is measured in blocks of this many.
 BLOCK = 16
 #: A backbone in training must take a class for another more often than for itself, by this many
@@ -132,7 +132,8 @@ class ErrorLog(Part):
             evidence *= errors - kept > MIN_LEAD * np.sqrt(errors + kept)
         if errors[best := evidence.argmax()] < MIN_ERRORS and evidence[best] >= MIN_EVIDENCE:
             return None
-        evidence /= _dispersion((guesses[own] == guess)[: before[best]])
+        of_all = _dispersion((labels != guesses)[: splits[best]])
+        evidence /= max(of_all, _dispersion((guesses[own] == guess)[: before[best]]))
         if evidence[best] < MIN_EVIDENCE:
             each = np.log(2 + total / len(splits))  # about the most that one more error can add
             self.patience[label] = (MIN_EVIDENCE - evidence[best]) / each / 2

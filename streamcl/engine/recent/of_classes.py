@@ -36,7 +36,7 @@ MIN_RETURNS, SHORT_RUN, NEWEST = 3, 20, 4
 #: Newton's steps are long, and a few wrong labels would turn the answer over to the last label. So
 #: the weights that answer follow them by at most this share, on each sample where that pays.
 FOLLOWING, FULL_GAIN = 0.1, 0.25
-#: With less of a lead, the weights owe too much to a burst of wrong labels to outlast it.
+#: With less of a lead, the weights owe too much to a burst of errors to outlast it.
 PROVEN_LEAD = 80
 
 

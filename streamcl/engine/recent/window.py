@@ -10,10 +10,12 @@ from streamcl.core.state import Part
 
 #: A full window gives up this share of its samples at once, so that it stays in one piece.
 DROPPED_SHARE = 1 / 8
-#: A label, a key's hash, and an amount with the network's answer for it.
-ROW_NBYTES = 28
+#: A label, a key's hash, an amount with the network's answer for it, and a flag.
+ROW_NBYTES = 29
 #: Added to a distance, whose mean is 1, before its logarithm or a power of it is taken.
 NEAR = 0.02
+#: The distance of a sample in quarantine.
+MUTED = 100.0
 #: The step on the logarithms of the coordinates' weights, their decay, and their bound.
 METRIC_RATE, METRIC_DECAY, MAX_LOG_WEIGHT = 0.07, 0.9993, 4
 
@@ -31,13 +33,15 @@ class Search(NamedTuple):
 
 class Window(Part):
     item = "quick_readers"
-    arrays = ("embeddings", "labels", "keys", "amounts", "size", "used", "metric")
+    arrays = ("embeddings", "labels", "keys", "amounts", "muted", "size", "used", "metric")
 
     def __init__(self, rows: int, width: int) -> None:
         #: A column for each sample, so that the coordinates in use lie together.
         self.embeddings = np.zeros((width, rows), np.float32)
         self.labels, self.keys = np.zeros(rows, np.int32), np.zeros(rows, np.int64)
         self.amounts = np.zeros((2, rows))
+        #: Those in quarantine, which are no one's neighbours.
+        self.muted = np.zeros(rows, np.bool_)
         #: The samples, and the coordinates up to the last that has not always been 0.
         self.size, self.used = np.zeros((), np.int64), np.zeros((), np.int64)
         #: The logarithm of each coordinate's weight in a distance.
@@ -52,6 +56,7 @@ class Window(Part):
         distances = np.square(sums, dtype=np.float64)
         distances *= size / (np.add.reduce(distances) or 1)
         distances += NEAR
+        np.putmask(distances, self.muted[:size], MUTED)
         return Search(roots, sums, distances, 1 / np.square(np.square(distances)))
 
     def reweigh(self, search: Search, at_votes: np.ndarray) -> None:
@@ -80,14 +85,14 @@ class Window(Part):
     def with_keys(self, keys: Iterable[bytes]) -> np.ndarray:
         return np.isin(self.keys[: self.size], [key_hash(key) for key in keys])
 
-    def outdate(self, classes: list[int], newest: int) -> None:
-        """Drop these classes' samples, but for those among the newest."""
-        size = int(self.size)
-        self.keep(~np.isin(self.labels[:size], classes) | (np.arange(size) >= size - newest))
+    def mute(self, classes: list[int], newest: int) -> None:
+        """These classes' samples, but for those among the newest."""
+        older = max(0, int(self.size) - newest)
+        self.muted[:older] |= np.isin(self.labels[:older], classes)
 
     def keep(self, kept: np.ndarray) -> None:
         size, count = int(self.size), np.count_nonzero(kept)
-        for table in (self.embeddings, self.labels, self.keys, self.amounts):
+        for table in (self.embeddings, self.labels, self.keys, self.amounts, self.muted):
             table[..., :count] = table[..., :size][..., kept]
             table[..., count:] = 0
         self.size[...] = count
