@@ -151,7 +151,8 @@ class ByteBudget:
         if not (vocabulary := self.inputs.vocabulary):
             return False
         before = vocabulary.wanted_buckets
-        if not vocabulary.plan_for(self.inputs.count_tokens(sample.fields[INPUTS])):
+        tokens = self.inputs.count_tokens(sample.fields[INPUTS])
+        if not (tokens and vocabulary.plan_for(tokens)):
             return False
         if not self.ledger.fits(self.min_nbytes(self.footprint(reserved))):
             vocabulary.wanted_buckets = before

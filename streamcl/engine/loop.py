@@ -123,7 +123,7 @@ class Engine:
             self.compression.make_way()
         price = {"forward": self.inputs.arrival_flops(sample.fields[INPUTS])}
         price["encoding"] = self.memory.store.decoding_flops
-        price["quick_readers"] = self.readers.arrival_flops(sum(price.values()))
+        price["quick_readers"] = self.readers.arrival_flops(price["forward"] + price["encoding"])
         if flops := sum(price.values()):
             ledger.advance(flops)
             ledger.pay(Bill(price))

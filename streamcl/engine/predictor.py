@@ -234,7 +234,7 @@ class Predictor:
 
 
 def _require_finite(outputs: np.ndarray) -> None:
-    if not math.isfinite(np.add.reduce(outputs, None, np.float64)):
+    if not math.isfinite(np.add.reduce(outputs, None)):
         raise DivergedError("the network's answer is not finite; lower its learning rate")
 
 
@@ -249,7 +249,11 @@ class StorePredictor:
         )
 
     def examine(self, store: Store, slots: np.ndarray) -> Examined:
-        context, batch = self.context, self.network.inputs.collated(store.read(slots))
+        context = self.context
+        if self.network.is_manual:  # Its fields are raw and on the host, where numpy is quicker.
+            batch: Fields = {n: torch.from_numpy(t.numpy()[slots]) for n, t in store.fields.items()}
+        else:
+            batch = self.network.inputs.collated(store.read(slots))
         return Predictor(context.weights, context.parts.readout, context.target).examine(batch)
 
     def flops(self, rows: int) -> int:

@@ -35,16 +35,19 @@ class ClassPrior(Biases):
         self.offsets, self.growth = np.zeros(0), np.zeros(())
 
     def observe(self, label: int, arrival: int) -> None:
-        if not (count := self.counts[label]) or arrival < self.first[label]:
+        count = self.counts.item(label)  # Python's numbers are quicker than numpy's.
+        if not count or arrival < self.first.item(label):
             self.first[label] = arrival
-        self.counts[label], self.last[label] = count + 1, max(arrival, self.last[label])
-        self.times[label] += arrival
-        self.growth[...] = float(self.growth) + 1 / (count + 1)
+        self.counts[label], self.last[label] = count + 1, max(arrival, self.last.item(label))
+        self.times[label] = self.times.item(label) + arrival
+        self.growth[...] = self.growth.item() + 1 / (count + 1)
 
     def compare_logits(self, logits: np.ndarray, labels: np.ndarray) -> None:
         """They are calibrated, and without the offsets."""
-        chances = np.exp(logits - logits.max(1, keepdims=True) + self.offsets[: logits.shape[1]])
-        self.compare(chances / chances.sum(1, keepdims=True), labels)
+        chances = np.exp(
+            logits - np.maximum.reduce(logits, 1)[:, None] + self.offsets[: logits.shape[1]]
+        )
+        self.compare(chances / np.add.reduce(chances, 1)[:, None], labels)
 
     def withdraw(self, label: int) -> int:
         """Take one sample out. Returns the arrival that it was taken to have had."""

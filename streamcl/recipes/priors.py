@@ -39,7 +39,7 @@ class PriorAdjusted(HostGradient):
         shares = self.shares.numpy()[:classes]
         shares += rate * (np.bincount(targets, minlength=classes) / rows - shares)
         prior = shares + rate / classes
-        found = np.exp(logits - logits.max(1, keepdims=True)) * prior
-        found /= found.sum(1, keepdims=True)
+        found = np.exp(logits - np.maximum.reduce(logits, 1, keepdims=True)) * prior
+        found /= np.add.reduce(found, 1, keepdims=True)
         found[np.arange(rows), targets] -= 1 - self.smoothing
         return (found - self.smoothing / prior.sum() * prior) / rows

@@ -1,6 +1,8 @@
 """Which of the network's inputs each feature goes to, and each input's running statistics."""
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
@@ -102,8 +104,7 @@ class Columns(Part):
         self.counts[present] = counts
         self.means[present] += moves
         self.squares[present] = squares + steps * (steps - moves)
-        if len(young := np.isnan(self.first[-1].take(present)).nonzero()[0]):
-            self._note_first(present[young], values[young], counts[young])
+        self._note_first(placed.ravel())
         return placed
 
     def erase(self) -> None:
@@ -118,9 +119,13 @@ class Columns(Part):
         reaches = [[-OUTLIER_SPREADS], [OUTLIER_SPREADS], [-TAMED_SPREADS], [TAMED_SPREADS]]
         return self.means + np.where(known, self.spreads, np.inf) * reaches
 
-    def _note_first(self, columns: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
+    def _note_first(self, values: np.ndarray) -> None:
         """Beside a constant, no value can be judged. So a repeated one does not count."""
-        is_new = ~(self.first.take(columns, 1) == values).any(0)
+        (columns,) = (np.isnan(self.first[-1]) & (values == values)).nonzero()
+        if not len(columns):
+            return
+        values, counts = values.take(columns), self.counts.take(columns)
+        is_new = np.logical_and.reduce(self.first.take(columns, 1) != values)
         if not np.count_nonzero(changed := is_new | (counts == MIN_JUDGED)):
             return
         far = (counts == 1) & (np.abs(values) > FAR_FROM_ZERO)
@@ -176,6 +181,7 @@ class KeyedColumns(Columns):
         self.places: dict[int, int] = {}
         #: The last keys that all had columns of their own, and those columns.
         self._last: tuple[list[int], list[int]] = [], []
+        self._matched: Callable[[], np.ndarray | None] = _nothing
 
     def check(self, sample: np.ndarray) -> None:
         if sample.dtype != ENTRY:
@@ -183,9 +189,13 @@ class KeyedColumns(Columns):
 
     def is_as_last(self, sample: np.ndarray) -> bool:
         """Whether it is of the same plain numbers as the last one that all had columns."""
+        if self._matched() is sample:  # One sample is asked about several times.
+            return True
         self.check(sample)
         keys = sample["key"].tolist()
-        return keys == self._last[0] and not (keys and sample["kind"][-1])
+        if matches := keys == self._last[0] and not (keys and sample["kind"][-1]):
+            self._matched = weakref.ref(sample)
+        return matches
 
     def decoded(self, sample: np.ndarray) -> np.ndarray:
         """With each code as a category, and with only the words that it reads."""
@@ -208,7 +218,7 @@ class KeyedColumns(Columns):
         # While there is room, no shared column has been seen, so a stranger in one counts as 0.
         places = [self.places.get(key, own + key % (self.width - own)) for key in keys]
         if max(places, default=0) < own:
-            self._last = keys, places
+            self._last, self._matched = (keys, places), _nothing
         values[places] = 0
         np.add.at(values, np.array(places, np.int64), sample["value"])
         return values.reshape(-1, 1, 1)
@@ -234,8 +244,12 @@ class KeyedColumns(Columns):
             if key not in self.places and self.taken < most_taken:
                 self.keys[place := int(self.taken)] = key
                 self.taken += 1
-                self.places[key], self._last = place, ([], [])
+                self.places[key], self._last, self._matched = place, ([], []), _nothing
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.places = {key: place for place, key in enumerate(self.keys[: self.taken].tolist())}
+
+
+def _nothing() -> None:
+    pass

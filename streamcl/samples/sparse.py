@@ -68,10 +68,10 @@ class SparseDicts(Dicts):
         self.tables |= {"vocabulary": self.vocabulary, "token_counts": self.held}
 
     def slot_shape(self, values: np.ndarray) -> Shape:
-        room = self.held.room_for(
-            self.count_tokens(values), SLOT_SHARE * self.vocabulary.max_nbytes
-        )
-        return Shape(self.width + 2 * room, 1, 1) if room else self.shape
+        if not (tokens := self.count_tokens(values)):
+            return self.shape
+        room = self.held.room_for(tokens, SLOT_SHARE * self.vocabulary.max_nbytes)
+        return Shape(self.width + 2 * room, 1, 1)
 
     def count_tokens(self, values: np.ndarray) -> int:
         """That it will have, once its numbers have taken the free columns."""

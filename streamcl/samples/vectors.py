@@ -104,7 +104,11 @@ class Vectors(InputKind):
         self.columns.erase()
 
     def refresh(self) -> None:
-        if not self.scaling_is_given:
+        if self.scaling_is_given:
+            return
+        if self.standardisation.is_cpu:  # numpy's copy takes a fifth of the time
+            self.standardisation.numpy()[:] = self.columns.standardisation()
+        else:
             self.standardisation.copy_(upload(self.columns.standardisation(), self.device))
 
     def reduced(self, values: np.ndarray) -> np.ndarray:

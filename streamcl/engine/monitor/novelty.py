@@ -39,7 +39,7 @@ class NoveltyScore(Part):
             factor = torch.from_numpy(self.factor)
             whitened = torch.linalg.solve_triangular(factor, both, upper=False)
             embeddings, means = np.split(whitened.numpy().T, [len(embeddings)])
-        return squared_distances(embeddings, means).min(1)
+        return np.minimum.reduce(squared_distances(embeddings, means), 1)
 
     def limit(self, share: float) -> float:
         """The distance that this share of the recent samples passed."""
@@ -52,7 +52,7 @@ class NoveltyScore(Part):
     def score(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
         """A new class's first samples are rightly strange, so they set no limit."""
         distances, scored = self.distances(embeddings)[self.counts[labels] > 1], int(self.scored)
-        self.scores.put(range(scored, scored + len(distances)), distances, mode="wrap")
+        self.scores.put(np.arange(scored, scored + len(distances)), distances, mode="wrap")
         self.scored[...] = scored + len(distances)
 
     def observe(self, embeddings: np.ndarray, labels: np.ndarray) -> None:

@@ -132,10 +132,9 @@ class Mixture(Part, ABC):
         linear[: len(steps), -1] += steps / 10
 
     def _applied(self, linear: np.ndarray, embedding: np.ndarray, outputs: int) -> np.ndarray:
-        used = int(self.window.used)
-        return (
-            np.einsum("ij,j->i", linear[:outputs, :used], embedding[:used]) + linear[:outputs, -1]
-        )
+        """To the coordinates that are in use."""
+        used = len(embedding)
+        return np.einsum("ij,j->i", linear[:outputs, :used], embedding) + linear[:outputs, -1]
 
     def _newton_step(self, ascent: np.ndarray, curvature: np.ndarray) -> None:
         fading = (1 - DECAY) * RIDGE

@@ -88,7 +88,7 @@ class ClassMixture(Mixture, Biases):
         distances = search.distances[:end]
         for reader, weights in _SHARES.items():
             found[reader] = _log_shares(labels[-len(weights) :], weights[-end:], classes)
-        found[_LINEAR] = self._applied(linear, slow.embedding, classes)
+        found[_LINEAR] = self._applied(linear, self.window.in_use(slow.embedding), classes)
         nearest = found[_NEAREST : _NEAREST_OF_FEW + 1]
         nearest[:] = FAR
         np.minimum.at(nearest[0], labels, distances)

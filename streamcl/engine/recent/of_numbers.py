@@ -46,7 +46,9 @@ class NumberMixture(Mixture):
         weights = _FADINGS[0][-end:]
         size = _mean(abs(answers[-len(weights) :] + mean / spread), weights)
         found.append(found[1] * (min(3, (abs(own + mean / spread) + 0.1) / (size + 0.1)) - 1))
-        return np.array([*found, *(self._applied(linear, slow.embedding, 1) - [own, 0])])
+        return np.array(
+            [*found, *(self._applied(linear, self.window.in_use(slow.embedding), 1) - [own, 0])]
+        )
 
     def _score(
         self, readings: np.ndarray, slow: Slow, label: int, amount: float, weight: float

@@ -33,7 +33,7 @@ class Search(NamedTuple):
 
 class Window(Part):
     item = "quick_readers"
-    arrays = ("embeddings", "labels", "keys", "amounts", "muted", "size", "used", "metric")
+    arrays = ("embeddings", "labels", "keys", "amounts", "muted", "size", "used", "order", "metric")
 
     def __init__(self, rows: int, width: int) -> None:
         #: A column for each sample, so that the coordinates in use lie together.
@@ -42,15 +42,19 @@ class Window(Part):
         self.amounts = np.zeros((2, rows))
         #: Those in quarantine, which are no one's neighbours.
         self.muted = np.zeros(rows, np.bool_)
-        #: The samples, and the coordinates up to the last that has not always been 0.
+        #: The samples, and the coordinates that have not always been 0. `order` puts those first.
         self.size, self.used = np.zeros((), np.int64), np.zeros((), np.int64)
+        self.order = np.arange(width, dtype=np.int32)
         #: The logarithm of each coordinate's weight in a distance.
         self.metric = np.zeros(width, np.float32)
+
+    def in_use(self, embedding: np.ndarray) -> np.ndarray:
+        return embedding.take(self.order[: int(self.used)])
 
     def search(self, embedding: np.ndarray) -> Search:
         """By the fractional norm of 1/2, in which a few coordinates far off count for little."""
         used, size = int(self.used), int(self.size)
-        roots = self.embeddings[:used, :size] - embedding[:used, None]
+        roots = self.embeddings[:used, :size] - self.in_use(embedding)[:, None]
         np.sqrt(np.abs(roots, out=roots), out=roots)
         sums = np.einsum("i,ij->j", np.exp(self.metric[:used]), roots) + np.float32(1e-9)
         distances = np.square(sums, dtype=np.float64)
@@ -76,9 +80,11 @@ class Window(Part):
         if (size := int(self.size)) == len(self.labels):
             self.keep(np.arange(size) >= max(1, DROPPED_SHARE * size))
             size = int(self.size)
-        if len(beyond := embedding[int(self.used) :].nonzero()[0]):
-            self.used += beyond[-1] + 1
-        self.embeddings[:, size], self.labels[size] = embedding, label
+        unused = self.order[int(self.used) :]
+        if count := np.count_nonzero(values := embedding.take(unused)):
+            unused[:] = unused[np.argsort(values == 0, kind="stable")]
+            self.used += count
+        self.embeddings[: int(self.used), size], self.labels[size] = self.in_use(embedding), label
         self.keys[size], self.amounts[:, size] = key_hash(key), amounts
         self.size[...] = size + 1
 

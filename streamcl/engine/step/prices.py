@@ -41,9 +41,8 @@ class UpdatePrices:
         return self.teacher.passes if self.teacher else 0
 
     def maximum(self, depth: int) -> int:
-        return self._dense_maximum(depth) + self.of_tokens(
-            self.trace.rows * self.inputs.most_tokens()
-        )
+        dense, tokens = self._dense_maximum(depth), self.inputs.most_tokens()
+        return dense + self.of_tokens(self.trace.rows * tokens) if tokens else dense
 
     def of_tokens(self, tokens: int) -> int:
         return FLOPS_PER_WEIGHT * tokens * self.head.classes
