@@ -7,13 +7,13 @@ import numpy as np
 from streamcl.core.state import Part
 
 MAX_BIAS = 1.0
-#: Added to the Fisher information for each class there is, so that one run of samples moves little.
-MIN_INFORMATION = 5
 
 
 class Biases(Part):
     arrays: ClassVar[tuple[str, ...]] = ("predictions",)
     class_arrays: ClassVar[tuple[str, ...]] = ("biases", "information")
+    #: Added to the Fisher information for each class there is, so that one run moves little.
+    caution: ClassVar[float] = 5
 
     def __init__(self) -> None:
         self.biases, self.information, self.predictions = np.zeros(0), np.zeros(0), np.zeros(())
@@ -26,6 +26,6 @@ class Biases(Part):
         information *= (1 - rows / (seen + rows)) ** 2  # A young learner's answers count for less.
         information += expected - np.add.reduce(chances * chances)
         biases += (np.bincount(labels, minlength=classes) - expected) / (
-            information + MIN_INFORMATION * classes
+            information + self.caution * classes
         )
         np.minimum(np.maximum(biases, -MAX_BIAS), MAX_BIAS, out=biases)

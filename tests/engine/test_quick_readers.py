@@ -48,14 +48,16 @@ def test_with_a_horizon_of_one_it_uses_the_last_labels(options):
 
 
 def test_labels_that_come_late_are_not_trusted_as_fresh_ones():
-    def sureness(horizon):
-        return max(
-            feed(streamcl.create(horizon=horizon), stream).predict_proba_one({"noise": 0}).values()
-        )
+    def log_loss(horizon):
+        learner, stream, losses = streamcl.create(horizon=horizon), runs(1400), []
+        for (x, y), due in zip(stream[59:], stream, strict=False):
+            losses.append(-np.log(learner.predict_proba_one(x).get(y, 1)))
+            learner.learn_one(*due)
+        return np.mean(losses[650:])
 
-    stream = runs(900) + [({"noise": 0.1 * n}, 1) for n in range(5)]
-    assert sureness(1) > 0.85
-    assert sureness(60) < 0.6
+    # Labels 60 samples old say nothing here, and even chances lose log 3.
+    assert log_loss(60) < 1.2 * np.log(3)
+    assert log_loss(1) > 1.8 * np.log(3)
 
 
 def test_with_no_horizon_the_last_samples_do_not_decide():

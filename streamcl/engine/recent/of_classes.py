@@ -28,7 +28,7 @@ FLOOR, LOWEST_LOGIT = 0.01, -30
 FAR = 1.5
 LINEAR_RATE = 1.5
 #: The nearest samples' first weight, since a young network knows less than they do.
-FIRST_NEAREST = 3
+FIRST_NEAREST = 1
 #: In a file that is sorted by class, repeating the last label never fails, and yet says nothing of
 #: any other sample. So until known classes have come back this often, the quick readers answer
 #: only where runs are this short, and for a sample whose nearest is one of the newest few.
@@ -44,6 +44,8 @@ class ClassMixture(Mixture, Biases):
     arrays = (*Mixture.arrays, *Biases.arrays, "returns", "served", "lead")
     class_arrays = (*Biases.class_arrays, "linear", "delayed", "has_come")
     start = np.array([1.0, 1, 0, 0, 0, 0, 0, 0, 0, 0])
+    #: The prior's biases and the weights both answer a passing error, so these take up what lasts.
+    caution = 100
 
     def __init__(self, window: Window, target: TargetKind, evens: bool) -> None:
         Mixture.__init__(self, window, target, evens)
