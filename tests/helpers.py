@@ -19,6 +19,7 @@ from PIL import Image
 import streamcl
 from streamcl.budget.spec import as_budget
 from streamcl.core.shape import Shape
+from streamcl.experiment.rival import Rival
 from streamcl.learner.factory import recipe_for
 from streamcl.learner.public import session_of
 from streamcl.memory.codecs import Raw
@@ -73,6 +74,9 @@ def make(method="al-sar", **options):
 
 def unread_settings(config):
     """It raises for an unknown method, preset or setting, and downloads nothing."""
+    if config.is_rival:
+        assert Rival(config, "features").model
+        return set()
     recipe = recipe_for(config.method, config.backbone, config.target)[1]
     problem = Problem(INPUT_KINDS, TARGET_KINDS[config.target], as_budget(config.budget))
     settings = recipe.settings.updated(config.method_settings)
