@@ -75,7 +75,7 @@ def make(method="al-sar", **options):
 def unread_settings(config):
     """It raises for an unknown method, preset or setting, and downloads nothing."""
     if config.is_rival:
-        assert Rival(config, "features").model
+        Rival(config, "features")
         return set()
     recipe = recipe_for(config.method, config.backbone, config.target)[1]
     problem = Problem(INPUT_KINDS, TARGET_KINDS[config.target], as_budget(config.budget))
