@@ -6,8 +6,8 @@ from typing import Any
 from rich.table import Table
 
 from streamcl.budget.units import format_flops, format_nbytes
-from streamcl.experiment.config import RIVER
 from streamcl.recipes.catalog import pictured
+from streamcl.report.results import is_rival
 
 Result = Mapping[str, Any]
 
@@ -16,7 +16,7 @@ def summary_table(result: Result) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     scores = prequential_rows if result["settings"]["horizon"] else _accuracy_rows
-    costs = _rival_rows if result["settings"]["method"].startswith(RIVER) else _usage_rows
+    costs = _rival_rows if is_rival(result) else _usage_rows
     for row in (*scores(result), *costs(result), _time_row(result)):
         table.add_row(*row)
     return table

@@ -145,43 +145,47 @@ class TypedCells:
         return partial(_converted, {name: way for name, way in chosen.items() if way})
 
 
-class Amounts:
-    """A column of targets that are numbers."""
+class _Numbers:
+    """A column of numbers. Its texts wait to be read until all of them have shown a convention."""
 
     def __init__(self, name: str) -> None:
         self.name, self.column, self.cells = name, _Column(), list[float | str]()
 
-    def add(self, cell: object, place: str) -> None:
-        if not isinstance(cell, str):
-            self.cells.append(cell_amount(cell, place))
-            return
-        if not readings(text := _tidied(cell)):
-            raise DataError(f"{place} has the target {cell!r:.40}, which is no plain number")
+    def _keep_text(self, cell: object, place: str) -> bool:
+        """Whether the cell was a text that reads as a number."""
+        if not (isinstance(cell, str) and readings(text := _tidied(cell))):
+            return False
         self.column.see(text, (cell, place))
         self.cells.append(text)
+        return True
 
     def values(self) -> list[float]:
         way = self.column.convention(self.name) or ""
         return [readings(cell)[way] if isinstance(cell, str) else cell for cell in self.cells]
 
 
-class Times:
+class Amounts(_Numbers):
+    """A column of targets that are numbers."""
+
+    def add(self, cell: object, place: str) -> None:
+        if not isinstance(cell, str):
+            self.cells.append(cell_amount(cell, place))
+        elif not self._keep_text(cell, place):
+            raise DataError(f"{place} has the target {cell!r:.40}, which is no plain number")
+
+
+class Times(_Numbers):
     """The column that orders a stream."""
 
     def __init__(self) -> None:
-        self.column, self.cells = _Column(), list[float | str]()
+        super().__init__("of times")
 
     def add(self, cell: object, place: str) -> None:
-        if isinstance(cell, str) and readings(text := _tidied(cell)):
-            self.column.see(text, (cell, place))
-            self.cells.append(text)
-        else:
+        if not self._keep_text(cell, place):
             self.cells.append(cell_time(cell, place))
 
     def seconds(self) -> np.ndarray | None:
-        way = self.column.convention("of times") or ""
-        found = [readings(cell)[way] if isinstance(cell, str) else cell for cell in self.cells]
-        return np.array(found) if found else None
+        return np.array(self.values()) if self.cells else None
 
 
 def _converted(conventions: dict[Any, str], row: Any) -> Any:

@@ -1,7 +1,7 @@
 """Finished runs, sorted into the groups within which a comparison is fair."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeVar
@@ -156,7 +156,7 @@ def stream_of(result: Result) -> str:
     return ", ".join([" + ".join(names), f"{settings['stream']} stream", *told, *scored])
 
 
-def is_rival(result: Result) -> bool:
+def is_rival(result: Mapping[str, Any]) -> bool:
     return result["settings"]["method"].startswith(RIVER)
 
 

@@ -164,12 +164,9 @@ class SparseDicts(Dicts):
         }
 
     def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
+        """The network has never seen a value in its last columns, and so ignores any."""
         width = self.width + len(self._keys_without_columns())
         return {"features": (torch.zeros(2, width, dtype=self.dtype), 1)}
-
-    def from_onnx(self, *given: Tensor) -> Tensor:
-        """The network has never seen a value in its last columns, and so ignores any."""
-        return self.prepare(given[0])
 
     def traced_outputs(self, classes: int, *given: Tensor) -> Tensor | None:
         vocabulary, keys = self.vocabulary, [*self.columns.keys, *self._keys_without_columns()]
