@@ -18,6 +18,7 @@ _BY_MODULE = {
     "growth": "growth growth-paths",
     "ledger": "ledger",
     "live": "live-rate live-latency live-overload",
+    "no_options": "no-options text-speed",
     "peak_memory": "peak-memory",
     "real": "real-streams rates held-out table-scale",
     "releases": "against-release",

@@ -2,6 +2,7 @@
 
 python onnx_predict.py FOLDER reads a JSON sample from each line of its input: a text, a dict, a
 vector, or an image's H×W×C pixels. It prints the probabilities, in the order of labels.json.
+Where streamcl.json has a threshold, a sample's labels are those that reach it.
 """
 
 import hashlib
@@ -49,14 +50,24 @@ def columns(features):
     return row
 
 
-def inputs(x):
-    if "max_tokens" in card:
-        from tokenizers import Tokenizer
+def tokens(text, suffix=""):
+    from tokenizers import Tokenizer
 
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.encode_special_tokens = True  # A "[SEP]" in the text stays text.
-        tokens = tokenizer.encode(x.strip())
-        return {"input_ids": [tokens.ids], "attention_mask": [tokens.attention_mask]}
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.encode_special_tokens = True  # A "[SEP]" in the text stays text.
+    ids = tokenizer.encode(text).ids if text else [0, 0]
+    return {f"input_ids{suffix}": [ids], f"attention_mask{suffix}": [[int(bool(text))] * len(ids)]}
+
+
+def inputs(x):
+    if "text_fields" in card:
+        given = {}
+        for place, name in enumerate(card["text_fields"]):
+            given |= tokens((x.pop(name, None) or "").strip(), f"_{place}")
+        return given | {"features": np.array([columns(x)])}
+    if "max_tokens" in card:
+        return tokens(x.strip())
+    x = {"text": x.strip()} if isinstance(x, str) else x
     if "features" in card:
         return {"features": np.array([columns(x) if isinstance(x, dict) else x], np.float64)}
     return {"images": np.array([x], np.uint8)}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamcl.budget.ledger import Usage
 from streamcl.budget.spec import Budget
-from streamcl.core.errors import BudgetError, CheckpointError, DivergedError
+from streamcl.core.errors import BudgetError, CheckpointError, DivergedError, DownloadError
 from streamcl.core.prompt import Prompt
 from streamcl.core.version import VERSION
 
@@ -31,6 +31,7 @@ __all__ = [
     "BudgetError",
     "CheckpointError",
     "DivergedError",
+    "DownloadError",
     "KafkaSource",
     "Learner",
     "Neighbour",

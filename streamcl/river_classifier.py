@@ -1,6 +1,6 @@
 """A learner behind River's interfaces."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -35,6 +35,7 @@ class _Wrapped:
         device: str = "auto",
         freeze_depth: int | None = None,
         horizon: int | None = 1,
+        text_fields: Sequence[str] | None = None,
     ) -> None:
         self.method = method
         self.backbone = backbone
@@ -47,6 +48,7 @@ class _Wrapped:
         self.device = device
         self.freeze_depth = freeze_depth
         self.horizon = horizon
+        self.text_fields = text_fields
         self._learner = create(
             method,
             backbone=backbone,
@@ -59,6 +61,7 @@ class _Wrapped:
             device=device,
             freeze_depth=freeze_depth,
             target=self._target,
+            text_fields=text_fields,
         )
         session = session_of(self._learner)
         # The default must not refuse a method that has no use for one.

@@ -3,8 +3,10 @@ import gc
 import pytest
 import torch
 from hypothesis import settings
+from tiny_models import save_image_model, save_text_model
 
 import streamcl.core.devices
+from streamcl.learner import picking
 from streamcl.recipes.registry import RECIPES
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -66,3 +68,17 @@ def own_methods(monkeypatch):
     yield
     for name in set(RECIPES) - before:
         del RECIPES[name]
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    return save_text_model("distilbert", tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def tiny_defaults(monkeypatch, text_model, tmp_path_factory):
+    """Tiny random models, in place of those that a first sample would download."""
+    image_model = save_image_model(tmp_path_factory.mktemp("viewer"))
+    for model, name in ((picking.TEXT_MODEL, text_model), (picking.IMAGE_MODEL, image_model)):
+        monkeypatch.setattr(model, "name", name)
+    return text_model, image_model

@@ -30,7 +30,7 @@ from streamcl.samples.registry import INPUT_KINDS, TARGET_KINDS
 from streamcl.testing.subjects import feed, state_of  # noqa: F401
 from streamcl.testing.toys import image_of, network_for, samples, tiny_network, tiny_vit  # noqa: F401
 
-CLOSED_FORM = ("ncm", "slda", "ridge")
+CLOSED_FORM = ("ncm", "slda", "ridge", "kernel")
 WRITERS = ("default", "al-sar", "seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
 ADAPTERS = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
 _ADAPTING = {"layers": "all", "rank": 2, "segment_samples": 30, "learning_rate": 0.003}
@@ -51,7 +51,7 @@ SHORT_STREAM_SETTINGS = {
 }
 
 
-def in_tiers(methods, quick=("default", "gdumb", "icarl", "slda", "lb-cl", "artihippo")):
+def in_tiers(methods, quick=("default", "gdumb", "icarl", "slda", "kernel", "lb-cl", "artihippo")):
     """One method for each schedule runs in the quick tier, and the others in the slow one."""
     return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in methods]
 

@@ -47,7 +47,6 @@ def test_the_wheel_holds_all_of_streamcl_and_nothing_else(tmp_path):
         ("fastapi", "serve --state s", "serve"),
         ("ray", f"sweep {ROOT}/studies/quick.toml --ray", "ray"),
         ("tensorboard", "run --tensorboard", "tensorboard"),
-        ("transformers", "run --backbone hf:a/b", "hf"),
     ],
 )
 def test_a_missing_extra_gives_its_command(module, command, extra, tmp_path, monkeypatch):

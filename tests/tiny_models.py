@@ -47,6 +47,17 @@ def save_text_model(kind, folder):
     return f"hf:{folder}"
 
 
+def save_image_model(folder):
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, mlp_ratio=1, patch_size=56
+    )
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.BitImageProcessor().save_pretrained(folder)
+    return f"hf:{folder}"
+
+
 def texts(count, rng, longest=6):
     """Each text's words are of its topic."""
     labels = rng.choice(list(TOPICS), count).tolist()

@@ -7,6 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from streamcl.report.results import SCORES
+
 
 def plot_accuracy(result: Mapping[str, Any], path: Path) -> None:
     """On the test samples, above the number of classes it was measured on."""
@@ -16,8 +18,8 @@ def plot_accuracy(result: Mapping[str, Any], path: Path) -> None:
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
 
     accuracies = [point["accuracy"] for point in curve]
-    generative = result["score"] != "accuracy"
-    score, groups = ("ROUGE-L", "Tasks") if generative else ("Accuracy", "Classes")
+    generative = result["score"] == "rouge_l"
+    score, groups = SCORES[result["score"]]
     label = f"{score} on the test samples (A_last {result['a_last']:.1%})"
     top.plot(samples, accuracies, marker="o" if len(curve) <= 50 else "", markersize=4, label=label)
     top.axhline(result["a_auc"], color="C1", linestyle="--", label=f"A_AUC {result['a_auc']:.1%}")
@@ -49,8 +51,10 @@ def plot_prequential(result: Mapping[str, Any], path: Path) -> None:
     figure = Figure(figsize=(8, 4.5), dpi=130, layout="constrained")
     axes, edges = figure.subplots(), [0, *(point["samples"] for point in curve)]
     if key == "accuracy":
-        score, own = "Accuracy", f"{found['accuracy']:.1%}"
-        last = f"Repeating the last label, {found['last_label_accuracy']:.1%}"
+        score, figures = "Accuracy", ("accuracy", "last_label_accuracy")
+        if "sample_f1" in found:
+            score, figures = "Mean F1 of a sample", ("sample_f1", "last_label_f1")
+        own, last = f"{found[figures[0]]:.1%}", f"Repeating the last label, {found[figures[1]]:.1%}"
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set_ylim(0, 1.02)
     else:

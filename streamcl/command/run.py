@@ -97,7 +97,7 @@ def _network(run: Run) -> str:
     config = run.session.state.config
     network = f"the network {config.backbone}"
     if config.backbone == AUTO:
-        network = "a network sized to the budget"
+        network = "a network that suits the budget and the first sample"
     rows = run.learner.settings.get("batch_size", AUTO)
     batches = "" if rows == AUTO else f", in batches of {rows}"
     stands_for = "" if config.recipe == run.config.method else f" (here {config.recipe})"

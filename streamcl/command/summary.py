@@ -38,6 +38,10 @@ def prequential_rows(result: Result) -> Iterator[tuple[str, str]]:
         own, last = found["mean_absolute_error"], found["last_value_error"]
         yield "Mean absolute error", f"{own:,.4g} (last value: {last:,.4g})"
         return
+    if "sample_f1" in found:
+        last = _percent(found["last_label_f1"])
+        yield "Mean F1 of a sample", f"{_percent(found['sample_f1'])} (last labels: {last})"
+        return
     last = _percent(found["last_label_accuracy"])
     yield "Accuracy", f"{_percent(found['accuracy'])} (last label: {last})"
     yield "Balanced accuracy", _percent(found["balanced_accuracy"])
@@ -55,6 +59,10 @@ def _time_row(result: Result) -> tuple[str, str]:
 
 
 def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if result["score"] == "micro_f1":
+        yield "Micro-F1", f"{_percent(result['a_last'])} (A_AUC {_percent(result['a_auc'])})"
+        yield "Macro-F1", _percent(result["macro_f1"])
+        return
     if result["oracle_task_ids"]:
         yield "Oracle", "the learner was given task ids while learning"
     if generative := result["score"] != "accuracy":
@@ -103,6 +111,7 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "Unreadable", f"{left_out}. The first: {unreadable['causes'][0]}"
     if cut := result["cut_texts"]:
         limit = f"{result['learner']['input_size'][0]} tokens"
+        limit = "max_tokens" if result["settings"]["text_fields"] else limit
         limit = limit if result["score"] != "rouge_l" else "max_tokens or answer_tokens"
         yield "Cut", f"{cut:,} texts were longer than {limit}"
     yield "Compute", f"{format_flops(result['flops'])} of {format_flops(result['flop_budget'])}"

@@ -44,6 +44,10 @@ class SourceError(StreamclError):
     """A whole file fails when one of its samples is asked for. Skipping that one is no cure."""
 
 
+class DownloadError(StreamclError, OSError):
+    """A model cannot be fetched. It is no fault of the sample that asked for it."""
+
+
 class DivergedError(StreamclError, ArithmeticError):
     """The network's numbers are no longer finite."""
 

@@ -17,7 +17,7 @@ import torch
 from streamcl.core.errors import DataError
 from streamcl.data.columns import Choice, cell_amount, cell_label, tidy
 from streamcl.data.dataset import Dataset, Sample, split_named
-from streamcl.samples.images import as_pixels
+from streamcl.samples.pixels import as_pixels
 
 _INPUTS = {"x", "data", "image", "images", "imgs", "inputs", "features", "text", "texts"}
 _LABELS = {"y", "label", "labels", "target", "targets"}
@@ -90,6 +90,12 @@ def _read(path: Path, names: list[str], choice: Choice) -> Dataset:
     x_name = pick(choice.inputs, _INPUTS, "arr_0", "--columns")
     y_name = pick(choice.label, _LABELS, "arr_1", "--label-column")
     x, y = _mapped(path, x_name), _mapped(path, y_name)
+    if choice.lists:
+        if not (y.ndim == 2 and np.isin(y, (0, 1)).all()):
+            raise DataError(
+                f"{path}: for --target labels, {y_name} has a column of 0s and 1s for each"
+            )
+        y = np.fromiter((tuple(np.flatnonzero(row).tolist()) for row in y), object, len(y))
     if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(1)
     if not x.ndim or y.shape not in ((len(x),), (len(x), 1)):
@@ -101,8 +107,10 @@ def _read(path: Path, names: list[str], choice: Choice) -> Dataset:
     cells = (y.astype(str) if y.dtype.kind == "S" else y).ravel().tolist()
     places = [f"row {row} of {y_name} in {path}" for row in range(len(cells))]
     source = ArraySource(x, kind, f"{x_name} in {path}")
+    if choice.lists:
+        return Dataset.ungrouped(source, cells)
     if choice.amounts:
-        return Dataset.of_amounts(source, list(map(cell_amount, cells, places)))
+        return Dataset.ungrouped(source, list(map(cell_amount, cells, places)))
     return Dataset.of(source, list(map(cell_label, cells, places)))
 
 

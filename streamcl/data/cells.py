@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,10 @@ class TextCells:
         if not all(matches.values()):
             return labels
         return [int(re.split("[.,]", label)[0]) for label in labels]
+
+    def typed_lists(self, lists: list[tuple[Label, ...]]) -> list[tuple[Label, ...]]:
+        typed = iter(self.typed_labels([label for labels in lists for label in labels]))
+        return [tuple(islice(typed, len(labels))) for labels in lists]
 
     def survey(self, row: Row, place: str) -> Row:
         present = {}

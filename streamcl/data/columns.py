@@ -1,7 +1,9 @@
 """Finding the label, the inputs and the time among a table's columns."""
 
+import ast
 import datetime as dt
 import math
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +15,7 @@ from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset
 from streamcl.data.folders import IMAGE_SUFFIXES
 from streamcl.samples.features import plain_features
+from streamcl.samples.label_lists import as_labels
 from streamcl.samples.labels import Label
 from streamcl.samples.numbers import as_number
 
@@ -35,6 +38,9 @@ class Choice:
     time: str | None = None
     #: Whether the targets are numbers, and not labels.
     amounts: bool = False
+    #: Whether they are lists of labels.
+    lists: bool = False
+    text_fields: tuple[str, ...] = ()
 
     #: What the column of targets may be called.
     target_names: ClassVar[Sequence[Sequence[str]]] = LABEL_NAMES
@@ -97,7 +103,11 @@ def find_inputs(path: Path, rows: list[Row], label: str, choice: Choice) -> tupl
             raise DataError(f"--columns must not include the label, {label}")
     else:
         names = [name for name in cells if may_be_input(name, label, choice)]
-        names = [name for name in names if name == "text"] or names
+        names = [name for name in names if name == "text" and not choice.text_fields] or names
+    if texts := [asked_column(path, list(cells), name) for name in choice.text_fields]:
+        if label in texts:
+            raise DataError(f"--text-fields must not include the label, {label}")
+        return "features", list(dict.fromkeys([*texts, *names]))
     if not names:
         raise DataError(f"{path} has no column of inputs beside {label}")
     images = [name for name in names if cells[name] and all(map(_names_image, cells[name]))]
@@ -120,7 +130,27 @@ def may_be_input(name: str, label: str, choice: Choice) -> bool:
     return name not in others and not name.startswith((f"{label}_", f"{label} "))
 
 
+def cell_labels(value: object, place: str) -> tuple[Label, ...]:
+    """In a text they stand as in Python or JSON, or between semicolons, bars or else commas."""
+    try:
+        if isinstance(value, str) and (text := value.strip()).startswith(("[", "{", "(")):
+            # numpy prints an array without commas, and Python would join its strings.
+            value = ast.literal_eval(
+                re.sub(r"(?<=['\d])\s+(?=['\d])", ",", text) if "," not in text else text
+            )
+        elif isinstance(value, str):
+            separator = next(filter(text.__contains__, ";|"), ",")
+            value = filter(None, map(str.strip, text.split(separator)))
+        elif value is None or isinstance(value, int | float):
+            value = [] if value is None or value != value else [cell_label(value, place)]
+        return as_labels(value)
+    except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError) as error:
+        raise DataError(f"{place} has no list of labels: {error}") from error
+
+
 def cell_label(value: object, place: str, role: str = "label") -> Label:
+    if isinstance(value, list) and role == "label":
+        raise DataError(f"{place} has the list {value!r:.40} as its label; give --target labels")
     if isinstance(value, float) and value.is_integer():  # as pandas often saves integers
         value = int(value)
     if not isinstance(value, str | int):

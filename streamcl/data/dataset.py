@@ -12,8 +12,8 @@ from PIL import Image, UnidentifiedImageError
 
 from streamcl.core.errors import DataError
 from streamcl.core.prompt import Prompt
-from streamcl.samples.images import DECODE_ERRORS, as_pixels
 from streamcl.samples.labels import Label
+from streamcl.samples.pixels import DECODE_ERRORS, as_pixels
 
 Sample = np.ndarray | str | Prompt | dict[str, Any] | list[Any]
 _SPLIT_WORDS = {
@@ -68,7 +68,7 @@ class Dataset:
     times: np.ndarray | None = None
     #: From a table: the inputs' columns, then the label's.
     columns: tuple[str, ...] = ()
-    #: For prompts, each one's answer, and its class is its task. For numbers, each one's target.
+    #: For prompts, each one's answer, and its class is its task. Else a number or a list.
     answers: np.ndarray | None = None
 
     @classmethod
@@ -79,8 +79,10 @@ class Dataset:
         return cls(source, np.arange(len(labels)), classes, names)
 
     @classmethod
-    def of_amounts(cls, source: Source, amounts: Sequence[float]) -> Self:
-        return replace(cls.of(source, [0] * len(amounts)), answers=np.array(amounts, object))
+    def ungrouped(cls, source: Source, targets: Sequence[Any]) -> Self:
+        """For numbers, and for lists of labels."""
+        answers = np.fromiter(targets, object, len(targets))
+        return replace(cls.of(source, [0] * len(targets)), answers=answers)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -20,6 +20,7 @@ from streamcl.data.columns import (
     Choice,
     asked_column,
     cell_label,
+    cell_labels,
     cell_time,
     find_label_column,
     tidy,
@@ -37,7 +38,7 @@ _BUFFER_NBYTES = 2**20
 class _Shard:
     path: Path
     image_column: str
-    labels: list[Label]
+    labels: list[Any]
     times: list[float]
 
 
@@ -80,14 +81,19 @@ def _read_table(paths: Sequence[Path], choice: Choice) -> Dataset:
         schema = file.schema_arrow
         label = find_label_column(paths[0], schema.names, choice.label, list(_class_names(schema)))
     if not _image_columns(schema, choice):
-        rows = (row for path in paths for row in _rows(path, None if choice.amounts else label))
+        rows = (
+            row
+            for path in paths
+            for row in _rows(path, None if choice.amounts else label, choice.lists)
+        )
         return read_table(paths, rows, replace(choice, label=label))
     shards = [_read_shard(path, choice) for path in paths]
     labels = [label for shard in shards for label in shard.labels]
     if not labels:
         raise DataError(f"{paths[0]} has no rows")
     times = np.concatenate([shard.times for shard in shards]) if choice.time else None
-    return replace(Dataset.of(_Images(shards), labels), times=times)
+    made = Dataset.ungrouped if choice.lists else Dataset.of
+    return replace(made(_Images(shards), labels), times=times)
 
 
 @contextmanager
@@ -111,7 +117,7 @@ def _encoded_images(shard: _Shard) -> Iterator[bytes]:
                 yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
-def _rows(path: Path, label: str | None) -> Rows:
+def _rows(path: Path, label: str | None, lists: bool = False) -> Rows:
     with _opened(path) as file:
         label = label and asked_column(path, file.schema_arrow.names, label)
         names = _class_names(file.schema_arrow).get(label or "")
@@ -122,7 +128,7 @@ def _rows(path: Path, label: str | None) -> Rows:
                 name: str(row[name]) for name in coded if row[name] is not None and name != label
             }
             if label:
-                row[label] = _label(row[label], names, path, number)
+                row[label] = (_labels if lists else _label)(row[label], names, path, number)
             yield path, f"row {number} of {path}", {tidy(name): cell for name, cell in row.items()}
 
 
@@ -140,7 +146,8 @@ def _read_shard(path: Path, choice: Choice) -> _Shard:
         time = choice.time and asked_column(path, schema.names, choice.time)
         cells = file.read([time]).column(0).to_pylist() if time else []
     names = class_names.get(column)
-    labels = [_label(value, names, path, row) for row, value in enumerate(values)]
+    read = _labels if choice.lists else _label
+    labels = [read(value, names, path, row) for row, value in enumerate(values)]
     times = [cell_time(cell, f"row {row} of {path}") for row, cell in enumerate(cells)]
     return _Shard(path, images[0], labels, times)
 
@@ -169,7 +176,17 @@ def _coded_columns(schema: Any) -> list[str]:
 def _class_names(schema: Any) -> dict[str, list[str]]:
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = metadata.get("info", {}).get("features", {})
+    features = {column: _innermost(feature) for column, feature in features.items()}
     return {column: feature["names"] for column, feature in features.items() if "names" in feature}
+
+
+def _innermost(feature: Any) -> Any:
+    """Of a column of lists, what describes their items."""
+    return feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+
+
+def _labels(cell: object, names: list[str] | None, path: Path, row: int) -> tuple[Label, ...]:
+    return tuple(_label(one, names, path, row) for one in cell_labels(cell, f"row {row} of {path}"))
 
 
 def _label(cell: object, names: list[str] | None, path: Path, row: int) -> Label:

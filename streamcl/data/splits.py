@@ -36,12 +36,18 @@ def open_splits(
     generative: bool = False,
     amounts: bool = False,
     tested: bool = True,
+    lists: bool = False,
+    text_fields: tuple[str, ...] = (),
 ) -> Splits:
     """Without `tested`, there are no test samples."""
-    choice = (PromptChoice if generative else Choice)(label_column, columns, time_column, amounts)
+    choice = (PromptChoice if generative else Choice)(
+        label_column, columns, time_column, amounts, lists, text_fields
+    )
     splits = read_splits(find_splits(located(path), choice), path, holdout, seed, tested)
     if amounts and splits.train.answers is None:
         raise DataError("--target number needs a table, or an .npz file, with a column of numbers")
+    if lists and splits.train.answers is None:
+        raise DataError("--target labels needs a table, or an .npz file, with a list for each row")
     if generative and splits.train.answers is None:
         raise DataError(
             "--target text needs JSON Lines, CSV or Parquet, with a prompt and a target"

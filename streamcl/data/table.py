@@ -55,7 +55,8 @@ def read_table(
     kind, names = columns.find_inputs(paths[0], [row for *_, row in first], label, choice)
     time = choice.time and columns.asked_column(paths[0], list(first[0][2]), choice.time)
     spool, times, typed = Spool(), Times(), TypedCells()
-    labels, amounts = list[Label](), Amounts(label)
+    labels, amounts, lists = list[Label](), Amounts(label), list[tuple[Label, ...]]()
+    texts = {columns.tidy(name): name for name in choice.text_fields}
     marks: dict[str, list[str]] = {"task": [], "split": []}
     for count, (path, place, row) in enumerate(chain(first, rows), start=1):
         cell = row[
@@ -63,6 +64,10 @@ def read_table(
         ]
         if choice.amounts:
             amounts.add(cell, place)
+        elif choice.lists:
+            lists.append(columns.cell_labels(cell, place))
+            if cells:
+                lists[-1] = tuple(cells.label(str(one), place) for one in lists[-1])
         else:
             labels.append(cells.label(cell, place) if cells else cell_label(cell, place))
         if kind == "texts":
@@ -72,7 +77,10 @@ def read_table(
         else:  # A key may first appear after the rows that were looked at.
             wanted = [n for n in row if columns.may_be_input(n, label, choice)]
             chosen = {name: row.get(name) for name in (names if choice.inputs else wanted)}
+            chosen = {name: cell for name, cell in chosen.items() if name not in texts}
             inputs = cells.survey(chosen, place) if cells else _features(chosen, place, typed)
+            if texts and isinstance(inputs, dict):  # As they were written, and named as typed.
+                inputs |= {given: _as_text(row.get(name)) for name, given in texts.items()}
         spool.append(json.dumps(inputs).encode())
         if time:
             times.add(row.get(time), place)
@@ -82,7 +90,9 @@ def read_table(
         source = _Cells(kind, spool, (cells or typed).converter())
     tasks, splits = (np.array(values, object) if values else None for values in marks.values())
     if choice.amounts:
-        data = Dataset.of_amounts(source, amounts.values())
+        data = Dataset.ungrouped(source, amounts.values())
+    elif choice.lists:
+        data = Dataset.ungrouped(source, cells.typed_lists(lists) if cells else lists)
     else:
         data = Dataset.of(source, cells.typed_labels(labels) if cells else labels)
     return replace(data, tasks=tasks, splits=splits, times=times.seconds(), columns=(*names, label))
@@ -103,6 +113,10 @@ def _text(row: Row, names: list[str], place: str) -> str:
     if not parts:
         raise DataError(f"{place} has no text: {row!r:.120}")
     return "\n".join(parts)
+
+
+def _as_text(cell: object) -> str | None:
+    return None if cell is None or cell != cell else str(cell)
 
 
 def image_path(table: Path, cell: object) -> Path:

@@ -7,11 +7,11 @@ import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from streamcl.core.errors import DataError, InvalidTypeError
-from streamcl.data.columns import cell_amount
+from streamcl.data.columns import cell_amount, cell_labels
 from streamcl.data.dataset import Dataset, Sample
 from streamcl.data.prompts import with_answers
-from streamcl.samples.images import DECODE_ERRORS, as_pixels
 from streamcl.samples.labels import as_label
+from streamcl.samples.pixels import DECODE_ERRORS, as_pixels
 from streamcl.samples.registry import kind_of
 
 
@@ -28,7 +28,9 @@ class _Items:
             raise DataError(f"cannot read item {row}: {error}") from error
 
 
-def from_torch(items: Any, generative: bool = False, amounts: bool = False) -> Dataset:
+def from_torch(
+    items: Any, generative: bool = False, amounts: bool = False, lists: bool = False
+) -> Dataset:
     if isinstance(items, IterableDataset):  # It has no order to rearrange, so all of it is held.
         items = list(items)
     if not (hasattr(items, "__getitem__") and hasattr(items, "__len__")):
@@ -43,9 +45,12 @@ def from_torch(items: Any, generative: bool = False, amounts: bool = False) -> D
             )
         tasks = [str(row[1]).casefold() for row in rows if len(row) > 1]
         return with_answers(_Items(items, "prompts"), [row[0] for row in rows], tasks)
+    if lists:
+        given = [cell_labels(items[row][1], f"item {row}") for row in range(len(items))]
+        return Dataset.ungrouped(_Items(items, kind_of(first[0]).name), given)
     if amounts:
         values = [cell_amount(items[row][1], f"item {row}") for row in range(len(items))]
-        return Dataset.of_amounts(_Items(items, kind_of(first[0]).name), values)
+        return Dataset.ungrouped(_Items(items, kind_of(first[0]).name), values)
     labels = _targets(items)
     if labels is None or as_label(labels[0]) != as_label(first[1]):
         labels = [items[row][1] for row in range(len(items))]

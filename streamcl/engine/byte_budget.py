@@ -1,7 +1,7 @@
 """The bytes that a learner's state takes, as classes and larger inputs arrive."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from streamcl.budget.ledger import Ledger
@@ -16,7 +16,7 @@ from streamcl.samples.labels import Label, LabelMap, TaskIds, label_nbytes
 CLASS_ROW_STEP = 16
 #: Set aside with each class row, so that a class with a row to go to always fits.
 LABEL_NBYTES_PER_ROW = 32
-#: The generator's state and the ledger's counters, rounded up.
+#: The generator's state, the ledger's counters and the recent doubts, rounded up.
 COUNTER_NBYTES = 512
 
 
@@ -98,9 +98,11 @@ class ByteBudget:
                 needed = self.inputs.slot_shape(sample.fields[INPUTS])
                 if needed != held and held.covering(needed) != held:
                     shape = shape.covering(needed)
-            group = sample.group
-            if not (group is None or group in self.labels.indices or group in reservation.labels):
-                new.add(group)
+            for label in (sample.group, *sample.more):
+                if not (
+                    label is None or label in self.labels.indices or label in reservation.labels
+                ):
+                    new.add(label)
         if new or shape != reservation.shape or width != reservation.key_width:
             return replace(
                 reservation, labels=reservation.labels | new, shape=shape, key_width=width
@@ -188,10 +190,16 @@ class ByteBudget:
             store.recount()
         self.ledger.add_up()
 
-    def add_class(self, label: Label) -> None:
-        """There must be room for it."""
-        self.weights.add_classes(len(self.labels) + 1, self.rng)
-        self.labels.add(label)
+    def add_classes(self, labels: Iterable[Label]) -> None:
+        """Those that are new. There must be room for them."""
+        for label in labels:
+            if label not in self.labels.indices:
+                self.weights.add_classes(len(self.labels) + 1, self.rng)
+                self.labels.add(label)
+
+    def group_among(self, indices: Sequence[int]) -> int:
+        """A sample of several classes is stored under the rarest, so that each keeps some."""
+        return min(indices, key=self.store.class_sizes.__getitem__, default=0)
 
     def grow(self, class_rows: int) -> None:
         """The store's table grows last, so that an interrupted call is done again."""

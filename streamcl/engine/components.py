@@ -38,6 +38,8 @@ class Optimization:
     #: The most of the updates so far that the average reaches back over.
     ema_span: float = 1.0
     cuda_graphs: bool = False
+    #: Whether a second head is told how each image was augmented.
+    augment_head: bool = False
 
 
 @dataclass(frozen=True)

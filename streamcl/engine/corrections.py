@@ -5,11 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from streamcl.core.devices import download
 from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.loop import Engine
+from streamcl.engine.monitor.novelty import NoveltyScore
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import QUARANTINED, StorePart
+from streamcl.memory.store import QUARANTINED, Store, StorePart
+from streamcl.samples.kind import Encoded
 from streamcl.samples.labels import Label, LabelMap, label_nbytes
+
+#: How many stored samples show what the loss of a class's mean does to the distances.
+PROBED_ROWS = 256
 
 
 class Corrections:
@@ -22,36 +28,38 @@ class Corrections:
         self.memory = memory = engine.memory
         self.store, self.recent = memory.store, memory.recent
 
-    def relabel(self, key: bytes, label: Label) -> int:
-        byte_budget = self.byte_budget
-        mixture = self.engine.schedule.mixture
+    def relabel(self, key: bytes, target: Encoded) -> int:
+        byte_budget, mixture = self.byte_budget, self.engine.schedule.mixture
+        assert target.group is not None
         if not (
             self._count(*self._with_keys([key]))
             or (mixture and mixture.window.with_keys([key]).any())
         ):
             return 0
-        if label not in byte_budget.labels.indices:
-            footprint = byte_budget.footprint(Reservation(frozenset([label])))
-            byte_budget.check_room(footprint)
+        if (asked := byte_budget.raised(Reservation(), [target])).labels:
+            byte_budget.check_room(footprint := byte_budget.footprint(asked))
             byte_budget.make_room(footprint)
-            byte_budget.add_class(label)
+            byte_budget.add_classes((target.group, *target.more))
+        indices = [byte_budget.labels.indices[label] for label in target.more]
+        group = byte_budget.group_among(indices) or byte_budget.labels.indices[target.group]
         slots, positions = self._with_keys([key])
-        count = self._recount([key], slots, positions, byte_budget.labels.indices[label])
+        count = self._recount([key], slots, positions, group)
         self._withdraw(slots, positions)
-        self.store.relabel(slots, byte_budget.labels.indices[label])
-        self.recent.relabel(positions, byte_budget.labels.indices[label])
+        for store, places in ((self.store, slots), (self.recent, positions)):
+            store.relabel(places, group)
+            store.overwrite(places, self.engine.target.indexed(indices))
         self.unlearner.restore(slots)
         self._finish(self.unlearner.withdrawal_flops(len(slots)))
         return count
 
     def forget(self, keys: Collection[bytes], label: Label | None) -> int:
         slots, positions = self._with_keys(keys)
-        if (
-            index := None if label is None else self.byte_budget.labels.indices.get(label)
-        ) is not None:
+        index = None if label is None else self.byte_budget.labels.indices.get(label)
+        if index is not None and not self.engine.target.index_field:
             slots = np.union1d(slots, np.flatnonzero(self.store.labels == index))
             positions = np.union1d(positions, np.flatnonzero(self.recent.labels == index))
         count = self._recount(keys, slots, positions, None)
+        before = None if index is None else self._strangeness()
         self._withdraw(slots, positions)
         if self.engine.inputs.vocabulary and len(slots):
             self.engine.inputs.withdraw(self.store.read(slots))
@@ -59,8 +67,9 @@ class Corrections:
         self.engine.inputs.erase()
         self.engine.target.erase()
         if index is not None:
-            self._drop(index, None)
+            count += self._drop(index, None)
         self._finish()
+        self._keep_rejection_rate(before)
         return count
 
     def rename(self, old: Label, new: Label) -> None:
@@ -73,11 +82,12 @@ class Corrections:
             )
             byte_budget.make_room(footprint)
             byte_budget.labels = LabelMap(new if label == old else label for label in labels.labels)
+            self.unlearner.renamed(index)
             return
-        for store in (self.store, self.recent):
-            store.labels[store.labels == index] = into
+        before = self._strangeness()
         self._drop(index, into)
         self._finish()
+        self._keep_rejection_rate(before)
 
     def _with_keys(self, keys: Collection[bytes]) -> tuple[np.ndarray, np.ndarray]:
         return self.store.with_keys(keys), self.recent.with_keys(keys)
@@ -109,8 +119,13 @@ class Corrections:
         self._spent(self.unlearner.withdrawal_flops(len(slots)))
         self._spent(self.unlearner.correcting(positions))
 
-    def _drop(self, index: int, into: int | None) -> None:
-        byte_budget = self.byte_budget
+    def _drop(self, index: int, into: int | None) -> int:
+        """Returns how many stored samples lost it from their lists."""
+        byte_budget, count = self.byte_budget, 0
+        if self.engine.target.index_field:
+            count = self._replace_in_lists(index, into)
+        for store in (self.store, self.recent):
+            store.labels[store.labels == index] = into or 0
         self.engine.weights.drop_class(index, into)
         for table in byte_budget.tables.values():
             table.drop_class(index, into)
@@ -122,6 +137,45 @@ class Corrections:
         )
         if self.engine.monitor and self.engine.monitor.drift:
             self.engine.monitor.drift.drop_class(index)
+        return count
+
+    def _replace_in_lists(self, index: int, into: int | None) -> int:
+        """The samples stay, for the sake of their other labels. Later classes move down."""
+        stores = self.store, self.recent
+        slots, positions = (np.flatnonzero((self._lists(s) == index).any(1)) for s in stores)
+        self._withdraw(slots, positions)
+        for store, places in zip(stores, (slots, positions), strict=True):
+            for place, row in zip(places, self._lists(store)[places].tolist(), strict=True):
+                kept = sorted({*row, -1 if into is None else into} - {index, -1})
+                store.overwrite(np.array([place]), self.engine.target.indexed(kept))
+                if store.labels[place] == index:
+                    store.labels[place] = self.byte_budget.group_among(kept)
+        self.unlearner.restore(slots)
+        self._spent(self.unlearner.withdrawal_flops(len(slots)))
+        for store in stores:
+            lists = store.fields[str(self.engine.target.index_field)][: store.size]
+            lists -= (lists > index).int()
+        return self._count(slots, positions)
+
+    def _lists(self, store: Store) -> np.ndarray:
+        return download(store.fields[str(self.engine.target.index_field)][: store.size].flatten(1))
+
+    def _strangeness(self) -> np.ndarray | None:
+        """Of some stored samples, where it is measured from the classes' means."""
+        monitor, stored = self.engine.monitor, self.engine.schedule.stored
+        if not (monitor and isinstance(monitor.novelty, NoveltyScore) and monitor.source.size):
+            return None
+        slots = np.unique(np.linspace(0, monitor.source.size - 1, PROBED_ROWS).astype(np.int64))
+        self._spent(stored.flops(len(slots)) + len(slots) * monitor.flops())
+        batches = np.array_split(slots, -(-len(slots) // self.engine.inputs.prediction_rows()))
+        embeddings = (stored.examine(monitor.source, batch).embeddings for batch in batches)
+        return np.concatenate(list(map(monitor.novelty.distances, embeddings)))
+
+    def _keep_rejection_rate(self, before: np.ndarray | None) -> None:
+        if before is not None and (after := self._strangeness()) is not None:
+            assert self.engine.monitor
+            assert isinstance(self.engine.monitor.novelty, NoveltyScore)
+            self.engine.monitor.novelty.follow(before, after)
 
     def _finish(self, flops: int = 0) -> None:
         if self.engine.schedule.prior:

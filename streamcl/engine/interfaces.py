@@ -153,6 +153,9 @@ class Unlearner:
     def start_over(self, classes: list[int]) -> None:
         """The rule behind these classes has changed."""
 
+    def renamed(self, index: int) -> None:
+        """This class has another label now."""
+
     def correcting(self, positions: np.ndarray) -> int:
         """Hear that these samples of the window will be changed. Returns the FLOPs that it took."""
         return 0

@@ -14,6 +14,7 @@ from streamcl.core.host import ExactFloat32
 from streamcl.core.interrupts import uninterrupted
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
+from streamcl.engine.active import RecentDoubts
 from streamcl.engine.byte_budget import ByteBudget, Footprint, Reservation
 from streamcl.engine.components import TrainContext
 from streamcl.engine.compression import Compression
@@ -44,6 +45,7 @@ class Engine:
         self.tasks = schedule if isinstance(schedule, TaskIncremental) else None
         tables = schedule.tables() | (self.monitor.tables() if self.monitor else {})
         tables |= {"prior": schedule.prior} if schedule.prior else {}
+        self.doubts = tables["doubts_asked"] = RecentDoubts()
         self.byte_budget = ByteBudget(
             context, self.ledger, tables, schedule.itemised, schedule.reprice
         )
@@ -114,9 +116,12 @@ class Engine:
         if asked is not NOTHING_RESERVED or byte_budget.outgrown or grows:
             with uninterrupted():
                 byte_budget.make_room(byte_budget.footprint(asked))
-                if asked.labels:
-                    byte_budget.add_class(sample.group)
+                byte_budget.add_classes((sample.group, *sample.more))
         group = byte_budget.labels.indices[sample.group]
+        if self.target.index_field:
+            indices = [byte_budget.labels.indices[label] for label in sample.more]
+            sample = sample._replace(fields=sample.fields | self.target.indexed(indices))
+            group = byte_budget.group_among(indices)
         with uninterrupted() if self.parts.segments else nullcontext():
             self.schedule.on_sample(group, sample.task, byte_budget, reservation)
         if self.compression:

@@ -32,7 +32,7 @@ class Examined(NamedTuple):
     embeddings: np.ndarray
     #: The head's, before any calibration.
     outputs: np.ndarray
-    #: Where the targets are numbers, a column of them.
+    #: The targets, where they are not the groups.
     values: np.ndarray | None = None
 
 
@@ -60,6 +60,8 @@ class Predictor:
         plain = network is weights.network or "evaluation" in network.trace.draws
         self.mode = torch.no_grad if plain else torch.inference_mode
         self._folded: Folded | None = None
+        #: Where a caller that asks about the same inputs again lets frozen features be kept.
+        self.memo: dict[bytes, Tensor] | None = None
 
     @property
     def features_are_fixed(self) -> bool:
@@ -125,7 +127,7 @@ class Predictor:
         network, inputs, values = self.network, self.network.inputs, self.target.values(batch)
         if network.manual and self._is_manual:
             embeddings = inputs.prepared_on_host(given := batch[INPUTS].numpy())
-            amounts = None if values is None else values.numpy().reshape(-1, 1)
+            amounts = None if values is None else values.numpy().reshape(len(given), -1)
             return self._with_tokens(
                 given, embeddings, network.manual.forward(embeddings)[0], amounts
             )
@@ -182,12 +184,18 @@ class Predictor:
         """For a learner that sends each input to one task: that task's id."""
         return None
 
+    def for_export(self) -> "Predictor":
+        """One whose `traced` reads nothing from the host."""
+        return self
+
+    def traced_features(self, *given: Tensor) -> Tensor:
+        batch = self.network.inputs.from_onnx(*given)
+        return pool_features(self.network.backbone(batch), batch.shape[0])
+
     def traced(self, *given: Tensor) -> Tensor:
         """`answer` in tensor operations alone, for export, and so with no quick readers."""
         network = self.network
-        batch = network.inputs.from_onnx(*given)
-        features = pool_features(network.backbone(batch), batch.shape[0])
-        outputs = self.readout.logits(network.head, features)
+        outputs = self.readout.logits(network.head, self.traced_features(*given))
         if (wide := network.inputs.traced_outputs(network.head.classes, *given)) is not None:
             outputs = outputs + wide
         if self.offsets is not None:

@@ -31,26 +31,22 @@ class TargetDefaults(NamedTuple):
     #: The name of the score.
     score: str = "accuracy"
     score_format: str = ".1%"
-    #: By kind of input, the backbone where none is given.
-    backbones: Mapping[str, str] = {
-        "texts": "hf:distilbert/distilbert-base-uncased",
-        "features": "auto",
-    }
     prequential: bool = True
     #: Whether files hold prompts and answers.
     reads_prompts: bool = False
     #: Whether their targets are numbers.
     reads_amounts: bool = False
+    #: Whether they are lists of labels.
+    reads_lists: bool = False
     #: An input for a server to build its learner on, where one is needed before any has come.
     stand_in: Any = None
 
 
 TARGETS = {
     "class": TargetDefaults(),
+    "labels": TargetDefaults("F1", reads_lists=True, stand_in=(0,)),
     # Generating takes longer than learning, and a language model answers before it learns.
-    "text": TargetDefaults(
-        "ROUGE-L", backbones={}, prequential=False, reads_prompts=True, stand_in=""
-    ),
+    "text": TargetDefaults("ROUGE-L", prequential=False, reads_prompts=True, stand_in=""),
     "number": TargetDefaults("mean absolute error", ",.4g", reads_amounts=True, stand_in=(0,)),
 }
 
@@ -124,17 +120,23 @@ class RunConfig:
         f"{RIVER}forest.ARFClassifier.",
     )
     target: Annotated[str, one_of(TARGETS, any_case=True)] = _learner_option(
-        "class", "|".join(TARGETS), "A label, an answer that a model generates, or a quantity."
+        "class",
+        "|".join(TARGETS),
+        "A label, a list of labels, an answer that a model generates, or a quantity.",
     )
     backbone: StrictStr | None = _learner_option(
         None,
         "NAME",
-        f"auto, {BACKBONES}; for features, mlp:WIDTH or linear.  [default: the method's own]",
+        f"auto, {BACKBONES}; for features, mlp:WIDTH or linear.  "
+        "[default: by the first sample and the method]",
     )
     image_size: Count | None = _learner_option(
         None, "N", "The network's input side.  [default: the first image's size]"
     )
     max_tokens: Count | None = _learner_option(None, "N", "Where texts are cut.  [default: 128]")
+    text_fields: _Names | None = _learner_option(
+        None, "A,B", "The fields that hold texts, to be learned beside the other fields."
+    )
     max_features: Count | None = _learner_option(
         None, "N", "The network's inputs, for feature dicts.  [default: from the first dict]"
     )
@@ -182,6 +184,8 @@ class RunConfig:
                 config,
                 stream="as-is" if in_order else "tasks" if len(config.paths) > 1 else cls.stream,
             )
+        if config.defaults.reads_lists and len(config.paths) > 1:
+            raise InvalidValueError("--target labels takes one data set")
         if config.horizon:
             config._check_horizon()
         return config
@@ -202,6 +206,10 @@ class RunConfig:
     @property
     def defaults(self) -> TargetDefaults:
         return TARGETS[self.target]
+
+    @property
+    def text_names(self) -> list[str]:
+        return [name.strip() for name in (self.text_fields or "").split(",") if name.strip()]
 
     @property
     def holdout_seed(self) -> int:

@@ -5,12 +5,14 @@ import torch
 from streamcl.budget.spec import Budget, as_budget, overridden
 from streamcl.experiment.config import RunConfig
 from streamcl.learner.factory import create, recipe_for
+from streamcl.learner.picking import SHARED_SETTINGS, TEXT_MODEL
 from streamcl.learner.public import Learner
+from streamcl.recipes.settings import AUTO
 
 
 def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Learner:
     """`kind` is what it will be given: "images", "texts", "features" or "prompts"."""
-    backbone = config.backbone or config.defaults.backbones.get(kind)
+    backbone = config.backbone or _usual_backbone(config, kind)
     usual = recipe_for(config.method, backbone, config.target)[1].budget
     return create(
         config.method,
@@ -24,8 +26,20 @@ def learner_for(config: RunConfig, kind: str, device: str | torch.device) -> Lea
         max_tokens=config.max_tokens,
         max_features=config.max_features,
         target=config.target,
-        horizon=config.horizon,
+        horizon=None if config.defaults.reads_lists else config.horizon,
+        text_fields=config.text_names or None,
     )
+
+
+def _usual_backbone(config: RunConfig, kind: str) -> str | None:
+    """None leaves it to the method, or to the first sample."""
+    if config.defaults.reads_prompts or config.text_fields:
+        return None
+    if kind == "texts" and (
+        config.method != "default" or not {*config.method_settings} <= SHARED_SETTINGS
+    ):
+        return TEXT_MODEL.name
+    return AUTO if kind == "features" else None
 
 
 def budget_for(config: RunConfig, usual: Budget | None) -> Budget:

@@ -43,9 +43,9 @@ def evaluate(
     if config.horizon and test is not None:
         raise InvalidValueError("a run with a horizon scores the stream itself, and takes no test")
     if not is_path:
-        given = {"train": data, "test": test}
+        given, reads = {"train": data, "test": test}, config.defaults
         readers: Readers = {
-            n: partial(from_torch, d, config.defaults.reads_prompts, config.defaults.reads_amounts)
+            n: partial(from_torch, d, reads.reads_prompts, reads.reads_amounts, reads.reads_lists)
             for n, d in given.items()
             if d is not None
         }

@@ -12,7 +12,8 @@ SCHEDULE_BINS, MAX_CLASSES = 40, 30
 
 def insights(run: Run) -> dict[str, Any]:
     keys = ("fisher", "sensitivity", "similarity", "tree")
-    schedule = None if run.target.has_amounts else _schedule(run.stream.samples)
+    is_grouped = not (run.config.defaults.reads_amounts or run.config.defaults.reads_lists)
+    schedule = _schedule(run.stream.samples) if is_grouped else None
     return {"schedule": schedule} | {key: run.session and run.session.finding(key) for key in keys}
 
 

@@ -16,6 +16,7 @@ def open_data(config: RunConfig) -> Splits:
     named: dict[str, Any] = {"columns": config.columns, "time_column": config.time_column}
     named["generative"] = config.defaults.reads_prompts
     named |= {"amounts": config.defaults.reads_amounts, "tested": not config.horizon}
+    named |= {"lists": config.defaults.reads_lists, "text_fields": tuple(config.text_names)}
     opened = [
         open_splits(path, config.holdout, config.label_column, config.holdout_seed, **named)
         for path in paths

@@ -29,6 +29,8 @@ class Rival:
         self.budget = budget_for(config, None)
         if kind not in ("features", "texts") or config.defaults.reads_prompts:
             raise InvalidValueError(f"{self.plan} takes a table of features or texts, not {kind}")
+        if config.defaults.reads_lists:
+            raise InvalidValueError(f"{self.plan} takes one label a sample, not --target labels")
         *steps, last = config.method.removeprefix(RIVER).split("|")
         parts = [_model(name, {}, config.seed) for name in steps]
         parts.append(_model(last, self.settings, config.seed))

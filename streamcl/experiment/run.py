@@ -21,6 +21,7 @@ from streamcl.experiment.configured import learner_for
 from streamcl.experiment.evaluation.anytime import AnytimeEvaluator
 from streamcl.experiment.evaluation.examiner import Entrant
 from streamcl.experiment.evaluation.generation import GenerationEvaluator
+from streamcl.experiment.evaluation.label_lists import LabelListEvaluator
 from streamcl.experiment.evaluation.on_stream import StreamEvaluator
 from streamcl.experiment.evaluation.prequential import Prequential
 from streamcl.experiment.opening import for_tuning, open_data, stream_of
@@ -33,7 +34,7 @@ from streamcl.recipes.settings import AUTO
 from streamcl.samples.registry import TARGET_KINDS
 
 DEFAULT_EVALUATIONS = 20
-EVALUATORS = {"class": AnytimeEvaluator, "text": GenerationEvaluator}
+EVALUATORS = {"class": AnytimeEvaluator, "labels": LabelListEvaluator, "text": GenerationEvaluator}
 _CHUNK_SAMPLES = 64
 _CHUNK_NBYTES = 64 * 2**20
 

@@ -40,6 +40,8 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
     inputs = config.input_kind(backbone)(backbone, trace.input_shape, device)
     parts = _parts(config, ModelSpec(module, trace, rng, inputs, target))
     head = target.head(parts.head, parts.readout.head_width(trace.feature_width))
+    if parts.optimization.augment_head:
+        head.add_augment_head()
     network = Network(module, head, trace, inputs, uses_bf16(settings.precision, device))
     memory, spare = parts.memory_for(inputs, target), AUTO_SAMPLE_NBYTES
     if isinstance(budget.memory, int):
@@ -55,7 +57,7 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
 def _parts(config: LearnerConfig, model: ModelSpec) -> Parts:
     recipe, settings = config.method, config.settings
     parts = recipe.parts(model, settings)
-    if parts.objective or parts.selector or not recipe.freezes:
+    if parts.objective or parts.selector or not (recipe.freezes or recipe.fits_any_target):
         model.target.require_classes(f"which the loss of {config.recipe} needs")
     if isinstance(settings, MonitorSettings):
         return replace(parts, monitoring=settings.monitoring(config.target_kind))

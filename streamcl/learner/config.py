@@ -18,8 +18,9 @@ from streamcl.recipes.settings import AUTO, BatchSettings, PriorSettings, Proble
 from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind, TargetKind
 from streamcl.samples.prompts import Prompts
+from streamcl.samples.records import Records
 from streamcl.samples.registry import FEATURE_KINDS, TARGET_KINDS
-from streamcl.samples.sparse import SparseDicts
+from streamcl.samples.sparse import SparseDicts, Words
 from streamcl.samples.texts import Texts
 from streamcl.samples.vectors import Dicts
 
@@ -46,10 +47,13 @@ class LearnerConfig:
     #: Whether resolving may still exchange the closed-form recipe for one with adapters.
     may_adapt: bool = False
     max_features: int | None = None
-    #: "vectors", "dicts" or "sparse dicts", where the first sample was one.
+    #: The `variant` of the first sample's kind, where it has one.
     features: str | None = None
     target: str = "class"
     horizon: int | None = None
+    #: Whether the first sample may still exchange `auto` for a pretrained backbone.
+    picks: bool = False
+    text_fields: tuple[str, ...] = ()
 
     @property
     def method(self) -> Recipe:
@@ -61,12 +65,14 @@ class LearnerConfig:
 
     @property
     def takes_a_horizon(self) -> bool:
-        return self.method.correctable and not self.target_kind.generative
+        return self.method.correctable and (
+            self.target_kind.classifies or self.target_kind.has_amounts
+        )
 
     def with_horizon(self, horizon: object) -> Self:
         horizon = check_integer("horizon", horizon, 1, 2**31)
         if not self.takes_a_horizon:
-            subject = self.target_kind.subject if self.target_kind.generative else self.recipe
+            subject = self.target_kind.subject if self.method.correctable else self.recipe
             raise InvalidValueError(f"{subject} has no quick readers, and so takes no horizon")
         return replace(self, horizon=horizon)
 
@@ -93,16 +99,24 @@ class LearnerConfig:
             return make_language_model(source, chosen, self.seed, description)
         if source == AUTO:
             return UNCHOSEN
-        return make_backbone(source, size, self.seed, not saved, description, self.max_tokens)
+        backbone = make_backbone(source, size, self.seed, not saved, description, self.max_tokens)
+        if self.text_fields and not backbone.reader:
+            raise InvalidValueError("text_fields needs a backbone of texts, or none")
+        return replace(backbone, text_fields=self.text_fields)
 
     def input_kinds(self, backbone: Backbone) -> tuple[type[InputKind], ...]:
         """What it may take. Among several, the first sample decides."""
+        if self.text_fields:
+            return (Records,)
+        if self.features == Words.variant:
+            return (Words,)
         if self.features or self.max_features or backbone.takes_features:
             return FEATURE_KINDS
         if backbone.reader:
             return (Prompts if self.target_kind.generative else Texts,)
         is_open = self.backbone in (AUTO, None) and not self.image_size
-        return (Images, *FEATURE_KINDS) if is_open else (Images,)
+        words = (Words,) if self.backbone == AUTO and (self.picks or self.method.sparse) else ()
+        return (Images, *words, *FEATURE_KINDS) if is_open else (Images,)
 
     def input_kind(self, backbone: Backbone) -> type[InputKind]:
         """The likeliest, until a first sample says otherwise."""
@@ -117,6 +131,8 @@ class LearnerConfig:
             )
         if self.max_tokens is not None and not backbone.reader:
             raise InvalidValueError("max_tokens is for text backbones, and this one takes none")
+        if self.text_fields:
+            return None
         may_take_features = backbone.takes_features or self.backbone in (AUTO, None)
         takes_features = backbone.takes_features or self.max_features
         if takes_features and (self.image_size or not may_take_features):
@@ -144,9 +160,21 @@ class LearnerConfig:
         if self.backbone is None:
             return tracer(trainable, size, rows)
         # An `hf:` name may be a folder, whose contents can change.
-        config = trainable.description and trainable.description["config"]
+        config = trainable.description and [
+            trainable.description.get(part) for part in ("config", "pooling")
+        ]
         altered = self.method.alter and (self.method.alter, self.target, self.settings)
-        if (key := (self.backbone, config, altered, size, rows)) not in _traces_by_name:
+        if (
+            key := (
+                self.backbone,
+                repr(config),
+                altered,
+                size,
+                rows,
+                self.text_fields,
+                self.max_tokens,
+            )
+        ) not in _traces_by_name:
             _traces_by_name[key] = tracer(trainable, size, rows)
         return _traces_by_name[key]
 
@@ -156,4 +184,7 @@ class LearnerConfig:
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         settings = RECIPES[data["recipe"]].settings.updated(data["settings"])
-        return replace(cls(**data), budget=Budget(**data["budget"]), settings=settings)
+        config, budget = cls(**data), Budget(**data["budget"])
+        return replace(
+            config, budget=budget, settings=settings, text_fields=tuple(config.text_fields)
+        )

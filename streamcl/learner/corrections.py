@@ -13,6 +13,8 @@ from streamcl.core.validation import field_names, validated
 from streamcl.engine.corrections import Corrections
 from streamcl.learner.state import LearnerState
 from streamcl.samples.keys import Key, as_key, packed_key
+from streamcl.samples.kind import TargetKind
+from streamcl.samples.label_lists import as_label_or_list
 from streamcl.samples.labels import Label, as_label
 
 
@@ -25,12 +27,16 @@ def _as_keys(keys: object) -> tuple[Key, ...]:
 _Key = Annotated[Key, PlainValidator(as_key, json_schema_input_type=Key)]
 _Keys = Annotated[tuple[Key, ...], PlainValidator(_as_keys, json_schema_input_type=list[Key])]
 _Label = Annotated[Label, PlainValidator(lambda y: as_label(y), json_schema_input_type=Label)]
+_Target = Annotated[
+    Label | tuple[Label, ...],
+    PlainValidator(as_label_or_list, json_schema_input_type=Label | list[Label]),
+]
 
 
 @dataclass(frozen=True)
 class Relabel:
     key: _Key
-    label: _Label
+    label: _Target
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Correction:
     keys: tuple[Key, ...] = ()
     #: The class that it names, and the one that it gives.
     old: Label | None = None
-    new: Label | None = None
+    new: Any = None
 
     @classmethod
     def checked(cls, action: str, given: Mapping[str, Any]) -> Self:
@@ -77,12 +83,19 @@ class Correction:
         values = (list(self.keys), self.old) if self.action == "forget" else (first, self.new)
         return dict(zip(field_names(ACTIONS[self.action]), values, strict=True))
 
+    def targets(self, kind: TargetKind) -> list[Any]:
+        """Its labels, as samples would bring them. The one that it gives comes last."""
+        named = [label for label in (self.old, self.new) if label is not None]
+        return [(one,) for one in named] if kind.index_field and self.action != "relabel" else named
+
     def check_method(self, state: LearnerState) -> None:
         """The refusals that no state can change."""
-        if self.old is not None or self.new is not None:
+        if not state.target.has_labels() and (self.old is not None or self.new is not None):
             state.target.require_classes(
                 f"and so none to {self.action}; forget a sample by its key, and teach it again"
             )
+        for target in self.targets(state.target):
+            state.target.read(target, None, "")
         if self.action != "rename":
             _require_memory(state, self.action)
 
@@ -100,7 +113,7 @@ class Correction:
             if self.new is None:
                 return Corrections(engine).forget(keys, self.old)
             if self.old is None:
-                return Corrections(engine).relabel(keys[0], self.new)
+                return Corrections(engine).relabel(keys[0], state.target.read(self.new, None, ""))
             if self.new in known and self.new != self.old:
                 _require_memory(state, "merge classes")
             Corrections(engine).rename(self.old, self.new)

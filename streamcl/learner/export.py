@@ -62,6 +62,8 @@ def export(state: LearnerState, folder: Path, kind: str | None) -> None:
         )
         if prior := engine.schedule.prior:
             card["logit_offsets"] = prior.offsets[: len(engine.labels)].tolist()
+        if pooling := (backbone.description or {}).get("pooling"):
+            card["pooling"] = pooling
         _write_json(card | engine.inputs.card(), scratch / "streamcl.json")
         if backbone.reader:
             backbone.reader.tokenizer.save(str(scratch / "tokenizer.json"))
@@ -87,7 +89,12 @@ def _write_adapted(state: LearnerState, engine: Engine, kind: str, folder: Path)
     else:
         _write_merged(model, from_transformers, folder)
     if not state.target.generative:
-        _save({"weight": engine.parts.readout.head_rows(network.head)}, folder / "head.safetensors")
+        head = {"weight": engine.parts.readout.head_rows(network.head)}
+        if from_transformers:  # A sentence encoder's Dense layers lie outside its model.
+            head |= {
+                k: v for k, v in network.backbone.state_dict().items() if k.startswith("pooling.")
+            }
+        _save(head, folder / "head.safetensors")
 
 
 def _write_peft(model: Any, name: str | None, folder: Path) -> None:

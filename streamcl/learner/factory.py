@@ -1,7 +1,7 @@
 """Making a learner: new, or from a checkpoint."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import BudgetLike, as_budget
 from streamcl.core.devices import pick_device
-from streamcl.core.errors import CheckpointError, check_choice, check_integer
+from streamcl.core.errors import CheckpointError, InvalidValueError, check_choice, check_integer
 from streamcl.core.host import default_torch_modes
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
@@ -19,12 +19,12 @@ from streamcl.engine.byte_budget import Footprint
 from streamcl.engine.loop import Engine
 from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.learner.config import LearnerConfig
+from streamcl.learner.picking import SHARED_SETTINGS, TEXT_MODEL, may_pick, pretrained
 from streamcl.learner.public import Learner
-from streamcl.learner.resolve import SHARED_WITH_ADAPTERS
 from streamcl.learner.session import Session
 from streamcl.learner.state import LearnerState, refuse_unused, restore
 from streamcl.networks.catalog import is_pretrained
-from streamcl.recipes.default import ADAPTER_DEFAULT, MONITORED, PRETRAINED_DEFAULT
+from streamcl.recipes.default import PRETRAINED_DEFAULT
 from streamcl.recipes.generation import for_generation
 from streamcl.recipes.recipe import Recipe
 from streamcl.recipes.registry import RECIPES, methods
@@ -32,6 +32,7 @@ from streamcl.recipes.settings import AUTO, Settings
 from streamcl.samples.columns import MIN_COLUMNS
 from streamcl.samples.features import MAX_FEATURES
 from streamcl.samples.images import MAX_INPUT_SIDE
+from streamcl.samples.records import as_text_fields
 from streamcl.samples.registry import TARGET_KINDS
 
 
@@ -50,6 +51,7 @@ def create(
     max_features: int | None = None,
     target: str = "class",
     horizon: int | None = None,
+    text_fields: Sequence[str] | None = None,
 ) -> Learner:
     """Make a learner.
 
@@ -57,7 +59,8 @@ def create(
         method: one of `methods()`.
         backbone: "auto", "compact:WIDTH", "small", "resnet32", "timm:NAME", "hf:NAME", for
             vectors and dicts "mlp:WIDTH" or "linear", or a module that gives features, which is
-            copied. The default is the method's own.
+            copied. Without one, `default` takes a pretrained model for a text or a photograph,
+            and otherwise "auto", which trains from scratch. Other methods have their own.
         budget: a `Budget`, a preset's name or a TOML file's path. The default is the method's.
         image_size: the side of the network's input. Without it, the first image sets the size.
         freeze_depth: freeze this many blocks in every update, whatever the method would choose.
@@ -69,12 +72,24 @@ def create(
         max_tokens: for a text backbone, where longer texts are cut. The default is 128.
         max_features: for feature dicts, the network's inputs. Without it, the first dict sets
             the number. `default` learns the keys beyond them too, and other methods hash them.
-        target: "class"; "number"; or "text", for a language model that writes its answers.
+        target: "class"; "labels", for a list of them; "number"; or "text", for a language model
+            that writes its answers.
         horizon: how far ahead of its labels it is asked. With 1, each question is about the
             stream's next sample; with 50, 49 more are asked about before a label comes. It then
             also reads the recent past. With None, a question may be about any time.
+        text_fields: the keys of a dict whose texts go through the text backbone. They are learned
+            beside its other fields.
     """
-    recipe, usual = recipe_for(method, backbone, target)
+    fields = () if text_fields is None else as_text_fields(text_fields)
+    is_of_texts = bool(fields or max_tokens is not None)
+    recipe, usual = recipe_for(
+        method, TEXT_MODEL.name if is_of_texts and backbone is None else backbone, target
+    )
+    if fields and recipe != PRETRAINED_DEFAULT:
+        raise InvalidValueError(
+            f"text_fields needs the method default or {PRETRAINED_DEFAULT}, a backbone of texts or "
+            "none, and a target other than text"
+        )
     source = usual.backbone if backbone is None else backbone
     if image_size is not None:
         image_size = check_integer("image_size", image_size, 1, MAX_INPUT_SIDE)
@@ -93,15 +108,20 @@ def create(
         max_tokens=max_tokens,
         max_features=max_features,
         target=target,
+        text_fields=fields,
     )
     if horizon is not None:
         config = config.with_horizon(horizon)
-    # A budget in updates would mean thirty times the FLOPs, and slda's own settings ask for it.
-    if recipe == PRETRAINED_DEFAULT != method and config.budget.flops_per_sample:
-        config = replace(config, may_adapt=set(settings or ()) <= SHARED_WITH_ADAPTERS)
     arguments = {"freeze_depth": freeze_depth, "max_features": max_features}
     given = [name for name, value in arguments.items() if value is not None]
     given += _asked_for(settings or {}, usual.settings)
+    # A budget in updates would mean thirty times the FLOPs, and the head's own settings ask for it.
+    if recipe == PRETRAINED_DEFAULT != method and config.budget.flops_per_sample:
+        config = replace(config, may_adapt=set(settings or ()) <= SHARED_SETTINGS)
+    if recipe == PRETRAINED_DEFAULT:
+        config = replace(config, picks=source == AUTO)
+    elif recipe == "default" and backbone is None and set(given) <= SHARED_SETTINGS:
+        config = replace(config, picks=may_pick(config))
     return Learner(Session(_begin(config, source, pick_device(device), tuple(given))))
 
 
@@ -117,17 +137,23 @@ def _begin(
     """Built as far as it can be with no sample, so that it refuses all that it can."""
     refuse_unused(config, given)  # before any download
     side = config.image_size
-    backbone = config.make_backbone(source, (side, side) if side else None)
+    if config.picks and (config.text_fields or config.max_tokens is not None):
+        config, backbone = pretrained(config, TEXT_MODEL, "texts")
+    else:
+        backbone = config.make_backbone(source, (side, side) if side else None)
     size, unbuilt = config.input_size(backbone), LearnerState(config, backbone, device, given=given)
     refuse_unused(config, given, unbuilt.kinds, backbone)
-    if config.max_features or not (likely_size := size or backbone.native_size):
+    is_open = (
+        config.max_features or config.text_fields or (config.picks and not config.method.sparse)
+    )
+    if is_open or not (likely_size := size or backbone.native_size):
         config.trainable(backbone)  # It refuses a backbone with no layer to adapt.
         Ledger(config.budget).require(backbone.nbytes_by_item(), "the backbone's weights alone")
         return unbuilt
     state = unbuilt.with_engine(likely_size)
     assert state.engine
     _refuse_if_no_image_fits(state.engine)
-    if not size:
+    if config.picks or not size:
         return unbuilt
     refuse_unused(state.config, given, state.kinds, state.backbone)
     return state
@@ -141,12 +167,7 @@ def recipe_for(method: str, backbone: object, target: str) -> tuple[str, Recipe]
         return for_generation(method)
     if method != "default" or not is_pretrained(backbone):
         return method, RECIPES[method]
-    name, changes = (
-        (PRETRAINED_DEFAULT, {"drift": True, "prior": "stream"})
-        if target == "class"
-        else (ADAPTER_DEFAULT, MONITORED)
-    )
-    return name, replace(RECIPES[name], settings=RECIPES[name].settings.updated(changes))
+    return PRETRAINED_DEFAULT, RECIPES[PRETRAINED_DEFAULT]
 
 
 def load(
@@ -174,10 +195,11 @@ def restore_into(session: Session, saved: State) -> list[str]:
     if given.horizon and kept.takes_a_horizon:
         session.set_horizon(given.horizon)
     same = {
-        "method": given.recipe == kept.recipe or given.may_adapt,
+        "method": given.recipe == kept.recipe or given.may_adapt or given.picks,
         "backbone": given.backbone in (AUTO, kept.backbone),
         "budget": given.budget == kept.budget,
-        "image_size": given.image_size == kept.image_size,
+        "image_size": given.image_size == kept.image_size or (given.picks and not given.image_size),
+        "text_fields": given.text_fields == kept.text_fields,
         "seed": given.seed == kept.seed,
         "target": given.target == kept.target,
     }

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from streamcl.core.state import State
+from streamcl.engine.active import KEPT_DOUBTS
 from streamcl.recipes.registry import RECIPES, methods
 from streamcl.samples.columns import FIRST_VALUES, OUTLIER_SPREADS
 
@@ -40,7 +41,11 @@ def migrate_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def migrate_river_model(state: Mapping[str, Any]) -> dict[str, Any]:
     """A pickled River model's arguments, of any version. Its learner is a checkpoint."""
     settings = state["settings"] and _without_removed(state["method"], state["settings"])
-    return {"freeze_depth": None, "horizon": None, **state, "settings": settings}
+    return {
+        **dict.fromkeys(("freeze_depth", "horizon", "text_fields")),
+        **state,
+        "settings": settings,
+    }
 
 
 def _from_version_1(saved: State) -> None:
@@ -114,6 +119,18 @@ def _from_version_5(saved: State) -> None:
     _extend_tables(state["tables"])
 
 
+def _from_version_6(saved: State) -> None:
+    """No head was told of augmentation, and no sample's doubt was kept."""
+    config = saved.get("learner", {}).get("config")  # A rival's run has none.
+    if config and "augment_head" in _usual_settings(config["recipe"]):
+        config["settings"].setdefault("augment_head", False)
+    if config and (state := saved["learner"].get("state")):
+        state["tables"]["doubts_asked"] = {
+            "doubts": torch.zeros(KEPT_DOUBTS, dtype=torch.float16),
+            "asked": torch.tensor(0),
+        }
+
+
 def _extend_tables(tables: State) -> None:
     for columns in filter(None, map(tables.get, ("columns", "targets"))):
         # A value that is no longer kept is now infinite.
@@ -174,5 +191,6 @@ _STEPS: list[Callable[[State], None]] = [
     _from_version_3,
     _from_version_4,
     _from_version_5,
+    _from_version_6,
 ]
 CHECKPOINT_VERSION = len(_STEPS) + 1

@@ -19,8 +19,8 @@ class Neighbour:
 
     #: None if it was given none.
     key: Key | None
-    #: Its label or, for a learner of numbers, its target.
-    label: Label | float
+    #: Its label, its list of labels or its number.
+    label: Label | list[Label] | float
     #: 1 for the same sample, and less for others.
     similarity: float
 
@@ -37,11 +37,11 @@ def neighbours(session: Session, x: object, count: int) -> list[Neighbour]:
     found, rows = [], engine.inputs.prediction_rows()
     for store, slots in ((memory.store, np.arange(memory.store.size)), (memory.recent, unstored)):
         for batch in (slots[start : start + rows] for start in range(0, len(slots), rows)):
-            embeddings, _, numbers = engine.schedule.stored.examine(store, batch)
+            embeddings, _, targets = engine.schedule.stored.examine(store, batch)
             similarities = engine.inputs.similarities(np.linalg.norm(embeddings - place, axis=1))
             for row in np.argsort(-similarities, kind="stable")[:count]:
-                label = engine.labels[store.labels[batch[row]]]
-                target = label if numbers is None else float(numbers[row, 0])
+                group, own = store.labels[batch[row]], None if targets is None else targets[row]
+                target = engine.target.recalled(group, own, engine.labels)
                 found.append(Neighbour(_key(store, batch[row]), target, float(similarities[row])))
     return sorted(found, key=lambda neighbour: -neighbour.similarity)[:count]
 

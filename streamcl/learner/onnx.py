@@ -26,7 +26,10 @@ def write_onnx(engine: Engine, path: Path) -> None:
     """The engine must be on a CPU, and compute in fp32."""
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
-    predictor, examples = engine.schedule.predictor(None), engine.inputs.onnx_examples()
+    predictor, examples = (
+        engine.schedule.predictor(None).for_export(),
+        engine.inputs.onnx_examples(),
+    )
     given = tuple(example for example, _ in examples.values())
     axes = tuple(dict.fromkeys(range(free), torch.export.Dim.AUTO) for _, free in examples.values())
     options: dict[str, Any] = {"input_names": [*examples], "output_names": [engine.target.output]}

@@ -1,7 +1,7 @@
 """The public learner: a thin front on a session."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -87,7 +87,7 @@ class Learner:
 
     @property
     def classes(self) -> list[Label]:
-        """The labels seen so far, in order of first appearance. Only a classifier has any."""
+        """The labels seen so far, in order of first appearance. Numbers and answers are none."""
         return self._session.classes
 
     @property
@@ -152,6 +152,7 @@ class Learner:
     ) -> Any:
         """The likeliest label, the number or the written answer; None before any learning.
 
+        For `target="labels"` it is a list, the likeliest first, and empty before any learning.
         With `reject=0.05`, it is None for a sample stranger than all but 5% of the recent ones.
         """
         return self._session.answer_one(x, _as_task(task), reject)
@@ -177,14 +178,22 @@ class Learner:
         answers = self._session.answers(several(self._session, xs), _as_task(task), None, True)
         return [answer.probabilities for answer in answers]
 
-    def relabel(self, key: Key, label: Label) -> int:
-        """Give the stored samples with this key another label. Returns how many they are."""
+    def wants_label(self, x: object, share: float = 0.1, *, task: Label | None = None) -> bool:
+        """True for about that share of the samples asked about: those that it doubts the most.
+
+        It ranks each among the last that it was asked about, so ask once about each sample.
+        """
+        return self._session.wants_label(x, _as_task(task), share)
+
+    def relabel(self, key: Key, label: Label | Collection[Label]) -> int:
+        """Give the stored samples with this key another label, or list. Returns their number."""
         return self._correct("relabel", key=key, label=label)
 
     def forget(self, *, keys: Iterable[Key] | None = None, label: Label | None = None) -> int:
         """Remove the stored samples with these keys, or a whole class. Returns how many they were.
 
         Trained weights keep their influence. A class is never predicted again, until it is taught.
+        Samples with lists of labels just lose that label.
         """
         return self._correct("forget", keys=keys, label=label)
 

@@ -38,4 +38,7 @@ def _as_arrival(engine: Engine, slot: np.integer) -> Encoded:
     (fields,) = store.samples(np.array([slot]))
     key = bytes(store.columns[KEY][slot]) if KEY in store.columns else b""
     inputs = {INPUTS: engine.inputs.as_read(fields[INPUTS])}
+    if field := engine.target.index_field:
+        labels = engine.target.recalled(0, fields[field], engine.labels)
+        return engine.target.read(labels, None, "")._replace(fields=inputs, key=key)
     return Encoded({**fields, **inputs}, engine.labels[store.labels[slot]], key=key)

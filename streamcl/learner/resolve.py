@@ -5,16 +5,17 @@ from dataclasses import replace
 import torch
 
 from streamcl.learner.config import LearnerConfig
+from streamcl.learner.picking import SHARED_SETTINGS
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
 from streamcl.networks.low_rank import NothingToAdaptError
-from streamcl.recipes.default import ADAPTER_DEFAULT, MONITORED
+from streamcl.recipes.default import ADAPTER_CHANGES, ADAPTER_DEFAULT
 from streamcl.recipes.planning import Plan, choose_mlp, choose_network, pays_for_adapters, resolved
 from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import AUTO, Settings, StepSettings
 
-#: With any other setting, the default on a pretrained backbone stays a closed-form head.
-SHARED_WITH_ADAPTERS = frozenset(("precision", "drift", "prior"))
+#: Adapters were measured to pay on images that are much smaller than a backbone was trained on.
+MAX_ADAPTED_SIDE = 128
 
 
 def resolve(
@@ -56,8 +57,10 @@ def _choose_network(config: LearnerConfig, size: Size) -> str:
 
 def _best_for_pretrained(config: LearnerConfig, backbone: Backbone, size: Size) -> LearnerConfig:
     closed_form = replace(config, may_adapt=False)
-    kept = {name: getattr(config.settings, name) for name in SHARED_WITH_ADAPTERS}
-    settings = RECIPES[ADAPTER_DEFAULT].settings.updated(MONITORED | kept)
+    if not config.input_kind(backbone).augments or max(size) > MAX_ADAPTED_SIDE:
+        return closed_form
+    kept = {name: getattr(config.settings, name) for name in SHARED_SETTINGS}
+    settings = RECIPES[ADAPTER_DEFAULT].settings.updated(ADAPTER_CHANGES | kept)
     adapting = replace(closed_form, recipe=ADAPTER_DEFAULT, settings=settings)
     try:
         trained = adapting.trainable(backbone)

@@ -1,9 +1,11 @@
 """The one way in to a learner. What `check` accepts, `commit` cannot refuse."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,7 +144,7 @@ class Session:
         return engine.schedule.predictor(task)
 
     def require_probabilities(self) -> None:
-        if not (target := self.state.target).classifies:
+        if not (target := self.state.target).has_labels():
             raise InvalidTypeError(f"{target.subject} has no probabilities; use predict_one")
 
     def require_embeddings(self) -> None:
@@ -160,7 +162,9 @@ class Session:
         if reject is not None or self.state.target.generative:
             return self.answers([x], task, reject)[0].value
         row, engine = self.decode_one(x, task), self.state.engine
-        return engine.target.answers(row, engine.labels)[0] if engine and row is not None else None
+        if not engine or row is None:
+            return self.state.target.blank()
+        return engine.target.answers(row, engine.labels)[0]
 
     def answers(
         self, xs: Iterable[Any], task: Label | None, reject: float | None, in_full: bool = False
@@ -170,7 +174,7 @@ class Session:
         if reject is not None:
             self._check_reject(reject)
         if not (current and engine):
-            return [Answer(None, {}) for _ in inputs]
+            return [Answer(self.state.target.blank(), {}) for _ in inputs]
         batches = current.batches(inputs)
         if engine.target.generative:
             return [Answer(text, {}) for batch in batches for text in current.generate(batch)]
@@ -187,6 +191,23 @@ class Session:
                 shares = dict(zip(classes, row, strict=False))
                 answers.append(Answer(None if refused else value, shares))
         return answers
+
+    def wants_label(self, x: object, task: Label | None, share: float) -> bool:
+        if not (isinstance(share, Real) and share == 1):
+            check_share("share", share)
+        if (target := self.state.target).generative:
+            raise InvalidValueError(f"{target.subject} cannot tell which samples are worth a label")
+        row, engine = self.decode_one(x, task), self.state.engine
+        if not engine or row is None:
+            return share > 0
+        if (doubt := engine.target.doubt(row[0])) is None:  # A strange sample tells the most.
+            current, doubt = engine.schedule.predictor(task), 0
+            if engine.monitor:
+                embeddings = current.examined([engine.inputs.reduced(self.read(x))]).embeddings
+                doubt = math.log(
+                    engine.monitor.novelty.distances(embeddings).clip(0).item() + 1e-30
+                )
+        return engine.doubts.wants(doubt, share)
 
     def _check_reject(self, share: float) -> None:
         check_share("reject", share)
@@ -215,8 +236,8 @@ class Session:
         for x, y, task, key in rows:
             fields, cut = {}, False
             if x is not ABSENT:
-                if self.choose and not (state.engine or firsts):
-                    state = self.choose(x)
+                if not (state.engine or firsts):
+                    state = (self.choose(x) if self.choose else state).for_first(x)
                 kind, fields[INPUTS], cut = state.inputs.read(x)
                 firsts.setdefault(kind.name, (kind, fields[INPUTS]))
             samples.append((fields, cut, x if isinstance(x, str | Prompt) else "", y, task, key))
@@ -224,10 +245,11 @@ class Session:
         for fields, cut, text, y, task, key in samples:  # The first input may choose their reader.
             read = Encoded({}, None) if y is ABSENT else state.target.read(y, task, text)
             packed = b"" if key is None else packed_key(key)
-            encoded.append(Encoded(fields | read.fields, read.group, task, cut or read.cut, packed))
+            fields, cut = fields | read.fields, cut or read.cut
+            encoded.append(Encoded(fields, read.group, task, cut, packed, read.more))
         if len(firsts) > 1:
             raise InvalidTypeError(
-                "a learner takes images or features, and these samples hold both"
+                f"a learner takes {' or '.join(firsts)}, and these samples hold both"
             )
         if firsts and not state.engine:
             state = state.materialize(*firsts.popitem()[1])

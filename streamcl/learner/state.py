@@ -15,6 +15,7 @@ from streamcl.core.state import State, load_module
 from streamcl.engine.loop import Engine
 from streamcl.learner.build import build
 from streamcl.learner.config import LearnerConfig
+from streamcl.learner.picking import picked
 from streamcl.learner.resolve import resolve
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
@@ -50,9 +51,19 @@ class LearnerState:
         return self.config.target_kind(self.backbone)
 
     @default_torch_modes()
+    def for_first(self, x: object) -> Self:
+        """With the backbone that this first input picks."""
+        if not self.config.picks:
+            return self
+        config, backbone = picked(self.config, *self.inputs.read(x)[:2])
+        return replace(self, config=config, backbone=backbone or self.backbone)
+
+    @default_torch_modes()
     def materialize(self, kind: type[InputKind], first: np.ndarray) -> Self:
         """With an engine for this first input."""
-        size = kind.size_for(first, self.config.max_features)
+        size = self.config.input_size(self.backbone) or kind.size_for(
+            first, self.config.max_features
+        )
         config = self.config.with_first(kind)
         refuse_unused(config, self.given, (kind,), self.backbone)
         state = replace(self, config=config).with_engine(size)

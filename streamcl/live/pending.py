@@ -3,12 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from streamcl.core.state import State
 from streamcl.learner.corrections import Correction
 from streamcl.live.records import Record
+from streamcl.samples.label_lists import as_labels
 
 MAX_NBYTES = 256 * 2**20
 
@@ -42,8 +44,9 @@ class Pending:
         for id, held in list(self.unjoined.items()):
             if held.is_erased_by(correction):
                 self._nbytes -= self.unjoined.pop(id).nbytes
-            elif held.y is not None and (held.key in correction.keys or held.y == correction.old):
-                self.unjoined[id] = replace(held, y=correction.new)
+            elif held.y is not None and (y := _corrected(held, correction)) != held.y:
+                self.unjoined[id] = replace(held, y=y)
+                self._nbytes += self.unjoined[id].nbytes - held.nbytes
 
     def overflow(self) -> Iterator[Record]:
         """Give up the oldest, until the rest fit."""
@@ -62,3 +65,11 @@ class Pending:
     def load_state_dict(self, state: State) -> None:
         for packed in np.split(state["records"].numpy(), state["lengths"].numpy().cumsum())[:-1]:
             self.join(Record.unpacked(packed.tobytes()))
+
+
+def _corrected(held: Record, correction: Correction) -> Any:
+    if held.key in correction.keys or held.y == correction.old:
+        return correction.new
+    if not (isinstance(held.y, tuple) and correction.old in held.y):
+        return held.y
+    return as_labels({*held.y, correction.new} - {correction.old, None})

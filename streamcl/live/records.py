@@ -17,10 +17,12 @@ from streamcl.learner.corrections import ACTIONS, Correction
 from streamcl.learner.session import ABSENT, Row, Session
 from streamcl.samples.features import is_features, plain_features, read_features
 from streamcl.samples.frames import from_row
-from streamcl.samples.images import as_pixels
 from streamcl.samples.keys import Key, as_key
+from streamcl.samples.kind import TargetKind
+from streamcl.samples.label_lists import as_label_or_list
 from streamcl.samples.labels import Label, as_label, label_nbytes
 from streamcl.samples.numbers import as_number
+from streamcl.samples.pixels import as_pixels
 
 FIELDS = ("x", "y", "id", "task", "key")
 #: The most of an unreadable input that a dead letter keeps, in characters.
@@ -40,7 +42,7 @@ class Record:
     """With only `x` or only `y`, it waits for the record that has the other, and the same `id`."""
 
     x: Sample | None = None
-    y: Label | float | None = None
+    y: Label | float | tuple[Label, ...] | None = None
     id: str | None = None
     task: Label | None = None
     position: Position | None = None
@@ -67,9 +69,7 @@ class Record:
             raise InvalidValueError(f"the record has no {missing}, and no id to wait for it by")
         return cls(
             None if x is None else plain_sample(x),
-            as_number(y)
-            if _is_fraction(y)
-            else checked_name(y, "label or an answer", MAX_ANSWER_NBYTES),
+            None if y is None else _checked_target(y),
             None if id is None else str(checked_name(id, "record's id")),
             checked_name(task, "task"),
             key=None if key is None else as_key(key),
@@ -78,7 +78,8 @@ class Record:
     @classmethod
     def correcting(cls, action: str, given: Mapping[str, Any]) -> Self:
         correction = Correction.checked(action, given)
-        checked_name(correction.new, "label")
+        for label in labels_in(correction.new):
+            checked_name(label, "label")
         return cls(correction=correction)
 
     def is_erased_by(self, correction: Correction) -> bool:
@@ -89,6 +90,7 @@ class Record:
     def nbytes(self) -> int:
         """A label fits in what any record takes, and a long answer may not."""
         keys = len(self.correction.keys) if self.correction else 0
+        keys += len(self.y) if isinstance(self.y, tuple) else 0
         long_answer = max(0, len(self.y) - MAX_NAME_NBYTES) if isinstance(self.y, str) else 0
         return self._input_nbytes + long_answer + _FEATURE_NBYTES * keys
 
@@ -125,6 +127,7 @@ class Record:
     def unpacked(cls, packed: bytes, position: Position | None = None) -> Self:
         line, _, values = packed.partition(b"\n")
         head = json.loads(line)
+        head["y"] = _as_name(head["y"])
         if "answer" in head:
             head["answer"] = tuple(head["answer"])
         if "correction" in head:
@@ -162,12 +165,22 @@ def rows_of(records: Sequence[Record], session: Session) -> list[Row]:
     """As a session takes them. A correction counts as the label that it may bring."""
     rows = []
     for record in records:
-        y = record.correction.new if record.correction else record.y
+        y = target_of(record, session.state.target)
         for label in session.state.target.classes([y]):
             checked_name(label, "label")
         x = ABSENT if record.x is None else record.x
         rows.append(Row(x, ABSENT if y is None else y, record.task, record.key))
     return rows
+
+
+def target_of(record: Record, kind: TargetKind) -> Any:
+    if correction := record.correction:
+        return None if correction.new is None else correction.targets(kind)[-1]
+    return record.y
+
+
+def labels_in(y: object) -> tuple[Any, ...]:
+    return y if isinstance(y, tuple) else () if y is None else (y,)
 
 
 def checked_name(value: object, role: str, maximum: int = MAX_NAME_NBYTES) -> Label | None:
@@ -216,8 +229,12 @@ def read_or_refuse(
     return replace(record, position=position) if position else record
 
 
-def _is_fraction(y: object) -> bool:
-    return isinstance(y, float | np.floating)
+def _checked_target(y: object) -> Any:
+    if isinstance(y, float | np.floating):
+        return as_number(y)
+    if isinstance(y := as_label_or_list(y), tuple):
+        return y
+    return checked_name(y, "label or an answer", MAX_ANSWER_NBYTES)
 
 
 def _as_name(key: Any) -> Any:

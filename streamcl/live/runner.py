@@ -3,7 +3,7 @@
 import atexit
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -142,7 +142,7 @@ class Runner:
             writer.folder.release()
         writer.raise_failure()
 
-    def relabel(self, key: Key, label: Label) -> int:
+    def relabel(self, key: Key, label: Label | Collection[Label]) -> int:
         """As the learner's, after all that was submitted before. It waits for that."""
         return self._correct("relabel", key=key, label=label)
 
@@ -182,6 +182,11 @@ class Runner:
         self._writer.session.require_probabilities()
         answers = self._writer.batcher.ask(several(self._writer.session, xs), task, None)
         return [answer.probabilities for answer in answers]
+
+    def wants_label(self, x: object, share: float = 0.1, *, task: Label | None = None) -> bool:
+        """As the learner's."""
+        with self._writer.lock:
+            return self.learner.wants_label(x, share, task=task)
 
     def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
         """As the learner's. Learning pauses meanwhile."""

@@ -24,7 +24,7 @@ from streamcl.core.prompt import Prompt
 from streamcl.core.validation import validated
 from streamcl.learner.corrections import ACTIONS
 from streamcl.live.records import Record, checked_name, plain_sample
-from streamcl.samples.images import DECODE_ERRORS, as_pixels
+from streamcl.samples.pixels import DECODE_ERRORS, as_pixels
 
 MAX_PIXELS = 16 * 2**20
 #: Pillow would hand some other formats to outside programs.
@@ -91,8 +91,8 @@ class SampleRequest:
 @dataclass(frozen=True)
 class LearnRequest(SampleRequest):
     y: Annotated[
-        _Name | StrictBool | StrictFloat | None,
-        Field(description="The label, the number or the answer."),
+        _Name | StrictBool | StrictFloat | list[_Name] | None,
+        Field(description="The label, the list of labels, the number or the answer."),
     ] = None
 
     def record(self, x: object) -> Record:

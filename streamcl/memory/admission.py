@@ -10,6 +10,8 @@ from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart, Values
 
 #: How many of a class's samples an eviction from a large store hopes to compare.
 COMPARED_SAMPLES = 32
+#: The most samples that a rare class keeps beyond its share, and that share of the memory for all.
+FLOOR_SAMPLES, FLOOR_SHARE = 64, 1 / 4
 
 
 class Admission(StorePart, ABC):
@@ -86,6 +88,30 @@ class BalancedFresh(Prioritised):
 
     def _dispensability(self, store: Store, slots: np.ndarray, rng: Generator) -> np.ndarray:
         return rng.random(len(slots)) + store.column("uses")[slots]
+
+
+class Proportional(Balanced):
+    """Every arrival is stored, and classes keep their shares of the stream, down to a floor."""
+
+    class_arrays = ("seen",)
+
+    def __init__(self) -> None:
+        self.seen = np.zeros(0, np.int64)
+
+    def offer(self, store: Store, sample: Values, label: int, rng: Generator) -> int | None:
+        self.seen[label] += 1
+        return super().offer(store, sample, label, rng)
+
+    def victim(self, store: Store, label: int, rng: Generator) -> int | None:
+        sizes = store.class_sizes
+        floor = min(FLOOR_SAMPLES, FLOOR_SHARE * store.capacity / np.count_nonzero(sizes))
+        excess = (sizes > max(1, floor)) * sizes / np.maximum(self.seen, 1)
+        return self._victim_within(store, int((excess if excess.any() else sizes).argmax()), rng)
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None:
+            self.seen[into] += self.seen[index]
+        super().drop_class(index, into)
 
 
 class Greedy(Balanced):

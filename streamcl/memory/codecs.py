@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from streamcl.core.shape import Shape
-from streamcl.samples.images import conform
+from streamcl.samples.pixels import conform
 
 
 class Codec(ABC):

@@ -139,6 +139,13 @@ class Store(Part):
         self.class_sizes[label] += 1
         self.size = max(self.size, slot + 1)
 
+    def overwrite(self, slots: np.ndarray, values: Values) -> None:
+        """Just these fields."""
+        for slot in slots.tolist():
+            self._put(
+                {name: self.fields[name] for name in values}, self.codecs, slot, values, self.shape
+            )
+
     def relabel(self, slots: np.ndarray, label: int) -> None:
         """They count as unused, so that they are soon replayed."""
         for slot in slots.tolist():

@@ -20,7 +20,7 @@ from streamcl.core.devices import upload
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.memory.codecs import Codec
-from streamcl.samples.images import conform
+from streamcl.samples.pixels import conform
 
 MAX_TILE_SIDE = 32
 BANDS, HEADER_NBYTES = 16, 8

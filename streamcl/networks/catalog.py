@@ -40,6 +40,8 @@ class Backbone:
     takes_features: bool = False
     #: Set where its prompts may hold images.
     has_vision_tower: bool = False
+    #: Set where it takes dicts: the fields that hold texts for the `reader`.
+    text_fields: tuple[str, ...] = ()
 
     def for_size(self, size: Size) -> "Backbone":
         return self.rebuild(size) if self.rebuild and size != self.native_size else self

@@ -13,6 +13,8 @@ from streamcl.core.state import drop_row
 LOGIT_SCALE = 20
 #: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
 _SPARE_LOGIT = -1e9
+#: The mirror, two offsets, and the mirror times each.
+_MOVE_TERMS = 5
 
 
 def cosine_logits(features: Tensor, rows: Tensor) -> Tensor:
@@ -34,6 +36,16 @@ class GrowingHead(nn.Module):
     def padded(self, features: Tensor, active: Tensor) -> Tensor:
         """A logit for every row, so that a new class changes the mask and no shape."""
         return nn.functional.linear(features, self.weight, self.bias).where(active, _SPARE_LOGIT)
+
+    def add_augment_head(self) -> None:
+        """A second linear head, for training alone, which takes up what augmentation changes."""
+        self.augment_weight = nn.Parameter(torch.zeros(0, self.weight.shape[1] + _MOVE_TERMS))
+
+    def augment_logits(self, features: Tensor, moves: Tensor) -> Tensor:
+        """They are 0 for an image that was neither mirrored nor moved, as any question is."""
+        mirrored, offsets = moves[:, :1], moves[:, 1:]
+        terms = torch.cat([mirrored * features, moves, mirrored * offsets], 1)
+        return nn.functional.linear(terms, self.augment_weight)
 
     def start_rows(self, features: Tensor, labels: Tensor) -> None:
         """See a training batch's features, before its loss."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidValueError
-from streamcl.core.extras import import_extra
+from streamcl.networks.pooling import Pooling, describe_pooling
 from streamcl.networks.text import TextEncoder
 
 
@@ -67,6 +67,7 @@ def _describe_text_model(transformers: Any, name: str, config: Any) -> dict[str,
         "config": config.to_json_string(use_diff=False),
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
         "most_tokens": min(positions, tokenizer.model_max_length),
+        "pooling": describe_pooling(name),
     }
 
 
@@ -74,11 +75,14 @@ def build(name: str, description: dict[str, Any], download: bool) -> nn.Module:
     with transformers_for(name) as transformers:
         config = transformers.AutoConfig.for_model(**json.loads(description["config"]))
         model = load_model(transformers.AutoModel, name, config, torch.float32, download)
+        pooling = Pooling(description.get("pooling"))
+        if download:
+            pooling.download(name)
     # A ViT's pooler is a layer that classification checkpoints leave untrained.
     if isinstance(getattr(getattr(model, "pooler", None), "dense", None), nn.Linear):
         model.pooler = None
     if "tokenizer" in description:
-        return TextEncoder(model)
+        return TextEncoder(model, pooling)
     return ImageEncoder(model, {"mean": description["mean"], "std": description["std"]})
 
 
@@ -100,7 +104,8 @@ def load_model(auto: Any, name: str, config: Any, dtype: torch.dtype, download: 
 
 @contextmanager
 def transformers_for(name: str) -> Iterator[Any]:
-    transformers = import_extra("transformers", "hf")
+    import transformers
+
     verbosity = transformers.logging.get_verbosity()
     # It would warn of every classifier weight that an encoder leaves out.
     transformers.logging.set_verbosity_error()

@@ -7,10 +7,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.networks.pooling import Pooling
 
 PADDING = -1
 #: No tokenizer gets more characters than this for each token that is kept.
 MAX_CHARACTERS_PER_TOKEN = 100
+
+
+def checked_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidTypeError(f"this learner's backbone takes strings, not {type(text).__name__}")
+    if not (text := text.strip()):
+        raise InvalidValueError("the text is empty")
+    return text
 
 
 class TextReader:
@@ -25,15 +34,11 @@ class TextReader:
 
     def read(self, text: object) -> tuple[np.ndarray, bool]:
         """The ids as max_tokens × 1 × 1, and whether the text's end was cut off."""
-        if not isinstance(text, str):
-            raise InvalidTypeError(
-                f"this learner's backbone takes strings, not {type(text).__name__}"
-            )
-        text = text.strip()
+        text = checked_text(text)
         start = text[: MAX_CHARACTERS_PER_TOKEN * self.max_tokens]
         # Half an emoji, as left by a careless cut, is a character that tokenizers refuses.
         encoding = self.tokenizer.encode(start.encode(errors="replace").decode())
-        if not (text and encoding.ids):
+        if not encoding.ids:
             raise InvalidValueError("the text is empty")
         ids = np.full((self.max_tokens, 1, 1), PADDING, np.int32)
         ids[: len(encoding.ids), 0, 0] = encoding.ids
@@ -41,9 +46,9 @@ class TextReader:
 
 
 class TextEncoder(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, pooling: Pooling) -> None:
         super().__init__()
-        self.model = model.train()
+        self.model, self.pooling = model.train(), pooling
         model.config.use_cache = False
         if model.config.is_encoder_decoder:
             model.decoder = None  # With no prompt, its state is almost the same for every text.
@@ -56,9 +61,8 @@ class TextEncoder(nn.Module):
         return ".".join(weight.split(".")[: 3 if self.model.config.is_encoder_decoder else 2])
 
     def forward(self, ids: Tensor) -> Tensor:
-        """The mean over the real tokens."""
         config, real = self.model.config, ids != PADDING
         ids = ids.where(real, max(0, getattr(config, "pad_token_id", None) or 0))  # It may be -1.
         encoder = self.model.encoder if config.is_encoder_decoder else self.model
         hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
-        return (hidden.float() * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        return self.pooling(hidden.float(), real)

@@ -15,6 +15,7 @@ METHODS = {
     "gdumb": "baselines.gdumb",
     "icarl": "icarl.recipe",
     "finetune": "replay",
+    "kernel": "kernel.recipe",
     **dict.fromkeys(("ncm", "slda", "ridge"), "closed_form.recipes"),
     **dict.fromkeys(("seq-lora", "inc-lora"), "lora.recipes"),
     "o-lora": "lora.o_lora",

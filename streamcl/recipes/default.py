@@ -21,9 +21,9 @@ from streamcl.recipes.settings import (
 )
 
 #: What it stands for on a pretrained backbone: on a short budget, and on one that pays for updates.
-PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "slda", "tree-sar"
-#: What the default adds to whichever recipe it stands for.
-MONITORED: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "drift": True, "prior": "stream"}
+PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "kernel", "tree-sar"
+#: What the default adds to the settings of the second.
+ADAPTER_CHANGES: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "augment_head": True}
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,11 @@ class DefaultSettings(PriorSettings, FreshnessSettings, ReplaySettings):
 
 def default(model: ModelSpec, settings: DefaultSettings) -> Parts:
     pool_slots = 0 if model.inputs.has_cheap_passes else POOL_SLOTS
+    # Only a loss over classes explains the skew of balanced draws away.
+    balance = settings.balance * (not model.target.index_field)
     return replace(
         balanced_er(model, settings),
-        retriever=FreshFirst(settings.freshness, settings.balance, pool_slots),
+        retriever=FreshFirst(settings.freshness, balance, pool_slots),
         objective=PriorAdjusted(settings.smoothing) if model.target.classifies else None,
     )
 
@@ -50,6 +52,7 @@ _SETTINGS = DefaultSettings(
     learning_rate=AUTO,
     muon_rate=AUTO,
     augment=AUTO,
+    augment_head=True,
     weight_average=0.995,
     average_span=0.2,
     admission="balanced-fresh",

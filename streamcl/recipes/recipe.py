@@ -69,6 +69,8 @@ class Recipe:
     #: The parts that a user's method may replace.
     replaceable: tuple[str, ...] = ("retriever", "objective", "freezer")
     freezes: bool = True
+    #: Whether it takes numbers and lists of labels, though it takes no gradient steps.
+    fits_any_target: bool = False
     #: Whether its samples and classes can be changed after they are learned.
     correctable: bool = True
     #: Whether a vocabulary takes the keys of a dict that the network has no input for.

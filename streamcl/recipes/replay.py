@@ -10,14 +10,20 @@ from streamcl.recipes.recipe import ModelSpec, Recipe
 from streamcl.recipes.settings import AverageSettings, ReplaySettings, StepSettings
 
 
-def stepped(settings: StepSettings, ema_decay: float = 0, ema_span: float = 1) -> Parts:
+def stepped(settings: StepSettings) -> Parts:
     rates = Rates(float(settings.learning_rate), float(settings.muon_rate))
-    optimization = Optimization(rates, ema_decay, ema_span, settings.cuda_graphs)
+    optimization = Optimization(rates, cuda_graphs=settings.cuda_graphs)
     return Parts(augment=AUGMENTS[settings.augment], optimization=optimization)
 
 
 def averaged(settings: AverageSettings) -> Parts:
-    return stepped(settings, settings.weight_average, settings.average_span)
+    optimization = replace(
+        (parts := stepped(settings)).optimization,
+        ema_decay=settings.weight_average,
+        ema_span=settings.average_span,
+        augment_head=settings.augment_head and settings.augment != "none",
+    )
+    return replace(parts, optimization=optimization)
 
 
 def finetune(model: ModelSpec, settings: AverageSettings) -> Parts:

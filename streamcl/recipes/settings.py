@@ -90,6 +90,17 @@ class AugmentSettings(Settings):
 
 
 @dataclass(frozen=True)
+class AugmentHeadSettings(AugmentSettings):
+    augment_head: StrictBool = False
+
+    def without_effect(self, problem: Problem) -> Reasons:
+        reasons = super().without_effect(problem)
+        if self.augment == "none" or not any(kind.augments for kind in problem.inputs):
+            reasons["augment_head"] = "nothing is augmented"
+        return reasons
+
+
+@dataclass(frozen=True)
 class BatchSettings(AugmentSettings):
     batch_size: TwoOrMore | Auto = 16
 
@@ -105,13 +116,15 @@ class MonitorSettings(Settings):
     def monitoring(self, target: type[TargetKind]) -> Monitoring | None:
         if target.generative or not self.watching:
             return None
-        follows_drift = self.drift and self.keeps_a_memory
+        follows_drift = self.drift and self.keeps_a_memory and not target.index_field
         return Monitoring(float(self.watching), follows_drift, self.monitors_inline)
 
     def without_effect(self, problem: Problem) -> Reasons:
         reasons = super().without_effect(problem)
         if self.drift and not (self.watching and self.keeps_a_memory):
             reasons["drift"] = "it needs watching and a memory"
+        if self.drift and problem.target.index_field:
+            reasons["drift"] = "it needs one label a sample"
         if problem.target.generative:
             asked = (name for name in ("watching", "drift") if getattr(self, name))
             reasons |= dict.fromkeys(asked, "it generates its answers")
@@ -126,7 +139,7 @@ class StepSettings(MonitorSettings, BatchSettings):
 
 
 @dataclass(frozen=True)
-class AverageSettings(StepSettings):
+class AverageSettings(AugmentHeadSettings, StepSettings):
     weight_average: Share = 0.97
     average_span: Positive = 1.0
 

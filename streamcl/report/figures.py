@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from streamcl.report.results import Group, Result, by, is_error, is_rival
+from streamcl.report.results import SCORES, Group, Result, by, is_error, is_rival
 from streamcl.report.tables import lines_of, printable
 
 #: More lines than this cannot be told apart, so a figure shows the leaders.
@@ -41,8 +41,8 @@ def curves(group: Group, styles: Styles) -> Figure:
         axes.fill_between(
             samples, mean - spread, mean + spread, fc=styles[name]["color"], alpha=0.12
         )
-    generative = first.get("score") == "rouge_l"
-    score = "ROUGE-L on the tasks so far" if generative else "Accuracy on the classes so far"
+    score, groups = SCORES.get(first.get("score", ""), SCORES["accuracy"])
+    score = f"{score} on the {groups.lower()} so far"
     if first["settings"].get("horizon"):
         score = next(iter(group.metrics.values())).title
         line = axes.plot(*_points(first, "last_label"), color="grey", linestyle=":")

@@ -20,6 +20,7 @@ _STREAM_OPTIONS = {"gaussian": ["sigma"], "blurry": ["tasks", "blur"], "as-is": 
 _DATA_OPTIONS = (
     "label_column",
     "columns",
+    "text_fields",
     "holdout",
     "validation",
     "limit",
@@ -37,6 +38,13 @@ class Metric(NamedTuple):
 
 
 ON_TEST = {"a_auc": Metric("A_AUC"), "a_last": Metric("A_last")}
+OF_LISTS = {"a_auc": Metric("A_AUC"), "a_last": Metric("Micro-F1"), "macro_f1": Metric("Macro-F1")}
+#: By a result's score on test samples: its name, and what it is taken over.
+SCORES = {
+    "accuracy": ("Accuracy", "Classes"),
+    "micro_f1": ("Micro-F1", "Labels"),
+    "rouge_l": ("ROUGE-L", "Tasks"),
+}
 #: Those of a run with a horizon. The first of each is what its table is ranked by.
 OF_CLASSES = {
     "accuracy": Metric("Accuracy"),
@@ -64,7 +72,9 @@ class Group:
     def metrics(self) -> dict[str, Metric]:
         run = self.runs[0]
         if not run["settings"].get("horizon"):
-            return ON_TEST
+            return OF_LISTS if "macro_f1" in run else ON_TEST
+        if "sample_f1" in run:
+            return {"sample_f1": Metric("Mean F1 of a sample")}
         return OF_NUMBERS if is_error(run) else OF_CLASSES
 
     @property
@@ -152,6 +162,7 @@ def stream_of(result: Result) -> str:
     options += ["imbalance"] * (settings["imbalance"] != 1)
     told = (f"{key.replace('_', ' ')} {settings[key]}" for key in options if settings.get(key))
     scored = ["scored by ROUGE-L"] if settings.get("target") == "text" else []
+    scored += ["lists of labels"] * (settings.get("target") == "labels")
     scored += ["numbers"] * is_error(result)
     return ", ".join([" + ".join(names), f"{settings['stream']} stream", *told, *scored])
 

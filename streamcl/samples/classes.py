@@ -1,13 +1,15 @@
 """Targets that are classes. A class is its own group."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from streamcl.networks.heads import GrowingHead
+from streamcl.networks.heads import LOGIT_SCALE, GrowingHead
 from streamcl.samples.kind import Encoded, Fields, TargetKind
 from streamcl.samples.labels import Label, as_label
 
@@ -38,6 +40,17 @@ class Classes(TargetKind):
 
     def answers(self, rows: np.ndarray, groups: Sequence[Label]) -> list[Any]:
         return [groups[index] for index in rows.argmax(1).tolist()]
+
+    def indicators(self, groups: Tensor, fields: Fields, outputs: int) -> Tensor:
+        return (groups[:, None] == torch.arange(outputs, device=groups.device)).float()
+
+    def from_estimates(self, estimates: Tensor) -> Tensor:
+        return LOGIT_SCALE * estimates
+
+    def doubt(self, row: np.ndarray) -> float:
+        """By the least margin. The logarithm tells the sure samples apart too."""
+        *rest, second, _ = np.sort(np.append(row, 0)).tolist()
+        return math.log(sum(rest) + 2 * second + 1e-30)
 
     def classes(self, groups: Iterable[Any]) -> list[Label]:
         return list(groups)

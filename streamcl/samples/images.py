@@ -1,11 +1,9 @@
-"""Images as users give them, checked and turned into uint8 H×W×C arrays of 1 or 3 channels."""
+"""Images as a kind of input."""
 
-import struct
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -17,21 +15,9 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.trace import Trace, trace_backbone
 from streamcl.samples.features import is_features
 from streamcl.samples.kind import InputKind
+from streamcl.samples.pixels import as_pixels, conform, on_a_ground
 
-MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
 MAX_INPUT_SIDE = 1024
-# What Pillow's decoders raise on a damaged file.
-DECODE_ERRORS = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
-_TURNS: dict[Any, Image.Transpose] = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_ROUNDING_SLACK = 1e-3
 #: ITU-R 601, as Pillow has it.
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -101,6 +87,9 @@ class Images(InputKind):
         """As the learner does: a larger image is reduced smoothly, and a smaller one enlarged."""
         x, (height, width, channels) = given[0].permute(0, 3, 1, 2).float(), self.shape
         x = torch.cat([x, x, x], 1)[:, :3]  # grey, colour, or colour and alpha
+        opaque = torch.full_like(x, 255)
+        alpha = torch.cat([given[0].permute(0, 3, 1, 2).float()[:, 3:], opaque], 1)[:, :1]
+        x = on_a_ground(x, alpha)
         if channels == 1:
             x = (x * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
         within: Any = torch.sym_min(x.shape[2], height), torch.sym_min(x.shape[3], width)
@@ -117,98 +106,3 @@ class Images(InputKind):
 
     def shrunk(self, x: Any) -> Any:
         return self.reduced(x)
-
-
-def as_pixels(image: object) -> np.ndarray:
-    """Check one image. The result may share memory with it, so callers must not write to it."""
-    if isinstance(image, Image.Image):
-        pixels = _from_pil(image)
-    elif isinstance(image, torch.Tensor):
-        pixels = _from_tensor(image)
-    elif isinstance(image, np.ndarray):
-        pixels = _from_array(image)
-    else:
-        raise InvalidTypeError(
-            "an image must be a PIL image, a uint8 array (H×W×C or H×W) or a C×H×W tensor, "
-            f"not {type(image).__name__}"
-            + (". Text needs a text backbone, such as an hf: one" if isinstance(image, str) else "")
-        )
-    return pixels[:, :, None] if pixels.ndim == 2 else pixels[:, :, :3]
-
-
-def conform(pixels: np.ndarray, shape: Shape) -> np.ndarray:
-    """Resize (bicubic, antialiased) and convert between grey and colour, as needed."""
-    if pixels.shape == shape:
-        return pixels
-    image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
-    image = image.resize((shape.width, shape.height), Image.Resampling.BICUBIC)
-    return np.asarray(image.convert("L" if shape.channels == 1 else "RGB")).reshape(shape)
-
-
-def _check_size(height: int, width: int) -> None:
-    if max(height, width) > MAX_SIDE:
-        raise InvalidValueError(f"an image's side is at most {MAX_SIDE:,}, not {height}×{width}")
-    if not 0 < height * width <= MAX_PIXELS:
-        raise InvalidValueError(
-            f"an image must have 1 to {MAX_PIXELS:,} pixels, not {height}×{width}"
-        )
-
-
-def _from_pil(image: Image.Image) -> np.ndarray:
-    _check_size(image.height, image.width)
-    if image.mode in ("F", "I"):
-        raise InvalidValueError(
-            f"PIL mode {image.mode!r} has no fixed range; convert it to 'L' or 'RGB'"
-        )
-    try:
-        upright = _upright(image)
-        if upright.mode.startswith("I;16"):  # convert() would clip these, not scale them
-            return (np.asarray(upright) >> 8).astype(np.uint8)
-        if upright.mode in ("La", "RGBa"):  # Pillow converts these only by way of plain alpha.
-            upright = upright.convert(upright.mode.upper())
-        return np.asarray(upright.convert("L" if upright.mode in ("1", "L", "LA") else "RGB"))
-    except DECODE_ERRORS as error:
-        raise InvalidValueError(f"the image is corrupt: {error}") from error
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's own function also writes the tags again, which fails on many cameras' odd ones."""
-    image.load()  # A TIFF is turned as it loads.
-    try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
-    except (*DECODE_ERRORS, TypeError, struct.error):  # The tags are damaged, and not the pixels.
-        turn = None
-    return image if turn is None else image.transpose(turn)
-
-
-def _from_array(array: np.ndarray) -> np.ndarray:
-    if array.dtype != np.uint8:
-        raise InvalidTypeError(f"an image array must have dtype uint8, not {array.dtype}")
-    if not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
-        raise InvalidValueError(
-            f"an image array must have shape H×W or H×W×C with 1, 3 or 4 channels: {array.shape}"
-        )
-    _check_size(*array.shape[:2])
-    return array
-
-
-def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.ndim != 3 or tensor.shape[0] not in (1, 3, 4):
-        raise InvalidValueError(
-            f"an image tensor must have shape C×H×W with 1, 3 or 4 channels: {tuple(tensor.shape)}"
-        )
-    _check_size(*tensor.shape[1:])
-    tensor = tensor.detach().cpu()
-    if tensor.is_floating_point():
-        if not tensor.isfinite().all():
-            raise InvalidValueError("the image holds NaN or infinite values")
-        low, high = map(float, tensor.aminmax())
-        if low < -_ROUNDING_SLACK or high > 1 + _ROUNDING_SLACK:
-            raise InvalidValueError(
-                f"a float image must lie in [0, 1], not [{low:.3g}, {high:.3g}]; "
-                "pass it without normalising it"
-            )
-        tensor = tensor.float().mul(255).round().to(torch.uint8)
-    elif tensor.dtype != torch.uint8:
-        raise InvalidTypeError(f"an image tensor must be uint8 or float, not {tensor.dtype}")
-    return tensor.permute(1, 2, 0).numpy()

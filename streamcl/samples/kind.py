@@ -38,6 +38,8 @@ class Encoded(NamedTuple):
     cut: bool = False
     #: The user's, packed.
     key: bytes = b""
+    #: The classes that it has beside its group, for a target with an `index_field`.
+    more: tuple[Label, ...] = ()
 
 
 class InputKind(ABC):
@@ -59,6 +61,8 @@ class InputKind(ABC):
     buckets: ClassVar[int] = 1
     #: Whether a pass is so cheap that weighing thousands of slots for its batch would outlast it.
     has_cheap_passes: ClassVar[bool] = False
+    #: Whether a label's own name can be read as an input.
+    has_words: ClassVar[bool] = False
     #: Whether an input that is smaller than its slot is padded, and not resized.
     pads: ClassVar[bool] = False
     #: For a sparse kind: a linear model on its tokens, whose outputs are added to the head's.
@@ -124,6 +128,10 @@ class InputKind(ABC):
 
     def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
         """`prepare` in numpy, for a kind that the built-in `mlp` takes."""
+        raise NotImplementedError
+
+    def of_words(self, words: str) -> np.ndarray:
+        """For a kind that `has_words`: what `read` gives for them."""
         raise NotImplementedError
 
     def generate(self, backbone: Any, inputs: list[np.ndarray]) -> list[str]:
@@ -232,6 +240,8 @@ class TargetKind(ABC):
     classifies: ClassVar[bool] = False
     #: Whether its targets are amounts, which `values` gives.
     has_amounts: ClassVar[bool] = False
+    #: Where a sample has several classes: the field that holds their indices, and then -1s.
+    index_field: ClassVar[str | None] = None
     #: The name of the mean of `score`. An "accuracy" lies from 0 to 1.
     metric: ClassVar[str] = "accuracy"
     #: The formats that it exports as, the usual one first.
@@ -244,6 +254,16 @@ class TargetKind(ABC):
 
     def observe(self, sample: Encoded) -> None:  # noqa: B027
         """See a sample that is being learned."""
+
+    def indexed(self, indices: Sequence[int]) -> dict[str, np.ndarray]:
+        """The `index_field` of a sample with these classes."""
+        return {}
+
+    def watch(self, outputs: np.ndarray, values: np.ndarray | None) -> None:  # noqa: B027
+        """See the head's outputs for samples that it has yet to learn, and their `values`."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Answer by what `watch` has seen. It is called only as the weights change."""
 
     def amount(self, sample: Encoded) -> float:
         return 0
@@ -281,7 +301,27 @@ class TargetKind(ABC):
         raise NotImplementedError
 
     def values(self, batch: Fields) -> Tensor | None:
-        """A batch's targets, where they are amounts."""
+        """A batch's targets, where they are not its groups."""
+        return None
+
+    def recalled(self, group: int, values: np.ndarray | None, groups: Sequence[Label]) -> Any:
+        """A stored sample's target as it was given, from its row of `values`."""
+        return groups[group]
+
+    def indicators(self, groups: Tensor, fields: Fields, outputs: int) -> Tensor:
+        """What least squares is to fit: a row of this many outputs for each sample."""
+        raise NotImplementedError
+
+    def from_estimates(self, estimates: Tensor) -> Tensor:
+        """From estimates of `indicators`, to outputs as a head gives them."""
+        return estimates
+
+    def doubt(self, row: np.ndarray) -> float | None:
+        """How much a label would tell, for a decoded row. None if the row does not say."""
+        return None
+
+    def blank(self) -> Any:
+        """The answer before any learning."""
         return None
 
     def standard(self, values: Any) -> Any:
@@ -297,9 +337,14 @@ class TargetKind(ABC):
         return []
 
     @classmethod
+    def has_labels(cls) -> bool:
+        return cls.classifies or bool(cls.index_field)
+
+    @classmethod
     def require_classes(cls, need: str) -> None:
         if not cls.classifies:
-            raise InvalidValueError(f"{cls.subject} has no classes, {need}")
+            lack = "no one class a sample" if cls.index_field else "no classes"
+            raise InvalidValueError(f"{cls.subject} has {lack}, {need}")
 
     def card(self, groups: Sequence[Label], logit_scale: float) -> dict[str, Any]:
         """What an export must say of its output."""

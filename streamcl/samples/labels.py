@@ -25,7 +25,11 @@ def as_label(value: object, role: str = "label") -> Label:
         return int(value)
     if isinstance(value, str):
         return str.__str__(value)  # str() would give an enum member's name
-    hint = '. For amounts, use target="number"' * (role == "label" and isinstance(value, float))
+    hint = ""
+    if role == "label" and isinstance(value, float):
+        hint = '. For amounts, use target="number"'
+    elif role == "label" and isinstance(value, list | set | frozenset | tuple):
+        hint = '. For several a sample, use target="labels"'
     raise InvalidTypeError(
         f"a {role} must be a string, an integer or a bool, not {shown(value)}{hint}"
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
+from torch.nn.functional import mse_loss, pad
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.shape import Shape
@@ -104,6 +104,13 @@ class Numbers(HostLoss):
 
     def values(self, batch: Fields) -> Tensor | None:
         return batch.get(VALUE)
+
+    def recalled(self, group: int, values: np.ndarray | None, groups: Sequence[Label]) -> Any:
+        assert values is not None
+        return values.item()
+
+    def indicators(self, groups: Tensor, fields: Fields, outputs: int) -> Tensor:
+        return pad(self.standard(fields[VALUE]).float()[:, None], (0, outputs - 1))
 
     def loss(
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"

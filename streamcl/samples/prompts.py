@@ -26,8 +26,8 @@ from streamcl.networks.prompt_tokens import PromptReader
 from streamcl.networks.text import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.samples.frames import from_frame, from_row
-from streamcl.samples.images import as_pixels, conform
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
+from streamcl.samples.pixels import as_pixels, conform
 
 #: Stored: the answer's ids, and the tower's output.
 ANSWER, SEEN = "answer", "seen"

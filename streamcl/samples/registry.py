@@ -11,6 +11,7 @@ from streamcl.samples.classes import Classes
 from streamcl.samples.features import holds_plain_values, read_features
 from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.label_lists import LabelLists
 from streamcl.samples.numbers import Numbers
 from streamcl.samples.prompts import Prompts
 from streamcl.samples.texts import Texts
@@ -18,7 +19,12 @@ from streamcl.samples.vectors import Dicts, Vectors
 
 INPUT_KINDS: tuple[type[InputKind], ...] = (Images, Texts, Vectors, Dicts, Prompts)
 FEATURE_KINDS: tuple[type[InputKind], ...] = (Vectors, Dicts)
-TARGET_KINDS: dict[str, type[TargetKind]] = {"class": Classes, "text": Answers, "number": Numbers}
+TARGET_KINDS: dict[str, type[TargetKind]] = {
+    "class": Classes,
+    "labels": LabelLists,
+    "text": Answers,
+    "number": Numbers,
+}
 
 
 def kind_of(x: object, kinds: Sequence[type[InputKind]] = INPUT_KINDS) -> type[InputKind]:

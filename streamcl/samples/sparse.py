@@ -5,6 +5,7 @@ and word, and any number that finds no column, is also a token, which the vocabu
 holds the columns and then the tokens, each in the bytes of two values.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from streamcl.core.devices import download, upload
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.networks.catalog import Backbone
-from streamcl.samples.features import CATEGORY, ENTRY, NUMBER, WORD
+from streamcl.networks.text import checked_text
+from streamcl.samples.features import CATEGORY, ENTRY, NUMBER, WORD, read_features
+from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Encoded, Fields
 from streamcl.samples.vectors import Dicts
 from streamcl.samples.vocabulary import Found, Vocabulary
@@ -203,6 +206,24 @@ class SparseDicts(Dicts):
         tokens = batch.reshape(len(batch), batch.shape[1])[:, self.width :].copy().view(TOKEN)
         samples, places = tokens["key"].nonzero()
         return samples, tokens[samples, places]
+
+
+class Words(SparseDicts):
+    """Texts that are learned from scratch, each as a dict with that one text."""
+
+    name, noun, variant = "texts", "text", "words"
+
+    @staticmethod
+    def recognises(x: object) -> bool:
+        return isinstance(x, str)
+
+    @staticmethod
+    def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
+        return read_features({"text": checked_text(from_row(x, of_text=True))}), False
+
+    @staticmethod
+    def rows(xs: Iterable[Any]) -> Iterable[Any]:
+        return from_frame(xs, of_text=True)
 
 
 def _rounded(tokens: int) -> int:

@@ -22,6 +22,15 @@ Tokens = TypeVar("Tokens", np.ndarray, Tensor)
 
 class Texts(InputKind):
     name, noun, dtype, fixed_shapes = "texts", "text", torch.int32, False
+    has_words = True
+
+    def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
+        super().__init__(backbone, shape, device)
+        self.reader = backbone.reader
+
+    def of_words(self, words: str) -> np.ndarray:
+        assert isinstance(self.reader, TextReader)
+        return self.reader.read(words)[0]
 
     @staticmethod
     def recognises(x: object) -> bool:

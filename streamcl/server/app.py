@@ -16,7 +16,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-from streamcl.core.errors import DivergedError, InvalidTypeError
+from streamcl.core.errors import DivergedError, DownloadError, InvalidTypeError
 from streamcl.core.version import VERSION
 from streamcl.learner.corrections import ACTIONS
 from streamcl.live.records import FIELDS, Record
@@ -36,6 +36,7 @@ _REFUSALS: list[tuple[Any, int, str | None]] = [
     (ValueError | TypeError | MultiPartException, 422, "invalid"),
     (TimeoutError | ClientDisconnect, 408, "invalid"),
     (queue.Full, 429, "queue_full"),
+    (DownloadError, 503, None),
     (OSError, 507, "storage"),
     (StoppedError | DivergedError, 503, None),
 ]
@@ -57,8 +58,16 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
         accepted = intake.accept(records)
         return schema.LearnResponse(accepted, len(records) - accepted)
 
-    def answer(reject: float | None, records: list[Record], batch: bool) -> object:
+    def answer(
+        reject: float | None, share: float | None, records: list[Record], batch: bool
+    ) -> object:
         answers = _answers(writer, records, reject)
+        if share is not None:
+            known = writer.session.state.engine
+            wanted = (
+                runner.wants_label(r.x, share, task=r.task) if known else True for r in records
+            )
+            answers = [schema.WantsResponse(**vars(a), wants_label=next(wanted)) for a in answers]
         if kept := [record for record in records if record.id is not None]:
             intake.accept(kept)
         return answers if batch else answers[0]
@@ -69,12 +78,17 @@ def make_app(runner: Runner, intake: Intake, token: str | None) -> FastAPI:
         return await learning.serve(request, samples, accept)
 
     @routes.post("/predict", openapi_extra=schema.PREDICT)
-    async def predict(request: Request, reject: float | None = None) -> Response:
+    async def predict(
+        request: Request,
+        reject: float | None = None,
+        wants_label: Annotated[float | None, Query(gt=0, le=1)] = None,
+    ) -> Response:
         """Predict. A sample with an `id` is kept until `/learn` gets its label.
 
         With `reject=0.05`, a sample stranger than all but 5% of the recent ones gets no label.
+        With `wants_label=0.1`, each answer says whether its sample is in the tenth most worth one.
         """
-        return await predicting.serve(request, questions, partial(answer, reject))
+        return await predicting.serve(request, questions, partial(answer, reject, wants_label))
 
     def find(count: int, records: list[Record], batch: bool) -> object:
         known = writer.session.state.engine
@@ -169,8 +183,15 @@ async def _read(
         if not kind.startswith("image/"):
             return lambda: _json_rows(body, model)
         files, pairs = [body], request.query_params.multi_items()
-        texts = [pair for pair in pairs if pair[0] not in ("reject", "count")]
-    return lambda: (list(bodies.from_uploads(files, texts, intake.labels, model)), len(files) > 1)
+        texts = [pair for pair in pairs if pair[0] not in ("reject", "count", "wants_label")]
+    return lambda: (
+        list(
+            bodies.from_uploads(
+                files, texts, intake.labels, model, intake.writer.session.state.target
+            )
+        ),
+        len(files) > 1,
+    )
 
 
 async def _read_object(request: Request) -> Callable[[], list[dict[str, Any]]]:
@@ -200,7 +221,7 @@ def _answers(
     writer: Writer, records: list[Record], reject: float | None
 ) -> list[schema.PredictResponse]:
     if not writer.session.state.engine:  # Any kind of input may yet be the right one.
-        return [schema.PredictResponse(None, {}) for _ in records]
+        return [schema.PredictResponse(writer.session.state.target.blank(), {}) for _ in records]
     return [
         schema.PredictResponse(value, {json_key(label): p for label, p in probabilities.items()})
         for task, group in groupby(records, lambda record: record.task)

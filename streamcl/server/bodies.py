@@ -18,8 +18,10 @@ from streamcl.live.wire import (
     as_object,
     decode_image,
     is_correction,
+    parse_json,
 )
 from streamcl.samples.features import MAX_FEATURES, is_features
+from streamcl.samples.kind import TargetKind
 from streamcl.samples.labels import Label
 
 MAX_BODY_NBYTES = 16 * 2**20
@@ -43,7 +45,11 @@ def from_json_body(data: object, model: Model) -> Iterator[Record]:
 
 
 def from_uploads(
-    files: list[bytes], texts: list[tuple[str, str]], labels: Mapping[str, Label], model: Model
+    files: list[bytes],
+    texts: list[tuple[str, str]],
+    labels: Mapping[str, Label],
+    model: Model,
+    target: TargetKind,
 ) -> Iterator[Record]:
     """A form has only text, so a `y` that spells a known integer or bool label is that label."""
     columns: dict[str, list[str]] = {}
@@ -57,7 +63,9 @@ def from_uploads(
     pixels = MAX_PIXELS
     for number, file in enumerate(_within_batch(files)):
         given: dict[str, Any] = {name: c[number] for name, c in columns.items() if c[number]}
-        if "y" in given:
+        if "y" in given and target.index_field:
+            given["y"] = parse_json(given["y"]) if given["y"].startswith("[") else [given["y"]]
+        elif "y" in given:
             given["y"] = labels.get(given["y"], given["y"])
         with _naming(number, len(files) > 1):
             record = validated(model, given, "field").record(x := decode_image(file, pixels))

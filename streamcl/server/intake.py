@@ -12,7 +12,7 @@ from itertools import chain
 from streamcl.core.errors import InvalidValueError
 from streamcl.engine.loop import Engine
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, rows_of
+from streamcl.live.records import Record, rows_of, target_of
 from streamcl.live.wire import TooLargeError
 from streamcl.live.writer import Writer
 from streamcl.samples.labels import Label, as_label
@@ -92,7 +92,7 @@ class Intake:
 
     def _with_labels(self, records: Sequence[Record]) -> dict[str, Label]:
         labels, target = self.labels, self.writer.session.state.target
-        given = (record.correction.new if record.correction else record.y for record in records)
+        given = (target_of(record, target) for record in records)
         for label in map(as_label, target.classes(y for y in given if y is not None)):
             if (key := json_key(label)) not in labels:
                 labels = labels | {key: label}

@@ -28,8 +28,13 @@ class LearnResponse:
 
 @dataclass(frozen=True)
 class PredictResponse:
-    label: Label | float | None
+    label: Label | list[Label] | float | None
     probabilities: dict[str, float]
+
+
+@dataclass(frozen=True)
+class WantsResponse(PredictResponse):
+    wants_label: bool
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,9 @@ def _exchange(bodies: dict[str, Any], answer: object) -> dict[str, Any]:
 
 _X = {"x": {"amount": 12.5, "country": "fr"}}
 LEARN = _operation(LearnRequest, _X | {"y": "ok", "id": "order-1"}, _schema(LearnResponse))
-PREDICT = _operation(PredictRequest, _X, _one_or_many(_schema(PredictResponse)))
+PREDICT = _operation(
+    PredictRequest, _X, _one_or_many({"anyOf": [_schema(PredictResponse), _schema(WantsResponse)]})
+)
 NEIGHBOURS = _operation(
     PredictRequest, _X, _one_or_many({"type": "array", "items": _schema(Neighbour)})
 )

@@ -108,8 +108,9 @@ def opened(
         if config.horizon and session.state.engine and session.state.config.takes_a_horizon:
             with writer.lock:
                 session.set_horizon(config.horizon)
-        if config.defaults.stand_in is not None and not session.state.engine:
-            session.state = session.choose(config.defaults.stand_in)
+        stand_in = {} if config.text_fields else config.defaults.stand_in
+        if stand_in is not None and not session.state.engine:
+            session.state = session.choose(stand_in)
             session.share(writer.lock)
         yield runner, Intake(writer, journal, max_classes)
 
@@ -146,7 +147,9 @@ def _config(journal: Journal, given: dict[str, Any], has_records: bool, device: 
         return RunConfig(**before)
     config = RunConfig(**given)
     # A wrong option is refused now, and not at the first request.
-    if_features = config.max_features or "standardise" in config.method_settings
+    if_features = (
+        config.max_features or config.text_fields or "standardise" in config.method_settings
+    )
     learner_for(
         config, "texts" if config.max_tokens else "features" if if_features else "images", device
     )

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from streamcl.core.extras import import_extra
 from streamcl.core.rng import seeded
 
 WORDS = "red green blue one two three cat dog fox".split()
@@ -54,18 +53,18 @@ def lessons(count: int, seed: int = 0) -> list[tuple[str, str]]:
 @cache
 def tiny_language_model(architecture: str) -> str:
     """The backbone for "llama", "t5" or "idefics3". Its folder lasts as long as the process."""
-    transformers, folder = import_extra("transformers", "hf"), tempfile.mkdtemp()
+    import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
     vocabulary = {word: index for index, word in enumerate([*_SPECIAL, *_PICTURE, *WORDS])}
     inner = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     inner.pre_tokenizer = pre_tokenizers.Whitespace()
     inner.add_special_tokens([*_SPECIAL, *_PICTURE])
-    saved = transformers.TokenizersBackend(
+    saved: Any = transformers.TokenizersBackend(
         tokenizer_object=inner, eos_token="</s>", pad_token="<pad>", chat_template=_CHAT
     )
-    auto = (
+    auto: Any = (
         transformers.AutoModelForSeq2SeqLM
         if architecture == "t5"
         else transformers.AutoModelForCausalLM

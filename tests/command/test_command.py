@@ -183,7 +183,10 @@ def test_the_command_and_python_refuse_an_option_in_the_same_words(data, flag, v
 
 def test_the_default_says_what_it_chose(data):
     first, *rest = run(data, "--flops-per-sample 3M --out o").splitlines()
-    assert " with the method 'default' and a network sized to the budget. The budget is 3 " in first
+    assert (
+        " 'default' and a network that suits the budget and the first sample. The budget is 3 "
+        in first
+    )
     assert "the network compact:8, in batches of " in "".join(rest)
     assert result_in("o")["learner"]["backbone"] == "compact:8"
 

@@ -138,8 +138,8 @@ def test_a_young_learners_first_predictions_set_neither_the_factor_nor_the_limit
     novelty = NoveltyScore(1, whitens=False, kept=512)
     novelty.grow(1)
     novelty.observe(np.zeros((2, 1), np.float32), np.zeros(2, int))
-    novelty.score(np.arange(600, 0, -1, dtype=np.float32)[:, None], np.zeros(600, int))
-    assert novelty.limit(0.5) == 38**2  # the median of the newest 75
+    novelty.score(np.arange(300, 0, -1, dtype=np.float32)[:, None], np.zeros(300, int))
+    assert novelty.limit(0.5) == 76**2  # the median of the newest half
 
 
 def first_rise(*phases, unsteady=False):

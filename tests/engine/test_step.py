@@ -8,6 +8,7 @@ import torch
 from helpers import engine_of, feed, make, samples
 from torch import nn
 
+import streamcl
 from streamcl import Budget
 from streamcl.engine.augment import AUGMENTS, shift
 from streamcl.engine.model.optimizer import Optimizer, Rates
@@ -110,7 +111,7 @@ def test_each_image_gets_its_own_shift_and_flip(flip):
     padded = nn.functional.pad(image, (0, 0, 2, 2, 1, 1))
     crops = [padded[top : top + 8, left : left + 16] for top in range(3) for left in range(5)]
     crops += [crop.flip(1) for crop in crops] if flip else []
-    batch = shift(image.expand(500, 8, 16, 3), np.random.default_rng(0), 1 / 8, flip)
+    batch = shift(image.expand(500, 8, 16, 3), np.random.default_rng(0), 1 / 8, flip).images
     assert {x.numpy().tobytes() for x in batch} == {crop.numpy().tobytes() for crop in crops}
 
 
@@ -119,7 +120,27 @@ def test_each_image_gets_its_own_shift_and_flip(flip):
 def test_augmentation_keeps_the_shape_and_leaves_its_input_alone(name, channels):
     images = torch.randint(256, (4, 16, 16, channels), dtype=torch.uint8)
     original = images.clone()
-    batch = AUGMENTS[name](images, np.random.default_rng(0))
+    batch = AUGMENTS[name](images, np.random.default_rng(0)).images
     assert (batch.shape, batch.dtype) == (images.shape, torch.uint8)
     assert torch.equal(images, original)
     assert torch.equal(batch, images) == (name == "none")
+
+
+@pytest.mark.parametrize("name", ["shift", "crop-flip"])
+def test_the_moves_say_what_was_done_to_each_image(name):
+    images = torch.zeros(40, 16, 16, 1, dtype=torch.uint8)
+    images[:, 6, 5] = 255
+    moved, moves = AUGMENTS[name](images, np.random.default_rng(0))
+    rows, columns = np.array([6, 5])[:, None] - moves[:, 1:].T * (1 if name == "shift" else 2)
+    columns = np.where(moves[:, 0], 15 - columns, columns)
+    assert moved.flatten(1).argmax(1).tolist() == (16 * rows + columns).tolist()
+
+
+@pytest.mark.parametrize(("target", "augment"), [("class", "auto"), ("number", "cutout")])
+def test_mirroring_does_not_confuse_left_with_right(target, augment):
+    rng, ramp = np.random.default_rng(0), np.linspace(0, 200, 12)
+    ways = rng.integers(2, size=400).tolist()
+    xs = [(ramp[:: 2 * way - 1] + rng.integers(50, size=(12, 12))).astype(np.uint8) for way in ways]
+    learner = streamcl.create(target=target, settings={"augment": augment}, device="cpu")
+    learner.learn_many(xs[:350], ways[:350])
+    assert np.round(learner.predict_many(xs[350:])).tolist() == ways[350:]

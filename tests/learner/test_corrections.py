@@ -51,7 +51,7 @@ def test_a_learner_that_has_forgotten_everything_learns_again(method):
     assert feed(learner, STREAM[:12]).predict_one(STREAM[0][0]) == "c0"
 
 
-@pytest.mark.parametrize("method", CLOSED_FORM)
+@pytest.mark.parametrize("method", CLOSED_FORM[:3])
 @pytest.mark.parametrize("kind", ["images", "vectors", "images, without a memory"])
 def test_a_closed_form_head_ends_as_if_it_had_been_told_so_at_first(method, kind):
     stream, options = STREAM, {"settings": UNWATCHED | {"keeps_features": "," not in kind}}

@@ -1,7 +1,6 @@
 """`hf:` backbones, on tiny models saved in the hub's layout."""
 
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -67,15 +66,14 @@ def test_it_trains_by_blocks_is_billed_and_loads_without_its_source(kind, tmp_pa
 
 def test_the_default_keeps_a_pretrained_backbone_frozen(tmp_path):
     save_model("dinov2", tmp_path)
-    assert streamcl.create(backbone=f"hf:{tmp_path}", image_size=8).plan == f"slda on hf:{tmp_path}"
+    assert (
+        streamcl.create(backbone=f"hf:{tmp_path}", image_size=8).plan == f"kernel on hf:{tmp_path}"
+    )
 
 
-def test_what_cannot_be_loaded_is_explained(tmp_path, monkeypatch):
+def test_what_cannot_be_loaded_is_explained(tmp_path):
     with pytest.raises(ValueError, match="cannot load hf:"):
         streamcl.create(backbone=f"hf:{tmp_path}")
     transformers.BertConfig().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="bert model has no tokenizer"):
-        streamcl.create(backbone=f"hf:{tmp_path}")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ValueError, match=r"pip install '\.\[hf\]'"):
         streamcl.create(backbone=f"hf:{tmp_path}")

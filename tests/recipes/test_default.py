@@ -53,7 +53,7 @@ def test_the_first_image_settles_the_plan_even_after_a_checkpoint(tmp_path):
 def test_what_the_user_gives_is_kept():
     learner = streamcl.create(backbone="small", image_size=32, settings={"batch_size": 5})
     assert learner.plan == "default on small, batch 5"
-    assert streamcl.create(backbone=tiny_network().requires_grad_(False)).plan.startswith("slda")
+    assert streamcl.create(backbone=tiny_network().requires_grad_(False)).plan.startswith("kernel")
 
 
 @pytest.mark.parametrize("size", [(1, 1), (28, 28), (224, 224), (32, 640)])

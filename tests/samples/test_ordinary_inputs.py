@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from tiny_models import save_text_model
 
 import streamcl
-from streamcl.samples.images import as_pixels
+from streamcl.samples.pixels import as_pixels
 
 VALUES = np.random.default_rng(0).normal(size=(700, 3))
 

@@ -100,7 +100,7 @@ def test_sizes_of_the_wrong_kind_are_refused(backbones):
     with pytest.raises(ValueError, match="max_tokens must be from 8 to 512"):
         streamcl.create(backbone=backbones["distilbert"], max_tokens=513)
     with pytest.raises(ValueError, match="max_tokens is for text backbones"):
-        streamcl.create(max_tokens=32)
+        streamcl.create(backbone="small", max_tokens=32)
 
 
 def test_a_run_follows_the_task_column_where_tasks_share_labels(backbones, tmp_path):

@@ -51,7 +51,7 @@ def test_the_seed_matters_wherever_a_method_draws(method):
     """The backbone's weights are the same, so only the method's own draws can differ."""
     one, two = (feed(make(method, budget=None, seed=seed), STREAM[:40]) for seed in (1, 2))
     differs = one.predict_proba_one(GOOD) != two.predict_proba_one(GOOD)
-    assert differs == (method not in ("ncm", "slda"))
+    assert differs == (method not in ("ncm", "slda", "kernel"))
 
 
 def test_global_generators_are_left_alone(method):
@@ -71,6 +71,7 @@ def test_global_generators_are_left_alone(method):
 def test_predictions_hold_until_the_announced_update(method):
     """Prequential evaluation relies on this to predict in batches."""
     rate = 20_000 if method in CLOSED_FORM else subject(method).short_rate // 2
+    rate = 5_000 if method == "kernel" else rate  # Every sample that it embeds changes its answers.
     learner = make(method, budget=streamcl.Budget(flops_per_sample=rate))
     answer, quiet, checked = {}, 0, 0
     for image, label in STREAM:
@@ -90,7 +91,7 @@ def test_the_items_of_the_ledger_hold_what_they_name(method):
     slots = usage.memory_slots + learner.settings.get("validation_samples", 0)
     module = network_for(method)
     stored = module(torch.zeros(2, 3, 8, 8))[0] if method in CLOSED_FORM else GOOD
-    assert usage.nbytes_by_item["samples"] == slots * stored.nbytes
+    assert usage.nbytes_by_item["samples"] == slots * (stored.nbytes + 4 * (method == "kernel"))
     module = network_for(method)
     weights = sum(tensor.nbytes for tensor in module.state_dict().values())
     assert 0 < usage.nbytes_by_item["weights"] - weights < 2048  # the head

@@ -1,5 +1,7 @@
 """Out-of-distribution scores: its distance to the nearest class's mean (Lee et al., 2018)."""
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 import torch
 
@@ -11,11 +13,40 @@ MEAN_ROWS, COVARIANCE_ROWS = 200, 5000
 SHRINKAGE = 1
 #: Until this many samples have been scored, none counts as strange.
 MIN_SCORES = 20
-#: Distances shrink while a learner is young, so only this share of them sets the limit.
-NEWEST_SHARE = 1 / 8
+#: Distances shrink while a learner is young, so only the newest eighth of them sets the limit. But
+#: a quantile of few is noisy, so it takes up to half of them, until it has this many.
+NEWEST_SHARE, ENOUGH_SCORES = 1 / 8, 256
 
 
-class NoveltyScore(Part):
+class Novelty(Part, ABC):
+    """The other methods are for one that learns from the monitor's predictions."""
+
+    @abstractmethod
+    def distances(self, embeddings: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def limit(self, share: float) -> float:
+        """The distance that this share of familiar samples passes."""
+
+    def score(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
+        """See samples that have yet to be learned."""
+
+    def observe(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
+        """Learn them."""
+
+    def settle(self) -> None:
+        """Called only as the weights change."""
+
+    def flops(self, classes: int) -> int:
+        """For one sample's `score` and `observe`."""
+        return 0
+
+    @property
+    def settling_flops(self) -> int:
+        return 0
+
+
+class NoveltyScore(Novelty):
     """With `whitens`, distances are Mahalanobis's. That takes features which never move."""
 
     arrays = ("scores", "scored", "covariance", "factor")
@@ -45,7 +76,8 @@ class NoveltyScore(Part):
         """The distance that this share of the recent samples passed."""
         if (scored := int(self.scored)) < MIN_SCORES:
             return np.inf
-        count = min(max(int(NEWEST_SHARE * scored), 2 * MIN_SCORES), scored, len(self.scores))
+        wanted = max(int(NEWEST_SHARE * scored), min(scored // 2, ENOUGH_SCORES), 2 * MIN_SCORES)
+        count = min(wanted, scored, len(self.scores))
         scores = self.scores.take(range(scored - count, scored), mode="wrap")
         return float(np.quantile(scores, 1 - share, method="higher"))
 
@@ -74,6 +106,13 @@ class NoveltyScore(Part):
             shrunk.diagonal().add_(SHRINKAGE * shrunk.diagonal().mean() + 1e-9)
             self.factor[:] = torch.linalg.cholesky_ex(shrunk).L.numpy()
 
+    def follow(self, before: np.ndarray, after: np.ndarray) -> None:
+        """The means have jumped. Each score moves as these distances' quantile of its rank did."""
+        if count := min(int(self.scored), len(self.scores)):
+            ranks = (self.scores[:count].argsort().argsort() + 0.5) / count
+            gains = np.quantile(after, ranks) - np.quantile(before, ranks)
+            self.scores[:count] = np.maximum(self.scores[:count] + gains, 0)
+
     def drop_class(self, index: int, into: int | None) -> None:
         if into is not None and (total := self.counts[into] + self.counts[index]):
             self.means[into] += self.counts[index] / total * (self.means[index] - self.means[into])
@@ -81,7 +120,6 @@ class NoveltyScore(Part):
         super().drop_class(index, into)
 
     def flops(self, classes: int) -> int:
-        """For one sample's `score` and `observe`."""
         return (4 * classes + 6) * self.means.shape[1] + (classes + 5) * self.factor.size
 
     @property

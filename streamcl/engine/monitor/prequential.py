@@ -12,7 +12,7 @@ from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.monitor.calibration import Calibration
 from streamcl.engine.monitor.drift import DriftAdapter
 from streamcl.engine.monitor.error_log import ErrorLog
-from streamcl.engine.monitor.novelty import NoveltyScore
+from streamcl.engine.monitor.novelty import Novelty, NoveltyScore
 from streamcl.engine.predictor import StorePredictor
 from streamcl.engine.prior import ClassPrior
 from streamcl.memory.store import ARRIVED
@@ -60,7 +60,7 @@ class PrequentialMonitor:
         entries = int(min(max(spare_nbytes / NBYTES_PER_ENTRY, MIN_ENTRIES), MAX_ENTRIES))
         fits = self.width <= MAX_WHITENED and 8 * self.width**2 <= COVARIANCE_SHARE * spare_nbytes
         whitens = fits and not (self.embeddings_move or inputs.observes)
-        self.novelty = NoveltyScore(self.width, whitens, max(MIN_ENTRIES, entries // 8))
+        self.novelty: Novelty = NoveltyScore(self.width, whitens, max(MIN_ENTRIES, entries // 8))
         self.calibration, self.newest = Calibration(), _Newest(max(2, trace.rows // 2))
         self.drift: DriftAdapter | None = None
         if self.options.follows_drift:
@@ -125,6 +125,9 @@ class PrequentialMonitor:
             if self.prior:
                 self.prior.compare_logits(outputs * self.calibration.factor, labels)
             guesses = outputs.argmax(1)
+        elif not self.target.has_amounts:
+            self.target.watch(outputs, values)
+            return
         else:
             errors, newest = self._errors(outputs, values), self.newest
             guesses = -(errors > WRONG_BEYOND * newest.usual_error).astype(np.int64)
@@ -138,6 +141,7 @@ class PrequentialMonitor:
         """Called only as the weights change, so that predictions hold in between."""
         self.calibration.settle()
         self.novelty.settle()
+        self.target.settle()
 
     def _contradicted(
         self, outputs: np.ndarray, labels: np.ndarray, values: np.ndarray | None

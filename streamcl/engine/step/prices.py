@@ -87,7 +87,7 @@ class UpdatePrices:
     def _fixed(self, depth: int, optimizer: Optimizer, average: ModelEma | None) -> dict[str, int]:
         parts, trace, weights = self.parts, self.trace, optimizer.parameters
         head, rows = [name for name in weights if name.startswith("head.")], trace.rows
-        head_flops = 2 * rows * weights["head.weight"].numel()
+        head_flops = 2 * rows * sum(weights[name].numel() for name in head if name != "head.bias")
         live = [f"backbone.{name}" for block in trace.blocks[depth:] for name in block.parameters]
         probes = parts.probe.flops(depth) if parts.probe else 0
         if parts.freezer:

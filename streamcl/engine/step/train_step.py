@@ -23,7 +23,7 @@ from streamcl.engine.augment import randaugment
 from streamcl.engine.components import TrainContext
 from streamcl.engine.model.copies import ModelCopy, ModelEma
 from streamcl.engine.model.optimizer import Optimizer
-from streamcl.engine.monitor.novelty import NoveltyScore
+from streamcl.engine.monitor.novelty import Novelty
 from streamcl.engine.step.cuda_graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
 from streamcl.engine.step.prices import UpdatePrices
 from streamcl.memory.episodic import Batch
@@ -37,7 +37,7 @@ MAX_SKIPPED = 10
 
 
 class TrainStep:
-    def __init__(self, context: TrainContext, novelty: NoveltyScore | None = None) -> None:
+    def __init__(self, context: TrainContext, novelty: Novelty | None = None) -> None:
         self.context, self.parts, self.memory = context, context.parts, context.memory
         self.network = network = context.weights.network
         self.forced_depth = context.forced_depth
@@ -188,9 +188,12 @@ class TrainStep:
         if parts.freezer:
             notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
         fields = self.network.inputs.collated(batch.fields)
+        inputs, moves = parts.augment(fields[INPUTS], self.context.rng)
+        if parts.optimization.augment_head:
+            notes["moves"] = moves
         return {
             **fields,
-            INPUTS: parts.augment(fields[INPUTS], self.context.rng),
+            INPUTS: inputs,
             "targets": batch.targets,
             "slots": batch.slots,
             "active": self.active(batch.targets),
@@ -219,6 +222,8 @@ class TrainStep:
         logits = head.padded(features, active)
         if "wide" in feed:
             logits = logits + feed["wide"]
+        if "moves" in feed:
+            logits = logits + head.augment_logits(features, feed["moves"])
         if not self.parts.objective:
             return self.context.target.loss(logits, targets, feed)
         batch = Batch(feed, targets, feed["slots"], self.memory.window)

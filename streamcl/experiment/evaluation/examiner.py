@@ -28,6 +28,7 @@ class Examiner:
         self._decoded: dict[int, np.ndarray] = {}
         self._decoded_nbytes = 0
         self._features: Tensor | None = None
+        self._memo: dict[bytes, Tensor] = {}
         self._embedded = np.zeros(len(test), np.bool_)
 
     def answers(self, learner: Entrant, asked: np.ndarray) -> np.ndarray:
@@ -44,6 +45,7 @@ class Examiner:
         current = session_of(learner).predictor(task)
         if current is None:
             raise InvalidValueError("the learner has learned nothing yet")
+        current.memo = None if current.features_are_fixed else self._memo
         if current.features_are_fixed:
             self._embed(learner, current, asked[~self._embedded[asked]])
             return map(

@@ -42,7 +42,7 @@ class Prequential:
     ) -> None:
         """An input is None if it cannot be read."""
         readable = [x for x in inputs if x is not None]
-        chances = learner.predict_proba_many(readable) if target.output == "probabilities" else None
+        chances = learner.predict_proba_many(readable) if target.classifies else None
         answers: list[Any] = (
             learner.predict_many(readable)
             if chances is None
@@ -73,6 +73,8 @@ class Prequential:
         own, last = self.correct / self.samples, self.last_label_correct / self.samples
         if target.has_amounts:
             return {"horizon": horizon, "mean_absolute_error": own, "last_value_error": last}
+        if target.index_field:
+            return {"horizon": horizon, "sample_f1": own, "last_label_f1": last}
         pairs = zip(self.class_correct, self.class_sizes, strict=True)
         recalls = [right / size for right, size in pairs if size]
         return {

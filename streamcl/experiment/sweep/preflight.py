@@ -27,6 +27,7 @@ class Preflight:
             config.holdout,
             config.label_column,
             config.columns,
+            config.text_fields,
             config.time_column,
             config.target,
             bool(config.horizon),

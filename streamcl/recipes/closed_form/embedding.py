@@ -24,10 +24,14 @@ class Lifted(Readout):
         return self.form.width
 
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
-        return head(self.form.lift(features))
+        return self.of_lifted(head, self.form.lift(features))
+
+    def of_lifted(self, head: nn.Module, lifted: Tensor) -> Tensor:
+        logits = head(lifted)
+        return self.form.with_means(logits, lifted) if self.form.unsolved() else logits
 
     def logits_flops(self) -> int:
-        return self.form.lift_flops()
+        return self.form.lift_flops() + self.form.means_flops() * bool(self.form.unsolved())
 
     def embeddings(self, inputs: InputKind, batch: Fields, features: Tensor) -> Tensor:
         """The memory holds features, and no inputs."""
@@ -37,7 +41,7 @@ class Lifted(Readout):
 class Embedder(StorePredictor):
     def __init__(self, context: TrainContext, form: ClosedForm) -> None:
         super().__init__(context)
-        self.form = form
+        self.form, self.readout = form, Lifted(form)
 
     def features(self, sample: Fields) -> Tensor:
         return self.network.features(sample, training=False)
@@ -53,12 +57,13 @@ class Embedder(StorePredictor):
         return self.examined(features, self.form.lift(features))
 
     def examined(self, features: Tensor, lifted: Tensor) -> Examined:
-        both = download_all(self.form.embeddings(features), self.network.head(lifted))
+        logits = self.readout.of_lifted(self.network.head, lifted)
+        both = download_all(self.form.embeddings(features), logits)
         embeddings, outputs = (part.reshape(len(features), -1) for part in both)
         return Examined(embeddings.astype(np.float32), outputs)
 
     def flops(self, rows: int) -> int:
-        return rows * (self.form.lift_flops() + 2 * self.network.head.weight.numel())
+        return rows * (self.readout.logits_flops() + 2 * self.network.head.weight.numel())
 
     def holds_outliers(self) -> bool:
         return False

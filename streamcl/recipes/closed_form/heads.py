@@ -16,6 +16,9 @@ from streamcl.core.devices import upload
 from streamcl.core.state import Part
 from streamcl.networks.heads import LOGIT_SCALE
 
+#: Gives a class no probability.
+UNSOLVED_BIAS = -1e30
+
 
 class ClosedForm(Part, ABC):
     class_arrays = ("counts", "sums")
@@ -25,6 +28,8 @@ class ClosedForm(Part, ABC):
         self.width = width
         self.counts = np.zeros(0, np.int64)
         self.sums = torch.zeros(0, width, dtype=torch.float64)
+        #: The classes of the last solve. The head's biases say the same, but on the device.
+        self.solved: set[int] = set()
 
     def lift(self, features: Tensor) -> Tensor:
         """What the head sees of the backbone's features."""
@@ -63,6 +68,40 @@ class ClosedForm(Part, ABC):
 
     @abstractmethod
     def solve_flops(self, classes: int) -> int: ...
+
+    def unsolved(self) -> set[int]:
+        """The classes that have samples, and that the last solve did not see."""
+        return set(np.flatnonzero(self.counts).tolist()) - self.solved
+
+    def with_means(self, logits: Tensor, lifted: Tensor) -> Tensor:
+        """An unsolved class leads the solved ones by as much as its mean is nearer than theirs."""
+        classes = logits.shape[1]
+        counts = upload(self.counts[:classes, None].copy(), logits.device)
+        unsolved = upload(np.isin(np.arange(classes), list(self.unsolved())), logits.device)
+        means = self._as_lifted(self.sums[:classes] / counts.clamp(min=1))
+        present = counts > 0
+        centre = (means * present).sum(0) / present.sum()
+        means = ((means - centre) * present).float()
+        lengths = means.square().sum(1)
+        nearness = (lifted - centre.float()) @ means.T - lengths / 2
+        nearness = nearness * (LOGIT_SCALE * present.sum() / (2 * lengths.sum() + 1e-20))
+        if self.solved:
+            best = nearness.where(present.T & ~unsolved, UNSOLVED_BIAS).amax(1, keepdim=True)
+            nearness = nearness - best + logits.amax(1, keepdim=True)
+        return nearness.where(unsolved, logits)
+
+    def means_flops(self) -> int:
+        """Of `with_means`, for one sample."""
+        return 8 * len(self.counts) * self.width
+
+    def prepare_means(self) -> None:
+        """Before the first solve, whatever `with_means` needs."""
+
+    def preparing_flops(self) -> int:
+        return 0
+
+    def _as_lifted(self, means: Tensor) -> Tensor:
+        return means
 
     def _sums_of(self, classes: np.ndarray) -> Tensor:
         return self.sums[upload(classes, self.sums.device)]

@@ -1,16 +1,13 @@
 """A memory of features, so that a sample can be taken out of the sums again, exactly."""
 
-import torch
 from numpy.random import Generator
-from torch import Tensor
 
 from streamcl.core.devices import download
 from streamcl.core.shape import Shape
 from streamcl.memory.admission import Admission
-from streamcl.memory.codecs import Raw
 from streamcl.memory.episodic import Memory, Notes
-from streamcl.memory.store import ARRIVED, KEY, Store, Values
-from streamcl.samples.kind import INPUTS
+from streamcl.memory.store import ARRIVED, KEY, Codecs, Store, Values
+from streamcl.samples.kind import Fields
 
 
 class FeatureMemory(Memory):
@@ -19,19 +16,18 @@ class FeatureMemory(Memory):
     replays = False
 
     def __init__(
-        self, width: int, dtype: torch.dtype, admission: Admission | None, window: int, store: Store
+        self, codecs: Codecs, admission: Admission | None, window: int, store: Store
     ) -> None:
         super().__init__(admission, window, store)
-        codecs = {INPUTS: Raw(dtype, Shape(width, 1, 1))}
         self.store = Store(codecs, store.device, {})
 
     def offer(self, sample: Values, label: int, rng: Generator, notes: Notes) -> None:
         self.enter(sample, label, notes, None)
 
-    def keep(self, position: int, features: Tensor, rng: Generator) -> None:
+    def keep(self, position: int, fields: Fields, rng: Generator) -> None:
         recent, columns = self.recent, self.recent.columns
         notes = {name: columns[name][position] for name in (KEY, ARRIVED) if name in columns}
-        values = {INPUTS: download(features).reshape(-1, 1, 1)}
+        values = {name: download(fields[name]).reshape(-1, 1, 1) for name in self.store.codecs}
         if (slot := self.admit(values, int(recent.labels[position]), rng, notes)) is not None:
             columns["stored_at"][position] = slot
 

@@ -10,19 +10,23 @@ from pydantic import Field, StrictBool
 from torch import nn
 
 from streamcl.budget.spec import Budget
+from streamcl.core.shape import Shape
 from streamcl.core.validation import (
     Index,
     Number,
 )
 from streamcl.engine.components import Parts, TrainContext
 from streamcl.memory.admission import Balanced
+from streamcl.memory.codecs import Raw
 from streamcl.recipes.closed_form.embedding import ColumnEmbedder, Embedder, Lifted
+from streamcl.recipes.closed_form.frozen import WAITING_SLOTS
 from streamcl.recipes.closed_form.heads import ClosedForm, LinearDiscriminant, NearestMean, Ridge
 from streamcl.recipes.closed_form.memory import FeatureMemory
-from streamcl.recipes.closed_form.schedule import WAITING_SLOTS, ClosedFormSchedule, SolvedHead
+from streamcl.recipes.closed_form.schedule import ClosedFormSchedule, SolvedHead
 from streamcl.recipes.closed_form.tables import NearestOnColumns, OnColumns, RidgeOnColumns
 from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.settings import MonitorSettings, PriorSettings, Problem, Reasons, Settings
+from streamcl.samples.kind import INPUTS
 from streamcl.samples.vectors import Vectors
 
 
@@ -86,7 +90,7 @@ def _solving(model: ModelSpec, settings: SolvedSettings, form: ClosedForm) -> Pa
     if not settings.keeps_features:
         return parts
     dtype = torch.float64 if isinstance(form, OnColumns) else torch.float32
-    memory = partial(FeatureMemory, model.trace.feature_width, dtype)
+    memory = partial(FeatureMemory, {INPUTS: Raw(dtype, Shape(model.trace.feature_width, 1, 1))})
     return replace(parts, memory=memory, admission=Balanced())
 
 

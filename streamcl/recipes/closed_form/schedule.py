@@ -9,44 +9,37 @@ from numpy.random import Generator
 
 from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import upload
-from streamcl.core.state import Counters, Part
+from streamcl.core.state import Counters, Part, State
 from streamcl.engine.components import TrainContext
-from streamcl.engine.interfaces import Unlearner
-from streamcl.engine.predictor import Examined
-from streamcl.engine.schedule import Schedule
-from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import ARRIVED, KEY, QUARANTINED
+from streamcl.memory.store import QUARANTINED
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.embedding import Embedder
+from streamcl.recipes.closed_form.frozen import EMBEDDING_PER_SOLVE, FrozenSchedule
+from streamcl.recipes.closed_form.heads import UNSOLVED_BIAS
 from streamcl.recipes.closed_form.memory import FeatureMemory
+from streamcl.samples.kind import INPUTS
 
-#: Samples wait here for credit. One that is still waiting after this many more is skipped.
-WAITING_SLOTS = 16
 #: A network over a table's columns has them standardised as this many first samples were.
 SETTLING_SAMPLES = 100
-#: A solve goes before waiting samples once embedding has cost this many times its price.
-EMBEDDING_PER_SOLVE = 9
-#: Gives a class no probability until a solve has seen it.
-_UNSOLVED_BIAS = -1e30
+#: With so many samples, a class's mean says more than a row that was solved from fewer.
+OUTGROWN_AT = (2, 4, 8)
 
 
 class SolvedHead(GrowingHead):
     def add_class(self, rng: Generator) -> None:
-        self.bias.detach()[self.classes].fill_(_UNSOLVED_BIAS)
+        self.bias.detach()[self.classes].fill_(UNSOLVED_BIAS)
         self.classes += 1
 
 
-class ClosedFormSchedule(Schedule, Unlearner):
-    refreshes, embeds = False, True
-
+class ClosedFormSchedule(FrozenSchedule):
     def __init__(self, context: TrainContext, embedder: Embedder) -> None:
         super().__init__(context, embedder, self)
         self.embedder, self.form = embedder, embedder.form
         self.progress = Counters("unsolved_samples")
 
     def due(self) -> Work | None:
-        waiting = np.flatnonzero(~self.memory.recent.column("learned"))
+        waiting = self._waiting()
         sample_flops, solve_flops = self._sample_flops(), self._solve_flops()
         unsolved_flops = int(self.progress.unsolved_samples) * sample_flops
         if len(waiting) and unsolved_flops < EMBEDDING_PER_SOLVE * solve_flops:
@@ -62,16 +55,16 @@ class ClosedFormSchedule(Schedule, Unlearner):
         return (flops := self._sample_flops()) + -(-flops // EMBEDDING_PER_SOLVE)
 
     def flops_to_change(self) -> int:
+        if self._may_use_means():
+            return min(self._sample_flops(), self._solve_flops())
         return self._solve_flops() + (0 if self.progress.unsolved_samples else self._sample_flops())
 
     def tables(self) -> dict[str, Part]:
         return {"head": self.form, "progress": self.progress}
 
-    def withdraw(self, slots: np.ndarray) -> None:
-        self._count_in(slots, -1)
-
-    def restore(self, slots: np.ndarray) -> None:
-        self._count_in(slots, 1)
+    def load_state_dict(self, state: State) -> None:
+        biases = state["network"]["head.bias"][: self.network.head.classes].numpy()
+        self.form.solved = set(np.flatnonzero(biases > UNSOLVED_BIAS / 2).tolist())
 
     def withdrawal_flops(self, samples: int) -> int:
         return samples * (self.form.lift_flops() + self.form.observe_flops())
@@ -85,29 +78,17 @@ class ClosedFormSchedule(Schedule, Unlearner):
                 self.form.counts[label] = len(slots)
                 self.form.sums[label] = self.form.lift(self.embedder.stored(slots)).double().sum(0)
 
-    @torch.no_grad()
-    def correcting(self, positions: np.ndarray) -> int:
-        """One that was learned and is not in the store is embedded again, and waits once more."""
+    def _take_out(self, position: int) -> None:
         recent = self.memory.recent
-        unstored = recent.column("learned") & (recent.column("stored_at") == NOT_STORED)
-        for position in (again := positions[unstored[positions]]):
-            features = self.embedder.features(
-                self.network.inputs.collated(recent.read(position[None]))
-            )
-            label = int(recent.labels[position])
-            self.form.observe(self.form.lift(features)[0].double(), label, -1)
-            recent.column("learned")[position] = False
-        return len(again) * self._sample_flops()
-
-    def corrected(self) -> int:
-        return sum(sum(bill.price.values()) for bill in self._solve())
+        features = self.embedder.features(
+            self.network.inputs.collated(recent.read(np.array([position])))
+        )
+        self.form.observe(self.form.lift(features)[0].double(), int(recent.labels[position]), -1)
 
     @torch.no_grad()
     def _embed(self, waiting: np.ndarray) -> Iterator[Bill]:
-        """Rare classes go first, so a short budget cannot fall into step with the labels."""
-        recent = self.memory.recent
-        position = waiting[self.form.counts[recent.labels[waiting]].argmin()]
-        sample = self.network.inputs.collated(recent.read(position[None]))
+        recent, position = self.memory.recent, self._rarest(waiting, self.form.counts)
+        sample = self.network.inputs.collated(recent.read(np.array([position])))
         price = self._sample_price(self.network.inputs.priced(self.trace, sample))
         yield Bill(price, len(self.trace.blocks))
         if self.form.counts.sum() < SETTLING_SAMPLES:
@@ -116,22 +97,17 @@ class ClosedFormSchedule(Schedule, Unlearner):
             features, label = self.embedder.features(sample), int(recent.labels[position])
             lifted = self.form.lift(features)
         if self.monitor or self.mixture:
-            self._show(self.embedder.examined(features, lifted), label, position)
+            self._show(self.embedder.examined(features, lifted), position)
         self.form.observe(lifted[0].double(), label)
+        if self.form.counts[label] in OUTGROWN_AT and label in self.form.solved:
+            self.form.solved = self.form.solved - {label}
+            self.network.head.bias[label].fill_(UNSOLVED_BIAS)
+        if not self.form.solved:
+            self.form.prepare_means()
         if isinstance(self.memory, FeatureMemory):
-            self.memory.keep(position, features, self.rng)
+            self.memory.keep(position, {INPUTS: features}, self.rng)
         recent.column("learned")[position] = True
         self.progress.unsolved_samples += 1
-
-    def _show(self, examined: Examined, label: int, position: np.integer) -> None:
-        """A prediction from before its sample was learned."""
-        columns = self.memory.recent.columns
-        if self.mixture:
-            (slow,) = self.predictor(None).each(examined)
-            self.mixture.observe(slow, label, 0, columns[KEY][position] if KEY in columns else b"")
-        if self.monitor:
-            arrival = columns[ARRIVED][[position]]
-            self.monitor.observe(*examined[:2], np.array([label]), None, arrival)
 
     def _sum_without_outliers(self) -> Iterator[Bill]:
         yield Bill({"statistics": self.withdrawal_flops(self.memory.store.size)})
@@ -150,12 +126,19 @@ class ClosedFormSchedule(Schedule, Unlearner):
 
     def _sample_price(self, trace: Trace) -> dict[str, int]:
         head_flops, classes = 2 * self.network.head.weight.numel(), self.network.head.classes
+        means_flops = self.form.means_flops() * (len(self.form.solved) < classes)
+        head_flops += means_flops
         return {
             "forward": trace.forward_flops_of(1) + self.form.lift_flops(),
-            "statistics": self.form.observe_flops(),
+            "statistics": self.form.observe_flops()
+            + self.form.preparing_flops() * (len(self.form.solved) < 2),
             "watching": self.monitor.flops() + head_flops if self.monitor else 0,
             "quick_readers": self.mixture.flops(classes) + head_flops if self.mixture else 0,
         }
+
+    def _may_use_means(self) -> bool:
+        counts = self.form.counts[: self.network.head.classes]
+        return len(self.form.solved) < len(counts) or bool((counts < OUTGROWN_AT[-1]).any())
 
     def _sample_flops(self) -> int:
         return sum(self._sample_price(self.trace).values())
@@ -165,11 +148,11 @@ class ClosedFormSchedule(Schedule, Unlearner):
         yield Bill({"solves": self._solve_flops()})
         classes, head = np.flatnonzero(self.form.counts), self.network.head
         head.weight.zero_()
-        head.bias[: head.classes].fill_(_UNSOLVED_BIAS)
+        head.bias[: head.classes].fill_(UNSOLVED_BIAS)
         solved = self.form.solve(classes) if len(classes) else ()
         for parameter, rows in zip((head.weight, head.bias), solved, strict=False):
             parameter[upload(classes, parameter.device)] = rows.to(parameter)
-        self.progress.unsolved_samples[...] = 0
+        self.form.solved, self.progress.unsolved_samples[...] = set(classes.tolist()), 0
         if self.prior:
             self.prior.settle()
         if self.monitor:

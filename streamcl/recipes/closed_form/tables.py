@@ -31,6 +31,16 @@ class OnColumns(LinearDiscriminant):
     def solve_flops(self, classes: int) -> int:
         return super().solve_flops(classes) + 2 * self.products.numel() + 8 * classes * self.width
 
+    def prepare_means(self) -> None:
+        self._standardised(np.flatnonzero(self.counts))
+
+    def preparing_flops(self) -> int:
+        return self.means_flops()
+
+    def _as_lifted(self, means: Tensor) -> Tensor:
+        centres, scales, origins = self.inputs.standardisation
+        return (means + origins - centres) * scales
+
     def _standardised(self, classes: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
         """The classes' counts and means, and the columns' scales, which the network then takes."""
         device, columns = self.sums.device, self.inputs.columns

@@ -168,11 +168,11 @@ def test_without_replay_the_classes_of_ended_segments_keep_their_rows():
     [
         (tiny_vit, Budget("1M"), None, "tree-sar"),
         (tiny_vit, Budget("1M"), {"precision": "fp32"}, "tree-sar"),
-        (tiny_vit, Budget("1M"), {"shrinkage": 2}, "slda"),
-        (tiny_vit, Budget("300K"), None, "slda"),
-        (tiny_vit, Budget("1M", "200KiB"), None, "slda"),
-        (tiny_vit, None, None, "slda"),
-        (tiny_network, Budget("1G"), None, "slda"),
+        (tiny_vit, Budget("1M"), {"watching": False}, "kernel"),
+        (tiny_vit, Budget("300K"), None, "kernel"),
+        (tiny_vit, Budget("1M", "200KiB"), None, "kernel"),
+        (tiny_vit, None, None, "kernel"),
+        (tiny_network, Budget("1G"), None, "kernel"),
     ],
 )
 def test_the_default_takes_adapters_where_they_are_paid_for(

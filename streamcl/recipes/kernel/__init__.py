@@ -1,0 +1,1 @@
+"""Kernel ridge regression on frozen features: a linear trend, and a local fit of what it leaves."""

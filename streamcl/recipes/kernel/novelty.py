@@ -1,0 +1,55 @@
+"""How strange a point is: its distance to the nearest stored ones (Sun et al., 2022).
+
+The limit comes from stored samples, each measured without itself. So it depends neither on the
+labels nor on the stream's order.
+"""
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from streamcl.core.devices import download, upload
+from streamcl.engine.monitor.novelty import MIN_SCORES, Novelty
+from streamcl.memory.store import Store
+from streamcl.recipes.kernel.local import held_points, squared_distances
+
+#: The mean is over this many, so that a copy of a stored sample hides little.
+NEAREST = 3
+SCORED_ROWS = 512
+
+
+class NearestNovelty(Novelty):
+    arrays = ("scores", "scored")
+
+    def __init__(self, store: Store, kept: int) -> None:
+        self.store = store
+        self.scores, self.scored = np.zeros(kept, np.float32), np.zeros((), np.int64)
+
+    def distances(self, embeddings: np.ndarray) -> np.ndarray:
+        return self._distances(upload(embeddings, self.store.device), 0)
+
+    def limit(self, share: float) -> float:
+        if (count := int(self.scored)) < MIN_SCORES:
+            return np.inf
+        return float(np.quantile(self.scores[:count], 1 - share, method="higher"))
+
+    def rescore(self, rng: Generator) -> None:
+        store = self.store
+        slots = rng.choice(store.size, count := min(len(self.scores), store.size), replace=False)
+        self.scores[:], self.scored[...] = 0, count
+        self.scores[:count] = self._distances(
+            held_points(store)[upload(slots, store.device), :-1], 1
+        )
+
+    def rescore_flops(self) -> int:
+        return 2 * min(len(self.scores), self.store.size) * held_points(self.store).numel()
+
+    def _distances(self, points: Tensor, skipped: int) -> np.ndarray:
+        if self.store.size <= NEAREST:
+            return np.zeros(len(points), np.float32)
+        held, found = held_points(self.store), []
+        for some in points.split(64):
+            nearest = squared_distances(some, held).topk(NEAREST + skipped, largest=False).values
+            found.append(nearest[:, skipped:].mean(1))
+        return download(torch.cat(found))

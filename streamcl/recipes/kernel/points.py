@@ -1,0 +1,185 @@
+"""An input as a point: its frozen features as a unit vector, beside any scaled columns."""
+
+import hashlib
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from streamcl.core.devices import download, download_all, upload
+from streamcl.core.state import Part
+from streamcl.engine.components import TrainContext
+from streamcl.engine.predictor import Examined, Predictor, StorePredictor
+from streamcl.memory.store import Store
+from streamcl.recipes.kernel.local import LocalFit, held_points
+from streamcl.samples.kind import INPUTS, InputKind
+from streamcl.samples.records import Records
+
+#: The field in which the store keeps a table's raw columns.
+COLUMNS = "raw_columns"
+#: Beside the texts' variance of about 1: that which all columns share, and that which goes to them
+#: by how much each says of the target.
+EVEN_VARIANCE, EARNED_VARIANCE = 0.15, 0.5
+
+
+def frozen_values(inputs: InputKind) -> int | None:
+    """How many of a sample's first values go through the frozen backbone; None for all."""
+    if isinstance(inputs, Records):
+        return inputs.tokens
+    return 0 if inputs.observes else None
+
+
+class Points(StorePredictor, Part):
+    arrays = ("scales",)
+
+    def __init__(self, context: TrainContext, fit: LocalFit) -> None:
+        super().__init__(context)
+        self.fit, self.inputs, width = fit, self.network.inputs, fit.trend.width
+        self.cut = frozen_values(self.inputs)
+        columns = 0 if self.cut is None else width
+        if isinstance(self.inputs, Records):
+            columns = self.inputs.table.shape.height
+            self.inputs.width = (width - columns) // len(self.inputs.names)
+        self.scales, self.frozen_width = torch.zeros(columns), width - columns
+        #: The last single input's digest and features. A sample that was just predicted on takes
+        #: no second pass to be learned, though it is billed for one.
+        self._last: tuple[bytes, bytes] = b"", b""
+        #: Likewise the last single point, with the state that it met, and its outputs.
+        self._answered: tuple[object, bytes] = None, b""
+
+    def of_one(self, batch: Tensor) -> Tensor:
+        """To the bit the same, whether it is asked about or learned."""
+        if self.cut == 0:
+            return self._joined(None, batch)
+        batch = self.inputs.collated({INPUTS: batch})[INPUTS]
+        (digest, kept), own = self._last, self._digest(batch.cpu().numpy()[0])
+        if own != digest:
+            kept = self._frozen(batch).cpu().numpy().tobytes()
+            self._last = own, kept
+        frozen = upload(np.frombuffer(kept, np.float32)[None].copy(), self.network.device)
+        return self._joined(frozen, batch)
+
+    def of_many(self, inputs: list[np.ndarray], memo: dict[bytes, Tensor] | None) -> Tensor:
+        device, known = self.network.device, {} if memo is None else memo
+        batch = None if self.cut is None else upload(np.array(inputs), device)
+        if self.cut == 0:
+            return self._joined(None, batch)
+        digests, by_shape = list(map(self._digest, inputs)), dict[object, dict[bytes, np.ndarray]]()
+        for digest, values in zip(digests, inputs, strict=True):
+            if digest not in known:
+                by_shape.setdefault(values.shape, {})[digest] = values
+        for group in by_shape.values():
+            features = self._frozen(upload(np.array(list(group.values())), device))
+            known |= zip(group, features, strict=True)
+        return self._joined(torch.stack([known[digest] for digest in digests]), batch)
+
+    def traced(self, *given: Tensor) -> Tensor:
+        backbone, inputs = self.network.backbone, self.inputs
+        if isinstance(inputs, Records):
+            frozen = _on_the_sphere(inputs.traced_features(backbone, *given))
+            return torch.cat([frozen, inputs.table.prepare(given[0]) * self.scales], 1)
+        features = Predictor(self.context.weights, self.fit, self.fit.target).traced_features(
+            *given
+        )
+        return normalize(features) if self.cut is None else features * self.scales
+
+    def rescale(self, targets: Tensor) -> None:
+        """Standardise the stored columns anew, and weigh each by its correlation with `targets`."""
+        store = self.store
+        self.inputs.refresh()
+        columns = self._columns(store.fields[COLUMNS][: store.size])
+        centred, targets = columns - columns.mean(0), targets - targets.mean(0)
+        variances, spreads = centred.square().mean(0), targets.square().mean(0)
+        squared = (centred.T @ targets / store.size).square() / (variances[:, None] * spreads)
+        by_chance = 2 * (spreads > 0).sum() / store.size
+        told = (squared.nan_to_num(0, 0).sum(1) - by_chance).clamp(0, 1)
+        earned = EARNED_VARIANCE * told / told.sum().clamp(min=1) / variances.clamp(min=0.05)
+        self.scales.copy_((EVEN_VARIANCE / variances.sum().clamp(min=1) + earned).sqrt())
+        held = held_points(store)
+        held[:, self.frozen_width : -1] = columns * self.scales
+        held[:, -1] = held[:, :-1].square().sum(1)
+
+    def rescale_flops(self) -> int:
+        """For each stored sample."""
+        passes = self.network.trace.forward_flops_of(1) if self.cut == 0 else 0
+        return passes + 2 * len(self.scales) * (len(self.fit.naming) + 5)
+
+    def forget_last(self) -> None:
+        self._last = b"", b""
+        self.outdate()
+
+    def outdate(self) -> None:
+        """The fit has changed."""
+        self._answered = None, b""
+
+    @torch.no_grad()
+    def examine(self, store: Store, slots: np.ndarray) -> Examined:
+        batch = store.read(slots)
+        if store is self.store:
+            points = batch[INPUTS].flatten(1)[:, :-1]
+        else:
+            points = torch.cat([self.of_one(one) for one in batch[INPUTS].split(1)])
+        return self.examined(points, self.fit.target.values(batch))
+
+    def examined(self, points: Tensor, values: Tensor | None) -> Examined:
+        embeddings, targets = (p.reshape(len(points), -1) for p in download_all(points, values))
+        embeddings, head = embeddings.astype(np.float32), self.network.head
+        asked = embeddings.tobytes(), self.store.generation, head.classes
+        if (answered := self._answered)[0] != asked:
+            answered = asked, download(self.fit.logits(head, points)).tobytes()
+            self._answered = answered if len(points) == 1 else (None, b"")
+        outputs = np.frombuffer(answered[1], np.float32).reshape(len(points), -1).copy()
+        return Examined(embeddings, outputs, None if values is None else targets)
+
+    def flops(self, rows: int) -> int:
+        return rows * (self.fit.logits_flops() + 2 * self.network.head.weight.numel())
+
+    def _frozen(self, batch: Tensor) -> Tensor:
+        return _on_the_sphere(self.network.features({INPUTS: batch}, training=False))
+
+    def _columns(self, raw: Tensor) -> Tensor:
+        if isinstance(self.inputs, Records):
+            return self.inputs.table.prepare(raw)
+        return self.network.features({INPUTS: raw}, training=False)
+
+    def _joined(self, frozen: Tensor | None, batch: Tensor | None) -> Tensor:
+        parts = [] if frozen is None else [frozen]
+        if self.cut is not None and batch is not None:
+            parts.append(self._columns(batch[:, self.cut :]) * self.scales)
+        return torch.cat(parts, 1)
+
+    def _digest(self, values: np.ndarray) -> bytes:
+        part = values[: self.cut]
+        return hashlib.blake2b(repr(part.shape).encode() + part.tobytes()).digest()
+
+
+class PointPredictor(Predictor):
+    """Its features are points."""
+
+    points: Points
+
+    def features(self, inputs: list[np.ndarray]) -> Tensor:
+        if len(inputs) == 1:
+            return self.points.of_one(upload(np.array(inputs), self.network.device))
+        return self.points.of_many(inputs, self.memo)
+
+    def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
+        return self.examined(inputs).outputs
+
+    def examined(self, inputs: list[np.ndarray]) -> Examined:
+        with self.working():
+            return self.points.examined(self.features(inputs), None)
+
+    def for_export(self) -> Predictor:
+        self.readout = self.points.fit.for_export(self.network.head)
+        return self
+
+    def traced_features(self, *given: Tensor) -> Tensor:
+        return self.points.traced(*given)
+
+
+def _on_the_sphere(features: Tensor) -> Tensor:
+    """Of several texts, each has an equal part of the length."""
+    return normalize(features, dim=-1).flatten(1) / math.sqrt(math.prod(features.shape[1:-1]))

@@ -1,0 +1,240 @@
+"""Embedding each sample, and keeping the trend, the scales and the labels' names up to date."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamcl.budget.ledger import Bill, Work
+from streamcl.core.devices import upload
+from streamcl.core.state import Counters, Part
+from streamcl.engine.byte_budget import ByteBudget, Reservation
+from streamcl.engine.components import TrainContext
+from streamcl.engine.predictor import Predictor
+from streamcl.memory.admission import Proportional
+from streamcl.memory.store import QUARANTINED, Store
+from streamcl.networks.trace import Trace
+from streamcl.recipes.closed_form.frozen import EMBEDDING_PER_SOLVE, FrozenSchedule
+from streamcl.recipes.closed_form.memory import FeatureMemory
+from streamcl.recipes.kernel.local import EMBEDDED, NO_WORD, UNREAD, LocalFit, with_length
+from streamcl.recipes.kernel.novelty import SCORED_ROWS, NearestNovelty
+from streamcl.recipes.kernel.points import COLUMNS, PointPredictor, Points
+from streamcl.samples.kind import INPUTS, Fields
+from streamcl.samples.labels import Label
+
+#: One update is this many samples' work, so that the usual budget of a quarter learns them all.
+SAMPLES_PER_UPDATE = 4
+#: The local fit makes up for a stale trend. So that is solved once the store has changed by this
+#: share, or by this many samples.
+SOLVE_SHARE, MAX_UNSOLVED = 0.05, 250
+#: After this share, the store is surveyed: for the limit of strangeness, and for any scales.
+SURVEY_SHARE = 0.15
+_ROWS_AT_ONCE = 1024
+
+
+class KernelSchedule(FrozenSchedule):
+    def __init__(self, context: TrainContext) -> None:
+        fit, admission = context.parts.readout, context.parts.admission
+        assert isinstance(fit, LocalFit)
+        assert isinstance(admission, Proportional)
+        self.fit, self.trend, self.admission = fit, fit.trend, admission
+        self.store = fit.store = context.memory.store
+        self.points, self.evens = Points(context, fit), context.prior == "even"
+        # Least squares learns the classes' shares itself.
+        super().__init__(replace(context, prior=None), self.points, self)
+        self.novelty = None
+        if self.monitor:
+            kept = min(SCORED_ROWS, max(32, context.spare_nbytes // 4096))
+            self.novelty = self.monitor.novelty = NearestNovelty(self.store, kept)
+        #: Whether statistics of the columns or the targets go into the sums, and so outdate them.
+        self.moves = bool(len(self.points.scales)) or self.target.has_amounts
+        #: The samples that have changed since the last solve, and since the last survey.
+        self.progress = Counters("unsolved", "unsurveyed")
+        self._byte_budget: ByteBudget | None = None
+
+    def due(self) -> Work | None:
+        waiting, size, progress = self._waiting(), self.store.size, self.progress
+        upkeep, changed = None, 0
+        if size and progress.unsurveyed >= SURVEY_SHARE * size:
+            upkeep, changed = Work(self._survey_flops(), self._survey), int(progress.unsurveyed)
+        elif progress.unsolved >= max(1, min(SOLVE_SHARE * size, MAX_UNSOLVED)):
+            upkeep, changed = Work(self.trend.solve_flops(), self._solve), int(progress.unsolved)
+        if len(waiting):
+            # A budget that has fallen behind spends on learning, and not on watching.
+            watches = len(waiting) == 1
+            flops = sum(self._price(self.trace, watches).values())
+            if not upkeep or changed * flops < EMBEDDING_PER_SOLVE * upkeep.max_flops:
+                return Work(flops, partial(self._embed, waiting, watches))
+        elif len(unread := self._unread_names()):
+            return Work(self.trace.forward_flops_of(1), partial(self._read_name, int(unread[0])))
+        return upkeep
+
+    def full_flops(self) -> int:
+        """With a name for every sample, and each sample's share of the upkeep."""
+        size, flops = max(1, self.store.size), self._sample_flops()
+        solves = self.trend.solve_flops() / max(1, min(SOLVE_SHARE * size, MAX_UNSOLVED))
+        flops += self.trace.forward_flops_of(1) * self.fit.reads_names
+        upkeep = solves + self._survey_flops() / max(1, SURVEY_SHARE * size)
+        return SAMPLES_PER_UPDATE * int(flops + 2 * upkeep)
+
+    def flops_to_change(self) -> int:
+        return min(sum(self._price(self.trace, False).values()), self.trend.solve_flops())
+
+    def on_sample(
+        self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
+    ) -> None:
+        self._byte_budget = byte_budget
+
+    def predictor(self, task: Label | None) -> Predictor:
+        usual, seen = super().predictor(task), self.admission.seen
+        offsets = -np.log(np.maximum(seen, 1) / max(1, seen.max(initial=0))) if self.evens else None
+        predictor = PointPredictor(
+            self.weights, self.fit, self.target, usual.logit_scale, offsets, self.mixture
+        )
+        predictor.points = self.points
+        return predictor
+
+    def tables(self) -> dict[str, Part]:
+        return {"trend": self.trend, "points": self.points, "progress": self.progress}
+
+    def withdrawal_flops(self, samples: int) -> int:
+        return samples * self.trend.add_flops()
+
+    def start_over(self, classes: list[int]) -> None:
+        """Samples that have left the store cannot be withdrawn, so they leave the sums."""
+        if self.trend.count > self.store.drawable:
+            self._sum_again()
+
+    def renamed(self, index: int) -> None:
+        self.fit.naming[index] = UNREAD
+        self.fit.names[index].zero_()
+        self.points.outdate()
+
+    def corrected(self) -> int:
+        self.points.forget_last()
+        is_due = self.store.size and self.progress.unsurveyed >= SURVEY_SHARE * self.store.size
+        return sum(sum(bill.price.values()) for bill in (self._survey if is_due else self._solve)())
+
+    @torch.no_grad()
+    def _embed(self, waiting: np.ndarray, watches: bool) -> Iterator[Bill]:
+        recent, position = self.memory.recent, self._rarest(waiting, self.admission.seen)
+        inputs, sample = self.network.inputs, recent.read(np.array([position]))
+        price = self._price(inputs.priced(self.trace, inputs.collated(sample)), watches)
+        yield Bill(price, len(self.trace.blocks))
+        with self.weights.unobserved():
+            point = self.points.of_one(sample[INPUTS])
+        if watches and (self.monitor or self.mixture):
+            self._show(self.points.examined(point, self.target.values(sample)), position)
+        self.trend.add(point, self._targets(recent, np.array([position]), sample))
+        fields = {
+            **sample,
+            INPUTS: with_length(point),
+            COLUMNS: sample[INPUTS][:, self.points.cut :],
+        }
+        assert isinstance(self.memory, FeatureMemory)
+        self.memory.keep(position, fields, self.rng)
+        recent.column("learned")[position] = True
+        self._changed(1)
+
+    def _unread_names(self) -> np.ndarray:
+        classes = self.network.head.classes * self.fit.reads_names
+        return np.flatnonzero(self.fit.naming[:classes] == UNREAD)
+
+    @torch.no_grad()
+    def _read_name(self, index: int) -> Iterator[Bill]:
+        assert self._byte_budget
+        self.fit.naming[index], inputs = NO_WORD, self.network.inputs
+        if words := words_of(self._byte_budget.labels.labels[index]):
+            batch = upload(inputs.of_words(words)[None], inputs.device)
+            trace = inputs.priced(self.trace, inputs.collated({INPUTS: batch}))
+            yield Bill({"forward": trace.forward_flops_of(1)})
+            self.fit.names[index] = with_length(self.points.of_one(batch))[0]
+            self.fit.naming[index] = EMBEDDED
+            self.points.outdate()
+
+    @torch.no_grad()
+    def _solve(self) -> Iterator[Bill]:
+        yield Bill({"solves": self.trend.solve_flops()})
+        head = self.network.head
+        for parameter, rows in zip((head.weight, head.bias), self.trend.solve(), strict=True):
+            parameter.copy_(rows)
+        self.progress.unsolved[...] = 0
+        self.points.outdate()
+        if self.monitor:
+            self.monitor.settle()
+
+    @torch.no_grad()
+    def _survey(self) -> Iterator[Bill]:
+        yield Bill({"statistics": self._survey_flops() - self.trend.solve_flops()})
+        if self.moves:
+            self.target.refresh()
+            if len(self.points.scales):
+                slots, fields = np.arange(self.store.size), self.store.fields
+                kept = {name: fields[name][: self.store.size] for name in self.target.fields}
+                self.points.rescale(self._targets(self.store, slots, kept))
+            self._sum_again()
+        if self.novelty:
+            self.novelty.rescore(self.rng)
+        self.progress.unsurveyed[...] = 0
+        yield from self._solve()
+
+    def _survey_flops(self) -> int:
+        each = self.moves * (self.points.rescale_flops() + self.trend.add_flops())
+        scoring = self.novelty.rescore_flops() if self.novelty else 0
+        return self.store.size * each + scoring + self.trend.solve_flops()
+
+    def _sum_again(self) -> None:
+        store = self.store
+        self.trend.clear()
+        doubted = (
+            store.column(QUARANTINED) if QUARANTINED in store.columns else np.zeros(store.size)
+        )
+        self.restore(np.flatnonzero(doubted == 0))
+
+    @torch.no_grad()
+    def _count_in(self, slots: np.ndarray, sign: int) -> None:
+        for start in range(0, len(slots), _ROWS_AT_ONCE):
+            batch = self.store.read(some := slots[start : start + _ROWS_AT_ONCE])
+            points = batch[INPUTS].flatten(1)[:, :-1]
+            self.trend.add(points, self._targets(self.store, some, batch), sign)
+        self._changed(len(slots))
+
+    def _take_out(self, position: int) -> None:
+        sample = (recent := self.memory.recent).read(np.array([position]))
+        if self.moves:  # A survey may have left it out already.
+            self._sum_again()
+        else:
+            targets = self._targets(recent, np.array([position]), sample)
+            self.trend.add(self.points.of_one(sample[INPUTS]), targets, -1)
+
+    def _targets(self, store: Store, slots: np.ndarray, fields: Fields) -> Tensor:
+        groups = upload(store.labels[slots], store.device)
+        return self.target.indicators(groups, fields, len(self.trend.sums))
+
+    def _changed(self, samples: int) -> None:
+        self.points.outdate()
+        self.progress.unsolved += samples
+        self.progress.unsurveyed += samples
+
+    def _price(self, trace: Trace, watches: bool) -> dict[str, int]:
+        price = {"forward": trace.forward_flops_of(1), "statistics": self.trend.add_flops()}
+        if watches and (self.monitor or self.mixture):
+            price["watching"] = self.points.flops(1) + (self.monitor.flops() if self.monitor else 0)
+        if watches and self.mixture:
+            price["quick_readers"] = self.mixture.flops(self.network.head.classes)
+        return price
+
+    def _sample_flops(self) -> int:
+        return sum(self._price(self.trace, True).values())
+
+
+def words_of(label: Label) -> str | None:
+    """A label such as card_arrival or CardArrival as words. None for a code, such as LABEL_3."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label) if isinstance(label, str) else ""
+    words = re.findall(r"[^\W_]+", spaced)
+    is_code = any(character.isdigit() for character in spaced) and len(words) < 3
+    return None if is_code or max(map(len, words), default=0) < 2 else " ".join(words)

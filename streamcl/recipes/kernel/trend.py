@@ -1,0 +1,65 @@
+"""Ridge regression with an intercept, from float64 sums over all samples."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamcl.core.state import Part
+
+#: The ridge, in units of the points' total variance.
+RIDGE = 2
+
+
+class Trend(Part):
+    arrays = ("products", "total", "count", "variance")
+    class_arrays = ("sums", "masses")
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.products = torch.zeros(width, width, dtype=torch.float64)
+        self.total, self.count = torch.zeros(width, dtype=torch.float64), np.zeros((), np.int64)
+        #: For each output: the points weighted by their targets, and the targets.
+        self.sums = torch.zeros(0, width, dtype=torch.float64)
+        self.masses = torch.zeros(0, dtype=torch.float64)
+        #: Of the points, as of the last solve. It sets the kernel's width too.
+        self.variance = torch.ones(())
+
+    def add(self, points: Tensor, targets: Tensor, sign: int = 1) -> None:
+        """With a `sign` of -1, it takes out samples that it has seen."""
+        points, targets = points.double(), targets.double()
+        self.products.addmm_(points.T, points, alpha=sign)
+        self.sums.addmm_(targets.T, points, alpha=sign)
+        self.total.add_(points.sum(0), alpha=sign)
+        self.masses.add_(targets.sum(0), alpha=sign)
+        self.count += sign * len(points)
+        if not self.count:
+            self.clear()
+
+    def add_flops(self) -> int:
+        return 2 * self.width * (self.width + len(self.sums) + 1)
+
+    def clear(self) -> None:
+        self.count[...] = 0
+        for table in (self.products, self.total, self.sums, self.masses):
+            table.zero_()
+
+    def drop_class(self, index: int, into: int | None) -> None:
+        if into is not None:
+            self.sums[into] += self.sums[index]
+            self.masses[into] += self.masses[index]
+        super().drop_class(index, into)
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """The head's weights and biases."""
+        centre = self.total / (count := max(1, int(self.count)))
+        scatter = torch.addr(self.products, self.total, centre, alpha=-1)
+        # One imagined sample, of the variance of random unit vectors, for when there are few.
+        variance = (scatter.trace().clamp(min=0) + 1) / count
+        self.variance.copy_(variance)
+        scatter.diagonal().add_(RIDGE * variance)
+        covariances = torch.addr(self.sums, self.masses, centre, alpha=-1)
+        weights = torch.cholesky_solve(covariances.T, torch.linalg.cholesky_ex(scatter).L).T
+        return weights, self.masses / count - (weights * centre).sum(1)
+
+    def solve_flops(self) -> int:
+        return self.width**3 // 3 + (2 * self.width + 4) * self.width * (len(self.sums) + 1)

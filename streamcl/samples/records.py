@@ -1,0 +1,176 @@
+"""Dicts in which some fields are texts for a text backbone, and the others are features.
+
+A sample is held as each text's token ids, and then the other fields' columns.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.core.shape import Shape
+from streamcl.networks.builtin import Size
+from streamcl.networks.catalog import Backbone
+from streamcl.networks.text import PADDING
+from streamcl.networks.trace import Trace
+from streamcl.samples.columns import columns_for
+from streamcl.samples.features import ENTRY, plain_features, read_features
+from streamcl.samples.frames import from_row
+from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
+from streamcl.samples.texts import Texts, trimmed
+from streamcl.samples.vectors import Dicts
+
+#: The kind of an entry whose key is a token's id.
+TOKEN = -1
+#: A field that none of this many first samples had may well be misspelled.
+CHECKED_AFTER = 100
+
+
+class Records(InputKind):
+    name, noun, variant, observes = "features", "record", "records", True
+    dtype, fixed_shapes = torch.float64, False
+
+    def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
+        super().__init__(backbone, shape, device)
+        assert backbone.native_size
+        self.names, self.max_tokens = backbone.text_fields, backbone.native_size[0]
+        #: How many of a sample's values are token ids.
+        self.tokens = len(self.names) * self.max_tokens
+        self.table = Dicts(backbone, Shape(shape.height - self.tokens, 1, 1), device)
+        self.table.columns.reads_words[...] = False  # Prose would take every column.
+        self.buffers, self.tables = self.table.buffers, self.table.tables
+        self._absent = set(self.names)
+        #: Of one text's features. Its owner knows it from the trace.
+        self.width = 0
+
+    @staticmethod
+    def recognises(x: object) -> bool:
+        return Dicts.recognises(x)
+
+    @staticmethod
+    def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
+        if not isinstance(x := from_row(x), Mapping):
+            raise InvalidTypeError(
+                f"this learner takes dicts, with texts in {', '.join(backbone.text_fields)}; "
+                f"not {type(x).__name__}"
+            )
+        assert backbone.native_size
+        others, cut = plain_features(x), False
+        tokens = np.zeros((len(backbone.text_fields), backbone.native_size[0]), ENTRY)
+        tokens["key"], tokens["kind"] = PADDING, TOKEN
+        for row, name in zip(tokens, backbone.text_fields, strict=True):
+            text = others.pop(name, "")  # pandas makes a number of a title such as 1984.
+            if (text := text if isinstance(text, str) else f"{text:.17g}").strip():
+                ids, is_cut = Texts.read(text, backbone)
+                row["key"], cut = ids.ravel(), cut or is_cut
+        return np.concatenate([tokens.ravel(), read_features(others)]), cut
+
+    @staticmethod
+    def size_for(first: np.ndarray, max_features: int | None) -> Size:
+        others = first[first["kind"] != TOKEN]
+        return len(first) - len(others) + (max_features or columns_for(others)), 1
+
+    @staticmethod
+    def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
+        """Its `at` gives the price of one text."""
+        assert backbone.native_size
+        one, texts = Texts.trace(backbone, backbone.native_size, rows), len(backbone.text_fields)
+        return replace(
+            _of_all(one, [one] * texts),
+            input_shape=Shape(*size, 1),
+            feature_width=texts * (one.feature_width - one.input_shape.height) + size[0],
+        )
+
+    def priced(self, trace: Trace, batch: Fields) -> Trace:
+        texts = (trimmed(ids) for ids in self._texts(batch[INPUTS]) if (ids != PADDING).any())
+        return _of_all(trace, [trace.at(ids.shape[1]) for ids in texts])
+
+    def describe(self, shape: Shape) -> str:
+        return f"records of {len(self.names)} texts and {self.table.shape.height} features"
+
+    def prediction_rows(self) -> int:
+        return self._rows_for(self.max_tokens, 2**11, 2**15)
+
+    def prepare(self, batch: Tensor) -> Tensor:
+        return self.table.prepare(batch[:, self.tokens :])
+
+    def features(self, backbone: nn.Module, batch: Fields) -> Tensor:
+        """Of the texts alone, as samples × texts × width. A missing one's are zeros."""
+        found = []
+        for ids in self._texts(batch[INPUTS]):
+            present = (ids != PADDING).any(1)
+            found.append(torch.zeros(len(ids), self.width, device=self.device))
+            if present.any():
+                found[-1][present] = backbone(trimmed(ids[present])).float()
+        return torch.stack(found, 1)
+
+    def card(self) -> dict[str, Any]:
+        return self.table.card() | {"text_fields": self.names, "max_tokens": self.max_tokens}
+
+    def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
+        ids, examples = torch.ones(2, min(self.max_tokens, 6), dtype=torch.int64), {}
+        for place in range(len(self.names)):
+            examples[f"input_ids_{place}"] = ids.clone(), 2
+            examples[f"attention_mask_{place}"] = ids.clone(), 2
+        return self.table.onnx_examples() | examples
+
+    def traced_features(self, backbone: nn.Module, *given: Tensor) -> Tensor:
+        """`features`, from an exported graph's inputs."""
+        found = []
+        for ids, mask in zip(given[1::2], given[2::2], strict=True):
+            present = mask.sum(1, keepdim=True) > 0
+            found.append(backbone(ids.where((mask > 0) | ~present, PADDING)) * present)
+        return torch.stack(found, 1)
+
+    def observe(self, sample: Encoded) -> dict[str, np.ndarray]:
+        ids, others = np.split(sample.fields[INPUTS], [self.tokens])
+        firsts = ids["key"][:: self.max_tokens]
+        self._absent -= {name for name, id in zip(self.names, firsts, strict=True) if id != PADDING}
+        placed = self.table.columns.observe(others)
+        if self.table.columns.samples == CHECKED_AFTER and self._absent:
+            warnings.warn(
+                f"none of the last records had a text in {', '.join(sorted(self._absent))}; "
+                "check the spelling of text_fields",
+                stacklevel=2,
+            )
+        return sample.fields | {INPUTS: _joined(ids, placed)}
+
+    def reduced(self, values: np.ndarray) -> np.ndarray:
+        ids, others = np.split(values, [self.tokens])
+        return _joined(ids, self.table.reduced(others))
+
+    def erase(self) -> None:
+        self.table.erase()
+
+    def refresh(self) -> None:
+        self.table.refresh()
+
+    def _texts(self, batch: Tensor) -> tuple[Tensor, ...]:
+        return batch[:, : self.tokens].flatten(1).long().split(self.max_tokens, 1)
+
+
+def as_text_fields(names: object) -> tuple[str, ...]:
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise InvalidTypeError(
+            f'text_fields must be a list of names, such as ["body"]: {names!r:.80}'
+        )
+    if len(set(names)) < len(names):
+        raise InvalidValueError(f"text_fields names a field twice: {', '.join(names):.200}")
+    return tuple(names)
+
+
+def _joined(ids: np.ndarray, placed: np.ndarray) -> np.ndarray:
+    return np.concatenate([ids["key"].reshape(-1, 1, 1), placed], dtype=np.float64)
+
+
+def _of_all(trace: Trace, passes: list[Trace]) -> Trace:
+    return replace(
+        trace,
+        forward_flops=sum(one.forward_flops for one in passes),
+        fixed_forward_flops=sum(one.fixed_forward_flops for one in passes),
+    )
