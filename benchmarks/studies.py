@@ -145,6 +145,7 @@ def adapters() -> dict[str, Case]:
             ),
             "one LoRA": Case(f"{base} {one}"),
             "slda": Case(f"{base} --method slda"),
+            "kernel": Case(f"{base} --method kernel"),
         },
     )
 

@@ -26,7 +26,7 @@ DINOV2 = "facebook/dinov2-small"
 DOWNLOADS = {
     "adapters": DINOV2,
     "artihippo": DINOV2,
-    "text": "distilbert/distilbert-base-uncased",
+    **dict.fromkeys(("README", "text"), "sentence-transformers/all-MiniLM-L6-v2"),
     "writing": "google/flan-t5-small",
 }
 

@@ -126,7 +126,7 @@ def test_a_wide_head_answers_before_its_first_solve(method, is_sorted):
     labels = np.sort(labels) if is_sorted else labels
     centres, learner = (
         100 + rng.normal(size=(77, 384)),
-        make(method, backbone="linear", budget=None),
+        make(method, backbone="linear", budget=None, settings=None),
     )
     learner.learn_many(centres[labels] + rng.normal(size=(385, 384)) / 2, labels)
     assert learner.predict_many(centres + rng.normal(size=(77, 384)) / 2) == list(range(77))

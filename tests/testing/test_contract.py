@@ -70,8 +70,7 @@ def test_global_generators_are_left_alone(method):
 
 def test_predictions_hold_until_the_announced_update(method):
     """Prequential evaluation relies on this to predict in batches."""
-    rate = 20_000 if method in CLOSED_FORM else subject(method).short_rate // 2
-    rate = 5_000 if method == "kernel" else rate  # Every sample that it embeds changes its answers.
+    rate = 10_000 if method in CLOSED_FORM else subject(method).short_rate // 2
     learner = make(method, budget=streamcl.Budget(flops_per_sample=rate))
     answer, quiet, checked = {}, 0, 0
     for image, label in STREAM:

@@ -41,7 +41,9 @@ class ClosedFormSchedule(FrozenSchedule):
     def due(self) -> Work | None:
         waiting = self._waiting()
         sample_flops, solve_flops = self._sample_flops(), self._solve_flops()
-        unsolved_flops = int(self.progress.unsolved_samples) * sample_flops
+        # Watching has grown dearer with each class, so its price today would overstate the past.
+        each = self.trace.forward_flops_of(1) + self.withdrawal_flops(1)
+        unsolved_flops = int(self.progress.unsolved_samples) * each
         if len(waiting) and unsolved_flops < EMBEDDING_PER_SOLVE * solve_flops:
             if self.embedder.holds_outliers():
                 return Work(
@@ -55,9 +57,10 @@ class ClosedFormSchedule(FrozenSchedule):
         return (flops := self._sample_flops()) + -(-flops // EMBEDDING_PER_SOLVE)
 
     def flops_to_change(self) -> int:
-        if self._may_use_means():
-            return min(self._sample_flops(), self._solve_flops())
-        return self._solve_flops() + (0 if self.progress.unsolved_samples else self._sample_flops())
+        flops = self._solve_flops() + (
+            0 if self.progress.unsolved_samples else self._sample_flops()
+        )
+        return min(flops, self._sample_flops()) if self._may_use_means() else flops
 
     def tables(self) -> dict[str, Part]:
         return {"head": self.form, "progress": self.progress}

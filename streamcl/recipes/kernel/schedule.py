@@ -82,7 +82,8 @@ class KernelSchedule(FrozenSchedule):
         return SAMPLES_PER_UPDATE * int(flops + 2 * upkeep)
 
     def flops_to_change(self) -> int:
-        return min(sum(self._price(self.trace, False).values()), self.trend.solve_flops())
+        flops, work = self.trace.forward_flops_of(1), self.due()
+        return min(flops, work.max_flops) if work else flops
 
     def on_sample(
         self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
