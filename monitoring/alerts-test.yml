@@ -10,6 +10,8 @@ tests:
       - {series: 'streamcl_checkpoint_failures_total{learner="ill"}', values: 0+2x20}
       - {series: 'streamcl_checkpoint_age_seconds{learner="well"}', values: 12x20}
       - {series: 'streamcl_checkpoint_age_seconds{learner="ill"}', values: 0+60x20}
+      - {series: 'streamcl_staleness_seconds{learner="well"}', values: 12x20}
+      - {series: 'streamcl_staleness_seconds{learner="ill"}', values: 0+60x20}
       - {series: 'streamcl_queue_capacity{learner="well"}', values: 1024x20}
       - {series: 'streamcl_queue_capacity{learner="ill"}', values: 1024x20}
       - {series: 'streamcl_queue_depth{learner="well"}', values: 30x20}
@@ -28,4 +30,22 @@ tests:
       - expr: count by (learner) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
-          - {labels: '{learner="ill"}', value: 7}
+          - {labels: '{learner="ill"}', value: 8}
+  - name: a server that dies beside one that lives, for longer than an hour
+    interval: 1m
+    input_series:
+      - {series: 'up{job="j",instance="lives"}', values: 1x120}
+      - {series: 'up{job="j",instance="dies"}', values: 1x4 0x115}
+      - {series: 'up{job="other",instance="unrelated"}', values: 0x120}
+      - {series: 'streamcl_running{job="j",instance="lives",learner="a"}', values: 1x120}
+      - {series: 'streamcl_samples_total{job="j",instance="lives",learner="a"}', values: 1x120}
+      - {series: 'streamcl_running{job="j",instance="dies",learner="b"}', values: 1x4 stale}
+      - {series: 'streamcl_samples_total{job="j",instance="dies",learner="b"}', values: 1x4 stale}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 4m, exp_samples: []}
+      - expr: group by (instance) (ALERTS{alertname="StreamclDown",alertstate="firing"})
+        eval_time: 7m
+        exp_samples: [{labels: '{instance="dies"}', value: 1}]
+      - expr: group by (instance) (ALERTS{alertname="StreamclDown",alertstate="firing"})
+        eval_time: 110m
+        exp_samples: [{labels: '{instance="dies"}', value: 1}]

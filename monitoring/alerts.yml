@@ -5,6 +5,19 @@ groups:
         expr: streamcl_running == 0
         labels: {severity: critical}
         annotations: {summary: Learning has stopped. The log has the cause.}
+      # A dead process exports nothing, so this looks for what is missing.
+      - alert: StreamclDown
+        expr: >-
+          (up == 0 and on (job, instance) last_over_time(streamcl_samples_total[7d]))
+          or (last_over_time(streamcl_running[1h]) unless on (job, learner) streamcl_running)
+          or absent(streamcl_samples_total)
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "A runner, server or replica no longer answers its scrapes."}
+      - alert: StreamclReplicaStale
+        expr: streamcl_staleness_seconds > 600
+        labels: {severity: warning}
+        annotations: {summary: A replica has had no news for ten minutes. Check it and its server.}
       - alert: StreamclCannotWrite
         expr: >-
           increase(streamcl_checkpoint_failures_total[10m]) > 0

@@ -1,5 +1,6 @@
 """The `streamcl` command. torch is imported inside each command, so that `--help` is quick."""
 
+import logging
 import sys
 import warnings
 from pathlib import Path
@@ -68,9 +69,14 @@ def run(
 @click.option(
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
-    required=True,
     metavar="DIR",
-    help="The folder for the journal and the checkpoint. A restart goes on from it.",
+    help="The folder for the journal, the checkpoint and the snapshots. A restart goes on from it.",
+)
+@click.option(
+    "--follow",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="In place of --state: be a read-only replica of the server that owns this folder.",
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="N")
 @click.option("--host", default="127.0.0.1", help="Any address but loopback needs a token.")
@@ -85,6 +91,16 @@ def run(
     help="A wall-clock budget: take fewer updates, to learn in this time on average.",
 )
 @click.option("--checkpoint-seconds", type=float, default=30, metavar="S")
+@click.option(
+    "--snapshot-seconds",
+    type=click.FloatRange(0),
+    default=3600,
+    metavar="S",
+    help="0 for no schedule.",
+)
+@click.option(
+    "--snapshot-space", default="2GiB", metavar="BYTES", help="The most that all may take."
+)
 @click.option("--queue-size", type=COUNT, default=1024, metavar="N", help="Beyond it, 429.")
 @click.option(
     "--max-pending", type=COUNT, default=10_000, metavar="N", help="Samples awaiting a label."
@@ -94,19 +110,40 @@ def run(
     "--skip-damaged", is_flag=True, help="Go on without acknowledged records that the journal lost."
 )
 @click.option("--name", default="default", help="The learner label of the metrics.")
-def serve(state: Path, device: str, **options: Any) -> None:
+def serve(state: Path | None, follow: Path | None, device: str, **options: Any) -> None:
     """Learn and predict over HTTP. The first input decides the network.
 
-    What is acknowledged is learned exactly once, even after a crash. /docs lists the routes.
+    What is acknowledged is learned exactly once, even after a crash. / is a page for the person
+    on call, and /docs lists the routes.
     """
     for module in ("fastapi", "uvicorn", "python_multipart"):
         import_extra(module, "serve")
-    from streamcl.server.serve import Access, serve
+    if bool(state) == bool(follow):
+        raise click.UsageError("give either --state or --follow")
+    if follow and (unused := sorted(typed(options).keys() - {"host", "port", "token", "name"})):
+        flag = "set" if unused[0] == "method_settings" else unused[0].replace("_", "-")
+        raise click.UsageError(f"a replica learns nothing, so it takes no --{flag}")
+    from streamcl.server import serve as server
 
-    access = Access(*map(options.pop, ("host", "port", "token", "max_classes", "skip_damaged")))
-    names = ("seconds_per_sample", "checkpoint_seconds", "queue_size", "max_pending", "name")
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("streamcl").setLevel(logging.INFO)
+    access = server.Access(
+        *map(options.pop, ("host", "port", "token", "max_classes", "skip_damaged"))
+    )
+    names = (
+        "seconds_per_sample",
+        "checkpoint_seconds",
+        "queue_size",
+        "max_pending",
+        "name",
+        "snapshot_space",
+    )
     running = {name: options.pop(name) for name in names}
-    serve(state, access, typed(options), device, running)
+    running["snapshot_seconds"] = options.pop("snapshot_seconds") or None
+    if follow:
+        server.follow(follow, access, device, running["name"])
+    elif state:
+        server.serve(state, access, typed(options), device, running)
 
 
 @main.command()

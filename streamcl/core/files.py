@@ -1,9 +1,10 @@
 """Writing a file so that a crash leaves either the old one or the new one."""
 
 import os
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,35 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors ignores the umask.
         yield scratch
+        if scratch.stat().st_mode != mode:
+            scratch.chmod(mode)
         with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+            sync(written.fileno())
         scratch.replace(path)
-        _flush_folder(path.parent)
+        sync_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def _flush_folder(folder: Path) -> None:
+def sync(descriptor: int) -> None:
+    """On macOS, fsync leaves the data in the drive's own cache."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # Network file systems lack it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def sync_folder(folder: Path) -> None:
     """A rename survives a power cut only after this. Windows cannot open a folder."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)
 

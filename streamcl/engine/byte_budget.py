@@ -8,7 +8,7 @@ from streamcl.budget.ledger import Ledger
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.engine.components import TrainContext
-from streamcl.samples.keys import key_width
+from streamcl.samples.keys import KEY_STEP, key_width
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label, LabelMap, TaskIds, label_nbytes
 
@@ -69,6 +69,7 @@ class ByteBudget:
         self.labels = LabelMap()
         self.tables: dict[str, Part] = {
             **self.memory.tables(),
+            "long_keys": self.memory.long_keys,
             **context.parts.stateful(),
             **self.inputs.tables,
             **context.target.tables,
@@ -146,7 +147,26 @@ class ByteBudget:
             held["keys"] = (slots + self.memory.window) * footprint.key_width
         for table in self.tables.values():
             held[table.item] = held.get(table.item, 0) + table.nbytes(rows)
-        return held
+        return held if footprint.key_width else {k: v for k, v in held.items() if k != "keys"}
+
+    def make_room_for_key(self, key: bytes, reserved: Reservation) -> None:
+        """For one that is longer than the slots' own: a row of the long keys, or wider slots."""
+        long_keys, stores = self.memory.long_keys, (self.store, self.memory.recent)
+        if long_keys.used < long_keys.room:
+            return
+        long_keys.collect(stores)
+        width, wanted = max(self.store.key_width, KEY_STEP), key_width(key)
+        slots = self.store.capacity + self.memory.window
+        if long_keys.freed_by(wanted) >= (wanted - width) * max(1, slots):
+            width = wanted
+        else:
+            before, long_keys.room = long_keys.room, 2 * long_keys.used + 1
+            if not self.ledger.fits(self.min_nbytes(self.footprint(reserved))):
+                width, long_keys.room = wanted, before  # Room for that was reserved.
+        self.make_room(replace(self.footprint(), key_width=width))
+        if width == wanted and long_keys.used:
+            long_keys.collect(stores)
+            self.make_room(self.footprint())
 
     def plan_vocabulary(self, sample: Encoded, reserved: Reservation) -> bool:
         """Whether it is to grow for this sample. It never takes what others were promised."""

@@ -4,14 +4,16 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from streamcl.core.devices import download
 from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.loop import Engine
 from streamcl.engine.monitor.novelty import NoveltyScore
 from streamcl.memory.episodic import NOT_STORED
+from streamcl.memory.long_keys import alias
 from streamcl.memory.store import QUARANTINED, Store, StorePart
-from streamcl.samples.kind import Encoded
+from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label, LabelMap, label_nbytes
 
 #: How many stored samples show what the loss of a class's mean does to the distances.
@@ -29,12 +31,9 @@ class Corrections:
         self.store, self.recent = memory.store, memory.recent
 
     def relabel(self, key: bytes, target: Encoded) -> int:
-        byte_budget, mixture = self.byte_budget, self.engine.schedule.mixture
+        byte_budget = self.byte_budget
         assert target.group is not None
-        if not (
-            self._count(*self._with_keys([key]))
-            or (mixture and mixture.window.with_keys([key]).any())
-        ):
+        if not self._holds([key]):
             return 0
         if (asked := byte_budget.raised(Reservation(), [target])).labels:
             byte_budget.check_room(footprint := byte_budget.footprint(asked))
@@ -58,14 +57,16 @@ class Corrections:
         if index is not None and not self.engine.target.index_field:
             slots = np.union1d(slots, np.flatnonzero(self.store.labels == index))
             positions = np.union1d(positions, np.flatnonzero(self.recent.labels == index))
+        if index is None and not self._holds(keys):
+            return 0
         count = self._recount(keys, slots, positions, None)
         before = None if index is None else self._strangeness()
         self._withdraw(slots, positions)
         if self.engine.inputs.vocabulary and len(slots):
             self.engine.inputs.withdraw(self.store.read(slots))
+        self._spent(self.unlearner.forgetting(slots, positions))
         self.memory.remove(slots, positions)
-        self.engine.inputs.erase()
-        self.engine.target.erase()
+        self._erase_single_values()
         if index is not None:
             count += self._drop(index, None)
         self._finish()
@@ -75,7 +76,9 @@ class Corrections:
     def rename(self, old: Label, new: Label) -> None:
         byte_budget, labels = self.byte_budget, self.byte_budget.labels
         index, into = labels.indices[old], labels.indices.get(new)
-        if into is None or into == index:
+        if into == index:
+            return
+        if into is None:
             nbytes = labels.nbytes - label_nbytes(old) + label_nbytes(new)
             byte_budget.check_room(
                 footprint := replace(byte_budget.footprint(), label_nbytes=nbytes)
@@ -90,7 +93,29 @@ class Corrections:
         self._keep_rejection_rate(before)
 
     def _with_keys(self, keys: Collection[bytes]) -> tuple[np.ndarray, np.ndarray]:
-        return self.store.with_keys(keys), self.recent.with_keys(keys)
+        forms = [*keys, *map(alias, keys)]
+        return self.store.with_keys(forms), self.recent.with_keys(forms)
+
+    def _holds(self, keys: Collection[bytes]) -> bool:
+        mixture = self.engine.schedule.mixture
+        in_window = mixture and mixture.window.with_keys(keys).any()
+        return bool(in_window or self._count(*self._with_keys(keys)))
+
+    def _erase_single_values(self) -> None:
+        """Running statistics and the table of long keys may hold some of the forgotten ones."""
+        inputs, stores = self.engine.inputs, (self.store, self.recent)
+        self.memory.long_keys.collect(stores)
+        kept = [
+            {name: held[: store.size] for name, held in store.fields.items()} for store in stores
+        ]
+        erased = self.engine.target.erase(kept)
+        if inputs.observes:
+            columns = [inputs.columns_of(kept[1][INPUTS])] if self.recent.size else []
+            columns += [self.engine.schedule.stored.columns()] if self.store.size else []
+            width = inputs.columns_of(torch.zeros(0, *inputs.shape)).shape[1]
+            erased |= inputs.erase(np.concatenate([np.zeros((0, width)), *map(download, columns)]))
+        if erased:
+            self.unlearner.restandardised()
 
     def _count(self, slots: np.ndarray, positions: np.ndarray) -> int:
         """A sample that is in both the store and the window counts once."""

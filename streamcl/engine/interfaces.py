@@ -153,6 +153,13 @@ class Unlearner:
     def start_over(self, classes: list[int]) -> None:
         """The rule behind these classes has changed."""
 
+    def forgetting(self, slots: np.ndarray, positions: np.ndarray) -> int:
+        """These have been withdrawn, and will be removed. Returns the FLOPs that it took."""
+        return 0
+
+    def restandardised(self) -> None:
+        """Some statistics of the inputs or the targets have been made anew."""
+
     def renamed(self, index: int) -> None:
         """This class has another label now."""
 

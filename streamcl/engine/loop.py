@@ -111,12 +111,18 @@ class Engine:
     def _take(self, sample: Encoded, reservation: Reservation, earns: bool) -> None:
         byte_budget, ledger = self.byte_budget, self.ledger
         assert sample.group is not None
-        asked = byte_budget.raised(NOTHING_RESERVED, [sample])
+        is_long = len(sample.key) > self.memory.store.key_width and self.memory.correctable
+        asked = byte_budget.raised(
+            NOTHING_RESERVED, [sample._replace(key=b"") if is_long else sample]
+        )
         grows = byte_budget.plan_vocabulary(sample, reservation)
         if asked is not NOTHING_RESERVED or byte_budget.outgrown or grows:
             with uninterrupted():
                 byte_budget.make_room(byte_budget.footprint(asked))
                 byte_budget.add_classes((sample.group, *sample.more))
+        if is_long:
+            with uninterrupted():
+                byte_budget.make_room_for_key(sample.key, reservation)
         group = byte_budget.labels.indices[sample.group]
         if self.target.index_field:
             indices = [byte_budget.labels.indices[label] for label in sample.more]
@@ -149,7 +155,8 @@ class Engine:
         if self.schedule.prior:
             self.schedule.prior.observe(group, self.ledger.samples + 1)
         arrival = (self.ledger.samples + 1) % 2**32
-        slot = self.memory.offer(values, group, self.rng, {KEY: sample.key, ARRIVED: arrival})
+        key = self.memory.long_keys.held_as(sample.key, self.memory.store.key_width)
+        slot = self.memory.offer(values, group, self.rng, {KEY: key, ARRIVED: arrival})
         if self.monitor and slot is not None:
             self.monitor.note(slot, arrival)
 

@@ -264,6 +264,13 @@ class StorePredictor:
             batch = self.network.inputs.collated(store.read(slots))
         return Predictor(context.weights, context.parts.readout, context.target).examine(batch)
 
+    def embeddings(self, store: Store, slots: np.ndarray) -> np.ndarray:
+        return self.examine(store, slots).embeddings
+
+    def columns(self) -> Tensor:
+        """For a kind of input that `observes`: its `columns_of` all that the store holds."""
+        return self.network.inputs.columns_of(self.store.fields[INPUTS][: self.store.size])
+
     def flops(self, rows: int) -> int:
         """Texts are billed at the longest that they may be."""
         each = 2 * self.network.head.weight.numel() + self.store.decoding_flops

@@ -25,6 +25,8 @@ class Schedule(ABC):
     refreshes: ClassVar[bool] = True
     #: Whether its own work embeds each sample, and then shows it to the quick readers.
     embeds: ClassVar[bool] = False
+    #: Whether a prediction on a sample spares the pass that learning it would take.
+    reuses_predictions: ClassVar[bool] = False
 
     def __init__(
         self,

@@ -56,6 +56,19 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
 
 
 @default_torch_modes()
+def read_part(path: Path, name: str) -> State:
+    """One small part of the state, quickly, and so without the checksum or any migration."""
+    try:
+        with safe_open(path, "pt") as file:
+            tree, names = json.loads(file.metadata()[_HEADER_KEY])["state"][name], file.keys()
+            return _join(
+                tree, {n: file.get_tensor(n).clone() for n in names if n.startswith(f"/{name}/")}
+            )
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is corrupt, or holds no {name}") from error
+
+
+@default_torch_modes()
 def to_bytes(state: State) -> bytes:
     """What `write_checkpoint` would write."""
     return save(*_contents(state))

@@ -15,9 +15,10 @@ from streamcl.recipes.registry import RECIPES, methods
 from streamcl.samples.columns import FIRST_VALUES, OUTLIER_SPREADS
 
 #: By the journal's version, the SQL that brings it to the next. Version 1 had no checksums, and
-#: left deleted records in its free pages.
+#: left deleted records in its free pages. Version 2 held the ids, and not their digests.
 JOURNAL_MIGRATIONS = {
-    1: "VACUUM; BEGIN; ALTER TABLE records ADD COLUMN crc INTEGER; PRAGMA user_version = 2; COMMIT;"
+    1: "VACUUM; BEGIN; ALTER TABLE records ADD COLUMN crc INTEGER; PRAGMA user_version = 2; COMMIT;",
+    2: "BEGIN; UPDATE ids SET half = digest(half); PRAGMA user_version = 3; COMMIT; VACUUM;",
 }
 _REMOVED_SETTINGS = ("resting", "fix_after", "cache_bytes", "recall")
 _REPLACED_VALUES = {
@@ -120,7 +121,10 @@ def _from_version_5(saved: State) -> None:
 
 
 def _from_version_6(saved: State) -> None:
-    """No head was told of augmentation, and no sample's doubt was kept."""
+    """It had no head for augmentation, no recent doubts and no table of long keys."""
+    if live := saved.get("live"):  # Its runner had no snapshots, and counted no classes.
+        live |= {"classes": None, "undone": []}
+        live["pending"] |= {"gone": torch.zeros(0, dtype=torch.int64), "patience": 0.0}
     config = saved.get("learner", {}).get("config")  # A rival's run has none.
     if config and "augment_head" in _usual_settings(config["recipe"]):
         config["settings"].setdefault("augment_head", False)
@@ -129,6 +133,7 @@ def _from_version_6(saved: State) -> None:
             "doubts": torch.zeros(KEPT_DOUBTS, dtype=torch.float16),
             "asked": torch.tensor(0),
         }
+        state["tables"]["long_keys"] = {"rows": 0, "entries": torch.zeros(0, dtype=torch.uint8)}
 
 
 def _extend_tables(tables: State) -> None:

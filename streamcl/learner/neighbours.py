@@ -1,16 +1,20 @@
 """The stored samples that are most like a given one."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from streamcl.core.devices import download
 from streamcl.core.errors import check_integer
 from streamcl.core.host import default_torch_modes
 from streamcl.learner.session import Session
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import KEY, Store
 from streamcl.samples.keys import Key, unpacked_key
 from streamcl.samples.labels import Label
+
+SLICE_SECONDS = 0.0006
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,10 @@ class Neighbour:
 
 
 @default_torch_modes()
-def neighbours(session: Session, x: object, count: int) -> list[Neighbour]:
+def neighbours(
+    session: Session, x: object, count: int, pause: Callable[[float], None] | None = None
+) -> list[Neighbour]:
+    """With `pause`, it works in short slices, and calls that after each with the time it took."""
     state, count = session.state, check_integer("the number of neighbours", count, 1)
     session.require_embeddings()
     values = session.read(x)
@@ -34,17 +41,22 @@ def neighbours(session: Session, x: object, count: int) -> list[Neighbour]:
         return []
     (place,), memory = current.examined([engine.inputs.reduced(values)]).embeddings, engine.memory
     unstored = np.flatnonzero(memory.recent.column("stored_at") == NOT_STORED)
-    found, rows = [], engine.inputs.prediction_rows()
+    found, most = list[Neighbour](), engine.inputs.prediction_rows()
     for store, slots in ((memory.store, np.arange(memory.store.size)), (memory.recent, unstored)):
-        for batch in (slots[start : start + rows] for start in range(0, len(slots), rows)):
-            embeddings, _, targets = engine.schedule.stored.examine(store, batch)
-            similarities = engine.inputs.similarities(np.linalg.norm(embeddings - place, axis=1))
-            for row in np.argsort(-similarities, kind="stable")[:count]:
-                group, own = store.labels[batch[row]], None if targets is None else targets[row]
-                target = engine.target.recalled(group, own, engine.labels)
-                found.append(Neighbour(_key(store, batch[row]), target, float(similarities[row])))
+        distances, rows = np.zeros(0), 1 if pause else most
+        while len(batch := slots[len(distances) : len(distances) + rows]):
+            started = time.perf_counter()
+            embeddings = engine.schedule.stored.embeddings(store, batch)
+            distances = np.append(distances, np.linalg.norm(embeddings - place, axis=1))
+            if pause:
+                pause(seconds := time.perf_counter() - started)
+                rows = min(most, 2 * rows) if seconds < SLICE_SECONDS / 2 else rows
+                rows = max(1, rows // 2) if seconds > SLICE_SECONDS else rows
+        nearest = np.argsort(distances, kind="stable")[:count]
+        similarities = engine.inputs.similarities(distances[nearest]).tolist()
+        for slot, similarity in zip(slots[nearest].tolist(), similarities, strict=True):
+            own = engine.target.values({name: held[slot] for name, held in store.fields.items()})
+            values_of = None if own is None else download(own)
+            target = engine.target.recalled(store.labels[slot], values_of, engine.labels)
+            found.append(Neighbour(unpacked_key(memory.key_of(store, slot)), target, similarity))
     return sorted(found, key=lambda neighbour: -neighbour.similarity)[:count]
-
-
-def _key(store: Store, slot: int) -> Key | None:
-    return unpacked_key(store.columns[KEY][slot]) if KEY in store.columns else None

@@ -8,7 +8,6 @@ from streamcl.core.host import default_torch_modes
 from streamcl.engine.loop import NOTHING_RESERVED, Engine
 from streamcl.learner.build import build
 from streamcl.learner.state import LearnerState
-from streamcl.memory.store import KEY
 from streamcl.samples.kind import INPUTS, Encoded
 
 
@@ -36,7 +35,7 @@ def refitted(state: LearnerState, module: nn.Module | None) -> LearnerState:
 def _as_arrival(engine: Engine, slot: np.integer) -> Encoded:
     store = engine.memory.store
     (fields,) = store.samples(np.array([slot]))
-    key = bytes(store.columns[KEY][slot]) if KEY in store.columns else b""
+    key = engine.memory.key_of(store, int(slot))
     inputs = {INPUTS: engine.inputs.as_read(fields[INPUTS])}
     if field := engine.target.index_field:
         labels = engine.target.recalled(0, fields[field], engine.labels)

@@ -166,6 +166,14 @@ class Session:
             return self.state.target.blank()
         return engine.target.answers(row, engine.labels)[0]
 
+    def answer_in_full(self, x: object, task: Label | None) -> Answer:
+        """By the shortest way that gives its probabilities too."""
+        if not self.state.target.classifies:
+            return Answer(self.answer_one(x, task, None), {})
+        row = self.decode_one(x, task)
+        shares = {} if row is None else dict(zip(self.classes, row[0].tolist(), strict=True))
+        return Answer(max(shares, key=shares.__getitem__, default=None), shares)
+
     def answers(
         self, xs: Iterable[Any], task: Label | None, reject: float | None, in_full: bool = False
     ) -> list[Answer]:

@@ -1,5 +1,7 @@
 """Answering many threads: whoever gets the learner first answers all that wait, in one batch."""
 
+import math
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,12 +31,13 @@ class PredictBatcher:
     def __init__(self, session: Session, lock: FairLock, latency: Histogram) -> None:
         self.session, self.lock, self.latency = session, lock, latency
         self._waiting: deque[_Request] = deque()
+        self.asked_at = -math.inf
 
     def ask(self, xs: Any, task: object, reject: float | None) -> list[Answer]:
         task = None if task is None else as_label(task, "task")
         if reject is not None:
             check_share("reject", reject)
-        request = _Request(xs, (task, reject))
+        request, self.asked_at = _Request(xs, (task, reject)), time.monotonic()
         if isinstance(xs, list) and len(xs) <= MAX_GATHERED:
             self._waiting.append(request)
         with self.latency.time(), self.lock:

@@ -28,11 +28,18 @@ class Inbox:
     def is_full(self) -> bool:
         return len(self._records) >= self.capacity or self._nbytes >= MAX_NBYTES
 
-    def put(self, records: Sequence[Record], timeout: float | None = None) -> bool:
-        """False once closed. A batch may take the queue past its capacity."""
+    def wait_for_room(self, timeout: float | None) -> None:
         with self._changed:
             if not self._changed.wait_for(lambda: self.closed or not self.is_full, timeout):
                 raise queue.Full(f"the queue still holds {len(self)} records")
+
+    def records(self) -> list[Record]:
+        with self._changed:
+            return [record for record, _ in self._records]
+
+    def put(self, records: Sequence[Record]) -> bool:
+        """False once closed. It never waits, so records may take the queue past its capacity."""
+        with self._changed:
             if self.closed:
                 return False
             if not self._records:

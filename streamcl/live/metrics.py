@@ -1,6 +1,5 @@
 """Runners' figures for Prometheus. Nothing is registered globally, or kept in a learner."""
 
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ from prometheus_client import CollectorRegistry, core
 from prometheus_client.registry import Collector
 
 from streamcl.core.errors import InvalidValueError
+from streamcl.live.answerer import Answerer
 from streamcl.live.stats import LATENCIES
-from streamcl.live.writer import Writer
 
 #: By key of `Runner.status`: the metric's name, and its help.
 _COUNTERS = {
@@ -40,56 +39,22 @@ _GAUGES = {
     "pending": ("pending_records", "Samples and labels that wait for each other."),
     "horizon": ("horizon_samples", "How far ahead of its label the last sample was asked about."),
     "checkpoint_age": ("checkpoint_age_seconds", "Time since the checkpoint was up to date."),
+    "staleness": (
+        "staleness_seconds",
+        "Time since a replica was known to hold all that was learned.",
+    ),
 }
 _LEARNER = ["learner"]
 
 
-def status_of(writer: Writer) -> dict[str, Any]:
-    """docs/guides/live.md lists the keys."""
-    learner, stats, source = writer.learner, writer.stats, writer.stats.source
-    with writer.lock:
-        usage = learner.usage
-        return {
-            "plan": learner.plan,
-            "running": writer.is_alive() and not writer.failure,
-            "records": writer.records,
-            "samples": usage.samples,
-            "steps": usage.steps,
-            "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
-            "classes": len(learner.classes),
-            "flops": usage.flops,
-            "flop_budget": usage.flop_budget,
-            "nbytes": usage.nbytes,
-            "byte_budget": usage.byte_budget,
-            "queued": len(writer.inbox),
-            "queue_size": writer.inbox.capacity,
-            "pending": len(writer.pending.unjoined),
-            "horizon": stats.horizon or learner.horizon,
-            "unlabelled": stats.unlabelled,
-            "unfunded": stats.unfunded,
-            "rejected": dict(stats.rejected),
-            **dict.fromkeys(("accuracy", "mean_error")),
-            writer.session.state.target.metric: stats.mean_score,
-            "scored": stats.scored,
-            "drift_alarms": stats.drift_alarms,
-            "rule_changes": usage.rule_changes,
-            "skipped_steps": usage.skipped_steps,
-            "lost_letters": stats.lost_letters,
-            "missed": source.missed if source else 0,
-            "gaps": source.gaps if source else 0,
-            "checkpoint_age": time.monotonic() - stats.saved_at if writer.folder else None,
-            "checkpoint_failures": stats.checkpoint_failures,
-        }
-
-
 class _Runners(Collector):
-    def __init__(self, writers: Sequence[Writer]) -> None:
+    def __init__(self, writers: Sequence[Answerer]) -> None:
         self.writers = {writer.stats.name: writer for writer in writers}
         if len(self.writers) < len(writers):
             raise InvalidValueError("each runner needs a name= of its own")
 
     def collect(self) -> Iterator[core.Metric]:
-        statuses = {name: status_of(writer) for name, writer in self.writers.items()}
+        statuses = {name: writer.status() for name, writer in self.writers.items()}
         yield from _plain(core.CounterMetricFamily, _COUNTERS, statuses)
         yield from _plain(core.GaugeMetricFamily, _GAUGES, statuses)
         depth = core.SummaryMetricFamily(
@@ -118,12 +83,12 @@ def _plain(
     for key, (metric, help_text) in metrics.items():
         family = kind(f"streamcl_{metric}", help_text, labels=_LEARNER)
         for name, status in statuses.items():
-            if status[key] is not None:
+            if status.get(key) is not None:
                 family.add_metric([name], status[key])
         yield family
 
 
-def registry_of(writers: Sequence[Writer]) -> CollectorRegistry:
+def registry_of(writers: Sequence[Answerer]) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_Runners(writers))
     return registry

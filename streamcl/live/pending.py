@@ -1,75 +1,132 @@
 """Samples that wait for their labels, and labels that wait for their samples."""
 
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from streamcl.core.state import State
+from streamcl.engine.recent.window import key_hash
 from streamcl.learner.corrections import Correction
-from streamcl.live.records import Record
-from streamcl.samples.label_lists import as_labels
+from streamcl.live.records import Record, renamed
 
 MAX_NBYTES = 256 * 2**20
+#: The ids of samples that no longer wait are remembered, as hashes, up to this many capacities.
+REMEMBERED = 10
+#: If labels take longer than the capacity allows, giving up the oldest sample would lose every one.
+#: So each label that comes too late has this share of a new sample given up instead. It is below 1,
+#: so that samples which never get a label still leave.
+PATIENCE = 0.9
+_GIVEN_UP, _SETTLED = range(2)
+_PARTS = ("x", "y", "task", "key", "answer", "asked_at")
 
 
 class Pending:
-    """Bounded by count and bytes, never by time, so that a replay gives the same result."""
+    """Bounded by count and bytes, never by time, so that a replay gives the same result.
+
+    Samples and labels each have the whole capacity, so that neither can push the other out.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.unjoined: OrderedDict[str | None, Record] = OrderedDict()
-        self._nbytes = 0
+        self._samples, self._labels = OrderedDict[str, Record](), OrderedDict[str, Record]()
+        #: By id, as a string.
+        self.unjoined = ChainMap(self._samples, self._labels)
+        self._gone = OrderedDict[int, int]()
+        self._nbytes, self._patience = 0, 0.0
+
+    def __len__(self) -> int:
+        return len(self._samples) + len(self._labels)
 
     def join(self, record: Record) -> Record | None:
         """The whole record, once it has an input and a target. A repeat replaces the earlier."""
-        if earlier := self.unjoined.pop(record.id, None):
-            self._nbytes -= earlier.nbytes
-            missing = [
-                name
-                for name in ("x", "y", "task", "key", "answer", "asked_at")
-                if getattr(record, name) is None
-            ]
-            record = replace(record, **{name: getattr(earlier, name) for name in missing})
+        fate = self._gone.pop(_hash(record), None) if self._gone else None
+        if earlier := self._take(str(record.id)):
+            missing = {n: getattr(earlier, n) for n in _PARTS if getattr(record, n) is None}
+            record = replace(record, **missing, id=(earlier if record.x is None else record).id)
         if record.x is not None and record.y is not None:
             return record
-        self.unjoined[record.id] = record
-        self._nbytes += record.nbytes
+        if record.x is None and fate == _GIVEN_UP:
+            self._patience = min(self._patience + PATIENCE, self.capacity)
+        if record.x is not None or fate != _SETTLED:
+            self._put(record)
         return None
 
-    def correct(self, correction: Correction) -> None:
-        """Unjoined records are forgotten, relabelled and renamed as stored samples are."""
-        for id, held in list(self.unjoined.items()):
-            if held.is_erased_by(correction):
-                self._nbytes -= self.unjoined.pop(id).nbytes
-            elif held.y is not None and (y := _corrected(held, correction)) != held.y:
-                self.unjoined[id] = replace(held, y=y)
-                self._nbytes += self.unjoined[id].nbytes - held.nbytes
+    def correct(self, correction: Correction) -> list[Record]:
+        """As for stored samples. Returns the waiting samples that it has given a label."""
+        labelled, old, new = [], correction.old, correction.new
+        for name, held in [*self._samples.items(), *self._labels.items()]:
+            is_named = held.own_key in correction.keys
+            if held.is_erased_by(correction) or (is_named and held.y is None):
+                self._take(name)
+                if held.y is None:  # Its own label is still to come, and is then passed over.
+                    self._remember(held, _SETTLED)
+                if correction.action == "relabel":
+                    labelled.append(replace(held, y=new))
+            elif is_named or old is not None:
+                y, answer = new if is_named else renamed(held.y, old, new), held.answer
+                if answer and old is not None:
+                    first, *shares = answer
+                    answer = (
+                        renamed(first, old, new),
+                        *([renamed(k, old, new), p] for k, p in shares),
+                    )
+                changed = replace(held, y=y, answer=answer)
+                self._nbytes += changed.nbytes - held.nbytes
+                (self._samples if held.y is None else self._labels)[name] = changed
+        return labelled
 
     def overflow(self) -> Iterator[Record]:
         """Give up the oldest, until the rest fit."""
-        while len(self.unjoined) > self.capacity or self._nbytes > MAX_NBYTES:
-            _, oldest = self.unjoined.popitem(last=False)
-            self._nbytes -= oldest.nbytes
-            yield oldest
+        samples, labels = self._samples, self._labels
+        while max(len(samples), len(labels)) > self.capacity or self._nbytes > MAX_NBYTES:
+            waiting = labels if len(labels) > self.capacity or not samples else samples
+            is_patient = waiting is samples and self._patience >= 1
+            self._patience -= is_patient
+            lost = self._take(next(reversed(waiting) if is_patient else iter(waiting)))
+            assert lost
+            if waiting is samples:
+                self._remember(lost, _GIVEN_UP)
+            yield lost
 
     def state_dict(self) -> State:
-        packed = [record.packed() for record in self.unjoined.values()]
+        packed = [
+            record.packed() for held in (self._samples, self._labels) for record in held.values()
+        ]
         return {
             "lengths": np.array([len(record) for record in packed], np.int64),
             "records": np.frombuffer(bytearray().join(packed), np.uint8),
+            "gone": np.array(list(self._gone.items()), np.int64),
+            "patience": self._patience,
         }
 
     def load_state_dict(self, state: State) -> None:
         for packed in np.split(state["records"].numpy(), state["lengths"].numpy().cumsum())[:-1]:
             self.join(Record.unpacked(packed.tobytes()))
+        self._gone, self._patience = OrderedDict(state["gone"].tolist()), state["patience"]
+
+    def copy(self) -> "Pending":
+        twin = Pending(self.capacity)
+        for held in (*self._samples.values(), *self._labels.values()):
+            twin._put(held)
+        twin._gone, twin._patience = self._gone.copy(), self._patience
+        return twin
+
+    def _put(self, record: Record) -> None:
+        (self._samples if record.y is None else self._labels)[str(record.id)] = record
+        self._nbytes += record.nbytes
+
+    def _take(self, name: str) -> Record | None:
+        if held := self._samples.pop(name, None) or self._labels.pop(name, None):
+            self._nbytes -= held.nbytes
+        return held
+
+    def _remember(self, record: Record, fate: int) -> None:
+        self._gone[_hash(record)] = fate
+        if len(self._gone) > REMEMBERED * self.capacity:
+            self._gone.popitem(last=False)
 
 
-def _corrected(held: Record, correction: Correction) -> Any:
-    if held.key in correction.keys or held.y == correction.old:
-        return correction.new
-    if not (isinstance(held.y, tuple) and correction.old in held.y):
-        return held.y
-    return as_labels({*held.y, correction.new} - {correction.old, None})
+def _hash(record: Record) -> int:
+    return key_hash(str(record.id).encode(errors="surrogatepass"))

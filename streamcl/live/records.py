@@ -19,7 +19,7 @@ from streamcl.samples.features import is_features, plain_features, read_features
 from streamcl.samples.frames import from_row
 from streamcl.samples.keys import Key, as_key
 from streamcl.samples.kind import TargetKind
-from streamcl.samples.label_lists import as_label_or_list
+from streamcl.samples.label_lists import as_label_or_list, as_labels
 from streamcl.samples.labels import Label, as_label, label_nbytes
 from streamcl.samples.numbers import as_number
 from streamcl.samples.pixels import as_pixels
@@ -43,20 +43,24 @@ class Record:
 
     x: Sample | None = None
     y: Label | float | tuple[Label, ...] | None = None
-    id: str | None = None
+    #: 7 and "7" are one id.
+    id: Key | None = None
     task: Label | None = None
     position: Position | None = None
     #: Why it cannot be read. It is still queued, so that its position is passed in order.
     refusal: str | None = None
     key: Key | None = None
-    #: For a sample that waits for its label: the answer that it got on arrival, in a tuple.
-    answer: tuple[Any] | None = None
+    #: For a sample that waits for its label: the answer that it got on arrival and then, for a
+    #: classifier, its likeliest labels with their probabilities.
+    answer: tuple[Any, ...] | None = None
     #: Likewise, how many samples had been learned by then.
     asked_at: int | None = None
     #: In place of a sample.
     correction: Correction | None = None
-    #: Where somebody waits for the correction's outcome.
-    outcome: Future[int] | None = None
+    #: Likewise: work for the writer's thread, such as a snapshot. It is never journalled.
+    command: Callable[[], Any] | None = None
+    #: Where somebody waits for the outcome of either.
+    outcome: Future[Any] | None = None
 
     @classmethod
     def checked(
@@ -70,7 +74,7 @@ class Record:
         return cls(
             None if x is None else plain_sample(x),
             None if y is None else _checked_target(y),
-            None if id is None else str(checked_name(id, "record's id")),
+            None if id is None else _checked_id(id),
             checked_name(task, "task"),
             key=None if key is None else as_key(key),
         )
@@ -82,9 +86,14 @@ class Record:
             checked_name(label, "label")
         return cls(correction=correction)
 
+    @property
+    def own_key(self) -> Key | None:
+        """What a correction finds it by."""
+        return self.id if self.key is None else self.key
+
     def is_erased_by(self, correction: Correction) -> bool:
         of_class = correction.old is not None and self.y == correction.old
-        return correction.action == "forget" and (of_class or self.key in correction.keys)
+        return correction.action == "forget" and (of_class or self.own_key in correction.keys)
 
     @property
     def nbytes(self) -> int:
@@ -108,7 +117,12 @@ class Record:
         """A line of JSON, then an array's bytes. The journal and the checkpoint store this."""
         x, values = self.x, b""
         head: dict[str, Any] = {"y": self.y, "id": self.id, "task": self.task}
-        optional = {"key": self.key, "answer": self.answer, "asked_at": self.asked_at}
+        optional = {
+            "key": self.key,
+            "answer": self.answer,
+            "asked_at": self.asked_at,
+            "refusal": self.refusal,
+        }
         head |= {name: value for name, value in optional.items() if value is not None}
         if self.correction:
             head["correction"] = [self.correction.action, self.correction.arguments()]
@@ -169,8 +183,17 @@ def rows_of(records: Sequence[Record], session: Session) -> list[Row]:
         for label in session.state.target.classes([y]):
             checked_name(label, "label")
         x = ABSENT if record.x is None else record.x
-        rows.append(Row(x, ABSENT if y is None else y, record.task, record.key))
+        rows.append(Row(x, ABSENT if y is None else y, record.task, record.own_key))
     return rows
+
+
+def shrunk(record: Record, session: Session) -> Record:
+    """For the journal. The first input stays whole, since a replay must pick the same network."""
+    if not (engine := session.state.engine) or not isinstance(record.x, np.ndarray | Prompt):
+        return record
+    if not engine.inputs.recognises(record.x):
+        return record
+    return replace(record, x=engine.inputs.shrunk(record.x))
 
 
 def target_of(record: Record, kind: TargetKind) -> Any:
@@ -179,8 +202,15 @@ def target_of(record: Record, kind: TargetKind) -> Any:
     return record.y
 
 
+def renamed(y: Any, old: Label | None, new: Label | None) -> Any:
+    """A label or a list of them. With no `new`, the old one is left out."""
+    if isinstance(y, tuple | list):
+        return as_labels({*y, new} - {old, None}) if old in y else y
+    return new if y == old else y
+
+
 def labels_in(y: object) -> tuple[Any, ...]:
-    return y if isinstance(y, tuple) else () if y is None else (y,)
+    return tuple(y) if isinstance(y, tuple | list) else () if y is None else (y,)
 
 
 def checked_name(value: object, role: str, maximum: int = MAX_NAME_NBYTES) -> Label | None:
@@ -222,11 +252,30 @@ def read_or_refuse(
             text = item[:MAX_SHOWN].decode(errors="backslashreplace")
         else:
             text = shown(item, MAX_SHOWN)
-        key = item.get("key") if isinstance(item, dict) else None
-        record = Record(text, refusal=(str(error) if ours else shown(error, 1000))[:1000])
-        with suppress(TypeError, ValueError):  # So that `forget` finds its dead letter.
-            record = replace(record, key=as_key(key))
+        cause = (str(error) if ours else shown(error, 1000))[:1000]
+        record = Record(text, refusal=cause or "it cannot be read", **_names_in(item))
     return replace(record, position=position) if position else record
+
+
+def _names_in(item: Any) -> dict[str, Any]:
+    """What can be read of an unreadable record, so that `forget` finds its dead letter."""
+    if isinstance(item, dict) and b"record" in item:
+        item = item[b"record"]
+    if isinstance(item, bytes):
+        with suppress(ValueError, RecursionError):
+            item = json.loads(item)
+    if isinstance(item, tuple | list) and len(item) == 2:
+        item = {"y": item[1]}
+    found: dict[str, Any] = {}
+    for name, check in (("key", as_key), ("id", _checked_id), ("y", _checked_target)):
+        with suppress(TypeError, ValueError, KeyError):
+            found[name] = check(item[name]) if isinstance(item, dict) else None
+    return found
+
+
+def _checked_id(id: object) -> Key:
+    name = checked_name(id, "record's id")
+    return as_key(str(name) if isinstance(name, bool) else name)
 
 
 def _checked_target(y: object) -> Any:

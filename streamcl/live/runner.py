@@ -2,27 +2,34 @@
 
 import atexit
 import os
+import threading
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from wsgiref.simple_server import WSGIServer
 
 from prometheus_client import generate_latest, start_http_server
 
+from streamcl.budget.units import parse_nbytes
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_integer, check_positive
 from streamcl.learner.factory import create, restore_into
 from streamcl.learner.neighbours import Neighbour
 from streamcl.learner.public import Learner, session_of, several
+from streamcl.live.classes import ClassBook
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
-from streamcl.live.metrics import registry_of, status_of
+from streamcl.live.journal import Journal
+from streamcl.live.keeper import Keeper, Progress
+from streamcl.live.metrics import registry_of
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, read_or_refuse
+from streamcl.live.records import Record, read_or_refuse, shrunk
 from streamcl.live.signals import Stopper, exiting_on_sigterm
+from streamcl.live.snapshots import REQUESTED
 from streamcl.live.source import Source
 from streamcl.live.writer import Writer
 from streamcl.samples.keys import Key
@@ -34,16 +41,19 @@ class Runner:
 
     Args:
         learner: the default is `create()`. Until `close`, use it only through the runner.
-        state: a folder for the checkpoint and the dead letters. If it holds a checkpoint, the
-            learner becomes that one.
+        state: a folder for the checkpoint, the journal, the snapshots and the dead letters. If it
+            holds a checkpoint, the learner becomes that one, and learns what the journal holds.
         queue_size: the records that may wait before producers have to.
         checkpoint_seconds: the time between checkpoints.
         seconds_per_sample: a wall-clock budget. While learning has taken longer than this on
             average, samples are stored but bring no FLOPs.
-        max_pending: the samples and labels that may wait for each other.
+        max_pending: the samples that may wait for their labels, and the labels for their samples.
         name: the `learner` label of its metrics.
         horizon: in place of the learner's. Where a sample waits for its label, the runner
             measures the horizon itself.
+        snapshot_seconds: the time between snapshots; None for none but those asked for.
+        snapshot_space: the most that all snapshots may take on the disk.
+        skip_damaged: go on without records that the journal has lost.
     """
 
     def __init__(
@@ -57,12 +67,20 @@ class Runner:
         max_pending: int = 10_000,
         name: str = "default",
         horizon: int | None = None,
+        snapshot_seconds: float | None = 3600,
+        snapshot_space: int | str = "2GiB",
+        skip_damaged: bool = False,
     ) -> None:
         if not isinstance(learner, Learner | None):
             raise InvalidTypeError(f"learner must come from create or load, not be {learner!r:.80}")
         check_positive("checkpoint_seconds", checkpoint_seconds)
-        if seconds_per_sample is not None:
-            check_positive("seconds_per_sample", seconds_per_sample)
+        for option, value in (
+            ("seconds_per_sample", seconds_per_sample),
+            ("snapshot_seconds", snapshot_seconds),
+        ):
+            if value is not None:
+                check_positive(option, value)
+        space = parse_nbytes(snapshot_space)
         inbox = Inbox(check_integer("queue_size", queue_size, 1))
         pending = Pending(check_integer("max_pending", max_pending, 1))
         self.name = str(name)
@@ -70,15 +88,27 @@ class Runner:
         if horizon is not None:
             session_of(self.learner).set_horizon(horizon)
         self._stopper, self._exits = Stopper(), ExitStack()
-        folder = None if state is None else StateFolder(Path(state))
-        timing = checkpoint_seconds, seconds_per_sample
-        self._writer = Writer(self.learner, inbox, pending, folder, *timing, self.name)
-        if folder:
-            with ExitStack() as undo:
+        self._process, self._order = os.getpid(), threading.Lock()
+        self._own_writer = writer = Writer(
+            self.learner, inbox, Progress(pending), seconds_per_sample, self.name
+        )
+        self._folder = folder = (
+            None if state is None else StateFolder(Path(state), space, skip_damaged)
+        )
+        with ExitStack() as undo:
+            if folder:
                 undo.callback(folder.release)
-                self._resume(folder, warn=learner is not None)
-                undo.pop_all()
-        self._writer.start()
+                writer.keeper = Keeper(
+                    writer, writer.progress, folder, checkpoint_seconds, snapshot_seconds
+                )
+                self._resume(writer.keeper, warn=learner is not None)
+            self._is_saved = bool(folder and folder.has_checkpoint)
+            writer.start()
+            undo.callback(writer.thread.join)
+            undo.callback(inbox.close)
+            if folder:
+                self._replay(folder.journal)
+            undo.pop_all()
         # Otherwise an exit would lose the queue, and end the writer inside torch, which aborts.
         atexit.register(self.close)
 
@@ -101,8 +131,10 @@ class Runner:
                 exits.callback(records.close)
             exits.callback(self.close)
             for record in self._stopper.items(self._read(records)):
-                if record:
+                if record and isinstance(records, Source):
                     self._writer.put(record)
+                elif record:
+                    self._put(record)
                 elif self._writer.inbox.closed:
                     break
 
@@ -118,15 +150,15 @@ class Runner:
     ) -> None:
         """Queue a sample and its label or, with an `id`, either one.
 
-        It waits while the queue is full, and raises `queue.Full` after `timeout` seconds.
+        It waits while the queue is full, and raises `queue.Full` after `timeout` seconds. With a
+        state folder, the record then survives a kill. Without a `key`, its `id` is its key.
         """
-        self._writer.put(
-            read_or_refuse({"x": x, "y": y, "id": id, "task": task, "key": key}), timeout
-        )
+        self._put(read_or_refuse({"x": x, "y": y, "id": id, "task": task, "key": key}), timeout)
 
     def flush(self) -> None:
-        """Wait until the queue is empty."""
+        """Wait until the queue is empty. With a state folder, a power cut then loses nothing."""
         self._writer.flush()
+        self._sync()
 
     def stop(self) -> None:
         """Have `run` take no more records."""
@@ -135,11 +167,13 @@ class Runner:
     def close(self) -> None:
         """Learn what is queued, write a checkpoint, and free the folder. Predicting still works."""
         atexit.unregister(self.close)
-        writer = self._writer
-        writer.inbox.close()
-        writer.join()
-        if writer.folder:
-            writer.folder.release()
+        if os.getpid() != self._process:  # It is the parent's to close.
+            return
+        with self._order:
+            (writer := self._writer).inbox.close()
+        writer.thread.join()
+        if self._folder:
+            self._folder.release()
         writer.raise_failure()
 
     def relabel(self, key: Key, label: Label | Collection[Label]) -> int:
@@ -149,7 +183,8 @@ class Runner:
     def forget(self, *, keys: Iterable[Key] | None = None, label: Label | None = None) -> int:
         """As the learner's, after all that was submitted before. It waits for that.
 
-        After the next checkpoint, the samples are in no file of the state folder.
+        It brings the next checkpoint forward. After that, the samples are in no file of the state
+        folder, and no rollback brings them back.
         """
         return self._correct("forget", keys=keys, label=label)
 
@@ -185,28 +220,96 @@ class Runner:
 
     def wants_label(self, x: object, share: float = 0.1, *, task: Label | None = None) -> bool:
         """As the learner's."""
-        with self._writer.lock:
-            return self.learner.wants_label(x, share, task=task)
+        return self._writer.wants_label(x, share, task)
 
     def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
-        """As the learner's. Learning pauses meanwhile."""
-        with self._writer.lock:
-            return self.learner.neighbours(x, count)
+        """As the learner's. Learning pauses meanwhile, and predictions go on."""
+        return self._writer.neighbours(x, count)
+
+    def classes(self) -> list[dict[str, Any]]:
+        """Each label's counts, recent precision and recall, and commonest confusion."""
+        return self._writer.classes()
+
+    def snapshot(self) -> str:
+        """Keep the learner as it is after all that was submitted before. Returns the name."""
+        return self._command(partial(self._keeper().snapshot, REQUESTED))
+
+    def snapshots(self) -> list[dict[str, Any]]:
+        """Each one's `name`, `time`, `samples`, recent `accuracy`, `reason` and `nbytes`."""
+        return self._keeper().folder.snapshots.listed()
+
+    def rollback(self, snapshot: str) -> str:
+        """Go back to a snapshot. Returns the name of a new one, which undoes the rollback.
+
+        What was learned since is undone. What was forgotten stays forgotten, and a broker's
+        position and the records that wait for each other stay as they are.
+        """
+        (keeper := self._keeper()).folder.snapshots.require(snapshot)
+        return self._command(partial(keeper.rollback, snapshot))
 
     def status(self) -> dict[str, Any]:
         """Plain data; docs/guides/live.md lists the keys."""
-        return status_of(self._writer)
+        return self._writer.status()
 
     def metrics(self) -> str:
         """In Prometheus's text format."""
         return generate_latest(registry_of([self._writer])).decode()
 
+    @property
+    def _writer(self) -> Writer:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"this runner belongs to process {self._process}, and its thread did not survive "
+                "the fork; make a runner after the fork, in the one process that uses it"
+            )
+        return self._own_writer
+
+    def _keeper(self) -> Keeper:
+        if not (keeper := self._writer.keeper):
+            raise InvalidValueError("snapshots are kept in the state folder; give state=FOLDER")
+        return keeper
+
+    def _put(self, record: Record, timeout: float | None = None) -> None:
+        """The journal and the queue must have one order."""
+        (writer := self._writer).inbox.wait_for_room(timeout)
+        with self._order:
+            if writer.inbox.closed:
+                writer.raise_closed()
+            if self._folder:
+                self._save_at_first()
+                record = self._folder.journal.append_quickly(shrunk(record, writer.session))
+            writer.inbox.put([record])
+
+    def _save_at_first(self) -> None:
+        """The journal alone would not say which learner its records are for."""
+        if not self._is_saved:
+            with self._writer.steady, suppress(OSError):  # The next checkpoint reports it.
+                self._keeper().save(even_if_unchanged=True)
+            self._is_saved = True
+
+    def _sync(self) -> None:
+        with self._order:
+            if self._folder and not self._writer.inbox.closed:
+                self._folder.journal.sync()
+
     def _correct(self, action: str, **given: Any) -> int:
-        outcome = Future[int]()
-        self._writer.put(replace(Record.correcting(action, given), outcome=outcome))
+        record, outcome = Record.correcting(action, given), Future[int]()
+        self._put(replace(record, outcome=outcome))
+        self._sync()
         return self._writer.outcome(outcome)
 
-    def _resume(self, folder: StateFolder, warn: bool) -> None:
+    def _command(self, command: Callable[[], str]) -> str:
+        self._writer.put(Record(command=command, outcome=(outcome := Future[str]())))
+        return self._writer.outcome(outcome)
+
+    def _replay(self, journal: Journal) -> None:
+        journal.adopt(positions := dict(self._writer.progress.positions))
+        for record in journal.replay(positions):
+            self._writer.put(record)
+        self._writer.flush()
+
+    def _resume(self, keeper: Keeper, warn: bool) -> None:
+        folder, writer = keeper.folder, self._writer
         if not (saved := folder.read()):
             return
         if (ignored := restore_into(self._writer.session, saved["learner"])) and warn:
@@ -215,18 +318,19 @@ class Runner:
                 f"{' and '.join(ignored)}; use a new folder to start afresh",
                 stacklevel=3,
             )
+        writer.book = ClassBook(writer.session.state, saved.get("live", {}).get("classes"))
         if "live" in saved:
-            self._writer.load_state_dict(saved["live"])
+            keeper.load_state_dict(saved["live"])
 
     def _read(self, records: Iterable[Any] | Source) -> Iterator[Record | None]:
         if not isinstance(records, Source):
             return map(read_or_refuse, records)
-        if not self._writer.folder:
+        if not self._folder:
             raise InvalidValueError(
                 "a broker's position is kept in the checkpoint; give state=FOLDER"
             )
-        self._writer.commit, self._writer.stats.source = records.commit, records
-        return records.read(dict(self._writer.positions))
+        self._keeper().commit, self._writer.stats.source = records.commit, records
+        return records.read(dict(self._writer.progress.positions))
 
 
 def writer_of(runner: Runner) -> Writer:

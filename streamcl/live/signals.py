@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from streamcl.core.interrupts import STOP_SIGNALS, handling
@@ -62,8 +63,10 @@ class Stopper:
     def _on_signal(self, number: int, _: object) -> None:
         self.requested = True
         if self._timer is None:
-            arguments = threading.get_ident(), number
-            self._timer = threading.Timer(GRACE_SECONDS, signal.pthread_kill, arguments)
+            again = partial(signal.raise_signal, number)  # Windows can aim at no one thread.
+            if hasattr(signal, "pthread_kill"):
+                again = partial(signal.pthread_kill, threading.get_ident(), number)
+            self._timer = threading.Timer(GRACE_SECONDS, again)
             self._timer.start()
         elif self._waiting:
             self._waiting = False

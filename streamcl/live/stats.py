@@ -7,6 +7,7 @@ from typing import Any
 
 from prometheus_client import Histogram
 
+from streamcl.live.history import History
 from streamcl.live.source import Source
 
 ACCURACY_WINDOW = 1000
@@ -41,6 +42,7 @@ class RunnerStats:
         self.rejected = dict.fromkeys(REASONS, 0)
         self.unlabelled = self.unfunded = self.checkpoint_failures = self.drift_alarms = 0
         self.lost_letters = 0
+        self.history = History()
         #: The last sample's.
         self.horizon: int | None = None
         #: A broker's, where records come from one.
@@ -55,13 +57,19 @@ class RunnerStats:
 
     @property
     def mean_score(self) -> float | None:
-        total = sum(weight for _, weight in self._outcomes)
-        return sum(score * weight for score, weight in self._outcomes) / total if total else None
+        outcomes = self._outcomes.copy()  # The writer may add to them meanwhile.
+        total = sum(weight for _, weight in outcomes)
+        return sum(score * weight for score, weight in outcomes) / total if total else None
 
     @property
     def scored(self) -> int:
         """How many of the newest samples the mean rests on."""
-        return sum(weight > 0 for _, weight in self._outcomes)
+        return sum(weight > 0 for _, weight in self._outcomes.copy())
+
+    def restart(self) -> None:
+        """The scores so far were another learner's."""
+        self._outcomes.clear()
+        self._errors = None
 
     def draw_weight(self, busy: bool) -> float:
         """How many samples the next one's score will stand for; 0 if it is not to be scored."""

@@ -1,78 +1,59 @@
 """The one thread that changes a live learner."""
 
+import heapq
+import math
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from streamcl.core.errors import DivergedError
-from streamcl.core.state import State
 from streamcl.learner.corrections import Correction
-from streamcl.learner.public import Learner, session_of
+from streamcl.learner.public import Learner
 from streamcl.learner.session import Checked
-from streamcl.live.batcher import PredictBatcher
-from streamcl.live.folder import StateFolder
+from streamcl.live.answerer import Answerer
 from streamcl.live.inbox import Inbox
-from streamcl.live.pending import Pending
+from streamcl.live.keeper import Keeper, Progress
 from streamcl.live.records import Record, rows_of
-from streamcl.live.source import Positions, log
-from streamcl.live.stats import RunnerStats
-from streamcl.live.timing import FairLock, TimeBank
+from streamcl.live.snapshots import Erasure
+from streamcl.live.source import log
+from streamcl.live.timing import TimeBank
+from streamcl.samples.keys import unpacked_key
+
+#: A sample that waits keeps the probabilities of this many labels. The others share what is left.
+KEPT_PROBABILITIES = 5
+MIN_PROBABILITY = 1e-6
 
 
-class Writer(threading.Thread):
+class Writer(Answerer):
     def __init__(
         self,
         learner: Learner,
         inbox: Inbox,
-        pending: Pending,
-        folder: StateFolder | None,
-        checkpoint_seconds: float,
+        progress: Progress,
         seconds_per_sample: float | None,
         name: str,
     ) -> None:
-        super().__init__(name="streamcl-writer", daemon=True)
-        self.learner, self.session = learner, session_of(learner)
-        self.inbox = inbox
-        self.pending = pending
-        self.folder = folder
-        self.checkpoint_seconds = checkpoint_seconds
+        super().__init__(learner, name)
+        self.thread = threading.Thread(target=self._run, name="streamcl-writer", daemon=True)
+        self.inbox, self.progress, self.pending = inbox, progress, progress.pending
         self.seconds_per_sample = seconds_per_sample
-        #: Held for every use of the learner. An update lends it out for most of its time.
-        self.lock = FairLock()
-        self.stats = RunnerStats(name)
-        self.batcher = PredictBatcher(self.session, self.lock, self.stats.latency["predict"])
-        self.records = 0
-        self.positions: dict[str, int | str] = {}
-        #: Told the positions of each checkpoint, once it is durable.
-        self.commit: Callable[[Positions], None] = lambda positions: None
+        #: None without a state folder.
+        self.keeper: Keeper | None = None
         self.failure: BaseException | None = None
         self._learning = TimeBank(max_saved=1)
-        self._unerased: list[Correction] = []
-        self._saved_records = 0
 
     def start(self) -> None:
         self.session.share(self.lock)
-        super().start()
+        self.thread.start()
 
-    def run(self) -> None:
-        try:
-            self._work()
-        except BaseException as error:  # The learner may be half changed, so nothing is saved.
-            log.exception("learning has stopped")
-            self.failure = error
-        finally:
-            self.inbox.close(discard=True)
-            with self.lock:
-                self.session.share(None)
-
-    def put(self, record: Record, timeout: float | None = None) -> None:
-        if not self.inbox.put([record], timeout):
-            self.raise_failure()
-            raise RuntimeError("the runner is closed")
+    def put(self, record: Record) -> None:
+        """It waits while the queue is full."""
+        self.inbox.wait_for_room(None)
+        if not self.inbox.put([record]):
+            self.raise_closed()
 
     def flush(self) -> None:
         self.inbox.wait_until_empty()
@@ -83,66 +64,115 @@ class Writer(threading.Thread):
             kind = OSError if isinstance(failure, OSError) else RuntimeError
             raise kind(f"learning has stopped: {failure}") from failure
 
-    def outcome(self, future: "Future[int]") -> int:
-        """Wait for a correction that was queued."""
+    def raise_closed(self) -> None:
+        self.raise_failure()
+        raise RuntimeError("the runner is closed")
+
+    def outcome(self, future: "Future[Any]") -> Any:
+        """Wait for a correction or a command that was queued."""
         while not wait([future], timeout=0.1).done:
-            if not (self.is_alive() or future.done()):
+            if not (self.thread.is_alive() or future.done()):
                 raise RuntimeError(f"learning has stopped: {self.failure}")
         return future.result()
 
-    def load_state_dict(self, state: State) -> None:
-        self.records = self._saved_records = state["records"]
-        self.positions = dict(state["positions"])
-        self.pending.load_state_dict(state["pending"])
+    def status(self) -> dict[str, Any]:
+        stats, source = self.stats, self.stats.source
+        queued = len(self.inbox)  # First, so that with none queued all the rest is current.
+        return super().status() | {
+            "running": self.thread.is_alive() and not self.failure,
+            "records": self.progress.records,
+            "queued": queued,
+            "queue_size": self.inbox.capacity,
+            "pending": len(self.pending),
+            "horizon": stats.horizon or self.learner.horizon,
+            "unlabelled": stats.unlabelled,
+            "unfunded": stats.unfunded,
+            **dict.fromkeys(("accuracy", "mean_error")),
+            self.session.state.target.metric: stats.mean_score,
+            "scored": stats.scored,
+            "drift_alarms": stats.drift_alarms,
+            "lost_letters": stats.lost_letters,
+            "missed": source.missed if source else 0,
+            "gaps": source.gaps if source else 0,
+            "checkpoint_age": time.monotonic() - stats.saved_at if self.keeper else None,
+            "checkpoint_failures": stats.checkpoint_failures,
+        }
+
+    def _run(self) -> None:
+        try:
+            self._work()
+        except BaseException as error:  # The learner may be half changed, so nothing is saved.
+            log.exception("learning has stopped")
+            self.failure = error
+        finally:
+            self.inbox.close(discard=True)
+            with self.lock:
+                self.session.share(None)
 
     def _work(self) -> None:
-        inbox, due = self.inbox, time.monotonic() + self.checkpoint_seconds
+        inbox, keeper = self.inbox, self.keeper
         while not inbox.closed or len(inbox):
-            if record := inbox.peek(due - time.monotonic()):
-                with self.lock:
-                    self._take(record)
+            if record := inbox.peek(keeper.seconds_until_due() if keeper else 60):
+                with self.steady:
+                    (self._obey if record.command or record.correction else self._take)(record)
                 inbox.done()
-            if time.monotonic() >= due:
-                try:
-                    self._save()
-                except OSError as error:  # The last checkpoint stands, and so does its position.
-                    log.error("the checkpoint failed, and will be tried again: %s", error)
-                    self.stats.checkpoint_failures += 1
-                due = time.monotonic() + self.checkpoint_seconds
-        self._save()
+            if keeper and keeper.seconds_until_due() <= 0:
+                with self.steady:
+                    keeper.do_what_is_due()
+        if keeper:
+            with self.steady:
+                keeper.save()
 
     def _take(self, record: Record) -> None:
-        if record.refusal:
-            self._reject(record, record.refusal)
-        elif record.correction:
-            self._correct(record, record.correction)
-        elif whole := self._joined(record):
-            self._learn(whole)
-        self.records += 1
-        if record.position:
-            self.positions[record.position[0]] = record.position[1]
+        with self.lock:
+            if record.refusal:
+                self._reject(record, record.refusal)
+            elif whole := self._joined(record):
+                self._learn(whole)
+            self._pass(record)
 
-    def _correct(self, record: Record, correction: Correction) -> None:
+    def _pass(self, record: Record) -> None:
+        self.progress.records += 1
+        if record.position:
+            self.progress.positions[record.position[0]] = record.position[1]
+
+    def _obey(self, record: Record) -> None:
         outcome = record.outcome or Future()
         try:
-            count = correction.apply(self.session.state)
-        except (TypeError, ValueError) as error:
+            outcome.set_result(record.command() if record.command else self._correct(record))
+        except (TypeError, ValueError, OSError) as error:
             if not record.outcome:
                 self._reject(record, str(error))
             outcome.set_exception(error)
-            return
-        self.pending.correct(correction)
-        if correction.action == "forget":
-            self._unerased.append(correction)
-            with suppress(OSError):  # The next checkpoint tries again.
-                self._erase_letters()
-        outcome.set_result(count)
 
-    def _erase_letters(self) -> None:
-        while self._unerased:
-            if self.folder:
-                self.folder.dead_letters.erase(self._unerased[0])
-            del self._unerased[0]
+    def _correct(self, record: Record) -> int:
+        correction, keeper = record.correction, self.keeper
+        assert correction
+        with self.lock:
+            self._pass(record)
+            count = (self._forget if correction.action == "forget" else self._apply)(correction)
+        # A broker would bring its records again after the journal's, and so undo a direct call.
+        if keeper and record.outcome and self.stats.source:
+            keeper.save()
+        elif keeper and keeper.seconds_until_due() <= 0:
+            keeper.do_what_is_due()
+        return count
+
+    def _apply(self, correction: Correction) -> int:
+        count = self.book.apply(correction, self.session.state)
+        return count + sum(map(self._learn, self.pending.correct(correction)))
+
+    def _forget(self, correction: Correction) -> int:
+        """In a snapshot, a class's samples may still have the labels that they were first given."""
+        engine, label, keys = self.session.state.engine, correction.old, correction.keys
+        lineage = frozenset(() if label is None else self.book.lineage(label))
+        before = engine.memory.keys() if engine and lineage else set()
+        count = self._apply(correction)
+        gone = map(unpacked_key, before - engine.memory.keys() if engine and before else ())
+        if self.keeper:
+            keys += tuple(key for key in gone if key is not None)
+            self.keeper.note_forgotten(correction, Erasure(keys, lineage))
+        return count
 
     def _joined(self, record: Record) -> Record | None:
         if record.id is None:
@@ -150,10 +180,12 @@ class Writer(threading.Thread):
         if record.y is None:
             if not self._checked(record):
                 return None
-            earlier = self.pending.unjoined.get(record.id)
+            earlier = self.pending.unjoined.get(str(record.id))
             if not (earlier and earlier.answer):  # A retry keeps the first.
                 asked_at = None if earlier else self.session.samples
-                record = replace(record, answer=(self._answer(record),), asked_at=asked_at)
+                record = replace(
+                    record, answer=self._answer(record, KEPT_PROBABILITIES), asked_at=asked_at
+                )
         whole = self.pending.join(record)
         for held in self.pending.overflow():
             if held.y is None:
@@ -171,71 +203,69 @@ class Writer(threading.Thread):
         self.session.settle(checked)
         return checked
 
-    def _learn(self, record: Record) -> None:
-        if not (checked := self._checked(record)):
-            return
-        self._score(record)
+    def _learn(self, record: Record) -> bool:
+        if not ((checked := self._checked(record)) and (engine := checked.state.engine)):
+            return False
+        self._score(record, len(self.inbox) > 1 and not engine.schedule.reuses_predictions)
         self._follow_horizon(record)
         earns = self.seconds_per_sample is None or self._learning.seconds >= 0
-        started = time.perf_counter()
+        started, changes = time.perf_counter(), engine.ledger.counts["rule_changes"]
         self.session.commit(checked, earns)
         seconds = time.perf_counter() - started
         self._learning.add((self.seconds_per_sample or 0) - seconds)
         self.stats.unfunded += not earns
         self.stats.took("learn", seconds)
         self.stats.latency["learn"].observe(seconds)
+        if engine.ledger.counts["rule_changes"] > changes:
+            self.stats.history.mark("change of rule")
+        return True
 
     def _follow_horizon(self, record: Record) -> None:
         """A sample that waited for its label shows it. For any other, the learner's own holds."""
         waited = None if record.asked_at is None else self.session.samples - record.asked_at + 1
-        if horizon := waited or self.learner.horizon:
+        # One that has waited through a rollback shows nothing.
+        if horizon := max(0, waited or 0) or self.learner.horizon:
             self.session.follow(horizon)
             self.stats.horizon = horizon
 
-    def _score(self, record: Record) -> None:
+    def _score(self, record: Record, busy: bool) -> None:
         """A label that came late is held against the answer that its sample got on arrival."""
-        target, score = self.session.state.target, 0.0
-        if weight := 1 if record.answer else self.stats.draw_weight(len(self.inbox) > 1):
-            (answer,) = record.answer or (self._answer(record),)
-            score = target.score(answer, record.y)
+        target, score, answer, loss = self.session.state.target, 0.0, None, None
+        if weight := 1 if record.answer else self.stats.draw_weight(busy):
+            answer, *shares = record.answer or self._answer(record, None)
+            score, loss = target.score(answer, record.y), self._log_loss(shares, record.y)
         self.stats.note(score, weight, target.metric)
+        self.stats.history.note(score, loss, weight)
+        if target.has_labels():
+            self.book.note(record.y, answer, weight)
 
-    def _answer(self, record: Record) -> Any:
+    def _log_loss(self, shares: list[Any], truth: Any) -> float | None:
+        if not shares or isinstance(truth, tuple):
+            return None
+        others = len(self.session.classes) - len(shares)
+        left = (1 - sum(share for _, share in shares)) / others if others > 0 else 0
+        chance = sum(share for label, share in shares if label == truth) or left
+        return -math.log(min(max(chance, MIN_PROBABILITY), 1))
+
+    def _answer(self, record: Record, most: int | None) -> tuple[Any, ...]:
         started = time.perf_counter()
         try:
-            return self.learner.predict_one(record.x, task=record.task)
+            value, shares = self.session.answer_in_full(record.x, record.task)
         except DivergedError:  # Learning says so itself, if it lasts.
-            return None
+            return (None,)
         finally:
             self.stats.took("score", time.perf_counter() - started)
+        return value, *(
+            heapq.nlargest(most, shares.items(), itemgetter(1)) if most else shares.items()
+        )
 
     def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:
         self.stats.rejected[reason] += 1
-        if not self.folder:
+        if not self.keeper:
             log.warning("a record was refused: %s", cause)
             return
         try:
-            self.folder.dead_letters.add(record, cause)
+            self.keeper.folder.dead_letters.add(record, cause)
         except OSError as error:
             self.stats.lost_letters += 1
             log.error("a record was refused (%s), and its dead letter is lost: %s", cause, error)
-
-    def _save(self) -> None:
-        self._erase_letters()
-        if self.folder and self.records != self._saved_records:
-            live = {
-                "records": self.records,
-                "positions": dict(self.positions),
-                "pending": self.pending.state_dict(),
-            }
-            with self.lock:
-                learner = self.session.state.snapshot()
-            # Predictions go on meanwhile: they change nothing, and no other thread does.
-            with self.stats.latency["checkpoint"].time():
-                self.folder.write({"learner": learner, "live": live})
-            self._saved_records = self.records
-            try:
-                self.commit(dict(self.positions))
-            except Exception as error:  # Each client has its own. The next commit covers this one.
-                log.warning("the source was not told of the checkpoint: %s", error)
-        self.stats.saved_at = time.monotonic()

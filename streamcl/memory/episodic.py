@@ -12,7 +12,8 @@ from torch import Tensor
 from streamcl.core.devices import upload
 from streamcl.core.shape import Shape
 from streamcl.memory.admission import Admission
-from streamcl.memory.store import Store, Values
+from streamcl.memory.long_keys import LongKeys
+from streamcl.memory.store import KEY, Store, Values
 from streamcl.samples.kind import Fields
 
 NOT_STORED = -1
@@ -63,6 +64,7 @@ class Memory:
         self.store = store
         marks = {"stored_at": np.int32, "learned": np.bool_}
         self.recent = Store(store.codecs, store.device, marks)
+        self.long_keys = LongKeys()
 
     @property
     def is_empty(self) -> bool:
@@ -72,6 +74,17 @@ class Memory:
 
     def tables(self) -> dict[str, Store]:
         return {"store": self.store} | ({"recent": self.recent} if self.window else {})
+
+    def key_of(self, store: Store, slot: int) -> bytes:
+        """Packed, and empty for none."""
+        return self.long_keys.whole(store.columns[KEY][slot]) if KEY in store.columns else b""
+
+    def keys(self) -> set[bytes]:
+        """Of all the samples that it holds."""
+        held = (s.column(KEY).tolist() for s in (self.store, self.recent) if KEY in s.columns)
+        entries = self.long_keys.entries
+        whole = dict(zip(entries["alias"].tolist(), entries["key"].tolist(), strict=True))
+        return {whole.get(key, key) for keys in held for key in keys} - {b""}
 
     def offer(self, sample: Values, label: int, rng: Generator, notes: Notes) -> int | None:
         """Returns its slot in the store or, where there is none, in the window."""

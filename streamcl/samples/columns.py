@@ -63,7 +63,8 @@ class Columns(Part):
         self.counts, self.means, self.squares = (np.zeros(width) for _ in range(3))
         #: NaN where there is room, and infinite where a value is no longer kept.
         self.first = np.full((FIRST_VALUES, width), np.nan)
-        self.origins = np.zeros(width)
+        #: They stay 0 unless an owner measures from them.
+        self.origins, self.keeps_origins = np.zeros(width), False
         #: Whether a wild value was taken out of the statistics, since its owner last cleared this.
         self.healed = np.zeros((), np.bool_)
 
@@ -107,8 +108,30 @@ class Columns(Part):
         self._note_first(placed.ravel())
         return placed
 
-    def erase(self) -> None:
-        self.first[~np.isnan(self.first)] = np.inf
+    def erase(self, kept: np.ndarray) -> np.ndarray:
+        """Give up each single value that no row of `kept` has. Returns the columns with one."""
+        self.origins *= self.keeps_origins
+        lone = np.where((self.counts > 0) & (self.squares == 0), self.means, np.nan)
+        traces, is_private = (
+            np.vstack([self.first, lone]),
+            np.zeros((FIRST_VALUES + 1, self.width), bool),
+        )
+        for values, found in zip(traces, is_private, strict=True):
+            (columns,) = (np.isfinite(values) & (values != 0) & (values != 1)).nonzero()
+            found[columns] = ~(kept[:, columns] == values[columns]).any(0)
+        for column in (columns := np.flatnonzero(is_private.any(0))):
+            left = self.first[~is_private[:-1, column], column]
+            self.first[:, column] = np.pad(
+                left, (0, FIRST_VALUES - len(left)), constant_values=np.nan
+            )
+            others, count = kept[~np.isnan(kept[:, column]), column], self.counts[column]
+            # Among many values, of which few are left to go by, one is hidden well enough.
+            if is_private[-1, column] or count <= max(FIRST_VALUES, 2 * len(others)):
+                self.counts[column] = len(others) and max(len(others), count - 1)
+                self.means[column] = others.mean() if len(others) else 0
+                self.squares[column] = others.var() * self.counts[column] if len(others) else 0
+        self._heal(columns[self.counts[columns] >= MIN_JUDGED])
+        return columns
 
     def bounds(self) -> np.ndarray:
         """4 × width: beyond the first two a value is wild, and counts as one of the last two.
@@ -128,7 +151,7 @@ class Columns(Part):
         is_new = np.logical_and.reduce(self.first.take(columns, 1) != values)
         if not np.count_nonzero(changed := is_new | (counts == MIN_JUDGED)):
             return
-        far = (counts == 1) & (np.abs(values) > FAR_FROM_ZERO)
+        far = self.keeps_origins & (counts == 1) & (np.abs(values) > FAR_FROM_ZERO)
         self.origins[columns[far]] = values[far].round()
         new = columns[is_new]
         self.first[np.isnan(self.first[:, new]).argmax(0), new] = values[is_new]

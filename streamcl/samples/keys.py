@@ -5,7 +5,7 @@ from streamcl.samples.labels import as_label
 
 Key = str | int
 MAX_KEY_NBYTES = 256
-#: Every slot has room for the longest key so far, rounded up to this.
+#: A slot's room for its key is a multiple of this.
 KEY_STEP = 8
 #: After the text. It tells 7 from "7", and keeps numpy from stripping a final zero byte.
 _TEXT, _INTEGER = b"s", b"i"

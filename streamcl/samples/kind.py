@@ -154,8 +154,13 @@ class InputKind(ABC):
         """What `read` would give, for an input that is stored like this."""
         return stored
 
-    def erase(self) -> None:  # noqa: B027
-        """Drop any single sample's values that `observe` has kept."""
+    def columns_of(self, batch: Tensor) -> Tensor:
+        """For a kind that `observes`: the values that it keeps statistics of, a row for each."""
+        raise NotImplementedError
+
+    def erase(self, kept: np.ndarray) -> bool:
+        """Likewise: drop any single value not among these. Returns whether there was one."""
+        raise NotImplementedError
 
     def withdraw(self, batch: Fields) -> None:  # noqa: B027
         """For a kind with a `vocabulary`: these stored samples are being forgotten."""
@@ -271,8 +276,9 @@ class TargetKind(ABC):
     def refresh(self) -> None:  # noqa: B027
         """Hand running statistics to the network. It is called only with an update."""
 
-    def erase(self) -> None:  # noqa: B027
-        """Drop any single sample's value that `observe` has kept."""
+    def erase(self, kept: Sequence[Fields]) -> bool:
+        """Drop any single value that is not in these batches. Returns whether there was one."""
+        return False
 
     @abstractmethod
     def read(self, y: object, task: Label | None, x: object) -> Encoded:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss, pad
 
+from streamcl.core.devices import download
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
@@ -73,8 +74,11 @@ class Numbers(HostLoss):
             count / max(1, count - int(self.scale.zeros))
         )
 
-    def erase(self) -> None:
-        self.running.erase()
+    def erase(self, kept: Sequence[Fields]) -> bool:
+        values = np.concatenate([download(batch[VALUE].flatten(1)) for batch in kept])
+        if erased := bool(len(self.running.erase(values))):
+            self.refresh()
+        return erased
 
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         return ZeroedHead(width)

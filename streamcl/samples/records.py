@@ -144,8 +144,11 @@ class Records(InputKind):
         ids, others = np.split(values, [self.tokens])
         return _joined(ids, self.table.reduced(others))
 
-    def erase(self) -> None:
-        self.table.erase()
+    def columns_of(self, batch: Tensor) -> Tensor:
+        return batch[:, self.tokens :].flatten(1)
+
+    def erase(self, kept: np.ndarray) -> bool:
+        return self.table.erase(kept)
 
     def refresh(self) -> None:
         self.table.refresh()

@@ -100,8 +100,17 @@ class Vectors(InputKind):
     def as_read(self, stored: np.ndarray) -> np.ndarray:
         return self.columns.unplaced(stored.ravel())
 
-    def erase(self) -> None:
-        self.columns.erase()
+    def columns_of(self, batch: Tensor) -> Tensor:
+        return batch[:, : self.shape.height].flatten(1)
+
+    def erase(self, kept: np.ndarray) -> bool:
+        places = upload(columns := self.columns.erase(kept), self.device)
+        if self.scaling_is_given:
+            self.standardisation[::2].index_fill_(1, places, 0)
+        else:
+            fresh = upload(self.columns.standardisation()[:, columns].copy(), self.device)
+            self.standardisation.index_copy_(1, places, fresh)
+        return bool(len(columns))
 
     def refresh(self) -> None:
         if self.scaling_is_given:

@@ -3,20 +3,19 @@
 import json
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 
 from streamcl.core.errors import InvalidValueError
-from streamcl.engine.loop import Engine
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, rows_of, target_of
+from streamcl.live.records import Record, rows_of, shrunk, target_of
+from streamcl.live.snapshots import REQUESTED
 from streamcl.live.wire import TooLargeError
 from streamcl.live.writer import Writer
 from streamcl.samples.labels import Label, as_label
-from streamcl.server.journal import Journal
 
 
 class StoppedError(Exception):
@@ -30,30 +29,25 @@ def json_key(label: Label) -> str:
 class Intake:
     """The learner lags behind the queue, so this keeps what has been acknowledged."""
 
-    def __init__(self, writer: Writer, journal: Journal, max_classes: int) -> None:
-        self.writer = writer
-        self.journal = journal
-        self.max_classes = max_classes
+    def __init__(self, writer: Writer, max_classes: int) -> None:
+        assert writer.keeper
+        self.writer, self.keeper, self.max_classes = writer, writer.keeper, max_classes
+        self.journal = journal = writer.keeper.folder.journal
         self._lock = threading.Lock()
         #: The unjoined records that will be waiting once the queue is empty.
-        self._pending = Pending(writer.pending.capacity)
-        writer.commit, positions = journal.trim, dict(writer.positions)
+        self._pending, positions = writer.pending.copy(), dict(writer.progress.positions)
         # All is reserved before any is learned, as it was when the records were acknowledged.
-        for record in chain(writer.pending.unjoined.values(), journal.replay(positions)):
-            if record.refusal:
-                continue
-            with suppress(TypeError, ValueError), self._reserving([record]):
-                pass
-            self._follow([record])
+        self._reserve(writer.pending.unjoined.values())
+        for record in journal.replay(positions):
+            if not record.refusal:
+                self._reserve([record])
+                self._follow([record])
         for record in journal.replay(positions):
             writer.put(record)
         writer.flush()
-        waiting = (held.y for held in writer.pending.unjoined.values() if held.y is not None)
-        known = (
-            *writer.session.classes,
-            *map(as_label, writer.session.state.target.classes(waiting)),
-        )
-        self.labels = {json_key(label): label for label in known}
+        #: By their spelling in JSON: those that are known or on their way, and perhaps some others.
+        self.labels: dict[str, Label] = {}
+        self._recount()
 
     def check_open(self) -> None:
         if self.writer.inbox.closed:
@@ -67,12 +61,11 @@ class Intake:
             if not (records := self.journal.unseen(records)):
                 return 0
             self.check_open()
-            labels = self._with_labels(records)
-            engine = self.writer.session.state.engine
-            with self._reserving(records):
-                # The first input stays whole, since a replay must choose the same network from it.
-                kept = [_shrunk(record, engine) for record in records] if engine else records
-                records = self.journal.append(kept)
+            try:
+                labels, records = self._journalled(records)
+            except ValueError:  # Labels that came to nothing may be taking its room.
+                self._recount()
+                labels, records = self._journalled(records)
             self.labels = labels
             self._follow(records)
             self.writer.inbox.put(records)  # Should it have closed, the next start replays them.
@@ -84,11 +77,50 @@ class Intake:
         assert correction
         correction.check_method(self.writer.session.state)
         self.accept([replace(record, outcome=(outcome := Future[int]()))])
-        count = self.writer.outcome(outcome)
-        if correction.old not in (None, correction.new):
-            with self._lock:
-                self.labels = {k: v for k, v in self.labels.items() if v != correction.old}
-        return count
+        return self.writer.outcome(outcome)
+
+    def snapshot(self) -> str:
+        return self._command(partial(self.keeper.snapshot, REQUESTED))
+
+    def rollback(self, name: str) -> str:
+        """Nothing is accepted meanwhile, since it would be checked against the wrong learner."""
+        self.keeper.folder.snapshots.require(name)
+        with self._lock:
+            before = self._command(partial(self.keeper.rollback, name))
+            self.writer.session.reserved = None
+            self._reserve(self._pending.unjoined.values())
+            self._recount()
+        return before
+
+    def _command(self, command: Callable[[], str]) -> str:
+        if not self.writer.inbox.put([Record(command=command, outcome=(outcome := Future[str]()))]):
+            self.check_open()
+        return self.writer.outcome(outcome)
+
+    def _journalled(self, records: Sequence[Record]) -> tuple[dict[str, Label], list[Record]]:
+        labels, kept = self._with_labels(records), [shrunk(r, self.writer.session) for r in records]
+        with self._reserving(records):
+            return labels, self.journal.append(kept)
+
+    def _recount(self) -> None:
+        """Just the labels that the learner has, or that a record still on its way may bring."""
+        writer, session = self.writer, self.writer.session
+        with writer.lock:
+            target = session.state.target
+            coming = (
+                target_of(r, target)
+                for r in (*writer.inbox.records(), *writer.pending.unjoined.values())
+            )
+            labels = [*session.classes, *target.classes(y for y in coming if y is not None)]
+            self.labels = {json_key(label): label for label in labels}
+            if reserved := session.reserved:
+                gone = set(target.classes(reserved.labels)).difference(labels)
+                session.reserved = replace(reserved, labels=reserved.labels - gone)
+
+    def _reserve(self, records: Iterable[Record]) -> None:
+        for record in records:
+            with suppress(TypeError, ValueError), self._reserving([record]):
+                pass
 
     def _with_labels(self, records: Sequence[Record]) -> dict[str, Label]:
         labels, target = self.labels, self.writer.session.state.target
@@ -106,7 +138,9 @@ class Intake:
         """The session is asked about each record as the writer will see it: whole, if it can be."""
         session, waiting = self.writer.session, self._pending.unjoined
         trial = Pending(self._pending.capacity)
-        for earlier in filter(None, map(waiting.get, {record.id for record in records})):
+        for earlier in filter(
+            None, map(waiting.get, {str(r.id) for r in records if r.id is not None})
+        ):
             trial.join(earlier)
         joined = [
             record if record.id is None else trial.join(record) or record for record in records
@@ -122,7 +156,3 @@ class Intake:
             elif record.id is not None:
                 self._pending.join(record)
                 list(self._pending.overflow())
-
-
-def _shrunk(record: Record, engine: Engine) -> Record:
-    return record if record.x is None else replace(record, x=engine.inputs.shrunk(record.x))

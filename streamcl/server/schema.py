@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import StrictStr
+
 from streamcl.core.validation import adapter
 from streamcl.learner.corrections import ACTIONS
 from streamcl.learner.neighbours import Neighbour
@@ -13,6 +15,7 @@ from streamcl.server.bodies import MAX_BATCH
 
 _ERRORS = {
     "401": "The bearer token is missing or wrong.",
+    "405": "It would change a read-only replica.",
     "413": "The request is past a limit.",
     "422": "A record is malformed, or does not suit the learner. None was accepted.",
     "429": "The queue is full. Try again after Retry-After seconds.",
@@ -42,6 +45,26 @@ class CorrectionResponse:
     """How many stored samples it touched. A rename gives an empty object."""
 
     samples: int = 0
+
+
+@dataclass(frozen=True)
+class SnapshotRequest:
+    pass
+
+
+@dataclass(frozen=True)
+class SnapshotResponse:
+    snapshot: str
+
+
+@dataclass(frozen=True)
+class RollbackRequest:
+    snapshot: StrictStr
+
+
+@dataclass(frozen=True)
+class RollbackResponse(SnapshotResponse):
+    undo: str
 
 
 def _schema(model: Any) -> dict[str, Any]:
@@ -91,3 +114,7 @@ CORRECTIONS = {
     )
     for action, model in ACTIONS.items()
 }
+SNAPSHOT, ROLLBACK = (
+    _exchange({"application/json": {"schema": _schema(asked)}}, _schema(answer))
+    for asked, answer in ((SnapshotRequest, SnapshotResponse), (RollbackRequest, RollbackResponse))
+)

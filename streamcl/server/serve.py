@@ -1,12 +1,11 @@
 """Starting and stopping the server."""
 
 import ipaddress
-import logging
 import socket
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,14 +22,15 @@ from streamcl.learner.factory import create
 from streamcl.learner.migrations import migrate_options
 from streamcl.learner.public import session_of
 from streamcl.learner.state import LearnerState
+from streamcl.live.journal import Journal
 from streamcl.live.runner import Runner, writer_of
 from streamcl.live.source import log
+from streamcl.live.writer import Writer
 from streamcl.samples.registry import kind_of
 from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
-from streamcl.server.journal import Journal
+from streamcl.server.replica import Replica
 
-JOURNAL = "journal.sqlite"
 #: With no image size given, a first image with a longer side than the first gets the second.
 PHOTO_SIDE, PHOTO_INPUT = 256, 224
 SHUTDOWN_SECONDS = 10
@@ -49,35 +49,60 @@ def serve(
     state: Path, access: Access, given: dict[str, Any], device: str, running: dict[str, Any]
 ) -> None:
     """`given` holds the `RunConfig` fields that the user typed, and `running` the runner's."""
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    log.setLevel(logging.INFO)
     with (
         _listen(access) as listener,
         opened(state, given, device, access.max_classes, running, access.skip_damaged) as parts,
     ):
         runner, intake = parts
-        app = make_app(runner, intake, access.token)
-        server = uvicorn.Server(
-            uvicorn.Config(
-                app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, ws="none"
-            )
-        )
-
-        def stop(*_: object) -> None:
-            server.should_exit = True
-
-        def stop_with_the_writer() -> None:
-            intake.writer.join()
-            stop()
-
-        threading.Thread(target=stop_with_the_writer, daemon=True).start()
-        host = f"[{access.host}]" if ":" in access.host else access.host
-        with handling(STOP_SIGNALS, stop):
-            learned, port = runner.status()["samples"], listener.getsockname()[1]
-            log.info("Serving on http://%s:%d, with %d samples learned", host, port, learned)
-            server.run([listener])
-            runner.close()
+        _answer(listener, access, intake, intake.writer, runner.close)
         log.info("Saved %d samples in %s", runner.status()["samples"], state)
+
+
+def follow(folder: Path, access: Access, device: str, name: str) -> None:
+    with _listen(access) as listener:
+        (replica := Replica(folder, device, name)).thread.start()
+
+        def close() -> None:
+            replica.stopped.set()
+            replica.thread.join()
+
+        _answer(listener, access, replica, replica, close)
+
+
+def _answer(
+    listener: socket.socket,
+    access: Access,
+    served: Intake | Replica,
+    answerer: Writer | Replica,
+    close: Callable[[], None],
+) -> None:
+    """Until a signal comes, or the answerer's thread ends."""
+    app = make_app(served, access.token)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, ws="none"
+        )
+    )
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    def stop_with_the_thread() -> None:
+        answerer.thread.join()
+        stop()
+
+    threading.Thread(target=stop_with_the_thread, daemon=True).start()
+    host = f"[{access.host}]" if ":" in access.host else access.host
+    with handling(STOP_SIGNALS, stop):
+        learned, port = answerer.status()["samples"], listener.getsockname()[1]
+        log.info("Serving on http://%s:%d, with %d samples learned", host, port, learned)
+        server.run([listener])
+        close()
+
+
+class _ServedRunner(Runner):
+    def _replay(self, journal: Journal) -> None:
+        """The intake does, once the folder's options have been read."""
 
 
 @contextmanager
@@ -93,14 +118,12 @@ def opened(
     with warnings.catch_warnings():
         # This learner only stands in, until a checkpoint or the first input replaces it.
         warnings.filterwarnings("ignore", "the learner in")
-        runner = Runner(create(device=device), state, **running)
-    # The runner closes first, since its last checkpoint trims the journal.
-    with ExitStack() as afterwards, closing(runner):
-        journal = afterwards.enter_context(closing(Journal(state / JOURNAL, skip_damaged)))
-        writer, has_records = (
-            writer_of(runner),
-            runner.status()["samples"] or not journal.is_empty(),
-        )
+        runner = _ServedRunner(create(device=device), state, skip_damaged=skip_damaged, **running)
+    with closing(runner):
+        writer = writer_of(runner)
+        assert writer.keeper
+        journal = writer.keeper.folder.journal
+        has_records = runner.status()["samples"] or not journal.is_empty()
         config, session = _config(journal, given, has_records, device), writer.session
         session.choose = partial(
             _first_learner if given and not has_records else _stored_learner, config, device
@@ -112,7 +135,7 @@ def opened(
         if stand_in is not None and not session.state.engine:
             session.state = session.choose(stand_in)
             session.share(writer.lock)
-        yield runner, Intake(writer, journal, max_classes)
+        yield runner, Intake(writer, max_classes)
 
 
 def _listen(access: Access) -> socket.socket:

@@ -179,13 +179,13 @@ def test_the_runner_and_the_server_learn_prompts_with_images(precision, tmp_path
     given = options | {"method_settings": SETTINGS}
     with (
         opened(tmp_path, given, "cpu", 1, {}) as (runner, intake),
-        TestClient(make_app(runner, intake, None)) as client,
+        TestClient(make_app(intake, None)) as client,
     ):
         assert client.post("/predict", json=bodies[0] | {"id": 0}).json()["label"] == untouched
         assert client.post("/learn", json={"x": "red", "y": 5}).status_code == 422
     with (
         opened(tmp_path, {}, "cpu", 1, {}) as (runner, intake),
-        TestClient(make_app(runner, intake, None)) as client,
+        TestClient(make_app(intake, None)) as client,
     ):
         records = [{"id": 0}, *bodies[1:]]
         assert (

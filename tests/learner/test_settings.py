@@ -75,10 +75,10 @@ def test_the_first_sample_may_show_it_and_then_changes_nothing(options, name, su
 def test_the_server_refuses_before_it_acknowledges(tmp_path):
     with (
         opened(tmp_path, {"method_settings": {"augment": "shift"}}, "cpu", 9, {}) as (
-            runner,
+            _,
             intake,
         ),
-        TestClient(make_app(runner, intake, None)) as client,
+        TestClient(make_app(intake, None)) as client,
     ):
         answer = client.post("/learn", json={"x": {"size": 1}, "y": "a"})
         assert (answer.status_code, answer.json()["detail"][:21]) == (422, "augment has no effect")

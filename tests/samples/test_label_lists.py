@@ -180,8 +180,8 @@ def test_a_run_and_its_report_give_f1(suffix, more, tmp_path):
 
 
 def test_the_server_takes_lists_late_labels_and_corrections(tmp_path):
-    with opened(tmp_path, {"target": "labels"}, "cpu", 9, {}) as (runner, intake):
-        post = TestClient(make_app(runner, intake, None)).post
+    with opened(tmp_path, {"target": "labels"}, "cpu", 9, {}) as (_, intake):
+        post = TestClient(make_app(intake, None)).post
         assert post("/predict", json={"x": [0, 0, 0], "id": "late"}).json()["label"] == []
         assert post("/learn", json=[{"x": x, "y": y, "key": 1} for x, y in tagged(200)]).is_success
         assert post("/learn", json={"id": "late", "y": []}).is_success
@@ -189,8 +189,8 @@ def test_the_server_takes_lists_late_labels_and_corrections(tmp_path):
         assert post("/learn", json={"x": [0, 0, 0], "y": "red"}).status_code == 422
         assert post("/rename", json={"old": "red", "new": "pink"}).is_success
         assert post("/predict", json={"x": [4, 0, 0]}).json()["label"] == ["pink"]
-    with opened(tmp_path, {}, "cpu", 9, {}) as (runner, intake):
-        post = TestClient(make_app(runner, intake, None)).post
+    with opened(tmp_path, {}, "cpu", 9, {}) as (_, intake):
+        post = TestClient(make_app(intake, None)).post
         assert post("/learn", json={"id": "early", "x": [9, 0, 9]}).is_success
         assert post("/relabel", json={"key": 1, "label": ["a", "b"]}).json() == {"samples": 200}
         assert set(post("/neighbours", json={"x": [9, 0, 9]}).json()[0]["label"]) == {

@@ -89,7 +89,7 @@ def test_a_file_gives_what_the_dicts_do(suffix, tmp_path):
 def test_the_server_takes_records_and_says_which_are_worth_a_label(tmp_path):
     stream = tickets(260)
     with opened(tmp_path, {"text_fields": "Title,body"}, "cpu", 9, {}) as (runner, intake):
-        client = TestClient(make_app(runner, intake, None))
+        client = TestClient(make_app(intake, None))
         assert client.post("/learn", json=[{"x": x, "y": y} for x, y in stream[:200]]).is_success
         runner.flush()
         answers = client.post("/predict?wants_label=0.25", json=[{"x": x} for x, _ in stream[200:]])

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 import pytest
 from fastapi.testclient import TestClient
 from helpers import make, samples
+from streamcl.server.journal import Journal
 
 import streamcl
 from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
-from streamcl.server.journal import Journal
 
 PIXELS = samples(1)[0][0].tolist()
 
@@ -22,7 +22,7 @@ def lagging(state, memory="200KiB"):
         intake = Intake(runner._writer, Journal(state / "journal.sqlite"), 1000)
         held, inbox = [], runner._writer.inbox
         inbox.put = held.extend
-        with TestClient(make_app(runner, intake, None)) as client:
+        with TestClient(make_app(intake, None)) as client:
             client.runner, client.held = runner, held
             yield client
         del inbox.put

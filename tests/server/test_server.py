@@ -33,7 +33,7 @@ SMALL = {"flops_per_sample": "100k", "memory": "256KiB"}
 def serving(state, options=SMALL, token=None, max_classes=1000, **running):
     with (
         opened(state, options, "cpu", max_classes, running) as (runner, intake),
-        TestClient(make_app(runner, intake, token)) as client,
+        TestClient(make_app(intake, token)) as client,
     ):
         client.runner, client.journal = runner, intake.journal
         yield client

@@ -11,7 +11,7 @@ from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.predictor import Examined
 from streamcl.engine.schedule import Schedule
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import ARRIVED, KEY
+from streamcl.memory.store import ARRIVED
 
 #: Samples wait here for credit. One that is still waiting after this many more is skipped.
 WAITING_SLOTS = 16
@@ -54,7 +54,7 @@ class FrozenSchedule(Schedule, Unlearner, ABC):
         columns, labels = self.memory.recent.columns, self.memory.recent.labels[[position]]
         if self.mixture:
             (slow,) = self.predictor(None).each(examined)
-            key = columns[KEY][position] if KEY in columns else b""
+            key = self.memory.key_of(self.memory.recent, position)
             self.mixture.observe(slow, labels.item(), 0 if values is None else values.item(), key)
         if self.monitor:
             self.monitor.observe(embeddings, outputs, labels, values, columns[ARRIVED][[position]])

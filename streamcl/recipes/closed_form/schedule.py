@@ -81,6 +81,19 @@ class ClosedFormSchedule(FrozenSchedule):
                 self.form.counts[label] = len(slots)
                 self.form.sums[label] = self.form.lift(self.embedder.stored(slots)).double().sum(0)
 
+    def forgetting(self, slots: np.ndarray, positions: np.ndarray) -> int:
+        if not len(columns := self.embedder.origins_in(slots, positions)):
+            return 0
+        store = self.memory.store
+        others = np.delete(np.arange(store.size), slots)
+        summed = (
+            others[~store.column(QUARANTINED)[others]] if QUARANTINED in store.columns else others
+        )
+        self.withdraw(summed)
+        self.embedder.move_origins(columns, others)
+        self.restore(summed)
+        return 2 * self.withdrawal_flops(len(summed))
+
     def _take_out(self, position: int) -> None:
         recent = self.memory.recent
         features = self.embedder.features(

@@ -133,6 +133,14 @@ class Points(StorePredictor, Part):
         outputs = np.frombuffer(answered[1], np.float32).reshape(len(points), -1).copy()
         return Examined(embeddings, outputs, None if values is None else targets)
 
+    def embeddings(self, store: Store, slots: np.ndarray) -> np.ndarray:
+        if store is not self.store:
+            return super().embeddings(store, slots)
+        return download(held_points(store).index_select(0, upload(slots, store.device))[:, :-1])
+
+    def columns(self) -> Tensor:
+        return self.store.fields[COLUMNS][: self.store.size].flatten(1)
+
     def flops(self, rows: int) -> int:
         return rows * (self.fit.logits_flops() + 2 * self.network.head.weight.numel())
 

@@ -36,7 +36,9 @@ class KernelSettings(PriorSettings, MonitorSettings):
 
     def without_effect(self, problem: Problem) -> Reasons:
         reasons = super().without_effect(problem)
-        if not (problem.target.has_labels() and any(kind.has_words for kind in problem.inputs)):
+        if not (
+            problem.target.has_labels() and any(kind.name == "texts" for kind in problem.inputs)
+        ):
             reasons["label_names"] = "only labels of texts are read as examples"
         return reasons
 

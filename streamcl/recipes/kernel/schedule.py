@@ -37,6 +37,8 @@ _ROWS_AT_ONCE = 1024
 
 
 class KernelSchedule(FrozenSchedule):
+    reuses_predictions = True
+
     def __init__(self, context: TrainContext) -> None:
         fit, admission = context.parts.readout, context.parts.admission
         assert isinstance(fit, LocalFit)
@@ -109,6 +111,9 @@ class KernelSchedule(FrozenSchedule):
         """Samples that have left the store cannot be withdrawn, so they leave the sums."""
         if self.trend.count > self.store.drawable:
             self._sum_again()
+
+    def restandardised(self) -> None:
+        self.progress.unsurveyed += self.store.size
 
     def renamed(self, index: int) -> None:
         self.fit.naming[index] = UNREAD

@@ -1,8 +1,9 @@
-"""What the server has acknowledged and no checkpoint holds yet, and the ids that it has seen.
+"""What a runner has acknowledged and no checkpoint holds yet, and the ids that a server has seen.
 
 docs/reference/formats.md describes the format.
 """
 
+import hashlib
 import json
 import sqlite3
 import threading
@@ -18,7 +19,7 @@ from streamcl.learner.migrations import JOURNAL_MIGRATIONS
 from streamcl.live.records import Record
 from streamcl.live.source import Positions, log
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: The journal's name among a checkpoint's positions.
 SOURCE = "journal"
 #: An id is remembered for this many records.
@@ -32,8 +33,13 @@ CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-_WAY_BACK = "If it is damaged, move it away and give --skip-damaged, to go on from the checkpoint"
-_WAY_ON = "Restore the folder from a backup, or give --skip-damaged to go on without"
+_WAY_BACK = (
+    "If it is damaged, move it away and give --skip-damaged (skip_damaged=True), "
+    "to go on from the checkpoint"
+)
+_WAY_ON = (
+    "Restore the folder from a backup, or give --skip-damaged (skip_damaged=True) to go on without"
+)
 
 
 class Journal:
@@ -45,15 +51,18 @@ class Journal:
         # number is kept outside it too. A power cut can only leave it too low.
         self._mark_path = path.with_name("acknowledged")
         self._lock = threading.Lock()
-        self._last = 0
+        self._last, self._syncs = 0, True
+        #: The first and the last number of each stretch of records that a rollback has undone.
+        self.undone: list[list[int]] = []
         try:
             self._db = sqlite3.connect(path, check_same_thread=False)
+            self._db.create_function("digest", 1, _digest)
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise CheckpointError(f"{path} has format version {version}; upgrade streamcl")
             # With FULL, a commit returns only once the log is on the disk.
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
-            self._db.executescript("PRAGMA secure_delete = ON;")
+            self._db.executescript("PRAGMA secure_delete = ON; PRAGMA fullfsync = ON;")
             steps = map(JOURNAL_MIGRATIONS.__getitem__, range(version, FORMAT_VERSION))
             self._db.executescript("".join(steps) if version else _SCHEMA)
         except sqlite3.Error as error:
@@ -106,7 +115,7 @@ class Journal:
         with self._transaction() as db:
             for record in records:
                 halves = _halves(record)
-                new = [half for half in halves if half not in seen and not _is_known(db, half)]
+                new = [half for half in halves if half not in seen and not self._is_known(db, half)]
                 seen.update(new)
                 if new or not halves:
                     fresh.append(record)
@@ -124,10 +133,30 @@ class Journal:
                 "REPLACE INTO ids VALUES (?, ?)", [(h, n) for n, r in numbered for h in _halves(r)]
             )
         self._last += len(records)
-        with suppress(OSError):  # The records are safe without it.
-            self._mark.seek(0)
-            self._mark.write(b"%20d\n" % self._last)
+        self._note_acknowledged(self._last)
         return [replace(record, position=(SOURCE, number)) for number, record in numbered]
+
+    def append_quickly(self, record: Record) -> Record:
+        """It then outlasts this process, but a power cut only after `sync`. Its id is not kept."""
+        packed, number = record.packed(), self._last + 1
+        with self._transaction(syncs=False) as db:
+            db.execute("INSERT INTO records VALUES (?, ?, ?)", (number, packed, zlib.crc32(packed)))
+        self._last = number
+        return replace(record, position=(SOURCE, number))
+
+    def sync(self) -> None:
+        if (last := self._last) > self._acknowledged():
+            self.set_fact("synced", last)  # Its commit takes the whole log to the disk.
+            self._note_acknowledged(last)
+
+    def adopt(self, positions: Positions) -> None:
+        """A journal with nothing left to learn goes with any checkpoint."""
+        with self._transaction() as db:
+            held = db.execute("SELECT 1 FROM records").fetchone()
+        trimmed, number = self.fact("trimmed") or 0, int(positions.get(SOURCE, 0))
+        if not held and self._acknowledged() <= trimmed > number:
+            self._note_acknowledged(number)
+            self.set_fact("trimmed", number)
 
     def trim(self, positions: Positions) -> None:
         number = int(positions.get(SOURCE, 0))
@@ -139,8 +168,18 @@ class Journal:
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
-        self._db.close()
-        self._mark.close()
+        with self._lock:
+            self._db.close()
+            self._mark.close()
+
+    def _note_acknowledged(self, number: int) -> None:
+        with suppress(OSError), self._lock:  # The records are safe without it.
+            self._mark.seek(0)
+            self._mark.write(b"%20d\n" % number)
+
+    def _is_known(self, db: sqlite3.Connection, half: bytes) -> bool:
+        row = db.execute("SELECT number FROM ids WHERE half = ?", [half]).fetchone()
+        return bool(row) and not any(first <= row[0] <= last for first, last in self.undone)
 
     def _acknowledged(self) -> int:
         text = self._mark_path.read_bytes().strip()
@@ -150,7 +189,7 @@ class Journal:
         """The records after `_last`, up to this one."""
         first, count = self._last + 1, last - self._last
         which = f"record {last}" if count == 1 else f"{count:,} records, {first} to {last}"
-        problem = f"{self.path} has {fault} {which}, which the server acknowledged"
+        problem = f"{self.path} has {fault} {which}, which was acknowledged"
         if not self.skips_damaged:
             raise CheckpointError(f"{problem}. {_WAY_ON} {'it' if count == 1 else 'them'}")
         if last not in self.skipped:
@@ -161,9 +200,13 @@ class Journal:
         self._last = last
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, syncs: bool = True) -> Iterator[sqlite3.Connection]:
+        """Without `syncs`, one statement commits itself, since each call waits for the GIL."""
         try:
             with self._lock, self._db:
+                if syncs != self._syncs:
+                    self._db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
+                    self._db.isolation_level, self._syncs = "DEFERRED" if syncs else None, syncs
                 yield self._db
         except sqlite3.Error as error:
             raise OSError(f"the journal {self.path} failed: {error}") from error
@@ -180,12 +223,17 @@ def _set_fact(db: sqlite3.Connection, name: str, value: object) -> None:
     db.execute("REPLACE INTO facts VALUES (?, ?)", [name, json.dumps(value)])
 
 
-def _is_known(db: sqlite3.Connection, half: bytes) -> bool:
-    return bool(db.execute("SELECT 1 FROM ids WHERE half = ?", [half]).fetchone())
+def _digest(half: bytes) -> bytes:
+    """An id may be a key that is to be forgotten."""
+    return hashlib.blake2b(half, digest_size=16).digest()
 
 
 def _halves(record: Record) -> list[bytes]:
     if record.id is None:
         return []
-    name = record.id.encode(errors="surrogatepass")
-    return [half + name for half, part in ((b"x", record.x), (b"y", record.y)) if part is not None]
+    name = str(record.id).encode(errors="surrogatepass")
+    return [
+        _digest(half + name)
+        for half, part in ((b"x", record.x), (b"y", record.y))
+        if part is not None
+    ]

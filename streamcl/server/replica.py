@@ -1,0 +1,79 @@
+"""A read-only copy of a runner's learner, which follows the checkpoints in its state folder."""
+
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from streamcl.core.errors import InvalidValueError, StreamclError
+from streamcl.learner.checkpoint import read_checkpoint
+from streamcl.learner.factory import create
+from streamcl.learner.state import restore
+from streamcl.live.answerer import Answerer
+from streamcl.live.classes import ClassBook
+from streamcl.live.folder import CHECKPOINT, CURRENT, JOURNAL
+from streamcl.live.source import log
+
+POLL_SECONDS = 0.25
+
+
+class Replica(Answerer):
+    """It writes nothing. A checkpoint is replaced whole, and its checksum is tested."""
+
+    def __init__(self, folder: Path, device: str, name: str) -> None:
+        if not any((folder / file).exists() for file in (CHECKPOINT, JOURNAL)):
+            raise InvalidValueError(
+                f"{folder} is no state folder; start the server that owns it first"
+            )
+        super().__init__(create(device=device), name)
+        self.folder, self.stopped = folder, threading.Event()
+        self.thread = threading.Thread(target=self._follow, name="streamcl-replica", daemon=True)
+        #: Why the newest checkpoint is not the one that answers.
+        self.problem: str | None = None
+        #: The file that answers, the last that was refused, and when the first was last current.
+        self._loaded: object = None
+        self._refused: object = None
+        self._current_at = time.time()
+        self.refresh()
+
+    def refresh(self) -> None:
+        # Read first, so that it cannot vouch for a checkpoint that is newer than the one found.
+        vouched = _identity(self.folder / CURRENT)
+        if (found := _identity(self.folder / CHECKPOINT)) != self._loaded:
+            if found and found == self._refused:
+                return
+            saved = read_checkpoint(self.folder / CHECKPOINT) if found else None
+            if not (saved and "learner" in saved):
+                raise InvalidValueError(f"{self.folder} holds no learner's checkpoint any more")
+            state = restore(saved["learner"], self.session.state.device)
+            book = ClassBook(state, saved.get("live", {}).get("classes"))
+            with self.steady, self.lock:
+                self.session.state, self.book = state, book
+            self._loaded, self.problem = found, None
+        self._current_at = max(
+            (one[0] / 1e9 for one in (vouched, found) if one), default=self._current_at
+        )
+
+    def status(self) -> dict[str, Any]:
+        staleness = max(0, time.time() - self._current_at)
+        return super().status() | {"replica": True, "staleness": staleness, "problem": self.problem}
+
+    def _follow(self) -> None:
+        while not self.stopped.wait(POLL_SECONDS):
+            found = None
+            try:
+                found = _identity(self.folder / CHECKPOINT)
+                self.refresh()
+            except (StreamclError, OSError) as error:
+                if str(error) != self.problem:
+                    log.error("the last checkpoint still answers: %s", error)
+                self.problem = str(error)
+                self._refused = found if isinstance(error, StreamclError) else None
+
+
+def _identity(path: Path) -> tuple[int, int, int] | None:
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return found.st_mtime_ns, found.st_ino, found.st_size
