@@ -126,7 +126,7 @@ def compared(state: Path, sent: int) -> dict:
         new_learner(),
     )
     for row in map(record, range(sent)):
-        unbroken.learn_one(row["x"], row["y"])
+        unbroken.learn_one(row["x"], row["y"], key=row["id"])
     survivor.save(state / "a")
     unbroken.save(state / "b")
     same = (state / "a").read_bytes() == (state / "b").read_bytes()

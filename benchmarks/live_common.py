@@ -24,13 +24,25 @@ def started(*command: object, **options: object) -> Iterator[subprocess.Popen]:
             process.kill()
 
 
-def serve_arguments(state: Path, options: str) -> list[str]:
-    return ["serve", f"--state={state}", "--device=cpu", *options.split()]
+def serve_arguments(state: Path, options: str, follows: bool = False) -> list[str]:
+    return [
+        "serve",
+        f"--{'follow' if follows else 'state'}={state}",
+        "--device=cpu",
+        *options.split(),
+    ]
 
 
 @contextmanager
-def server(state: Path, options: str) -> Iterator[tuple[subprocess.Popen, httpx.Client]]:
-    command = sys.executable, "-m", "streamcl", *serve_arguments(state, f"--port 0 {options}")
+def server(
+    state: Path, options: str, follows: bool = False
+) -> Iterator[tuple[subprocess.Popen, httpx.Client]]:
+    command = (
+        sys.executable,
+        "-m",
+        "streamcl",
+        *serve_arguments(state, f"--port 0 {options}", follows),
+    )
     with started(*command, stderr=subprocess.PIPE) as process:
         url = next(filter(None, (re.search(r"http://[\d.:]+", line) for line in process.stderr)))
         with httpx.Client(base_url=url[0], timeout=60) as client:

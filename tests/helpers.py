@@ -2,11 +2,13 @@
 
 import io
 import json
+import os
 import shutil
 import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -159,6 +161,24 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return found
+
+
+def files_holding(folder, *marks):
+    paths = filter(Path.is_file, folder.rglob("*"))
+    return {path.name for path in paths if any(map(path.read_bytes().__contains__, marks))}
+
+
+@contextmanager
+def browser():
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    quiet = "--disable-background-networking --disable-component-update --disable-sync"
+    as_root = ["--no-sandbox"] * (os.geteuid() == 0)
+    for flag in f"--headless --disable-gpu {quiet}".split() + as_root:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
 
 
 def free_port():

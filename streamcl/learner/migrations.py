@@ -17,7 +17,7 @@ from streamcl.samples.columns import FIRST_VALUES, OUTLIER_SPREADS
 #: By the journal's version, the SQL that brings it to the next. Version 1 had no checksums, and
 #: left deleted records in its free pages. Version 2 held the ids, and not their digests.
 JOURNAL_MIGRATIONS = {
-    1: "VACUUM; BEGIN; ALTER TABLE records ADD COLUMN crc INTEGER; PRAGMA user_version = 2; COMMIT;",
+    1: "VACUUM; BEGIN; ALTER TABLE records ADD crc INTEGER; PRAGMA user_version = 2; COMMIT;",
     2: "BEGIN; UPDATE ids SET half = digest(half); PRAGMA user_version = 3; COMMIT; VACUUM;",
 }
 _REMOVED_SETTINGS = ("resting", "fix_after", "cache_bytes", "recall")

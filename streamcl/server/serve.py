@@ -100,7 +100,7 @@ def _answer(
         close()
 
 
-class _ServedRunner(Runner):
+class ServedRunner(Runner):
     def _replay(self, journal: Journal) -> None:
         """The intake does, once the folder's options have been read."""
 
@@ -118,7 +118,7 @@ def opened(
     with warnings.catch_warnings():
         # This learner only stands in, until a checkpoint or the first input replaces it.
         warnings.filterwarnings("ignore", "the learner in")
-        runner = _ServedRunner(create(device=device), state, skip_damaged=skip_damaged, **running)
+        runner = ServedRunner(create(device=device), state, skip_damaged=skip_damaged, **running)
     with closing(runner):
         writer = writer_of(runner)
         assert writer.keeper

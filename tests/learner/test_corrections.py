@@ -1,8 +1,12 @@
 """Keys, relabel, forget, rename, neighbours and refit."""
 
+import copy
+
 import numpy as np
 import pytest
 from helpers import CLOSED_FORM, events, feed, make, network_for, samples, state_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import streamcl
 from streamcl import Budget
@@ -122,3 +126,83 @@ def test_a_refit_owes_nothing_to_a_forgotten_sample():
     assert fresh.neighbours(events(200)[5][0], 1) == [
         streamcl.Neighbour("key-5", events(200)[5][1], 1)
     ]
+
+
+ACCOUNT = 4532015112830366.0
+
+
+@pytest.mark.parametrize("method", ["default", "slda", "kernel"])
+@pytest.mark.parametrize("others", ["none", "small", "alike", "absent", "constant"])
+@pytest.mark.parametrize("count", [3, 60])
+def test_a_forgotten_value_is_in_no_statistic(method, others, count):
+    learner, rng = streamcl.create(method, backbone="auto", device="cpu"), np.random.default_rng(0)
+    learner.learn_one({"account": ACCOUNT, "z": 0.0}, True, key="first")
+    draw = {"small": rng.normal, "alike": lambda: rng.integers(4e15, 5e15), "constant": lambda: 7}
+    stream = [
+        {"account": draw.get(others, lambda: None)(), "z": z} for z in rng.normal(size=count + 100)
+    ]
+    feed(learner, [(x, x["z"] > 0) for x in stream[: count * (others != "none")]])
+    assert learner.forget(keys=["first"]) == 1
+    assert not any(
+        form(ACCOUNT).tobytes() in state_of(learner) for form in (np.float64, np.float32)
+    )
+    feed(learner, [(x, x["z"] > 0) for x in stream[count:]])
+    assert learner.predict_many(stream[0] | {"z": z} for z in (-1.5, 1.5)) == [False, True]
+
+
+def test_a_forgotten_target_is_in_no_statistic():
+    learner = streamcl.create(target="number")
+    learner.learn_many([[1], [2], [3]], [ACCOUNT, 5, 6], keys=range(3))
+    learner.forget(keys=[0])
+    assert np.float64(ACCOUNT).tobytes() not in state_of(learner)
+    assert learner.predict_one([2]) == pytest.approx(5.5, abs=1)
+
+
+@pytest.mark.parametrize("method", ["default", "slda", "kernel"])
+def test_a_correction_that_touches_nothing_changes_nothing(method):
+    learner = streamcl.create(method, backbone="auto", horizon=1, device="cpu")
+    learner.learn_many([[1e12], [1], [-1], [2]], [True, True, False, True], keys=range(4))
+    before = state_of(learner)
+    assert learner.forget(keys=[9], label="none") == learner.relabel(9, "new") == 0
+    learner.rename(True, True)
+    assert state_of(learner) == before
+
+
+def test_a_wild_value_is_still_found_after_another_sample_is_forgotten():
+    learner, xs = streamcl.create(), np.random.default_rng(0).normal(size=(500, 1))
+    learner.learn_many([[1e12], [1], [-1], [2]], [True, True, False, True], keys=range(4))
+    learner.forget(keys=[3])
+    learner.learn_many(xs[:400], xs[:400, 0] > 0)
+    assert np.mean(learner.predict_many(xs[400:]) == (xs[400:, 0] > 0)) > 0.93
+
+
+@pytest.mark.parametrize("place", [0, 700])
+def test_one_long_key_takes_no_room_from_the_others(place):
+    def slots(long):
+        learner = streamcl.create(budget=streamcl.Budget("10k", "64KiB"))
+        keys = [long if number == place else number for number in range(1500)]
+        learner.learn_many([[number] for number in range(1500)], [0, 1] * 750, keys=keys)
+        return learner.usage.memory_slots
+
+    assert slots("k" * 256) > 0.97 * slots("k")
+
+
+@settings(max_examples=8)
+@given(
+    st.lists(st.sampled_from([1, 7, 8, 36, 256]), min_size=1, max_size=4),
+    st.sampled_from(["default", "kernel"]),
+)
+def test_keys_of_any_lengths_are_found_saved_and_counted(lengths, method):
+    learner = streamcl.create(
+        method, budget=streamcl.Budget("10k" if method == "default" else None, "128KiB")
+    )
+    keys = [f"{number:#>{lengths[number % len(lengths)]}}" for number in range(90)]
+    learner.learn_many([[number] for number in range(60)], [0] * 60, keys=keys[:60])
+    twin = copy.deepcopy(learner)
+    for one in (learner, twin):
+        one.learn_many([[number] for number in range(60, 90)], [1] * 30, keys=keys[60:])
+        assert one.forget(keys=keys[11:15]) == 4
+    assert state_of(twin) == state_of(learner)
+    assert {one.key for one in learner.neighbours([0], 99)} == {*keys[:11], *keys[15:]}
+    assert not any(key.encode() in state_of(learner) for key in keys[11:15] if len(key) > 6)
+    assert tensor_nbytes(learner) <= learner.usage.nbytes <= 128 * 1024

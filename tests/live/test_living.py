@@ -28,7 +28,7 @@ def test_a_prediction_does_not_wait_for_an_update_and_flush_makes_it_current(met
     (module := tiny_network()).register_forward_hook(hold)
     image, learner = IMAGES[0][0], feed(make(method, backbone=module), IMAGES[:20])
     with streamcl.Runner(learner) as runner:
-        runner._writer._score = lambda record: None
+        runner._writer._score = lambda *_: None
         holding.set()
         for x, y in IMAGES[20:]:
             runner.submit(x, y)

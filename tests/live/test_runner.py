@@ -55,7 +55,8 @@ def test_a_restart_goes_on_with_the_samples_that_were_waiting(tmp_path):
     runner = streamcl.Runner(learner := small_learner(), tmp_path)
     assert [runner.status()[key] for key in ("records", "samples", "pending")] == [150, 30, 90]
     runner.run(unjoined[150:])
-    assert state_of(learner) == state_of(feed(small_learner(), STREAM[::-1]))
+    (plain := small_learner()).learn_many(*zip(*STREAM[::-1], strict=True), keys=range(119, -1, -1))
+    assert state_of(learner) == state_of(plain)
     assert state_of(streamcl.load(tmp_path / "checkpoint.safetensors")) == state_of(learner)
 
 
@@ -69,27 +70,49 @@ def test_resuming_says_which_arguments_it_cannot_follow(tmp_path):
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), max_size=40))
 def test_every_half_is_joined_replaced_given_up_or_held(arrivals):
-    store, oracle = pending.Pending(3), []
+    store, oracle, given_up = pending.Pending(3), ([], []), set()
     for number, is_label in arrivals:
-        held = (
-            Record(y=number, id=str(number)) if is_label else Record(f"x{number}", id=str(number))
-        )
+        if number in given_up:  # Its late label would make the store patient.
+            continue
+        held = Record(y=number, id=number) if is_label else Record(f"x{number}", id=number)
         whole, lost = store.join(held), list(store.overflow())
-        matched = (number, not is_label) in oracle
-        oracle = [held for held in oracle if held[0] != number] + [(number, is_label)] * (
-            not matched
-        )
-        assert whole == (Record(f"x{number}", number, str(number)) if matched else None)
-        assert [int(record.id) for record in lost] == [held[0] for held in oracle[:-3]]
-        oracle = oracle[-3:]
+        matched, own = number in oracle[not is_label], oracle[is_label]
+        for waiting in oracle:
+            waiting[:] = [other for other in waiting if other != number]
+        own += [number] * (not matched)
+        assert whole == (Record(f"x{number}", number, number) if matched else None)
+        assert [record.id for record in lost] == own[:-3]
+        given_up.update(own[:-3])
+        del own[:-3]
+
+
+@pytest.mark.parametrize("halves", [("x", "y"), ("y", "x")])
+def test_one_too_many_loses_just_one(halves):
+    runner, given = streamcl.Runner(small_learner(), max_pending=50), {"x": [1.0], "y": "a"}
+    runner.run({half: given[half], "id": n} for half in halves for n in range(51))
+    assert runner.status()["samples"] == 50
+
+
+def test_labels_that_are_always_too_late_still_teach_most_samples():
+    store, joined = pending.Pending(100), 0
+    for number in range(3000):
+        for half in (Record("x", id=number), Record(y=1, id=number - 125)):
+            joined += bool(store.join(half))
+            list(store.overflow())
+    assert joined > 0.6 * 3000
 
 
 def test_waiting_samples_are_bounded_in_count_and_bytes(tmp_path, monkeypatch):
     runner = streamcl.Runner(small_learner(), tmp_path, max_pending=5)
-    runner.run([{"y": "low", "id": "orphan"}, *({"x": [n], "id": n} for n in range(20))])
+    runner.run(
+        [
+            *({"y": "low", "id": f"orphan{n}"} for n in range(6)),
+            *({"x": [n], "id": n} for n in range(20)),
+        ]
+    )
     status = runner.status()
-    assert (status["pending"], status["unlabelled"], status["rejected"]["unmatched"]) == (5, 15, 1)
-    assert dead_letters(tmp_path)[0]["record"] == {"y": "low", "id": "orphan"}
+    assert (status["pending"], status["unlabelled"], status["rejected"]["unmatched"]) == (10, 15, 1)
+    assert dead_letters(tmp_path)[0]["record"] == {"y": "low", "id": "orphan0"}
     monkeypatch.setattr(pending, "MAX_NBYTES", 10_000)
     (runner := streamcl.Runner()).run({"x": np.zeros(500), "id": n} for n in range(20))
     assert runner.status()["pending"] == 2
@@ -103,7 +126,7 @@ def test_a_record_survives_the_journal_and_the_dead_letters(x):
     letter = decode_message(json.dumps(to_json(record)))
     for copy in (Record.unpacked(record.packed()), as_record(letter)):
         np.testing.assert_equal(copy.x, record.x)
-        assert (copy.y, copy.id, copy.task) == (True, "7", "t")
+        assert (copy.y, copy.id, copy.task) == (True, 7, "t")
     assert Record.unpacked(as_record(({("a", (1,)): 2}, 1)).packed()).x == {("a", (1,)): 2}
 
 

@@ -3,10 +3,10 @@
 import copy
 import csv
 import json
-import os
 import shutil
 from pathlib import Path
 
+import helpers
 import pytest
 from click.testing import CliRunner
 from helpers import SHORT_STREAM_SETTINGS, needs, network_for, samples
@@ -79,8 +79,6 @@ def test_unfair_comparisons_and_broken_files_get_warnings(tmp_path, monkeypatch)
 @needs("chromedriver")
 @pytest.mark.slow
 def test_the_page_in_a_browser(tmp_path, monkeypatch):
-    from selenium import webdriver
-
     def on_a_tiny_network(method, backbone, **options):
         return streamcl.create(method, backbone=network_for(method), **options)
 
@@ -100,15 +98,7 @@ def test_the_page_in_a_browser(tmp_path, monkeypatch):
     report(tmp_path)
     shutil.rmtree(tmp_path / "report-files")
 
-    options = webdriver.ChromeOptions()
-    quiet = "--disable-background-networking --disable-component-update --disable-sync"
-    for flag in f"--headless --disable-gpu {quiet}".split() + ["--no-sandbox"] * (
-        os.geteuid() == 0
-    ):
-        options.add_argument(flag)
-    with webdriver.Chrome(
-        options, webdriver.ChromeService(shutil.which("chromedriver"))
-    ) as browser:
+    with helpers.browser() as browser:
         browser.get((tmp_path / "report.html").as_uri())
         text, run = browser.find_element("tag name", "body").text, browser.execute_script
         assert f"al-sar {MARKUP}" in text

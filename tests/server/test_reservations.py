@@ -5,11 +5,11 @@ from contextlib import contextmanager
 import pytest
 from fastapi.testclient import TestClient
 from helpers import make, samples
-from streamcl.server.journal import Journal
 
 import streamcl
 from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
+from streamcl.server.serve import ServedRunner
 
 PIXELS = samples(1)[0][0].tolist()
 
@@ -18,8 +18,8 @@ PIXELS = samples(1)[0][0].tolist()
 def lagging(state, memory="200KiB"):
     """A client of `artihippo`, which learns nothing that is sent until the block ends."""
     learner = make("artihippo", budget=streamcl.Budget(updates_per_sample=0.2, memory=memory))
-    with streamcl.Runner(learner, state) as runner:
-        intake = Intake(runner._writer, Journal(state / "journal.sqlite"), 1000)
+    with ServedRunner(learner, state) as runner:
+        intake = Intake(runner._writer, 1000)
         held, inbox = [], runner._writer.inbox
         inbox.put = held.extend
         with TestClient(make_app(intake, None)) as client:
@@ -27,7 +27,6 @@ def lagging(state, memory="200KiB"):
             yield client
         del inbox.put
         inbox.put(held)
-    intake.journal.close()
     assert not (state / "dead-letters.jsonl").exists()
 
 

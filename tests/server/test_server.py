@@ -3,10 +3,12 @@
 import base64
 import gc
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+import time
 import weakref
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +18,24 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from fastapi.testclient import TestClient
-from helpers import encoded, events, feed, needs, samples, small_learner, started, state_of, until
+from helpers import (
+    encoded,
+    events,
+    files_holding,
+    needs,
+    samples,
+    small_learner,
+    started,
+    state_of,
+    until,
+)
 
 import streamcl
 from streamcl.command.cli import main
-from streamcl.server import bodies, journal
+from streamcl.live import journal
+from streamcl.server import bodies
 from streamcl.server.app import make_app
+from streamcl.server.replica import Replica
 from streamcl.server.serve import opened
 
 STREAM = events(90)
@@ -44,8 +58,10 @@ def learned(client):
     return client.get("/status").json()["samples"]
 
 
-def unbroken(stream):
-    return feed(small_learner(), stream)
+def unbroken(stream, keyed=True):
+    learner = small_learner()
+    learner.learn_many(*zip(*stream, strict=True), keys=range(len(stream)) if keyed else None)
+    return learner
 
 
 def test_it_learns_and_answers_as_a_bare_learner_does(tmp_path):
@@ -62,6 +78,7 @@ def test_it_learns_and_answers_as_a_bare_learner_does(tmp_path):
         assert 'streamcl_samples_total{learner="default"} 90' in client.get("/metrics").text
         routes = {"/learn", "/predict", "/status", "/metrics", "/healthz"}
         routes |= {"/relabel", "/forget", "/rename", "/neighbours"}
+        routes |= {"/classes", "/snapshots", "/rollback", "/history"}
         assert set(client.get("/openapi.json").json()["paths"]) == routes
 
 
@@ -100,10 +117,10 @@ def test_an_image_is_the_same_in_every_form(tmp_path):
         ]:
             assert client.post("/learn", **request).is_success
         assert client.post("/predict", files={"x": files[0]}).json()["label"] == 0
-    assert state_of(client.runner.learner) == state_of(unbroken(stream))
+    assert state_of(client.runner.learner) == state_of(unbroken(stream, keyed=False))
 
 
-def test_a_photograph_gets_a_network_of_a_usual_size(tmp_path):
+def test_a_photograph_gets_a_network_of_a_usual_size(tmp_path, tiny_defaults):
     photo = encoded(np.zeros((1200, 1600, 3), np.uint8), "JPEG")
     with serving(tmp_path, {}) as client:
         for _ in range(2):
@@ -208,18 +225,24 @@ def test_a_token_guards_all_but_health(tmp_path):
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             for route in ("/learn", "/predict"):
                 assert client.post(route, json=RECORDS[0], headers=headers).status_code == 401
-            for route in ("/status", "/metrics"):
+            for route in ("/status", "/metrics", "/classes", "/snapshots", "/history"):
                 assert client.get(route, headers=headers).status_code == 401
         assert client.get("/healthz").is_success
         assert client.get("/status", headers={"Authorization": "Bearer sesame"}).is_success
     with serving(tmp_path) as client:
         foreign = {"Origin": "https://example.org"}
         assert client.post("/learn", json=RECORDS[0], headers=foreign).status_code == 403
+        rebound = {"Host": "example.org", "User-Agent": "Mozilla/5.0"}
+        assert client.get("/history", headers=rebound).status_code == 403
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [("--host 0.0.0.0", "needs a bearer token"), ("--method al-sra", "Did you mean 'al-sar'")],
+    [
+        ("--host 0.0.0.0", "needs a bearer token"),
+        ("--snapshot-space lots", "lots"),
+        ("--method al-sra", "Did you mean 'al-sar'"),
+    ],
 )
 def test_it_refuses_to_start(options, cause, tmp_path):
     outcome = CliRunner().invoke(main, f"serve --state {tmp_path} --port 0 {options}")
@@ -284,12 +307,13 @@ def test_a_forgotten_sample_is_in_no_file_after_the_next_checkpoint(tmp_path):
 
     def holders():
         try:
-            return {f.name for f in tmp_path.iterdir() if any(m in f.read_bytes() for m in marks)}
+            return files_holding(tmp_path, *marks)
         except FileNotFoundError:  # A checkpoint is being written.
             return holders()
 
     with serving(tmp_path, checkpoint_seconds=0.05) as client:
         client.post("/learn", json=[secret, *RECORDS, secret, secret | {"y": None, "id": "waits"}])
+        client.post("/snapshots", json={})
         client.runner.submit(secret["x"] | {"bad": []}, "low", key="ticket-81")
         client.runner.flush()
         until(lambda: holders() >= {"checkpoint.safetensors", "dead-letters.jsonl"})
@@ -300,7 +324,7 @@ def test_a_forgotten_sample_is_in_no_file_after_the_next_checkpoint(tmp_path):
 def test_corrections_are_journalled_and_need_the_token(tmp_path):
     state, crashed = tmp_path / "state", tmp_path / "crashed"
     with serving(state, token="key", checkpoint_seconds=3600) as client:
-        for route in ("/relabel", "/forget", "/rename", "/neighbours"):
+        for route in ("/relabel", "/forget", "/rename", "/neighbours", "/snapshots", "/rollback"):
             assert client.post(route, json={}).status_code == 401
         client.headers["authorization"] = "Bearer key"
         client.post("/learn", json=[record | {"key": record["id"]} for record in RECORDS])
@@ -356,3 +380,112 @@ def serving_until_it_fails(state):
     options = {"method": "er", "method_settings": {"learning_rate": 1e30}}
     with pytest.raises(RuntimeError, match="not finite"), serving(state, options) as client:
         yield client
+
+
+def test_an_id_is_the_default_key_and_is_erased_too(tmp_path):
+    with serving(tmp_path) as client:
+        client.post("/learn", json=[*RECORDS, RECORDS[0] | {"id": "order-4417"}])
+        client.post("/predict", json={"x": STREAM[0][0], "id": "both", "key": "own"})
+        client.post("/learn", json={"y": "low", "id": "both"})
+        counts = [
+            client.post("/forget", json={"keys": [key]}).json()
+            for key in ("order-4417", 7, "both", "own")
+        ]
+        assert [count["samples"] for count in counts] == [1, 1, 0, 1]
+        assert client.post("/learn", json=RECORDS[0] | {"id": "order-4417"}).json()["duplicates"]
+    assert not files_holding(tmp_path, b"order-4417")
+
+
+def test_a_label_that_came_to_nothing_takes_no_room(tmp_path):
+    with serving(tmp_path, max_classes=2, max_pending=1) as client:
+        client.post("/learn", json={"x": [1], "y": "a"})
+        assert client.post("/relabel", json={"key": 9, "label": "b"}).json() == {"samples": 0}
+        assert client.post("/rename", json={"old": "z", "new": "c"}).status_code == 422
+        for record in ({"y": "d", "id": 1}, {"y": "a", "id": 2}, {"x": [1], "y": 5}):
+            assert client.post("/learn", json=record).is_success
+            client.runner.flush()
+        assert client.post("/learn", json={"x": [1], "y": "e"}).status_code == 413
+        assert client.post("/forget", json={"label": 5}).is_success
+        assert client.post("/learn", json={"x": [1], "y": "5"}).is_success
+
+
+@pytest.mark.parametrize(
+    ("route", "cause"),
+    [
+        ("/predict?rejct=0.05", "'rejct'. Did you mean 'reject'"),
+        ("/predict?reject=0.1&reject=0.2", "twice"),
+        ("/neighbours?reject=0.1", "'reject'"),
+        ("/learn?y=1", "'y'"),
+    ],
+)
+def test_an_unknown_parameter_is_named(route, cause, tmp_path):
+    with serving(tmp_path) as client:
+        answer = client.post(route, json={"x": [1]})
+    assert (answer.status_code, cause in answer.json()["detail"]) == (422, True)
+
+
+def test_a_rollback_frees_the_ids_that_it_undid_and_its_undoing_takes_them_again(tmp_path):
+    def accepted():
+        return client.post("/learn", json=RECORDS[20:60]).json()["accepted"]
+
+    with serving(tmp_path) as client:
+        client.post("/learn", json=RECORDS[:30])
+        name = client.post("/snapshots", json={}).json()["snapshot"]
+        assert accepted() == 30
+        assert client.post("/rollback", json={"snapshot": "../checkpoint"}).status_code == 404
+        undo = client.post("/rollback", json={"snapshot": name}).json()["undo"]
+        client.post("/rollback", json={"snapshot": undo})
+        assert (accepted(), learned(client)) == (0, 60)
+        client.post("/rollback", json={"snapshot": name})
+    with serving(tmp_path) as client:
+        assert [one["samples"] for one in client.get("/snapshots").json()] == [30, 60, 30, 60]
+        assert (accepted(), accepted(), learned(client)) == (30, 0, 60)
+        assert state_of(client.runner.learner) == state_of(unbroken(STREAM[:60]))
+
+
+def test_a_replica_follows_checkpoints_erasures_and_rollbacks_and_refuses_writes(tmp_path):
+    def ask(someone, route="/predict"):
+        replica.refresh()
+        return someone.post(route, json={"x": STREAM[3][0]}).json()
+
+    with serving(tmp_path) as owner:
+        replica = Replica(tmp_path, "cpu", "r")
+        copy = TestClient(make_app(replica, None))
+        assert ask(copy)["label"] is None
+        owner.post("/learn", json=RECORDS[:40])
+        name, before = owner.post("/snapshots").json()["snapshot"], ask(owner)
+        assert (ask(copy), ask(copy, "/neighbours")[0]["key"]) == (before, 3)
+        owner.post("/learn", json=RECORDS)
+        owner.post("/forget", json={"keys": [3]})
+        assert ask(copy, "/neighbours") == ask(owner, "/neighbours")
+        assert ask(copy, "/neighbours")[0]["key"] != 3
+        owner.post("/rollback", json={"snapshot": name})
+        assert (ask(copy), copy.get("/classes").json()) == (
+            ask(owner),
+            owner.get("/classes").json(),
+        )
+    for route in (
+        "/learn",
+        "/forget",
+        "/relabel",
+        "/rename",
+        "/snapshots",
+        "/rollback",
+        "/predict",
+    ):
+        assert copy.post(route, json={"x": STREAM[0][0], "id": 1}).status_code == 405
+
+    whole, answer = (path := tmp_path / "checkpoint.safetensors").read_bytes(), ask(copy)
+    replica.thread.start()
+    (tmp_path / "half").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "half").replace(path)
+    assert "corrupt" in until(lambda: copy.get("/status").json()["problem"])
+    assert copy.post("/predict", json={"x": STREAM[3][0]}).json() == answer
+    (tmp_path / "whole").write_bytes(whole)
+    for name in ("whole", "current"):
+        os.utime(tmp_path / name, (time.time() - 900,) * 2)
+    (tmp_path / "whole").replace(path)
+    until(lambda: 900 < copy.get("/status").json()["staleness"] < 1100)
+    assert "streamcl_staleness_seconds{" in copy.get("/metrics").text
+    assert copy.get("/status").json()["problem"] is None
+    replica.stopped.set()

@@ -1,0 +1,234 @@
+"""A runner's journal, snapshots and rollbacks. A copy of an open folder stands for a kill."""
+
+import multiprocessing
+import shutil
+import threading
+
+import numpy as np
+import pytest
+from helpers import events, feed, files_holding, make, samples, small_learner, state_of, until
+
+import streamcl
+from streamcl.live import folder, history, keeper, snapshots
+
+STREAM = events(120)
+
+
+def runner_in(path, **options):
+    return streamcl.Runner(small_learner(), path, **options)
+
+
+def submit(runner, numbers, label=None):
+    for number in numbers:
+        runner.submit(STREAM[number][0], label or STREAM[number][1], id=number)
+
+
+def held(runner):
+    return {one.key: one.label for one in runner.neighbours(STREAM[0][0], 1000)}
+
+
+def killed(runner, state):
+    with runner._writer.steady:
+        return shutil.copytree(state, state.with_name("killed"))
+
+
+@pytest.fixture
+def no_early_checkpoint(monkeypatch):
+    monkeypatch.setattr(keeper, "ERASING_SECONDS", -1e6)
+
+
+@pytest.mark.usefixtures("no_early_checkpoint")
+def test_what_submit_and_forget_returned_from_survives_a_kill(tmp_path):
+    with runner_in(state := tmp_path / "state") as runner:
+        submit(runner, range(40))
+        name = runner.snapshot()
+        assert runner.forget(keys=[5]) == 1
+        with runner._writer.steady:
+            submit(runner, range(40, 60))
+            runner.submit({"bad": []}, "low")
+            shutil.copytree(state, copy := tmp_path / "killed")
+    with streamcl.Runner(state=copy) as again:
+        assert state_of(again.learner) == state_of(runner.learner)
+        assert (again.status()["records"], again.status()["rejected"]["invalid"]) == (62, 1)
+        again.rollback(name)
+        assert held(again).keys() == set(range(40)) - {5}
+
+
+def test_a_kill_before_any_checkpoint_keeps_the_learner_that_was_given(tmp_path):
+    with streamcl.Runner(feed(small_learner(), STREAM[:9]), state := tmp_path / "state") as runner:
+        submit(runner, range(3))
+        copy = killed(runner, state)
+    with streamcl.Runner(state=copy) as again:
+        assert state_of(again.learner) == state_of(runner.learner)
+    feed(small_learner(), STREAM[:2]).save(copy / "checkpoint.safetensors")
+    with streamcl.Runner(state=copy) as replaced:
+        assert replaced.status()["samples"] == 2
+
+
+@pytest.mark.parametrize("method", ["default", "slda", "kernel", "tree-sar"])
+def test_a_rollback_is_exact_can_be_undone_and_survives_a_kill(method, tmp_path):
+    stream = samples(60)
+    with streamcl.Runner(make(method), state := tmp_path / "state") as runner:
+        for x, y in stream:
+            runner.submit(x, y)
+        name, good, classes = runner.snapshot(), state_of(runner.learner), runner.classes()
+        for x, _ in stream:
+            runner.submit(x, "wrong")
+        runner.flush()
+        bad, undo = state_of(runner.learner), runner.rollback(name)
+        assert (state_of(runner.learner), runner.classes()) == (good, classes)
+        with streamcl.Runner(make(method), killed(runner, state)) as again:
+            assert (state_of(again.learner), again.status()["records"]) == (good, 120)
+            again.rollback(undo)
+            assert state_of(again.learner) == bad
+
+
+def test_a_rollback_that_cannot_be_written_changes_nothing(tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with runner_in(tmp_path) as runner:
+        name = runner.snapshot()
+        submit(runner, range(9))
+        runner.snapshot()
+        with monkeypatch.context() as patch:
+            patch.setattr(folder, "write_checkpoint", full_disk)
+            with pytest.raises(OSError, match="No space"):
+                runner.rollback(name)
+        assert (runner.status()["samples"], runner.status()["running"]) == (9, True)
+    with pytest.raises(ValueError, match="give state="), streamcl.Runner() as runner:
+        runner.snapshot()
+
+
+def test_a_forgotten_class_is_in_no_snapshot_whatever_it_was_called_then(tmp_path):
+    with runner_in(tmp_path) as runner:
+        submit(runner, range(20))
+        runner.submit(STREAM[0][0], "first-name")
+        names = [runner.snapshot()]
+        runner.rename("first-name", "secret-name")
+        runner.relabel(7, "secret-name")
+        runner.submit(STREAM[0][0], id="waits")
+        names.append(runner.snapshot())
+        assert runner.forget(label="secret-name") == 2
+        for name in names:
+            runner.rollback(name)
+            assert held(runner).keys() == set(range(20)) - {7}
+    assert not files_holding(tmp_path, b"first-name", b"secret-name")
+
+
+def test_an_undone_merge_does_not_shelter_a_forgotten_class(tmp_path):
+    with runner_in(tmp_path) as runner:
+        for label in ("a", "b", "c"):
+            runner.submit(STREAM[0][0], label)
+        name = runner.snapshot()
+        runner.rename("a", "b")
+        undo = runner.rollback(name)
+        runner.forget(label="a")
+        runner.rollback(undo)
+        assert runner.learner.classes == ["c"]
+        runner.rollback(name)
+        assert runner.learner.classes == ["b", "c"]
+
+
+def test_snapshots_come_on_schedule_and_keep_to_their_space(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "MAX_SNAPSHOTS", 4)
+    with runner_in(tmp_path, snapshot_seconds=0.01) as runner:
+        asked = runner.snapshot()
+        for number in range(6):
+            submit(runner, [number])
+            until(lambda number=number: runner.snapshots()[-1]["samples"] > number)
+    assert [one["samples"] for one in runner.snapshots()] == [0, 4, 5, 6]
+    assert runner.snapshots()[0]["name"] == asked
+    space = 5 * runner.snapshots()[-1]["nbytes"] // 2
+    with runner_in(tmp_path, snapshot_space=space) as runner:
+        newest = runner.rollback(runner.snapshot())
+    assert sum(path.stat().st_size for path in (tmp_path / "snapshots").iterdir()) <= space
+    assert [one["name"] for one in runner.snapshots()][1:] == [newest]
+    with (
+        runner_in(tmp_path, snapshot_space=99) as runner,
+        pytest.raises(ValueError, match="raise snapshot_space"),
+    ):
+        runner.snapshot()
+
+
+def test_a_relabel_gives_a_waiting_sample_its_label(tmp_path):
+    with runner_in(tmp_path) as runner:
+        runner.submit(STREAM[0][0], id="waits")
+        assert runner.relabel("waits", "right") == 1
+        runner.submit(y="wrong", id="waits")
+        runner.flush()
+        assert (held(runner), runner.status()["pending"]) == ({"waits": "right"}, 0)
+
+
+def test_forgetting_takes_just_its_own_dead_letters(tmp_path):
+    letters = [{"x": {"a": [1]}, "y": "l1", "key": key} for key in range(100, 120)]
+    letters += [
+        b'{"x": [1, 2], "y": 1, "key": 101',
+        b'{"x": [1], "y": "gone"',
+        b'{"x": [5], "key": 1, "y',
+    ]
+    letters += [{"x": {"a": [1]}, "y": "a", "id": 1}, ({"a": []}, "gone"), ({"gone": []}, "kept")]
+    with runner_in(tmp_path) as runner:
+        runner.run([*letters, {"forget": {"keys": [1]}}, {"forget": {"label": "gone"}}])
+    left = (tmp_path / "dead-letters.jsonl").read_text().splitlines()
+    assert (len(left), "101" in left[20], "kept" in left[21]) == (22, True, True)
+
+
+def test_the_classes_show_which_is_going_wrong():
+    with streamcl.Runner(feed(small_learner(), [([0.0], "a"), ([9.0], "b")] * 40)) as runner:
+        answers = [0, 0, 0, 9, 9]
+        for number, x in enumerate(answers):
+            runner.submit([x], id=number)
+        for number, y in enumerate("aaaab"):
+            runner.submit(y=y, id=number)
+        runner.rename("b", "c")
+        assert [list(row.values()) for row in runner.classes()] == [
+            ["a", 44, 44, 4, 1, 0.75, "c", 1],
+            ["c", 41, 41, 1, 0.5, 1, None, 0],
+        ]
+
+
+def test_a_long_history_is_thinned_and_keeps_its_mean():
+    kept = history.History()
+    for number in range(50_000):
+        kept.note(number % 2, 2.0, 1)
+    points = kept.as_data()["points"]
+    assert len(points) <= history.MAX_POINTS
+    assert ({(point["score"], point["log_loss"]) for point in points}, points[-1]["at"]) == (
+        {(0.5, 2)},
+        50_000,
+    )
+
+
+def test_a_prediction_is_answered_during_a_search(monkeypatch):
+    xs, answers = np.random.default_rng(0).normal(size=(200, 2)), []
+    with streamcl.Runner(feed(small_learner(), [(x, x[0] > 0) for x in xs])) as runner:
+        asker = threading.Thread(target=lambda: answers.append(runner.predict_one([2, 0])))
+        monkeypatch.setattr(
+            "streamcl.live.answerer.time.sleep",
+            lambda _: answers or (asker.start(), asker.join(60)),
+        )
+        found = runner.neighbours(xs[0], 7)
+    assert answers == [True]
+    assert [one.label for one in found] == [
+        one.label for one in runner.learner.neighbours(xs[0], 7)
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_so_and_leaves_the_runner_alone(tmp_path):
+    def child():
+        for call in (
+            lambda: runner.submit([1], "a"),
+            runner.flush,
+            lambda: runner.predict_one([1]),
+        ):
+            with pytest.raises(RuntimeError, match="fork"):
+                call()
+        runner.close()
+
+    with runner_in(tmp_path) as runner:
+        (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+        process.join(60)
+        submit(runner, [0])
+    assert (process.exitcode, runner.status()["samples"]) == (0, 1)
