@@ -12,6 +12,7 @@ _BY_MODULE = {
     "codec": "codec",
     "concepts": "concepts",
     "crashes": "crashes",
+    "families": "families",
     "features": "tabular drift-rules drift-numbers calibration label-swap",
     "generation": "gen-default gen-orders gen-causal gen-tuning",
     "generation_costs": "gen-ledger gen-speed",

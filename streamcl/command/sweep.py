@@ -108,7 +108,11 @@ class _Sweep:
     def _record(self, job: Job, outcome: dict[str, Any] | str) -> str:
         if isinstance(outcome, str):
             self.failures += 1
-            return f"FAILED. {outcome} (see {job.folder / LOG})"
+            cause, _, details = outcome.partition("\n")
+            job.folder.mkdir(parents=True, exist_ok=True)
+            with (job.folder / LOG).open("a") as log:  # The run's own may be on another machine.
+                log.write(f"{cause}\n{details}\n")
+            return f"FAILED. {cause} (see {job.folder / LOG})"
         write_result(outcome, job.folder)
         if not self.how["keep_checkpoints"]:
             (job.folder / CHECKPOINT).unlink(missing_ok=True)
@@ -125,6 +129,8 @@ def sweep_command(
     sweep = _Sweep(read_study(path, data_option(data)), out, how, console)
     if how["gpus"] and not how["ray"]:
         raise InvalidValueError("--gpus is for --ray; to share a GPU here, give --workers")
+    if how["ray"] and not how["gpus"] and how["device"].startswith("cuda"):
+        raise InvalidValueError("with --ray, give --gpus too, so that Ray shares the GPUs out")
     if how["tensorboard"]:
         import_extra("tensorboard", "tensorboard")
     plan = sweep.plan()
@@ -154,7 +160,7 @@ def _run_alone(sweep: _Sweep, to_do: int) -> None:
     try:
         with (
             FileLock(sweep.out / ".lock", timeout=0),
-            closing(_pool(sweep.how)) as pool,
+            closing(_pool(sweep.how, sweep.out)) as pool,
             handling([signal.SIGTERM], signal.default_int_handler),
         ):
             sweep.run(pool, to_do)
@@ -162,9 +168,9 @@ def _run_alone(sweep: _Sweep, to_do: int) -> None:
         raise BlockingIOError(f"another sweep is using {sweep.out}") from error
 
 
-def _pool(how: dict[str, Any]) -> LocalPool | RayPool:
+def _pool(how: dict[str, Any], out: Path) -> LocalPool | RayPool:
     if how["ray"]:
-        return RayPool(how["ray"], how["workers"], how["threads"], how["gpus"])
+        return RayPool(how["ray"], how["workers"], how["threads"], how["gpus"], out)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     on_gpu = pick_device(how["device"]).type != "cpu"
     return LocalPool(how["workers"] or (1 if on_gpu else max(1, (cores or 1) // how["threads"])))

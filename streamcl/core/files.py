@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,23 @@ def replacing(path: Path) -> Iterator[Path]:
         sync_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files then move to this empty or new one, or none does."""
+    exists = folder.is_dir()  # It may be a link, a mount point or the working folder, so it stays.
+    (home := folder if exists else folder.parent).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=home) as parent:
+        (scratch := Path(parent, "files")).mkdir()
+        (probe := Path(parent, "mode")).touch()
+        yield scratch
+        for file in list(scratch.iterdir()):
+            file.chmod(probe.stat().st_mode)  # safetensors ignores the umask.
+            if exists:
+                file.replace(folder / file.name)
+        if not exists:
+            scratch.replace(folder)
 
 
 def sync(descriptor: int) -> None:

@@ -57,7 +57,7 @@ class RngScope:
     def _redirected(self) -> Iterator[None]:
         push_mode(_Redirect(self.generators))  # `with` would also set flags for every thread.
         try:
-            with nullcontext() if self.device == CPU else _PlainAttention():
+            with nullcontext() if self.device == CPU else UnfusedDropout():
                 yield
         finally:
             pop_mode()
@@ -128,14 +128,42 @@ def _takes_generator(packet: Any) -> bool:
     return any(spec.name == "generator" for one in overloads for spec in arguments_of(one))
 
 
-class _PlainAttention(TorchFunctionMode):
-    """A GPU's fused attention drops out by the global generator alone."""
+class UnfusedDropout(TorchFunctionMode):
+    """A GPU's fused attention and recurrent layers drop out by the global generator alone."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        is_attention = function is nn.functional.scaled_dot_product_attention
-        return (_attention if is_attention else function)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function is nn.functional.scaled_dot_product_attention:
+            return _attention(*args, **kwargs)
+        if function is nn.functional.multi_head_attention_forward and args[10]:
+            # No mode sees the calls within it, but it fuses nothing if its weights are wanted.
+            output, weights = function(*args, **kwargs | {"need_weights": True})
+            return output, weights if kwargs["need_weights"] else None
+        if function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            return _layer_by_layer(function, *args)
+        return function(*args, **kwargs)
+
+
+def _layer_by_layer(recur: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    sizes = () if isinstance(rest[2], bool) else rest[:1]  # A packed sequence has them.
+    start, weights, has_biases, layers, dropout, training, *options = rest[len(sizes) :]
+    if not (dropout and training):
+        return recur(x, *rest)
+    starts = [start] if isinstance(start, Tensor) else start
+    ends, count = [], len(weights) // layers
+    for layer in range(layers):
+        own = [state.chunk(layers)[layer] for state in starts]
+        x, *end = recur(
+            nn.functional.dropout(x, dropout) if layer else x,
+            *sizes,
+            own[0] if isinstance(start, Tensor) else own,
+            weights[layer * count :][:count],
+            *(has_biases, 1, 0.0, training, *options),
+        )
+        ends.append(end)
+    return x, *map(torch.cat, zip(*ends, strict=True))
 
 
 def _attention(

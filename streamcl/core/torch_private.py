@@ -13,6 +13,7 @@ without_dispatch_modes, push_mode, pop_mode = _disable_current_modes, _push_mode
 without_autocast, is_any_autocast_on = torch._C._DisableAutocast, torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
 cudnn_allows_tf32, allow_cudnn_tf32 = torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32
+running_autograd_node = torch._C._current_autograd_node
 cpu_has_bf16 = torch.cpu._is_avx512_bf16_supported
 plain_attention = torch.ops.aten._scaled_dot_product_attention_math
 index_put_impl, to_copy = torch.ops.aten._index_put_impl_, torch.ops.aten._to_copy

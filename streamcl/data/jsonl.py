@@ -1,4 +1,4 @@
-"""JSON Lines files: an object on each line."""
+"""JSON files: an object on each line, or one array of objects."""
 
 import json
 import re
@@ -11,6 +11,8 @@ from streamcl.data.dataset import Dataset
 from streamcl.data.table import Rows, read_table
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
+#: An array is read whole.
+MAX_ARRAY_NBYTES = 2**30
 
 
 def read_jsonl(paths: Sequence[Path], choice: Choice) -> Dataset:
@@ -19,30 +21,42 @@ def read_jsonl(paths: Sequence[Path], choice: Choice) -> Dataset:
 
 
 def _rows(path: Path) -> Rows:
+    is_first = True
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):
             place = f"line {number} of {path}"
             try:
                 if not (text := line.decode("utf-8-sig").strip()):
                     continue
-                row = json.loads(text)
+                if is_first and re.match(r"\[\s*(\{|$)", text):
+                    yield from _array_rows(path)
+                    return
+                row, is_first = json.loads(text), False
+            except DataError:
+                raise
             except UnicodeDecodeError as error:
                 raise DataError(f"{place} is not UTF-8; save the file as UTF-8") from error
             except (ValueError, RecursionError) as error:
-                _refuse_array(text, place)
                 raise DataError(f"{place} is not one JSON object: {error}") from error
             if not isinstance(row, dict):
-                _refuse_array(text, place)
                 raise DataError(f"{place} is not one JSON object: {text:.40}")
             yield path, place, _tidied(row, place)
 
 
-def _refuse_array(text: str, place: str) -> None:
-    if re.match(r"\[\s*(\{|$)", text):
+def _array_rows(path: Path) -> Rows:
+    if path.stat().st_size > MAX_ARRAY_NBYTES:
         raise DataError(
-            f"{place} starts a JSON array, and JSON Lines has one object on each line; with "
-            'pandas, save it by to_json(path, orient="records", lines=True)'
+            f"{path} is a JSON array of over 1 GiB; save it with one object on each line"
         )
+    try:
+        rows = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path} is not one JSON array: {error}") from error
+    for number, row in enumerate(rows, start=1):
+        place = f"item {number} of {path}"
+        if not isinstance(row, dict):
+            raise DataError(f"{place} is not a JSON object: {row!r:.40}")
+        yield path, place, _tidied(row, place)
 
 
 def _tidied(row: Row, place: str) -> Row:

@@ -27,12 +27,11 @@ _TABLES: dict[Collection[str], Read] = {
     CSV_SUFFIXES: read_csv,
     ARFF_SUFFIXES: read_arff,
 }
-_FORMATS = "CSV, ARFF, JSON Lines, Parquet or .npz"
+_FORMATS = "CSV, ARFF, JSON, Parquet or .npz"
 #: By suffixes: what such a file is, and what to do with it.
 _OTHERS = {
     ".xls .xlsx .xlsm .xlsb .ods": "a spreadsheet; save it as CSV UTF-8",
     ".zip .gz .tar .tgz .bz2 .xz .zst .7z .rar": "an archive; unpack it",
-    ".json": 'JSON; save it as JSON Lines, as by pandas\' to_json(orient="records", lines=True)',
     ".svm .libsvm .svmlight": "in LIBSVM's format; load it with sklearn.datasets."
     "load_svmlight_file, and save it as .npz with dense x and y",
     ".vw": "in Vowpal Wabbit's format; save it as JSON Lines",
@@ -90,6 +89,8 @@ def find_splits(path: Path, choice: Choice) -> Readers:
             return _by_split(path, csv, read_csv, choice)
         if arff:
             return _by_split(path, arff, read_arff, choice)
+        if not contents.image_folders and (json := contents.with_suffix([".json"])):
+            return _by_split(path, json, read_jsonl, choice)
         if not contents.image_folders and (others := contents.with_suffix(_REFUSALS)):
             return _of_file(others[0], choice)
     return _class_folders(path)
@@ -103,6 +104,8 @@ def _of_file(path: Path, choice: Choice) -> Readers:
         read = read_idx
     elif suffix in _REFUSALS:
         raise DataError(f"{path} is {_REFUSALS[suffix]}. The formats read are {_FORMATS}")
+    elif suffix == ".json":
+        read = read_jsonl
     elif suffix in (".txt", ".data", ".dat"):
         read = read_csv
     elif not read:

@@ -1,14 +1,17 @@
 """Rows of prompts with their answers, or of chat messages."""
 
+import ast
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from streamcl.core.errors import DataError
+from streamcl.core.chat import Turn, as_turns, is_chat, split_answer
+from streamcl.core.errors import DataError, InvalidValueError
 from streamcl.core.prompt import Prompt
 from streamcl.data.cells import Times
 from streamcl.data.columns import Choice, Row, asked_column, label_columns, tidy
@@ -17,8 +20,9 @@ from streamcl.data.spool import Spool
 from streamcl.data.table import Rows, image_path, note_marks
 
 PROMPT_NAMES = (("prompt",), ("instruction", "question"), ("input", "text"))
-ANSWER_NAMES = (("target",), ("answer", "response", "completion", "output"))
-MESSAGES = "messages"
+ANSWER_NAMES = (("target",), ("answer", "response", "completion", "output"), ("chosen",))
+CHAT_NAMES = ("messages", "conversations", "conversation", "chat", "contents")
+SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 #: The one task of data that names none.
 ONLY_TASK = "all"
 
@@ -26,10 +30,10 @@ ONLY_TASK = "all"
 class PromptChoice(Choice):
     """For rows that are prompts with written answers."""
 
-    target_names = (*ANSWER_NAMES, (MESSAGES,))
+    target_names = (*ANSWER_NAMES, CHAT_NAMES)
 
     def may_be_header(self, names: list[str]) -> bool:
-        return super().may_be_header(names) or names == [MESSAGES]
+        return super().may_be_header(names) or (len(names) == 1 and names[0] in CHAT_NAMES)
 
     def check_header(self, path: Path, names: list[str]) -> None:
         """Each row names what it lacks."""
@@ -44,23 +48,22 @@ class _Prompts:
     kind = "prompts"
 
     def read(self, row: int) -> Sample:
-        text, paths, place = json.loads(self.spool[row])
-        return Prompt(text, [_pixels(path, place) for path in paths]) if paths else text
+        turns, paths, place = json.loads(self.spool[row])
+        prompt = Prompt.of(turns, [_pixels(path, place) for path in paths])
+        return prompt if paths or prompt.history else prompt.text
 
 
 def read_prompts(paths: Sequence[Path], rows: Rows, choice: Choice) -> Dataset:
     spool, answers, times, columns = Spool(), [], Times(), tuple[str, ...]()
     marks: dict[str, list[str]] = {"task": [], "split": []}
     for path, place, row in rows:
-        if MESSAGES in row and not (choice.label or choice.inputs):
-            (text, answer), columns = _from_messages(row[MESSAGES], place), (MESSAGES, MESSAGES)
-        else:
-            columns = (
-                *_prompt_columns(row, choice, place),
-                _column(row, choice.label, ANSWER_NAMES, place, "label-column"),
-            )
-            *parts, answer = (_text(row[name]) for name in columns)
-            text = "\n".join(filter(None, parts))
+        try:
+            turns, answer, columns = _chat_of(row, choice, place)
+        except DataError:
+            raise
+        except InvalidValueError as error:
+            raise DataError(f"{place}: {error}") from error
+        text = turns[-1][1]
         listed = row.get("images") or row.get("image") or []
         listed = listed if isinstance(listed, list) else [listed]
         if not all(isinstance(name, str) for name in listed):
@@ -68,7 +71,7 @@ def read_prompts(paths: Sequence[Path], rows: Rows, choice: Choice) -> Dataset:
         images = [str(image_path(path, name)) for name in listed if name.strip()]
         if not ((text or images) and answer):
             raise DataError(f"{place} has no text as its {'prompt' if answer else 'answer'}")
-        spool.append(json.dumps([text, images, place]).encode())
+        spool.append(json.dumps([turns, images, place]).encode())
         answers.append(answer)
         if choice.time:
             times.add(row[asked_column(path, list(row), choice.time)], place)
@@ -85,6 +88,46 @@ def with_answers(source: Source, answers: list[str], tasks: list[str]) -> Datase
     return replace(
         data, answers=np.array(answers, object), tasks=np.array(tasks, object) if tasks else None
     )
+
+
+def _chat_of(row: Row, choice: Choice, place: str) -> tuple[list[Turn], str, tuple[str, ...]]:
+    """The prompt's turns, the answer, and the columns that they came from."""
+    chat = next((name for name in CHAT_NAMES if row.get(name)), None)
+    if chat and not (choice.label or choice.inputs):
+        columns: tuple[str, ...] = chat, chat
+        turns, answer = split_answer(as_turns(_decoded(row[chat])))
+    else:
+        inputs = _prompt_columns(row, choice, place)
+        columns = *inputs, _column(row, choice.label, ANSWER_NAMES, place, "label-column")
+        first, last = row[columns[0]], row[columns[-1]]
+        text = "\n".join(filter(None, (_text(row[name]) for name in inputs)))
+        turns = as_turns(first) if is_chat(first) else [*_history(row), ("user", text)]
+        answer = split_answer([*turns, *as_turns(last)])[1] if is_chat(last) else _text(last)
+    system = next((name for name in SYSTEM_NAMES if _text(row.get(name))), None)
+    if system and system not in columns and all(role != "system" for role, _ in turns[:1]):
+        turns = [("system", _text(row[system])), *turns]
+    return list(Prompt.of(turns).turns), answer, columns
+
+
+def _history(row: Row) -> Sequence[Turn]:
+    """Alpaca's pairs of a question and its answer, or messages."""
+    if is_chat(history := _decoded(row.get("history") or [])):
+        return as_turns(history)
+    if not (
+        isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history)
+    ):
+        raise InvalidValueError("history must be a list of pairs, each a question and its answer")
+    return as_turns(
+        [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True)]
+    )
+
+
+def _decoded(cell: Any) -> Any:
+    """In a CSV file, a list is JSON, or what pandas writes for it."""
+    for decode in (json.loads, ast.literal_eval) if isinstance(cell, str) else ():
+        with suppress(ValueError, SyntaxError, RecursionError):
+            return decode(cell)
+    return cell
 
 
 def _prompt_columns(row: Row, choice: Choice, place: str) -> list[str]:
@@ -112,24 +155,6 @@ def _text(cell: object) -> str:
     if isinstance(cell, float) and cell == cell:
         cell = int(cell) if cell.is_integer() else str(cell)
     return str(cell).replace("\r\n", "\n").strip() if isinstance(cell, str | int) else ""
-
-
-def _from_messages(messages: Any, place: str) -> tuple[str, str]:
-    """The last turn is the answer. Earlier answers stay in the prompt, with their roles named."""
-    try:
-        messages = json.loads(messages) if isinstance(messages, str) else messages
-        turns = [(tidy(turn["role"]), turn["content"].strip()) for turn in messages]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DataError(
-            f"{place}: messages must be a list, each with a role and a text as content"
-        ) from error
-    if len(turns) < 2 or turns[-1][0] != "assistant":
-        raise DataError(
-            f"{place}: messages must have a prompt, and end with the assistant's answer"
-        )
-    named = any(role == "assistant" for role, _ in turns[:-1])
-    lines = (f"{role.title()}: {text}" if named else text for role, text in turns[:-1])
-    return "\n".join(lines), turns[-1][1]
 
 
 def _pixels(path: str, place: str) -> np.ndarray:

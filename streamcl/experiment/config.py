@@ -262,6 +262,10 @@ def checked_options(options: Mapping[str, Any], beside: Path = Path()) -> dict[s
     if config.data is not None:
         paths = [config.data] if isinstance(config.data, str) else config.data
         checked["data"] = data_option(paths, beside)
+    if (name := config.backbone or "").startswith("hf:"):
+        folder = Path(name.removeprefix("hf:"))
+        if not folder.is_dir() and (beside / folder).is_dir():
+            checked["backbone"] = f"hf:{(beside / folder).resolve()}"
     if config.budget and config.budget.lower().endswith(".toml"):
         checked["budget"] = str((beside / config.budget).resolve())
     return checked

@@ -157,26 +157,17 @@ class LearnerConfig:
     def trace(self, trainable: Backbone, size: Size) -> Trace:
         rows = self.settings.batch_size if isinstance(self.settings, BatchSettings) else AUTO
         rows, tracer = _TRACE_ROWS if rows == AUTO else int(rows), self.input_kind(trainable).trace
-        if self.backbone is None:
-            return tracer(trainable, size, rows)
         # An `hf:` name may be a folder, whose contents can change.
         config = trainable.description and [
             trainable.description.get(part) for part in ("config", "pooling")
         ]
-        altered = self.method.alter and (self.method.alter, self.target, self.settings)
-        if (
-            key := (
-                self.backbone,
-                repr(config),
-                altered,
-                size,
-                rows,
-                self.text_fields,
-                self.max_tokens,
-            )
-        ) not in _traces_by_name:
-            _traces_by_name[key] = tracer(trainable, size, rows)
-        return _traces_by_name[key]
+        trained = (name for name, p in trainable.module.named_parameters() if p.requires_grad)
+        altered = self.method.alter and (self.method.alter, self.target, self.settings, *trained)
+        key = self.backbone, repr(config), altered, size, rows, self.text_fields, self.max_tokens
+        trace = (self.backbone and _traces_by_name.get(key)) or tracer(trainable, size, rows)
+        if self.backbone and not trace.exact:  # That would keep the model alive.
+            _traces_by_name[key] = trace
+        return trace.in_order(trainable.stored_order) if trainable.stored_order else trace
 
     def as_data(self) -> dict[str, Any]:
         return vars(self) | {"budget": as_arguments(self.budget), "settings": asdict(self.settings)}

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from streamcl.core.devices import CPU
 from streamcl.core.errors import InvalidValueError, check_choice
+from streamcl.core.files import filling
 from streamcl.core.host import ExactFloat32, default_torch_modes
 from streamcl.engine.loop import Engine
 from streamcl.learner.build import build
@@ -22,6 +22,7 @@ from streamcl.learner.onnx import write_onnx
 from streamcl.learner.state import LearnerState
 from streamcl.networks.heads import LOGIT_SCALE
 from streamcl.networks.low_rank import AdaptedLinear, HalvedLinear
+from streamcl.samples.prompts import parts_of
 
 FORMAT_VERSION = 1
 FORMATS = ("peft", "merged", "onnx")
@@ -47,10 +48,7 @@ def export(state: LearnerState, folder: Path, kind: str | None) -> None:
         raise InvalidValueError("the learner has learned nothing yet")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not an empty folder; export to a new one")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as parent, ExactFloat32(state.device):
-        scratch = Path(parent) / "export"
-        scratch.mkdir()
+    with filling(folder) as scratch, ExactFloat32(state.device):
         if kind == "onnx":
             write_onnx(_portable(state, engine), scratch / "model.onnx")
             _write_json(engine.target.classes(engine.labels), scratch / "labels.json")
@@ -66,8 +64,7 @@ def export(state: LearnerState, folder: Path, kind: str | None) -> None:
             card["pooling"] = pooling
         _write_json(card | engine.inputs.card(), scratch / "streamcl.json")
         if backbone.reader:
-            backbone.reader.tokenizer.save(str(scratch / "tokenizer.json"))
-        scratch.replace(folder)
+            backbone.reader.save(scratch)
 
 
 def _portable(state: LearnerState, engine: Engine) -> Engine:
@@ -77,6 +74,11 @@ def _portable(state: LearnerState, engine: Engine) -> Engine:
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         twin = build(config, replace(state.backbone, module=module), engine.inputs.shape[:2], CPU)
     twin.load_state_dict(from_bytes(to_bytes(engine.state_dict())))
+    for layer in twin.weights.serving_network.modules():
+        if isinstance(
+            layer, HalvedLinear
+        ):  # A model may cast its activations to its weights' type.
+            layer.float()
     return twin
 
 
@@ -88,7 +90,10 @@ def _write_adapted(state: LearnerState, engine: Engine, kind: str, folder: Path)
         _write_peft(model, state.config.backbone, folder)
     else:
         _write_merged(model, from_transformers, folder)
-    if not state.target.generative:
+    if state.target.generative:
+        writer, reader = parts_of(state.backbone)
+        writer.greedy(reader.answer_tokens).save_pretrained(folder)
+    else:
         head = {"weight": engine.parts.readout.head_rows(network.head)}
         if from_transformers:  # A sentence encoder's Dense layers lie outside its model.
             head |= {
@@ -115,6 +120,7 @@ def _write_peft(model: Any, name: str | None, folder: Path) -> None:
         "r": rank,
         "lora_alpha": rank,  # The scale is already in the factors.
         "inference_mode": True,
+        "fan_in_fan_out": any(layer.transposed for layer in _adapted_layers(model).values()),
     }
     if hasattr(model, "generation_config") and hasattr(model, "generate"):
         config["task_type"] = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
@@ -140,6 +146,8 @@ def _write_merged(model: Any, from_transformers: bool, folder: Path) -> None:
     for layer in _adapted_layers(model).values():
         layer.weight += torch.mm(*layer.adapter.factors())
         del layer.adapter
+        if layer.transposed:
+            layer.weight = nn.Parameter(layer.weight.T.contiguous())
     if from_transformers:
         model.save_pretrained(folder)
     else:

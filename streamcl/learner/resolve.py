@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from streamcl.learner.config import LearnerConfig
-from streamcl.learner.picking import SHARED_SETTINGS
+from streamcl.learner.picking import SHARED_SETTINGS, log
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
 from streamcl.networks.low_rank import NothingToAdaptError
@@ -66,6 +66,7 @@ def _best_for_pretrained(config: LearnerConfig, backbone: Backbone, size: Size) 
         trained = adapting.trainable(backbone)
         trace = adapting.trace(trained, size)
     except NothingToAdaptError:
+        log.warning("streamcl keeps this backbone frozen, since it has no attention to adapt.")
         return closed_form
     pays = trace.blocks and pays_for_adapters(config.budget, trace, trained.module)
     return adapting if pays else closed_form

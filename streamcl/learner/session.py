@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamcl.core.chat import is_chat
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_share
 from streamcl.core.host import default_torch_modes
 from streamcl.core.prompt import Prompt
@@ -248,7 +249,9 @@ class Session:
                     state = (self.choose(x) if self.choose else state).for_first(x)
                 kind, fields[INPUTS], cut = state.inputs.read(x)
                 firsts.setdefault(kind.name, (kind, fields[INPUTS]))
-            samples.append((fields, cut, x if isinstance(x, str | Prompt) else "", y, task, key))
+            samples.append(
+                (fields, cut, x if isinstance(x, str | Prompt) or is_chat(x) else "", y, task, key)
+            )
         encoded = []
         for fields, cut, text, y, task, key in samples:  # The first input may choose their reader.
             read = Encoded({}, None) if y is ABSENT else state.target.read(y, task, text)

@@ -17,6 +17,7 @@ from streamcl.learner.build import build
 from streamcl.learner.config import LearnerConfig
 from streamcl.learner.picking import picked
 from streamcl.learner.resolve import resolve
+from streamcl.learner.weight_names import adopt_stored, library_of
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.recipes.registry import methods
@@ -79,7 +80,7 @@ class LearnerState:
         """What a checkpoint holds. It shares tensors with the live learner."""
         saved: State = {"config": self.config.as_data()}
         if description := self.backbone.description:
-            saved["description"] = description
+            saved |= {"description": description, "library": library_of(self.backbone)}
         if not (engine := self.engine):
             return saved | {"backbone": dict(self.backbone.module.state_dict())}
         return saved | {"input_size": engine.inputs.shape[:2], "state": engine.state_dict()}
@@ -114,7 +115,7 @@ def restore(saved: State, device: torch.device, module: nn.Module | None = None)
     if module is not None and module != source:
         raise CheckpointError(f"this learner's backbone is {source!r}; leave out backbone=")
     size = tuple(saved["input_size"]) if "state" in saved else None
-    backbone = config.make_backbone(source, size, saved)
+    backbone = adopt_stored(saved, config.make_backbone(source, size, saved))
     engine = build(config, backbone, size, device) if size else None
     try:
         if engine:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from streamcl.core.chat import is_chat
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
 from streamcl.core.prompt import Prompt
 from streamcl.core.validation import field_names
@@ -129,7 +130,7 @@ class Record:
         elif isinstance(x, np.ndarray):
             head["array"], values = [x.dtype.str, x.shape], x.tobytes()
         elif isinstance(x, Prompt):
-            head["prompt"] = [x.text, [image.shape for image in x.images]]
+            head["prompt"] = [x.text, [image.shape for image in x.images], x.history, x.role]
             values = b"".join(image.tobytes() for image in x.images)
         elif isinstance(x, dict):
             head["pairs"] = list(x.items())
@@ -150,9 +151,12 @@ class Record:
             dtype, shape = head.pop("array")
             head["x"] = np.frombuffer(values, dtype).reshape(shape).copy()
         elif "prompt" in head:
-            (text, shapes), pixels = head.pop("prompt"), np.frombuffer(values, np.uint8).copy()
+            (text, shapes, *chat), pixels = (
+                head.pop("prompt"),
+                np.frombuffer(values, np.uint8).copy(),
+            )
             images = np.split(pixels, np.cumsum([math.prod(shape) for shape in shapes], dtype=int))
-            head["x"] = Prompt(text, list(map(np.reshape, images, shapes)))
+            head["x"] = Prompt(text, list(map(np.reshape, images, shapes)), *chat)
         elif "pairs" in head:
             head["x"] = {_as_name(key): value for key, value in head.pop("pairs")}
         return cls(**head, position=position)
@@ -163,8 +167,9 @@ def plain_sample(x: Any) -> Sample:
     x = from_row(x, of_text=False)
     if isinstance(x, str):
         return str.__str__(x)
-    if isinstance(x, Prompt):
-        return Prompt(x.text, [as_pixels(image).copy() for image in x.images])
+    if isinstance(x, Prompt) or is_chat(x):
+        x = Prompt.of(x)
+        return replace(x, images=[as_pixels(image).copy() for image in x.images])
     if isinstance(x, Mapping):
         return plain_features(x)
     if not is_features(x):

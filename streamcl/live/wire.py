@@ -19,6 +19,7 @@ from pydantic import (
     StrictStr,
 )
 
+from streamcl.core.chat import is_chat
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.prompt import Prompt
 from streamcl.core.validation import validated
@@ -54,7 +55,7 @@ _Name = StrictStr | StrictInt
 class SampleRequest:
     x: Annotated[
         dict[Any, Any] | list[Any] | StrictStr | None,
-        Field(description="A dict of features, a vector, a text, or an image as rows of pixels."),
+        Field(description="A dict, a vector, a text, a chat's messages, or rows of pixels."),
     ] = None
     image: Annotated[StrictStr | None, Field(description="In place of x: a file in base64.")] = None
     images: Annotated[
@@ -65,7 +66,8 @@ class SampleRequest:
     key: Annotated[_Name | None, Field(description="What a correction finds the sample by.")] = None
 
     def __post_init__(self) -> None:
-        if self.images is not None and not (isinstance(self.x, str | None) and self.image is None):
+        is_prompt = isinstance(self.x, str | None) or is_chat(self.x)
+        if self.images is not None and not (is_prompt and self.image is None):
             raise InvalidValueError(
                 "images is a list of files in base64, and goes with a text as x"
             )
@@ -74,13 +76,13 @@ class SampleRequest:
 
     def sample(self, max_pixels: int) -> Any:
         """`x`, with any images decoded."""
-        x = self.x
+        x: Any = self.x
         if self.images is not None:
             images = []
             for file in self.images:
                 images.append(decode_image(_from_base64(file), max_pixels))
                 max_pixels -= math.prod(images[-1].shape[:2])
-            return Prompt(str(x or ""), images)
+            return Prompt.of(x or "", images)
         if self.image is not None or (isinstance(x, str) and x.startswith("data:image/")):
             return decode_image(
                 _from_base64(str(x) if self.image is None else self.image), max_pixels
@@ -148,7 +150,9 @@ def to_json(record: Record) -> dict[str, Any]:
     if isinstance(x, np.ndarray) and x.ndim == 3:
         data |= {"x": None, "image": _as_png(x)}
     elif isinstance(x, Prompt):
-        data |= {"x": x.text, "images": list(map(_as_png, x.images))}
+        messages = [{"role": role, "content": text} for role, text in x.turns]
+        is_plain = not x.history and x.role == "user"
+        data |= {"x": x.text if is_plain else messages, "images": list(map(_as_png, x.images))}
     elif isinstance(x, np.ndarray):
         data["x"] = x.tolist()
     elif isinstance(x, dict):

@@ -42,6 +42,8 @@ class Backbone:
     has_vision_tower: bool = False
     #: Set where it takes dicts: the fields that hold texts for the `reader`.
     text_fields: tuple[str, ...] = ()
+    #: Of a stored learner's trained weights. Another transformers may call them in another one.
+    stored_order: tuple[str, ...] = ()
 
     def for_size(self, size: Size) -> "Backbone":
         return self.rebuild(size) if self.rebuild and size != self.native_size else self

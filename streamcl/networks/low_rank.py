@@ -2,7 +2,9 @@
 
 import copy
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +14,14 @@ from torch import Tensor, nn
 from streamcl.core.devices import upload
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.rng import seeded
+from streamcl.networks.structure import attention_layers, linear_layers, linear_maps
 
-#: What timm and transformers call the query and value projections, apart or fused with the keys.
+#: For a module whose input is not known: the usual names of the query and value projections.
 ATTENTION_NAMES = frozenset(
     "q v query value q_proj v_proj q_lin v_lin qkv qkv_proj query_key_value".split()
 )
+#: The sides of the images that are tried on one that has none of those.
+_GUESSED_SIDES = (224, 32)
 MAX_RANK = 256
 
 
@@ -75,10 +80,13 @@ class LowRank(nn.Module):
 class AdaptedLinear(nn.Linear):
     """Keeps the layer's own weight and bias, under their own names."""
 
-    def __init__(self, layer: nn.Linear, form: Form) -> None:
-        super().__init__(layer.in_features, layer.out_features, device="meta")
-        self.weight, self.bias = layer.weight, layer.bias
-        self.adapter = LowRank(layer.in_features, layer.out_features, form)
+    def __init__(self, layer: Any, form: Form, transposed: bool = False) -> None:
+        weight = nn.Parameter(layer.weight.T, False) if transposed else layer.weight
+        super().__init__(*reversed(weight.shape), device="meta")  # type: ignore[misc]
+        self.weight, self.bias = weight, getattr(layer, "bias", None)  # type: ignore[assignment]
+        #: Whether the layer that it stands for holds its weight as inputs × outputs.
+        self.transposed = transposed
+        self.adapter = LowRank(self.in_features, self.out_features, form)
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) + self.adapter(x)
@@ -86,11 +94,11 @@ class AdaptedLinear(nn.Linear):
 
 def adapted(backbone: nn.Module, form: Form) -> nn.Module:
     """A copy that shares the backbone's tensors, in which only the adapters train."""
-    names = matching_layers(backbone, form.layers)
+    layers = matching_layers(backbone, form.layers)
     module = frozen_copy(backbone)
     with seeded(0):  # The recipe draws the real start.
-        for name in names:
-            module.set_submodule(name, AdaptedLinear(linear_layers(module)[name], form))
+        for name, transposed in layers.items():
+            module.set_submodule(name, AdaptedLinear(module.get_submodule(name), form, transposed))
     module.eval()
     if ready := getattr(module, "ready_to_adapt", None):
         ready()
@@ -120,31 +128,39 @@ def frozen_copy(backbone: nn.Module) -> nn.Module:
     return copy.deepcopy(backbone, shared).requires_grad_(False)
 
 
-def matching_layers(backbone: nn.Module, wanted: str) -> list[str]:
+def matching_layers(backbone: nn.Module, wanted: str) -> dict[str, bool]:
+    """Each with whether its weight is transposed. A stored learner keeps those that it had."""
+    maps = linear_maps(backbone)
+    if stored := getattr(backbone, "stored_adapters", None):
+        return {name: transposed for name, transposed in maps.items() if name in stored}
     fixed = tuple(f"{name}." for name in getattr(backbone, "unadapted", ()))
-    names = [name for name in linear_layers(backbone) if not f"{name}.".startswith(fixed)]
+    names = [name for name in maps if not f"{name}.".startswith(fixed)]
     found: set[str] = set()
     for part in filter(None, map(str.strip, wanted.split(","))):
-        if not (matches := [name for name in names if _matches(name, part)]):
+        if part == "attention":
+            matches = _attention(backbone, names)
+        else:
+            matches = {name for name in names if part == "all" or f".{name}".endswith(f".{part}")}
+        if not matches:
             kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
             hint = f"Set layers to all, or to some of: {kinds}" if names else "It has none"
             raise NothingToAdaptError(
                 f"layers={part!r} matches no linear layer of the backbone. {hint}"
             )
         found.update(matches)
-    return [name for name in names if name in found]
+    return {name: maps[name] for name in names if name in found}
 
 
-def _matches(name: str, part: str) -> bool:
-    if part == "attention":
-        return name.rpartition(".")[2] in ATTENTION_NAMES
-    return part == "all" or f".{name}".endswith(f".{part}")
-
-
-def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
-    """Subclasses with a `forward` of their own would lose it."""
-    return {
-        name: layer
-        for name, layer in module.named_modules()
-        if name and isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward
-    }
+def _attention(backbone: Any, names: list[str]) -> set[str]:
+    named = {name for name in names if name.rpartition(".")[2] in ATTENTION_NAMES}
+    if example := getattr(backbone, "example", None):
+        examples = [example()]
+    else:
+        examples = [] if named else [torch.zeros(1, 3, side, side) for side in _GUESSED_SIDES]
+    for given in examples if names else ():
+        module = frozen_copy(backbone).eval()
+        with suppress(Exception):  # It is foreign code, and may fail in any way.
+            return (
+                attention_layers(module, names, given.to(next(module.parameters()).device)) or named
+            )
+    return named

@@ -23,6 +23,12 @@ def _product(left_index: int) -> Price:
     return lambda args, output: 2 * output.numel() * args[left_index].shape[-1]
 
 
+def _grouped_product(args: Sequence[Any], output: Any) -> int:
+    """Experts' layers. Each element of a matrix belongs to one group alone."""
+    left, right = args[:2]
+    return 2 * left.numel() * right.shape[-1] if left.ndim == 2 else _product(0)(args, output)
+
+
 def _convolution_flops(image: Any, weight: Any, output: Any, transposed: bool) -> int:
     return 2 * (image if transposed else output).numel() * math.prod(weight.shape[1:])
 
@@ -51,6 +57,8 @@ def _attention_backward(args: Sequence[Any], output: Any) -> int:
 PRICES: dict[str, Price] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot"], _product(0)),
     **dict.fromkeys(["addmm", "baddbmm", "addmv"], _product(1)),
+    **dict.fromkeys(["_grouped_mm", "grouped_mm_fallback"], _grouped_product),
+    "linalg_solve_triangular": lambda args, output: output.numel() * args[0].shape[-1],
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
 }
@@ -72,7 +80,9 @@ _FREE_NAMES = frozenset(
     """arange bernoulli cat clone cumsum empty empty_strided fill flip floor_divide full glu
     im2col col2im linalg_vector_norm linspace _local_scalar_dense masked_fill max mean min mish
     normal ones pixel_shuffle pixel_unshuffle rand randn repeat roll scalar_tensor select slice
-    softplus stack std sum threshold tril triu unfold uniform var var_mean zero zeros""".split()
+    softplus stack std sum threshold tril triu unfold uniform var var_mean zero zeros
+    argsort bincount bucketize diagonal eye histc nonzero promote_types
+    searchsorted sort topk _unique2""".split()
 )
 _FREE_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.reduction}
 

@@ -1,9 +1,12 @@
 """Texts as token ids, and their features from an encoder, an encoder-decoder or a causal model."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
@@ -12,6 +15,8 @@ from streamcl.networks.pooling import Pooling
 PADDING = -1
 #: No tokenizer gets more characters than this for each token that is kept.
 MAX_CHARACTERS_PER_TOKEN = 100
+#: How far padding may move a model's outputs, as a share of their length.
+MAX_LEAK = 0.05
 
 
 def checked_text(text: object) -> str:
@@ -44,14 +49,31 @@ class TextReader:
         ids[: len(encoding.ids), 0, 0] = encoding.ids
         return ids, bool(encoding.overflowing) or len(start) < len(text)
 
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save(str(folder / "tokenizer.json"))
+
 
 class TextEncoder(nn.Module):
     def __init__(self, model: Any, pooling: Pooling) -> None:
         super().__init__()
         self.model, self.pooling = model.train(), pooling
-        model.config.use_cache = False
+        model.config.get_text_config().use_cache = False
         if model.config.is_encoder_decoder:
             model.decoder = None  # With no prompt, its state is almost the same for every text.
+        self.unadapted = unadapted_layers(model)
+
+    def example(self) -> Tensor:
+        return torch.ones(1, 4, dtype=torch.int64)
+
+    @torch.no_grad()
+    def reads_padding(self) -> bool:
+        """As a model does that mixes tokens with no mask."""
+        ids, leaks = torch.arange(12)[None] % 7 + 4, False
+        with suppress(Exception):  # The trace reports whatever stops it running.
+            alone, padded = map(self.eval(), (ids, nn.functional.pad(ids, (0, 4), value=PADDING)))
+            leaks = bool((alone - padded).norm() > MAX_LEAK * alone.norm())
+        self.train()
+        return leaks
 
     def block_of(self, weight: str) -> str:
         """A numbered layer, or else the model's own part, such as its embeddings."""
@@ -66,3 +88,18 @@ class TextEncoder(nn.Module):
         encoder = self.model.encoder if config.is_encoder_decoder else self.model
         hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return self.pooling(hidden.float(), real)
+
+
+def unadapted_layers(model: Any, *others: nn.Module) -> tuple[str, ...]:
+    """Their names in a module that holds the transformers model as `model`."""
+    fixed = set(others)
+    if hasattr(model.config, "vision_config"):
+        text = set(model.get_decoder().modules())
+        fixed |= {layer for layer in model.modules() if text.isdisjoint(layer.modules())}
+    for name, layer in model.named_modules():
+        # A batch may miss an expert, and a mixer's fused kernel never calls its last layer.
+        if name.endswith(".experts"):
+            fixed.add(layer)
+        elif hasattr(layer, "conv1d") and hasattr(layer, "out_proj"):
+            fixed.add(layer.out_proj)
+    return tuple(f"model.{name}" for name, layer in model.named_modules() if layer in fixed)

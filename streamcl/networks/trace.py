@@ -1,13 +1,14 @@
 """Pricing a backbone by tracing its operators, forward and at every freeze depth.
 
-The trace runs on meta tensors, which have shapes but no values, so it does no arithmetic.
+Where it can, the trace runs on meta tensors, which have shapes but no values.
 """
 
 import copy
 import math
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -15,18 +16,19 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.rng import seeded
 from streamcl.core.shape import Shape
 from streamcl.core.torch_private import tree_leaves, without_dispatch_modes
+from streamcl.networks.backward import count_backward, is_reentrant
 from streamcl.networks.blocks import Block, split_blocks
 from streamcl.networks.folding import foldable_pairs
 from streamcl.networks.operators import OperatorCounter
-from streamcl.networks.text import PADDING
 
 #: A transformer's costs are quadratic in the length, so three evenly spaced lengths fix them.
-_TEXT_LENGTHS = (2, 4, 6)
+TEXT_LENGTHS = (2, 4, 6)
 Found = TypeVar("Found")
 
 
@@ -51,16 +53,22 @@ class Trace:
     unpriced: list[str]
     #: The passes that draw random numbers: any of "training", "evaluation" and "backward".
     draws: frozenset[str]
-    #: For text, the traces at `_TEXT_LENGTHS`. This one is then for the longest that is allowed.
+    #: For text, the traces at `TEXT_LENGTHS`. This one is then for the longest that is allowed.
     short: tuple["Trace", ...] = ()
     #: For an encoder and a decoder, what one padded position saves: forward, then by depth.
     savings: tuple[tuple[int, ...], ...] = ()
+    #: Where no quadratic fits, as with attention in chunks: a trace at the given lengths.
+    exact: Callable[..., "Trace"] | None = None
+    #: Whether it uses reentrant gradient checkpointing.
+    reenters: bool = False
 
     def at(self, length: int) -> "Trace":
         """For a batch of texts padded to `length` tokens. An image's trace is its own."""
         if not self.short:
             return self
-        steps = Fraction(length - _TEXT_LENGTHS[0], _TEXT_LENGTHS[1] - _TEXT_LENGTHS[0])
+        if self.exact:
+            return self.priced_as(self.exact(length))
+        steps = Fraction(length - TEXT_LENGTHS[0], TEXT_LENGTHS[1] - TEXT_LENGTHS[0])
 
         def fit(a: int, b: int, c: int) -> int:
             return math.ceil(a + steps * (b - a) + steps * (steps - 1) / 2 * (c - 2 * b + a))
@@ -75,6 +83,19 @@ class Trace:
             backward_by_depth=list(map(fit, *(trace.backward_by_depth for trace in traces))),
             probeable={n: fit(*(trace.probeable[n] for trace in traces)) for n in self.probeable},
         )
+
+    def priced_as(self, other: "Trace") -> "Trace":
+        prices = "forward_flops fixed_forward_flops forward_by_block backward_by_depth probeable"
+        return replace(self, **{n: getattr(other, n) for n in (*prices.split(), "input_shape")})
+
+    def in_order(self, weights: Sequence[str]) -> "Trace":
+        """With each block's weights in this order, where they are among them."""
+        places = {name: place for place, name in enumerate(weights)}
+        blocks = [
+            Block(block.name, tuple(sorted(block.parameters, key=lambda n: places.get(n, 0))))
+            for block in self.blocks
+        ]
+        return replace(self, blocks=blocks)
 
     def forward_flops_of(self, rows: int) -> int:
         fixed = self.fixed_forward_flops
@@ -97,18 +118,11 @@ def pool_features(output: object, rows: int) -> Tensor:
 def trace_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
     """Trace on colour images or, if the module takes none, on grey ones."""
     shapes = [Shape(*size, channels) for channels in (3, 1)]
-    return first_that_runs(partial(trace_module, module, partial(_images, rows)), shapes)
-
-
-def trace_text_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
-    shapes = (Shape(length, 1, 1) for length in _TEXT_LENGTHS)
-    work = partial(trace_module, module, partial(token_ids, rows))
-    short = tuple(first_that_runs(work, [shape], "token ids") for shape in shapes)
-    return replace(short[-1], short=short).at(size[0])
+    return first_that_runs(partial(_trace_copy, module, partial(_images, rows)), shapes)
 
 
 def trace_feature_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
-    work = partial(trace_module, module, partial(_vectors, rows))
+    work = partial(_trace_copy, module, partial(_vectors, rows))
     return first_that_runs(work, [Shape(*size, 1)], f"vectors of {size[0]} numbers")
 
 
@@ -119,7 +133,7 @@ def first_that_runs(
     # The module is foreign code, and may fail in any way.
     for shape in shapes:
         # A counter that the user runs around us must not take shape inference for work.
-        with suppress(Exception), without_dispatch_modes():
+        with suppress(Exception), without_dispatch_modes(), AsOnRealTensors():
             return work(shape, "meta")
     failures = []
     for shape in shapes:  # A module that branches on its values needs real ones.
@@ -132,6 +146,26 @@ def first_that_runs(
     raise InvalidValueError(f"the backbone cannot take {inputs}. {' '.join(failures)}")
 
 
+class AsOnRealTensors(TorchFunctionMode):
+    """Makes a pass on meta tensors cost what a real one does."""
+
+    def __init__(self, decides: bool = False) -> None:
+        super().__init__()
+        #: transformers asks whether it may skip a mask, and a meta tensor has no values to say.
+        self.decides = decides
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if self.decides and function is Tensor.__bool__ and args[0].is_meta:
+            return False
+        if function is nn.functional.scaled_dot_product_attention and len(args) > 2:
+            # A fused kernel gives all three gradients, or none.
+            tie = 0 * (args[0].sum() + args[1].sum() + args[2].sum())
+            args = [*(operand + tie for operand in args[:3]), *args[3:]]
+        return function(*args, **(kwargs or {}))
+
+
 class _ForwardCounter(OperatorCounter):
     """Charges each operator to the trainable parameter that was used last."""
 
@@ -140,12 +174,15 @@ class _ForwardCounter(OperatorCounter):
         self.names = {id(p): name for name, p in module.named_parameters() if p.requires_grad}
         self.flops_by_parameter: Counter[str] = Counter()  # in order of first use
         self.latest = ""
+        #: Whether a trainable weight was used with gradients off.
+        self.hides_weights = False
 
     def record(self, args: Sequence[Any], flops: int) -> None:
         super().record(args, flops)
         for operand in tree_leaves(args):
             if id(operand) in self.names:
                 self.latest = self.names[id(operand)]
+                self.hides_weights |= not torch.is_grad_enabled()
                 self.flops_by_parameter[self.latest] += 0
         if self.latest:
             self.flops_by_parameter[self.latest] += flops
@@ -155,111 +192,114 @@ def _images(rows: int, shape: Shape) -> Tensor:
     return torch.rand(rows, shape.channels, shape.height, shape.width)
 
 
-def token_ids(rows: int, shape: Shape) -> Tensor:
-    ids = torch.ones(rows, shape.height, dtype=torch.int64)
-    ids[0, -1] = PADDING
-    return ids
-
-
 def _vectors(rows: int, shape: Shape) -> Tensor:
     return torch.rand(rows, shape.height)
 
 
-def copied(module: nn.Module, device: str) -> nn.Module:
-    """In fp32. A copy on meta tensors takes no memory, however large the model."""
-    twins: dict[int, Tensor] = {}
-    for weight in module.parameters() if device == "meta" else ():
-        twins[id(weight)] = nn.Parameter(weight.detach().to(device), weight.requires_grad)
+def copied(module: nn.Module, device: str, shares: bool = False) -> nn.Module:
+    """In fp32. It takes no memory on meta tensors, or where it `shares` the weights' values."""
+    twins = {
+        id(weight): nn.Parameter(weight.detach().to(device, copy=not shares), weight.requires_grad)
+        for weight in module.parameters()
+    }
     return copy.deepcopy(module, twins).to(device).float()
 
 
-def trace_module(
-    original: nn.Module,
-    example: Callable[[Shape], Tensor],
-    shape: Shape,
-    device: str,
-    options: dict[str, Any] | None = None,
+def _trace_copy(
+    original: nn.Module, example: Callable[[Shape], Tensor], shape: Shape, device: str
 ) -> Trace:
     with seeded(0), torch.inference_mode(False):
         module = copied(original, device)
-        if options:
-            vars(module)["forward"] = partial(module.forward, **options)
         with torch.device(device):
-            images = example(shape)
-        rows = len(images)
-        with _ForwardCounter(module) as forward:
-            features = pool_features(module(images), rows)
-        used = list(forward.flops_by_parameter) if features.requires_grad else []
-        blocks = split_blocks(module, used)
-        backward = [_count_backward(module, features, blocks)] if blocks else []
-        # Where the whole pass drew nothing, the shorter ones are spared the cost of redirecting.
-        with nullcontext() if backward and backward[0].draws else without_dispatch_modes():
-            backward += [
-                _count_backward(module, features, blocks[n:]) for n in range(1, len(blocks))
-            ]
-        fixed_flops = _fixed_forward_flops(module, images, forward.flops)
-        probeable = _probeable_layers(module, images, set(used))
+            inputs = example(shape)
+        trace = trace_module(module, module, inputs, shape)
         with OperatorCounter() as evaluation:
-            foldable = foldable_pairs(module, images)
-        passes = zip(
-            ("training", "evaluation", "backward"), (forward, evaluation, *backward), strict=False
-        )
-        return Trace(
-            rows=rows,
-            input_shape=shape,
-            feature_width=features.shape[1],
-            blocks=blocks,
-            forward_flops=forward.flops,
-            fixed_forward_flops=fixed_flops,
-            forward_by_block=[
-                sum(forward.flops_by_parameter[name] for name in block.parameters)
-                for block in blocks
-            ],
-            backward_by_depth=[counter.flops for counter in backward] + [0],
-            probeable=probeable,
-            # A module that needs real values may take another path on other images.
-            foldable=foldable if device == "meta" else [],
-            unpriced=sorted(forward.unpriced.union(*(counter.unpriced for counter in backward))),
-            draws=frozenset(name for name, counter in passes if counter.draws),
-        )
+            foldable = foldable_pairs(module, inputs.requires_grad_(trace.reenters))
+    # A module that needs real values may take another path on other images.
+    return replace(
+        trace,
+        foldable=foldable if device == "meta" else [],
+        draws=trace.draws | ({"evaluation"} if evaluation.draws else set()),
+    )
 
 
-def _count_backward(module: nn.Module, features: Tensor, live: list[Block]) -> OperatorCounter:
-    parameters = [module.get_parameter(name) for block in live for name in block.parameters]
-    seed = torch.ones_like(features)
-    with OperatorCounter() as counter:
-        torch.autograd.grad(features, parameters, seed, retain_graph=True, allow_unused=True)
-    return counter
+def trace_module(
+    module: nn.Module,
+    run: Callable[[Tensor], object],
+    inputs: Tensor,
+    shape: Shape,
+    like: Trace | None = None,
+) -> Trace:
+    """`run` calls the module. `like` is its trace at another length, which may save a pass."""
+    rows = len(inputs)
+    features, forward, shapes = _forward(module, run, inputs)
+    reenters = False
+    if forward.hides_weights and inputs.is_floating_point():
+        tracked = inputs.detach().requires_grad_().clone()
+        if reenters := is_reentrant((again := _forward(module, run, tracked))[0]):
+            inputs, (features, forward, shapes) = tracked, again
+    used = list(forward.flops_by_parameter) if features.requires_grad else []
+    blocks, by_depth, backward = split_blocks(module, used), list[int](), OperatorCounter()
+    if blocks:
+        weights = [list(map(module.get_parameter, block.parameters)) for block in blocks]
+        by_depth, backward = count_backward(features, weights, reenters)
+    if like and not like.fixed_forward_flops:
+        fixed_flops, probeable = 0, [name for name in like.probeable if name in shapes]
+    else:
+        _, doubled, twice = _forward(module, run, torch.cat([inputs, inputs]))
+        fixed_flops = max(0, 2 * forward.flops - doubled.flops)
+        # Layers that run once, with samples along their first axis.
+        probeable = [
+            name
+            for name, calls in shapes.items()
+            if len(calls) == 1 and [2 * calls[0][0]] == [call[0] for call in twice[name]]
+        ]
+    passes = {"training": forward, "backward": backward}
+    return Trace(
+        rows=rows,
+        input_shape=shape,
+        feature_width=features.shape[1],
+        blocks=blocks,
+        forward_flops=forward.flops,
+        fixed_forward_flops=fixed_flops,
+        forward_by_block=[
+            sum(forward.flops_by_parameter[name] for name in block.parameters) for block in blocks
+        ],
+        backward_by_depth=[*by_depth, 0],
+        probeable={
+            name: shapes[name][0].numel() // (rows * len(module.get_parameter(f"{name}.weight")))
+            for name in probeable
+        },
+        foldable=[],
+        unpriced=sorted(forward.unpriced | backward.unpriced),
+        draws=frozenset(name for name, counter in passes.items() if counter.draws),
+        reenters=reenters,
+    )
 
 
-def _fixed_forward_flops(module: nn.Module, images: Tensor, batch_flops: int) -> int:
-    with OperatorCounter() as doubled:
-        module(torch.cat([images, images]))
-    return max(0, 2 * batch_flops - doubled.flops)
-
-
-def _probeable_layers(module: nn.Module, images: Tensor, trainable: set[str]) -> dict[str, int]:
-    """Plain linear and convolution layers that run once, with samples along their first axis."""
+def _forward(
+    module: nn.Module, run: Callable[[Tensor], object], inputs: Tensor
+) -> tuple[Tensor, _ForwardCounter, dict[str, list[torch.Size]]]:
+    """The features, the operators, and the outputs' shapes of the plain layers that train."""
     shapes: dict[str, list[torch.Size]] = defaultdict(list)
-    with torch.no_grad(), ExitStack() as hooks:
+
+    def note(name: str, _: nn.Module, __: object, output: Tensor) -> None:
+        if output.requires_grad:
+            shapes[name].append(output.shape)
+
+    with ExitStack() as hooks, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         for name, layer in module.named_modules():
-            if f"{name}.weight" in trainable and _is_plain(layer):
-                hooks.enter_context(
-                    layer.register_forward_hook(
-                        lambda _, __, out, name=name: shapes[name].append(out.shape)
-                    )
-                )
-        module(images[:2])
-        module(torch.cat([images[:1]] * 3))
-    return {
-        name: calls[0].numel() // (2 * len(module.get_parameter(f"{name}.weight")))
-        for name, calls in shapes.items()
-        if len(calls) == 2 and calls[0][0] * 3 == calls[1][0] * 2
-    }
+            if name and _is_plain(layer):
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        with _ForwardCounter(module) as forward:
+            return pool_features(run(inputs), len(inputs)), forward, shapes
 
 
 def _is_plain(layer: nn.Module) -> bool:
     """Subclasses that pad or standardise in `forward` have another gradient."""
+    if not getattr(dict(layer.named_parameters(recurse=False)).get("weight"), "requires_grad", 0):
+        return False
     if isinstance(layer, nn.Conv2d) and type(layer).forward is nn.Conv2d.forward:
         return layer.padding_mode == "zeros"
     return type(layer).forward is nn.Linear.forward

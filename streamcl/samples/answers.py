@@ -1,10 +1,13 @@
 """Targets that are texts, and their scores."""
 
+import unicodedata
 import zlib
 from collections.abc import Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
+import regex
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -22,6 +25,13 @@ from streamcl.samples.prompts import ANSWER, NEXT, parts_of
 #: Without task ids, prompts that open alike form a group, and there are at most this many.
 MAX_FOUND_GROUPS = 64
 _OPENING_WORDS = 3
+_UNSPACED = "".join(
+    rf"\p{{{script}}}" for script in "Han Hiragana Katakana Thai Lao Khmer Myanmar".split()
+)
+_WORD = regex.compile(
+    rf"(?V1)[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*"
+    rf"|(?:[[\p{{L}}\p{{N}}]--[{_UNSPACED}]]\p{{M}}*)+"
+)
 
 
 class Answers(TargetKind):
@@ -54,23 +64,25 @@ class Answers(TargetKind):
 
     @staticmethod
     def score(answer: Label | None, truth: Label) -> float:
-        """ROUGE-L's F1. It sees only a to z and digits, so other answers must match exactly."""
-        if not is_scorable(str(truth)):
+        """ROUGE-L's F1. An answer of signs alone has no words, and must match exactly."""
+        if not words_of(str(truth)):
             return exact_match(str(answer or ""), str(truth))
         return _rouge().score(str(truth), str(answer or ""))["rougeL"].fmeasure
 
 
-def found_group(x: object) -> str:
+def found_group(x: Any) -> str:
     """By the instruction: a first line that others follow, or else the first few words."""
-    first, more, _ = str(x.text if isinstance(x, Prompt) else x).strip()[:1000].partition("\n")
+    turns = Prompt.of(x).turns
+    text = "\n".join([*(text for role, text in turns[:-1] if role == "system"), turns[-1][1]])
+    first, more, _ = text.strip()[:1000].partition("\n")
     words = first.casefold().split()[: None if more else _OPENING_WORDS]
     return f"\0{zlib.crc32(ascii(words).encode()) % MAX_FOUND_GROUPS}"
 
 
-def is_scorable(truth: str) -> bool:
-    """Whether most of its letters and digits are ones that ROUGE-L sees."""
-    marks = [mark for mark in truth if mark.isalnum()]
-    return 2 * sum(map(str.isascii, marks)) > len(marks)
+def words_of(text: str) -> list[str]:
+    """English ones are stemmed. In a script without spaces, each character counts as one."""
+    words = _WORD.findall(unicodedata.normalize("NFC", text).casefold())
+    return [_stemmer().tokenize(word)[0] if word.isascii() else word for word in words]
 
 
 def exact_match(answer: str, truth: str) -> bool:
@@ -80,9 +92,11 @@ def exact_match(answer: str, truth: str) -> bool:
 
 
 @cache
+def _stemmer() -> Any:
+    return import_extra("rouge_score.tokenizers", "hf").DefaultTokenizer(use_stemmer=True)
+
+
+@cache
 def _rouge() -> Any:
-    tokenizer = import_extra("rouge_score.tokenizers", "hf").DefaultTokenizer(use_stemmer=True)
-    # Without a tokenizer it logs through absl, which gives the root logger a handler.
-    return import_extra("rouge_score.rouge_scorer", "hf").RougeScorer(
-        ["rougeL"], tokenizer=tokenizer
-    )
+    scorer = import_extra("rouge_score.rouge_scorer", "hf").RougeScorer
+    return scorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words_of))

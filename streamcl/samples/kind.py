@@ -204,6 +204,9 @@ class InputKind(ABC):
         """For a kind with `buckets`."""
         raise NotImplementedError
 
+    def adopt(self, trace: Trace) -> None:  # noqa: B027
+        """Told its network's trace, before any batch."""
+
     def priced(self, trace: Trace, batch: Fields) -> Trace:
         """`trace` is for the longest inputs, and a collated batch pays for its own length."""
         return trace.at(batch[INPUTS].shape[1])
@@ -256,6 +259,10 @@ class TargetKind(ABC):
         #: What it stores beside each input.
         self.fields: dict[str, tuple[torch.dtype, Shape]] = {}
         self.tables: dict[str, Part] = {}
+
+    def notes(self) -> dict[str, np.ndarray]:
+        """What `loss` finds among its fields. A CUDA graph would keep plain numbers unchanged."""
+        return {}
 
     def observe(self, sample: Encoded) -> None:  # noqa: B027
         """See a sample that is being learned."""

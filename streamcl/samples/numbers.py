@@ -22,7 +22,7 @@ from streamcl.samples.features import MAX_MAGNITUDE
 from streamcl.samples.kind import Encoded, Fields, HostLoss
 from streamcl.samples.labels import Label
 
-VALUE = "value"
+VALUE, SCALE = "value", "scale"
 
 
 def as_number(y: Any) -> float:
@@ -86,11 +86,16 @@ class Numbers(HostLoss):
     def standardisation(self) -> tuple[float, float]:
         return float(self.scale.mean), float(self.scale.spread) or 1
 
-    def standard(self, values: Any) -> Any:
+    def notes(self) -> dict[str, np.ndarray]:
+        return {SCALE: np.array([*self.standardisation(), self.scale.reach])}
+
+    def standard(self, values: Any, scale: Any = None) -> Any:
         """The targets of a batch, as the head should give them. A wild one counts as one spread."""
-        mean, spread = self.standardisation()
+        mean, spread, reach = (
+            (*self.standardisation(), float(self.scale.reach)) if scale is None else scale
+        )
         scores = (values.reshape(-1) - mean) / spread
-        is_wild = abs(scores) > float(self.scale.reach)
+        is_wild = abs(scores) > reach
         return scores * ~is_wild + scores.clip(-1, 1) * is_wild
 
     def amount(self, sample: Encoded) -> float:
@@ -120,7 +125,8 @@ class Numbers(HostLoss):
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
     ) -> Tensor:
         """Squared, since any other loss would estimate something else than the mean."""
-        return mse_loss(logits[:, 0], self.standard(fields[VALUE]).float(), reduction=reduction) / 2
+        wanted = self.standard(fields[VALUE], fields.get(SCALE)).float()
+        return mse_loss(logits[:, 0], wanted, reduction=reduction) / 2
 
     def gradient(self, outputs: np.ndarray, stored: Fields, slots: np.ndarray) -> np.ndarray:
         return (outputs - self.standard(stored[VALUE].numpy()[slots])[:, None]) / len(outputs)

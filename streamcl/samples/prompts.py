@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from streamcl.core.chat import is_chat
 from streamcl.core.devices import download, upload
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.prompt import Prompt
@@ -15,6 +16,7 @@ from streamcl.core.shape import Shape
 from streamcl.core.state import Counters
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
+from streamcl.networks.generation.loading import SEEING_TYPES
 from streamcl.networks.generation.model import LanguageModel
 from streamcl.networks.generation.prices import (
     at_lengths,
@@ -48,15 +50,17 @@ class Prompts(InputKind):
             "samples", "prompt", "answer", "longest_prompt", "longest_answer"
         )
         self.normalisation, self.image_flops = backbone.normalisation, 0
+        #: Whether each length needs a trace of its own, so that batches are padded to a few.
+        self.is_stepped = False
         if side := self.model.side:
             self.image_flops = tower_flops(self.model, side)
-            tokens = (len(self.reader.around) - 1) * self.model.image_tokens
+            tokens = self.reader.max_images * self.model.image_tokens
             width = self.model.model.get_input_embeddings().embedding_dim
             self.fields[SEEN] = torch.float16, Shape(tokens, width, 1)
 
     @staticmethod
     def recognises(x: object) -> bool:
-        return isinstance(x, str | Prompt)
+        return isinstance(x, str | Prompt) or is_chat(x)
 
     @staticmethod
     def trace(backbone: Backbone, size: Size, rows: int) -> Trace:
@@ -66,18 +70,20 @@ class Prompts(InputKind):
     @staticmethod
     def read(x: object, backbone: Backbone) -> tuple[np.ndarray, bool]:
         """One record, of its ids and its images."""
-        if not isinstance(x := from_row(x, of_text=True), str | Prompt):
+        if not Prompts.recognises(given := from_row(x, of_text=True)):
             raise InvalidTypeError(
-                f"a prompt is a string or a streamcl.Prompt, not {type(x).__name__}"
+                "a prompt is a string, a list of messages or a streamcl.Prompt, "
+                f"not {type(x).__name__}"
             )
-        (model, reader), prompt = parts_of(backbone), Prompt(x) if isinstance(x, str) else x
-        if len(prompt.images) > (maximum := len(reader.around) - 1):
+        (model, reader), prompt = parts_of(backbone), Prompt.of(given)
+        if len(prompt.images) > reader.max_images:
             raise InvalidValueError(
-                f"the prompt has {len(prompt.images)} images, and max_images is {maximum}"
+                f"the prompt has {len(prompt.images)} images, and max_images is {reader.max_images}"
                 if model.side
-                else "this backbone takes no images; choose a vision-language model"
+                else f"this {model.model.config.model_type} backbone takes no images; choose a "
+                f"vision-language model of the type {' or '.join(SEEING_TYPES)}"
             )
-        ids, cut = reader.prompt(prompt.text, len(prompt.images))
+        ids, cut = reader.prompt(prompt.turns, len(prompt.images))
         shape = Shape(model.side, model.side, 3)
         pixels = np.array([conform(as_pixels(image), shape) for image in prompt.images], np.uint8)
         return _record(ids, pixels.reshape(len(pixels), *shape)), cut
@@ -87,7 +93,11 @@ class Prompts(InputKind):
         return from_frame(xs, of_text=True)
 
     def card(self) -> dict[str, Any]:
-        return {"max_tokens": self.reader.max_tokens}
+        images = {"image_size": self.model.side, "do_image_splitting": False}
+        return {"max_tokens": self.reader.max_tokens} | (images if self.model.side else {})
+
+    def adopt(self, trace: Trace) -> None:
+        self.is_stepped = bool(trace.exact)
 
     def as_read(self, stored: np.ndarray) -> np.ndarray:
         return _record(stored, np.zeros((0, 0, 0, 3), np.uint8))
@@ -123,8 +133,10 @@ class Prompts(InputKind):
         prompts, answers = map(_unpadded, np.split(ids, [self.shape.height], 1))
         has_encoder = self.model.has_encoder
         starts = [np.array([self.model.start])] * len(ids) if has_encoder else prompts
-        decoded = _padded([np.append(*pair)[:-1] for pair in zip(starts, answers, strict=True)])
-        encoded = _padded(prompts) if has_encoder else decoded[:, :0]
+        rows = [np.append(*pair)[:-1] for pair in zip(starts, answers, strict=True)]
+        widths = self._widths(has_encoder * max(map(len, prompts)), max(map(len, rows)))
+        decoded = _padded(rows, widths[1])
+        encoded = _padded(prompts, widths[0]) if has_encoder else decoded[:, :0]
         places = [
             row * decoded.shape[1] + len(start) - 1 + np.arange(len(answer))
             for row, (start, answer) in enumerate(zip(starts, answers, strict=True))
@@ -145,6 +157,8 @@ class Prompts(InputKind):
         (rows, length), split = batch[INPUTS].shape, batch[ENCODED].shape[1]
         tokens = len(batch[NEXT]) * trace.rows / rows
         whole = at_lengths(trace, split, length - split, tokens, self.model.token_flops)
+        if self.is_stepped:
+            return whole
         sides = zip((split, length - split), REAL, strict=True)
         padded = [(rows * side - len(batch[real])) * trace.rows // rows for side, real in sides]
         return without_padding(whole, padded)
@@ -160,18 +174,33 @@ class Prompts(InputKind):
     def _at(self, trace: Trace, prompt: float, answer: float) -> Trace:
         encoded, decoded = (prompt, answer) if self.model.has_encoder else (0, prompt + answer - 1)
         tokens, token_flops = trace.rows * answer, self.model.token_flops
-        return at_lengths(trace, encoded, decoded, tokens, token_flops) if prompt else trace
+        return (
+            at_lengths(trace, *self._widths(encoded, decoded), tokens, token_flops)
+            if prompt
+            else trace
+        )
+
+    def _widths(self, encoded: float, decoded: float) -> tuple[Any, Any]:
+        if not self.is_stepped:
+            return encoded, decoded
+        prompt, answer = self.shape.height, self.reader.answer_tokens
+        limit = answer if self.model.has_encoder else prompt + answer
+        return min(_step_above(encoded), prompt), min(_step_above(decoded), limit)
 
     def features(self, backbone: nn.Module, batch: Fields) -> Tensor:
         seen = batch[SEEN][..., 0] if self.fields else None
-        ids, real = self.prepare(batch[INPUTS]), [batch[name] for name in REAL]
+        ids, real = (
+            self.prepare(batch[INPUTS]),
+            [batch[name] for name in REAL if not self.is_stepped],
+        )
         return backbone(ids, batch[ENCODED].shape[1], batch[PLACES], seen, real)
 
     def generate(self, backbone: Any, inputs: list[np.ndarray]) -> list[str]:
         """In groups of like length, so that little of the work is padding."""
         prompts = _unpadded(np.array([values["ids"].ravel() for values in inputs]))
         order, texts = np.argsort(list(map(len, prompts)), kind="stable"), [""] * len(inputs)
-        for rows in np.array_split(order, math.ceil(len(order) / self._rows_for(1, 32, 256))):
+        size = 1 if len(order) > 1 and backbone.reads_padding else self._rows_for(1, 32, 256)
+        for rows in np.array_split(order, math.ceil(len(order) / size)):
             ids = _padded([prompts[row] for row in rows], first=not self.model.has_encoder)
             # Autocast to bf16 refuses to join float16 tensors.
             seen = [self._seen(inputs[row]).float() for row in rows] if self.fields else None
@@ -191,7 +220,7 @@ class Prompts(InputKind):
             mean, std = self.normalisation
             pixels = ((values["pixels"] / 255 - mean) / std).astype(np.float32)
             tokens = self.model.look(upload(pixels, self.device).permute(0, 3, 1, 2)).flatten(0, 1)
-            seen[: len(tokens)] = tokens.clamp(-_HALF_MAX, _HALF_MAX)
+            seen[: len(tokens)] = tokens.float().clamp(-_HALF_MAX, _HALF_MAX)
         return seen
 
 
@@ -210,9 +239,15 @@ def _unpadded(rows: np.ndarray) -> list[np.ndarray]:
     return [row[row != PADDING] for row in rows]
 
 
-def _padded(rows: list[np.ndarray], first: bool = False) -> np.ndarray:
+def _step_above(length: float) -> int:
+    """There are four steps to each doubling."""
+    step = 2 ** max(2, math.ceil(length).bit_length() - 3)
+    return math.ceil(length / step) * step
+
+
+def _padded(rows: list[np.ndarray], width: int = 0, first: bool = False) -> np.ndarray:
     # Attention over one token takes other operators than those that were priced.
-    padded = np.full((len(rows), max(2, *map(len, rows))), PADDING, np.int64)
+    padded = np.full((len(rows), max(2, width, *map(len, rows))), PADDING, np.int64)
     for line, row in zip(padded, rows, strict=True):
         line[slice(-len(row), None) if first else slice(len(row))] = row
     return padded

@@ -10,8 +10,9 @@ from torch import Tensor
 from streamcl.core.shape import Shape
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
+from streamcl.networks.lengths import trace_text_backbone
 from streamcl.networks.text import PADDING, TextReader
-from streamcl.networks.trace import Trace, trace_text_backbone
+from streamcl.networks.trace import Trace
 from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Fields, InputKind
 

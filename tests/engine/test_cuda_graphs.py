@@ -4,6 +4,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +23,10 @@ from replay import TapeRecorder, taped
 from torch import nn
 
 import streamcl
+from benchmarks.graph_cases import CASES
 from streamcl import Budget
+from streamcl.core.rng import RngScope
+from streamcl.engine.step.cuda_graphs import CudaRecorder
 
 EAGER = (*CLOSED_FORM, "artihippo")
 GRAPHED_METHODS = [method for method in streamcl.methods() if method not in EAGER]
@@ -46,6 +50,30 @@ def test_replayed_graphs_equal_eager_bit_for_bit(method, settings):
     recorder = taped(graphed)
     assert state_of(feed(graphed, STREAM)) == state_of(feed(eager, STREAM))
     assert 4 <= recorder.captures < graphed.usage.steps / 2
+
+
+@pytest.mark.filterwarnings("error:CUDA graphs")
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if "number" in n else pytest.mark.slow) for n in CASES]
+)
+def test_every_kind_of_sample_learns_on_the_tape_as_it_does_eagerly(name):
+    eager, graphed = (CASES[name].learner("cpu") for _ in "ab")
+    stream = CASES[name].stream()
+    recorder = taped(feed(graphed, stream[:1]))
+    assert state_of(feed(graphed, stream[1:])) == state_of(feed(eager, stream))
+    assert 2 <= recorder.captures < graphed.usage.steps / 4
+
+
+def test_a_capture_leaves_the_default_generator_and_the_caches_alone(monkeypatch):
+    cuda, states = mock.MagicMock(), []
+    default = cuda.default_generators.__getitem__.return_value
+    default.graphsafe_set_state.side_effect = states.append
+    cuda.CUDAGraph().capture_begin.side_effect = lambda *_, **__: states.append("begin")
+    monkeypatch.setattr(torch, "cuda", cuda)
+    with pytest.raises(ZeroDivisionError):
+        CudaRecorder(RngScope()).capture(lambda: states.append("work") or 1 / 0)
+    assert states == [default.clone_state(), "begin", default.graphsafe_get_state(), "work"]
+    assert (cuda.CUDAGraph().capture_end.call_count, cuda.empty_cache.call_count) == (1, 0)
 
 
 def test_there_is_one_graph_forward_and_one_a_depth_and_they_survive_new_classes():

@@ -87,8 +87,8 @@ def test_every_format_gives_the_same_samples(tmp_path):
             "line 2 .* no column 'target'; give --label-column one of: prompt, reply",
         ),
         ({"prompt": "a", "target": None}, "no text as its answer"),
-        ({"messages": [{"role": "user", "content": "a"}]}, "end with the assistant's answer"),
-        ({"messages": ["a", "b"]}, "each with a role"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "then the assistant's answer"),
+        ({"messages": ["a", "b"]}, "must have a role"),
     ],
 )
 def test_a_bad_row_is_named(row, cause, tmp_path):

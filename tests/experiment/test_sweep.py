@@ -1,14 +1,19 @@
 """`streamcl sweep`."""
 
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
 from helpers import events, unread_settings
 
 from streamcl.command.cli import main
+from streamcl.experiment.config import RunConfig, checked_options
 from streamcl.experiment.opening import for_tuning, open_data
+from streamcl.experiment.sweep.cluster import RayPool
+from streamcl.experiment.sweep.job import Job, execute_on_node
 from streamcl.experiment.sweep.study import read_study
 
 pytestmark = pytest.mark.usefixtures("own_methods")
@@ -158,3 +163,43 @@ def test_a_shipped_study_gives_only_settings_that_its_methods_read(path):
     for cell in read_study(path).cells:
         for config in map(cell.with_settings, cell.candidates or [{}]):
             assert unread_settings(config) == set()
+
+
+def test_a_node_that_does_not_share_the_folder_keeps_nothing_and_sends_its_log(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tempfile.tempdir", str(node := tmp_path / "node"))
+    monkeypatch.chdir(tmp_path)
+    node.mkdir()
+    (tmp_path / "file").touch()
+    (tmp_path / "rows.csv").write_text("a,label\n" + "".join(f"{n},{n % 2}\n" for n in range(40)))
+    out = tmp_path / "file/out"  # No folder can be made there.
+    good, bad = (
+        execute_on_node(
+            Job(RunConfig(data=name), out / "run", "cpu", 1, False, ()), out / ".a", tmp_path
+        )
+        for name in ("rows.csv", "none.csv")
+    )
+    assert good["samples"] > 0
+    assert "Traceback" in bad
+    assert list(node.iterdir()) == []
+
+
+def test_a_models_folder_may_be_given_beside_the_study(tmp_path):
+    (tmp_path / "mine").mkdir()
+    assert checked_options({"backbone": "hf:mine"}, tmp_path)["backbone"] == f"hf:{tmp_path}/mine"
+
+
+@pytest.mark.parametrize(("gpus", "calls", "device"), [(0, 0, "cpu"), (0.5, 1, "auto")])
+def test_on_ray_a_gpu_gets_a_new_worker_and_none_is_taken_unasked(
+    gpus, calls, device, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "ray", ray := mock.MagicMock())
+    monkeypatch.setattr("streamcl.experiment.sweep.cluster.SCALING_SECONDS", 0.05)
+    ray.nodes.return_value, ray.wait.return_value = [], ([], [])
+    with mock.patch.dict("os.environ"):
+        pool = RayPool("auto", None, 1, gpus, tmp_path)
+    with pytest.raises(ValueError, match="no node of the cluster has a run's 1 cores"):
+        list(pool.outcomes([Job(RunConfig(), tmp_path, "auto", 1, False, ())]))
+    assert ray.remote.call_args.kwargs["max_calls"] == calls
+    assert ray.remote()().remote.call_args.args[0].device == device

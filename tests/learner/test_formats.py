@@ -98,6 +98,32 @@ def test_a_migrated_learner_resumes_exactly_from_todays_format(name, fp32, tmp_p
     assert "cache" not in learner.usage.nbytes_by_item
 
 
+@pytest.mark.parametrize("name", ["dinov2-of-5.0.0-v5", "vit-of-5.0.0-v5"])
+def test_a_learner_from_an_older_transformers_goes_on_as_it_did_there(name, fp32):
+    learner, _, expected, stream = opened_fixture(name)
+    found = feed(learner, stream).predict_proba_one(IMAGE)
+    assert found == pytest.approx(expected["after_20_more"], abs=2e-3)
+
+
+def test_weights_meet_at_their_names_on_the_hub_or_the_error_names_both_releases(tmp_path):
+    learner = opened_fixture("vit-of-5.0.0-v5")[0]
+    learner.save(path := tmp_path / "saved")
+    saved = read_checkpoint(path)["learner"]
+
+    def renamed(node):
+        pairs = node.items() if isinstance(node, dict) else None
+        return (
+            {k.replace("layernorm_after", "ln2"): renamed(v) for k, v in pairs} if pairs else node
+        )
+
+    saved = renamed(saved)
+    write_checkpoint(path, {"learner": saved})
+    assert state_of(streamcl.load(path, device="cpu")) == state_of(learner)
+    write_checkpoint(path, {"learner": saved | {"library": {"version": "5.99", "hub_names": {}}}})
+    with pytest.raises(ValueError, match=r"saved with transformers 5\.99, and 5\..*install"):
+        streamcl.load(path)
+
+
 def test_a_learner_whose_segments_ended_on_drift_goes_on_by_length():
     learner, _, _, stream = opened_fixture("drift-segments-v5")
     closed = int(engine_of(learner).parts.segments.closed)

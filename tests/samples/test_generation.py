@@ -148,13 +148,13 @@ def test_a_large_model_is_priced_alike_and_never_copied(architecture, monkeypatc
     def trace():
         return engine_of(writer(architecture, recompute=True)).network.trace
 
-    def on_meta(module, device):
+    def on_meta(module, device, shares):
         assert device == "meta"
-        return copied(module, device)
+        return copied(module, device, shares)
 
     expected = trace()
-    monkeypatch.setattr("streamcl.networks.generation.prices.MAX_COPIED", 0)
-    monkeypatch.setattr("streamcl.networks.trace.copied", on_meta)
+    monkeypatch.setattr("streamcl.networks.lengths.MAX_REAL_WEIGHTS", 0)
+    monkeypatch.setattr("streamcl.networks.lengths.copied", on_meta)
     assert trace() == expected
 
 

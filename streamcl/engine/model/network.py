@@ -25,6 +25,9 @@ class Network(nn.Module):
         self.inputs = inputs
         self.trace = trace
         self.bf16 = bf16
+        inputs.adopt(trace)
+        if trace.reenters:
+            backbone.register_forward_pre_hook(_tracked)
         self.rng_scope = RngScope(self.device, borrows="backward" in trace.draws)
         self.backbone = backbone
         self.head = head.to(self.device)
@@ -60,7 +63,7 @@ class Network(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """In a copy, the manual form's views would not be of the copied weights."""
-        return super().__getstate__() | {"_lean": None}
+        return super().__getstate__() | {"_manual": None}
 
     def forward(self, fields: Fields, training: bool = True) -> Tensor:
         return self.head(self.features(fields, training))
@@ -94,3 +97,11 @@ class Network(nn.Module):
         """Still to be refreshed. None where nothing folds."""
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         return Folded(self._foldable, dtype) if self._foldable else None
+
+
+def _tracked(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """A reentrant checkpoint whose input wants no gradient gives its weights none."""
+    if torch.compiler.is_exporting():
+        return inputs[0]
+    leaf = inputs[0].detach().requires_grad_()
+    return leaf.clone() if torch.is_grad_enabled() else leaf

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from streamcl.core.state import State, copy_saved, drop_row
 from streamcl.core.torch_private import foreach_add_, fused_adam_
 from streamcl.engine.model.muon import muon_flops, muon_step, takes_muon
+from streamcl.networks.backward import gradients_of
 
 #: Two moment updates, the bias corrections, a root, a division and the step.
 ADAM_FLOPS_PER_WEIGHT = 12
@@ -50,13 +51,17 @@ class Optimizer:
         weight = self.parameters[name]
         return ADAM_FLOPS_PER_WEIGHT * weight.numel() if name in self.steps else muon_flops(weight)
 
-    def gradients(self, loss: Tensor, names: Sequence[str], keep_graph: bool) -> dict[str, Tensor]:
+    def gradients(
+        self, loss: Tensor, names: Sequence[str], keep_graph: bool, reenters: bool = False
+    ) -> dict[str, Tensor]:
         """Of those weights that the loss reaches, each in its weight's memory layout.
 
         The fused kernels pair values by address, and would silently mix up two layouts.
         """
         weights = [self.parameters[name] for name in names]
-        found = torch.autograd.grad(loss, weights, retain_graph=keep_graph, allow_unused=True)
+        found = gradients_of(loss, weights, keep_graph, reenters)
+        for frozen in self.parameters.values() if reenters else ():
+            frozen.grad = None
         return {
             name: g if g.stride() == weight.stride() else torch.empty_like(weight).copy_(g)
             for name, weight, g in zip(names, weights, found, strict=True)

@@ -47,7 +47,7 @@ class Recorder(Protocol):
         """Where graphs are captured. Eager runs in here warm it up."""
 
     def capture(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
-        """A function that repeats `work`, and the result whose tensors it refills."""
+        """On the side stream: what repeats `work`, and the result whose tensors it refills."""
 
 
 class CudaRecorder:
@@ -73,9 +73,19 @@ class CudaRecorder:
         graph = torch.cuda.CUDAGraph()
         if torch.__version__ < "2.14":  # Later ones find it themselves.
             graph.register_generator_state(self.generator)
-        # "thread_local" lets the host program's other threads go on using the GPU.
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+        # A capture claims the default generator's state, and other threads could then not draw.
+        default = torch.cuda.default_generators[self.stream.device.index]
+        own = default.graphsafe_get_state()
+        default.graphsafe_set_state(default.clone_state())
+        try:
+            # `torch.cuda.graph` would also wait for the device, and empty the process's caches.
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+        finally:
+            default.graphsafe_set_state(own)
+        try:
             result = work()
+        finally:
+            graph.capture_end()
         return graph.replay, result
 
 

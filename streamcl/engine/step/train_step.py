@@ -56,7 +56,8 @@ class TrainStep:
             self.average = ModelEma(network, trained, decay, span)
             context.weights.model_copies["average"] = self.average
             context.weights.serving_network = self.average.network
-        capturable = network.inputs.fixed_shapes and not network.rng_scope.borrows
+        recomputes = network.rng_scope.borrows or network.trace.reenters
+        capturable = network.inputs.fixed_shapes and not recomputes
         graphed = options.cuda_graphs and capturable and network.device.type == "cuda"
         recorder = partial(CudaRecorder, network.rng_scope) if graphed else None
         self.graphs = Graphs(recorder, network.rng_scope)
@@ -184,7 +185,9 @@ class TrainStep:
 
     def _feed(self, batch: Batch, rate_scale: float) -> dict[str, Tensor]:
         parts, device = self.parts, self.network.device
-        notes = self.prices.teacher.notes() if self.prices.teacher else {}
+        notes = self.context.target.notes() | (
+            self.prices.teacher.notes() if self.prices.teacher else {}
+        )
         if parts.freezer:
             notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
         fields = self.network.inputs.collated(batch.fields)
@@ -259,7 +262,11 @@ class TrainStep:
         parts, targets = self.parts, forward.feed["targets"]
         # Autograd prunes the graph below these weights. Clearing `requires_grad` after the
         # forward pass would skip nothing.
-        gradients = self.optimizer.gradients(forward.loss, self._live_weights(depth), keep_graph)
+        live, reenters = (
+            self._live_weights(depth),
+            self.network.trace.reenters and self.blocks[depth:],
+        )
+        gradients = self.optimizer.gradients(forward.loss, live, keep_graph, bool(reenters))
         _make_finite(list(gradients.values()), may_ask=not keep_graph)
         with self.network.rng_scope.own(parts.draws):
             if parts.probe and forward.probed is not None:

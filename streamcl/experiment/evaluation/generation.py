@@ -1,18 +1,18 @@
 """Anytime evaluation of written answers. A test sample's class is its task."""
 
-import warnings
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from streamcl.core.chat import as_one_text
 from streamcl.core.prompt import Prompt
 from streamcl.core.state import State
 from streamcl.data.dataset import Dataset
 from streamcl.data.streams import Stream
 from streamcl.experiment.evaluation.anytime import AnytimeEvaluator, curve_point
 from streamcl.experiment.evaluation.examiner import Entrant
-from streamcl.samples.answers import Answers, exact_match, is_scorable
+from streamcl.samples.answers import Answers, exact_match
 from streamcl.samples.labels import Label
 
 #: For each task, this many prompts go into the result with their answers.
@@ -28,14 +28,6 @@ class GenerationEvaluator(AnytimeEvaluator):
     ) -> None:
         super().__init__(test, stream, every, state)
         self.points, self.knowledge_points = sorted({0, *self.points}), set()
-        if not state and (
-            odd := sum(not is_scorable(str(test.target(n))) for n in range(len(test)))
-        ):
-            warnings.warn(
-                f"ROUGE-L sees only a to z and digits, so {odd:,} test answers count only "
-                "where they match exactly",
-                stacklevel=2,
-            )
 
     def evaluate(self, learner: Entrant, position: int) -> None:
         test, record, tasks_end = self.test, self.record, [task.end for task in self.tasks]
@@ -102,7 +94,7 @@ class GenerationEvaluator(AnytimeEvaluator):
             if counts[task] <= EXAMPLES_PER_TASK and len(examples) < MAX_EXAMPLES:
                 prompt = test.sample(index)
                 text = (
-                    "[image] " * len(prompt.images) + prompt.text
+                    "[image] " * len(prompt.images) + as_one_text(prompt.turns)
                     if isinstance(prompt, Prompt)
                     else str(prompt)
                 )

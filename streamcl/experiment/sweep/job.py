@@ -1,9 +1,12 @@
 """One run of a study, as a worker does it."""
 
 import os
+import shutil
 import socket
+import tempfile
 import traceback
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -33,6 +36,24 @@ class Job:
     threads: int
     tensorboard: bool
     plugins: tuple[str, ...]
+
+
+def execute_on_node(job: Job, token: Path, home: Path) -> Outcome:
+    """A node shares the study's folder if it sees `token`, a file that only this sweep has.
+
+    If not, it works in a folder of its own, which no later sweep can take for its own run.
+    """
+    with suppress(OSError):  # Relative paths, as of a model's folder, start at the driver's `home`.
+        os.chdir(home)
+    if os.path.exists(token):
+        return execute(job)
+    folder = Path(tempfile.gettempdir(), f"streamcl{token.name}-{job.folder.name}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    outcome = execute(replace(job, folder=folder))
+    if isinstance(outcome, str):
+        outcome += f"\n{(folder / LOG).read_text()[-4000:]}"
+    shutil.rmtree(folder)
+    return outcome
 
 
 def execute(job: Job) -> Outcome:

@@ -17,6 +17,8 @@ class LocalPool:
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
+        #: A worker stops once this is closed. On Windows a signal would kill it unsaved.
+        self._watched, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._processes: dict[Connection, multiprocessing.process.BaseProcess] = {}
 
     def outcomes(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
@@ -45,30 +47,32 @@ class LocalPool:
 
     def close(self) -> None:
         """A worker in the middle of a run saves it first."""
-        for process in self._processes.values():
-            process.terminate()
+        self._lifeline.close()
+        for pipe in self._processes:
+            pipe.close()
         for process in self._processes.values():
             process.join()
 
     def _start(self) -> Connection:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        self._processes[ours] = process = context.Process(target=_work, args=[theirs])
+        self._processes[ours] = process = context.Process(
+            target=_work, args=[theirs, self._watched]
+        )
         process.start()
         theirs.close()
         return ours
 
 
-def _work(pipe: Connection) -> None:
+def _work(pipe: Connection, lifeline: Connection) -> None:
     if os.name == "posix":  # Ctrl-C reaches the parent alone, which then stops each worker once.
         os.setpgrp()
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    with suppress(EOFError, BrokenPipeError):
+    threading.Thread(target=_stop_with_parent, args=[lifeline], daemon=True).start()
+    with suppress(EOFError, ConnectionError):
         while True:
             pipe.send(execute(pipe.recv()))
 
 
-def _stop_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        signal.raise_signal(signal.SIGTERM)
+def _stop_with_parent(lifeline: Connection) -> None:
+    wait([lifeline])
+    signal.raise_signal(signal.SIGTERM)

@@ -3,55 +3,41 @@
 import math
 import operator
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from streamcl.core.shape import Shape
 from streamcl.networks.generation.model import LanguageModel
+from streamcl.networks.lengths import LengthTracer
 from streamcl.networks.operators import OperatorCounter
-from streamcl.networks.trace import Trace, copied, first_that_runs, token_ids, trace_module
+from streamcl.networks.trace import Trace, copied, first_that_runs
 
 #: Costs are quadratic in the encoder's length and the decoder's. These steps of 2 tokens fix them.
 _STEPS = ((0, 0), (0, 1), (0, 2), (1, 0), (2, 0), (1, 1))
-#: A model of up to this many weights is traced on a real copy, which is twice as quick as on meta.
-MAX_COPIED = 400_000_000
-
-
-class _NoShortcuts(TorchFunctionMode):
-    """transformers asks whether it may skip a mask, and a meta tensor has no values to say."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if function is torch.Tensor.__bool__ and args[0].is_meta:
-            return False
-        return function(*args, **(kwargs or {}))
 
 
 def trace_language_model(module: LanguageModel, prompt: int, answer: int, rows: int) -> Trace:
     """For a batch of the longest samples."""
-    is_large = sum(weight.numel() for weight in module.parameters()) > MAX_COPIED
+    tracer, sided = LengthTracer(module, rows), module.has_encoder
 
-    def traced(across: int, down: int, real: tuple[slice, ...] = ()) -> Trace:
-        split = 2 + 2 * across if module.has_encoder else 0
-        options = {"split": split, "real": real}
-        work = partial(trace_module, module, partial(token_ids, rows), options=options)
-        with _NoShortcuts() if is_large else nullcontext():
-            return first_that_runs(work, [Shape(split + 2 + 2 * down, 1, 1)], "token ids")
+    def traced(encoder: int, decoder: int, real: tuple[slice, ...] = ()) -> Trace:
+        return tracer.trace(sided * encoder + decoder, split=sided * encoder, real=real)
 
-    short = tuple(traced(*steps) for steps in _STEPS[: 6 if module.has_encoder else 3])
-    every, but_one = slice(None), slice(1, None)
-    encoder = traced(0, 1, (but_one, every)) if module.has_encoder else short[1]
-    savings = tuple(_saved(short[1], less) for less in (encoder, traced(0, 1, (every, but_one))))
-    shape = Shape(prompt, 1, 1)
-    trace = replace(short[0], short=short, savings=savings, input_shape=shape, feature_width=0)
-    lengths = (prompt, answer) if module.has_encoder else (0, prompt + answer)
+    short = tuple(traced(2 + 2 * x, 2 + 2 * y) for x, y in _STEPS[: 6 if sided else 3])
+    trace = replace(short[0], short=short, input_shape=Shape(prompt, 1, 1), feature_width=0)
+    lengths = (prompt, answer) if sided else (0, prompt + answer)
+    inferred = at_lengths(trace, *lengths, rows, module.token_flops)
+    if tracer.agrees(inferred, sum(lengths), split=lengths[0]):
+        every, but_one = slice(None), slice(1, None)
+        encoder = traced(2, 4, (but_one, every)) if sided else short[1]
+        fewer = encoder, traced(2, 4, (every, but_one))
+        trace = replace(trace, savings=tuple(_saved(short[1], less) for less in fewer))
+    else:
+        trace = replace(trace, exact=cache(traced))
     return at_lengths(trace, *lengths, rows * answer, module.token_flops)
 
 
@@ -70,14 +56,23 @@ def at_lengths(
             cost += x * y * (both - across - down + first)
         return math.ceil(cost)
 
+    if trace.exact:
+        found = trace.exact(math.ceil(encoder), math.ceil(decoder))
+    else:
+        found = replace(
+            trace,
+            forward_flops=fit(*(one.forward_flops for one in short)),
+            fixed_forward_flops=fit(*(one.fixed_forward_flops for one in short)),
+            backward_by_depth=list(map(fit, *(one.backward_by_depth for one in short))),
+            probeable={n: fit(*(one.probeable[n] for one in short)) for n in trace.probeable},
+        )
     vocabulary = math.ceil((tokens - trace.rows) * token_flops)  # The traces have one a row.
-    backward = map(fit, *(one.backward_by_depth for one in short))
     return replace(
         trace,
-        forward_flops=fit(*(one.forward_flops for one in short)) + vocabulary,
-        fixed_forward_flops=fit(*(one.fixed_forward_flops for one in short)),
-        backward_by_depth=[flops and flops + vocabulary for flops in backward],
-        probeable={name: fit(*(one.probeable[name] for one in short)) for name in trace.probeable},
+        forward_flops=found.forward_flops + vocabulary,
+        fixed_forward_flops=found.fixed_forward_flops,
+        backward_by_depth=[flops and flops + vocabulary for flops in found.backward_by_depth],
+        probeable=found.probeable,
     )
 
 
@@ -101,7 +96,7 @@ def tower_flops(module: LanguageModel, side: int) -> int:
 
     def count(shape: Shape, device: str) -> int:
         with torch.no_grad(), OperatorCounter() as counter:
-            cast(LanguageModel, copied(module, device)).look(
+            cast(LanguageModel, copied(module, device, shares=True)).look(
                 torch.zeros(1, 3, side, side, device=device)
             )
         return counter.flops

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from streamcl.networks.low_rank import NothingToAdaptError, frozen_copy, linear_layers
+from streamcl.networks.low_rank import NothingToAdaptError, frozen_copy
+from streamcl.networks.structure import linear_layers
 from streamcl.recipes.artihippo.layers import ExpertLayer, Gate, Prompts, Unfused
 
 PLACEMENTS = ("projection", "query", "key", "value", "mlp")

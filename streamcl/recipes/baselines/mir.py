@@ -14,6 +14,7 @@ from streamcl.core.validation import Positive
 from streamcl.engine.components import Parts
 from streamcl.engine.model.network import Network
 from streamcl.memory.episodic import Batch
+from streamcl.networks.backward import gradients_of
 from streamcl.networks.trace import Trace
 from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.replay import er
@@ -39,9 +40,14 @@ class TrialStep:
             logits = functional_call(network, {**weights, **buffers}, (batch.fields,))
             return cross_entropy(logits, batch.targets, reduction="none")
 
-        gradients = torch.autograd.grad(
-            losses(weights, new).mean(), list(weights.values()), materialize_grads=True
-        )
+        # A checkpoint recomputes with the network's own weights, so it needs those.
+        reenters = network.trace.reenters
+        weights = dict(trained) if reenters else weights
+        found = gradients_of(losses(weights, new).mean(), list(weights.values()), False, reenters)
+        gradients = [
+            torch.zeros_like(weight) if gradient is None else gradient
+            for weight, gradient in zip(weights.values(), found, strict=True)
+        ]
         with torch.no_grad():
             stepped = foreach_add(list(weights.values()), gradients, alpha=-self.rate)
             rise = losses(dict(zip(weights, stepped, strict=True)), old) - losses(weights, old)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.budget.ledger import Bill, Work
+from streamcl.core.errors import InvalidValueError
 from streamcl.core.state import Counters, Part
 from streamcl.engine.byte_budget import ByteBudget, Reservation
 from streamcl.engine.components import TrainContext
@@ -29,6 +30,11 @@ class AdapterSchedule(UpdateSchedule):
         assert isinstance(context.parts.adapter, Adapter)
         assert context.parts.segments
         self.adapter, self.segments = context.parts.adapter, context.parts.segments
+        if self.adapter.seed_samples and self.trace.reenters:
+            raise InvalidValueError(
+                "this method reads gradients inside the backbone, which reentrant checkpointing "
+                "hides; give checkpoint use_reentrant=False"
+            )
         #: The first two are since the last renewal, and the third since a boundary that is unpaid.
         self.progress = Counters("updates", "ended_samples", "waited")
         pairs = [layer for layer in self.network.modules() if isinstance(layer, LowRank)]
