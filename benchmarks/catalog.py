@@ -9,6 +9,7 @@ from benchmarks.studies import STUDIES
 
 _BY_MODULE = {
     "averages": "averages",
+    "chats": "chats create-time",
     "codec": "codec",
     "concepts": "concepts",
     "crashes": "crashes",

@@ -26,7 +26,7 @@ ANSWER_TOKENS, SIDES, LENGTHS = 6, (16, 32), (3, 90)
 _SETTINGS = {"rank": 2, "batch_size": 2, "learning_rate": 0.003, "precision": "fp32"}
 _aten = torch.ops.aten
 #: torch's counter lacks all but the last, which it charges too much where there are groups.
-_FORMULAS = {
+FORMULAS = {
     _aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(
         q, k, v
     ),
@@ -169,7 +169,7 @@ class Writer(Classifier):
 
     def loss(self, learner: streamcl.Learner, lessons: list) -> float:
         logits, fields = self.outputs(learner)
-        return float(cross_entropy(logits, fields[NEXT]))
+        return float(cross_entropy(logits.detach(), fields[NEXT]))
 
     def exports_alike(
         self, learner: streamcl.Learner, model: Any, out: Path, lessons: list
@@ -200,7 +200,7 @@ def taught(subject: Classifier, long: bool, rate: str, lessons: list) -> streamc
 def ran_over_billed(learner: streamcl.Learner, lessons: list) -> float:
     """Some lengths are priced at first use, which a counter does not see."""
     before = learner.usage.flops_by_item
-    with FlopCounterMode(None, 0, False, _FORMULAS) as counter:
+    with FlopCounterMode(None, 0, False, FORMULAS) as counter:
         learner.learn_many(*zip(*lessons * 2, strict=True))
     billed = sum(
         learner.usage.flops_by_item[item] - before[item] for item in ("forward", "backward")

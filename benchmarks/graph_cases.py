@@ -8,7 +8,7 @@ from torch import nn
 
 import streamcl
 
-SAMPLES, WIDTH = 240, 6
+SAMPLES, WIDTH = 240, 16
 
 
 class Case(NamedTuple):
@@ -25,7 +25,7 @@ class Case(NamedTuple):
             self.method,
             target=self.target,
             backbone="compact:4" if self.inputs == "images" else own,
-            budget=streamcl.Budget(updates_per_sample=1, memory="96KiB"),
+            budget=streamcl.Budget(updates_per_sample=1, memory="256KiB"),
             max_features=WIDTH if self.inputs == "dicts" else None,
             seed=1,
             device=device,
@@ -43,7 +43,7 @@ class Case(NamedTuple):
                 "number": 100 + 20 * x[0],
             }
             pixels = np.resize(128 + 20 * x[:3], (8, 8, 3)).clip(0, 255).astype(np.uint8)
-            inputs = {"images": pixels, "vectors": x, "dicts": dict(zip("abcdef", x, strict=True))}
+            inputs = {"images": pixels, "vectors": x, "dicts": dict(enumerate(x[:6]))}
             rows.append((inputs[self.inputs], y[self.target]))
         return rows
 

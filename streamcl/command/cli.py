@@ -74,7 +74,7 @@ def run(
 )
 @click.option(
     "--follow",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
     help="In place of --state: be a read-only replica of the server that owns this folder.",
 )

@@ -52,6 +52,7 @@ class Prompt:
 
     @property
     def turns(self) -> tuple[Turn, ...]:
+        """Each role with its text, this one last."""
         return *self.history, (self.role, self.text)
 
     @property

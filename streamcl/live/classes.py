@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from streamcl.core.devices import download
 from streamcl.core.state import State
 from streamcl.engine.recent.window import key_hash
 from streamcl.learner.corrections import Correction
@@ -20,10 +19,9 @@ def stored_counts(state: LearnerState) -> Counter[Label]:
     if not (engine := state.engine):
         return Counter()
     store = engine.memory.store if engine.memory.admission else engine.memory.recent
-    indices = store.labels
-    if field := engine.target.index_field:
-        indices = download(store.fields[field][: store.size]).ravel()
-    sizes = np.bincount(indices[indices >= 0], minlength=len(engine.labels)).tolist()
+    fields = {name: held[: store.size] for name, held in store.fields.items()}
+    indices = engine.target.class_indices(store.labels, fields)
+    sizes = np.bincount(indices, minlength=len(engine.labels)).tolist()
     counts = dict(zip(engine.labels, sizes, strict=True))
     return Counter({label: counts[label] for label in engine.target.classes(engine.labels)})
 

@@ -59,10 +59,10 @@ class LongKeys(Part):
             return
         entries = np.unique(self.entries[: self.used])
         fits, named = (
-            np.strings.str_len(entries["key"]) <= stores[0].key_width,
+            np.strings.str_len(entries["key"]) <= max(store.key_width for store in stores),
             np.zeros(len(entries), bool),
         )
-        for store in stores:
+        for store in (store for store in stores if store.key_width):
             column = store.column(KEY)
             rows = entries["alias"].searchsorted(column).clip(max=len(entries) - 1)
             is_alias = entries["alias"][rows] == column

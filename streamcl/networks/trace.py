@@ -214,7 +214,7 @@ def _trace_copy(
             inputs = example(shape)
         trace = trace_module(module, module, inputs, shape)
         with OperatorCounter() as evaluation:
-            foldable = foldable_pairs(module, inputs.requires_grad_(trace.reenters))
+            foldable = foldable_pairs(module, inputs)
     # A module that needs real values may take another path on other images.
     return replace(
         trace,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from streamcl.core.devices import download
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
@@ -259,6 +260,11 @@ class TargetKind(ABC):
         #: What it stores beside each input.
         self.fields: dict[str, tuple[torch.dtype, Shape]] = {}
         self.tables: dict[str, Part] = {}
+
+    def class_indices(self, groups: np.ndarray, fields: Fields) -> np.ndarray:
+        """Every class of every one of these samples."""
+        indices = download(fields[self.index_field]).ravel() if self.index_field else groups
+        return indices[indices >= 0]
 
     def notes(self) -> dict[str, np.ndarray]:
         """What `loss` finds among its fields. A CUDA graph would keep plain numbers unchanged."""

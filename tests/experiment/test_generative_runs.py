@@ -13,6 +13,7 @@ from helpers import encoded, feed, samples, state_of
 
 import streamcl
 from streamcl.command.cli import main
+from streamcl.core.chat import as_one_text
 from streamcl.data.splits import open_splits
 from streamcl.experiment.config import RunConfig
 from streamcl.experiment.run import Run
@@ -56,7 +57,8 @@ def as_chat(row):
 
 def contents(path):
     data = open_splits(path, generative=True).train
-    return [(data.sample(n), data.target(n), data.label(n)) for n in range(len(data))]
+    texts = (as_one_text(streamcl.Prompt.of(data.sample(n)).turns) for n in range(len(data)))
+    return [(text, data.target(n), data.label(n)) for n, text in enumerate(texts)]
 
 
 def invoke(*arguments):
@@ -194,4 +196,6 @@ def test_the_runner_and_the_server_learn_prompts_with_images(precision, tmp_path
             ]
             == 6
         )
-    assert state_of(runner.learner) == expected
+    keyed = streamcl.create(**options, settings=SETTINGS, device="cpu")
+    keyed.learn_many(*zip(*stream, strict=True), keys=[0, *[None] * 5])
+    assert state_of(runner.learner) == state_of(keyed)

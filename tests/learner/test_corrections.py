@@ -179,7 +179,7 @@ def test_a_wild_value_is_still_found_after_another_sample_is_forgotten():
 @pytest.mark.parametrize("place", [0, 700])
 def test_one_long_key_takes_no_room_from_the_others(place):
     def slots(long):
-        learner = streamcl.create(budget=streamcl.Budget("10k", "64KiB"))
+        learner = streamcl.create(budget=streamcl.Budget("10k", "64KiB"), backbone="mlp:8")
         keys = [long if number == place else number for number in range(1500)]
         learner.learn_many([[number] for number in range(1500)], [0, 1] * 750, keys=keys)
         return learner.usage.memory_slots

@@ -15,13 +15,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import streamcl
 from benchmarks.tiny_families import CHAT, save_family
-from streamcl.data.prompts import PromptChoice
 from streamcl.data.splits import open_splits
 from streamcl.live.records import Record
 from streamcl.live.wire import decode_message, to_json
 from streamcl.networks.chat_template import describe_form
 from streamcl.networks.prompt_tokens import PromptReader
 from streamcl.samples.answers import Answers
+from streamcl.server.app import make_app
 from streamcl.server.serve import opened
 from streamcl.testing.language_models import tiny_language_model
 
@@ -32,7 +32,8 @@ WHOLE = [*MESSAGES, {"role": "assistant", "content": "Yes"}]
 SHARED = {"system": "system", "user": "human", "assistant": "gpt"}
 THOUGHT = "<think>\n\n</think>\n\n"
 TURN = "<|turn|>{{ m.role[0] }}\n%s{{ m.content }}</s>"
-LOOP = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}<|turn|>a\n%s{%% endif %%}"
+LOOP = "{%% for m in messages %%}%s{%% endfor %%}"
+LOOP += "{%% if add_generation_prompt %%}<|turn|>a\n%s{%% endif %%}"
 #: One writes an empty thought before its last answer. The other opens a thought in its prompt.
 THINKERS = {
     THOUGHT: LOOP
@@ -51,7 +52,7 @@ def llama(tmp_path_factory):
 
 
 def writer(folder, **options):
-    settings = {"answer_tokens": 6, "batch_size": 2, "learning_rate": 0.03}
+    settings = {"answer_tokens": 6, "batch_size": 2, "learning_rate": 0.01}
     budget = streamcl.Budget(updates_per_sample=2)
     return streamcl.create(
         target="text", backbone=f"hf:{folder}", settings=settings, budget=budget, **options
@@ -113,20 +114,19 @@ def templated(folder, messages):
 def test_every_usual_layout_gives_the_same_turns(name, row, tmp_path):
     with (path := tmp_path / name).open("w", newline="") as file:
         if name.endswith(".csv"):
-            csv.writer(file).writerows([row, row.values()])
+            csv.writer(file).writerows([row, row.values(), row.values()])
         else:
-            json.dump(
-                *(([row], file) if name == "a.json" else (row, file)),
-                indent=2 if name == "a.json" else None,
+            file.write(
+                json.dumps([row] * 2, indent=2) if name == "a.json" else f"{json.dumps(row)}\n" * 2
             )
-    data = open_splits(path, PromptChoice()).train
+    data = open_splits(path, generative=True).train
     assert (data.sample(0).turns, data.target(0)) == (TURNS, "Yes")
 
 
 def test_a_long_chat_loses_its_oldest_exchanges_and_then_its_middles(llama):
     learner, old = writer(llama, max_tokens=64), MESSAGES[1:3] * 40
     assert seen_by(learner, MESSAGES) == (templated(llama, MESSAGES), False)
-    kept = [MESSAGES[0], *old[:4], MESSAGES[-1]]
+    kept = [MESSAGES[0], *old[:6], MESSAGES[-1]]
     assert seen_by(learner, [MESSAGES[0], *old, MESSAGES[-1]]) == (templated(llama, kept), True)
     text, cut = seen_by(learner, [{"role": "system", "content": f"A{'.' * 500}Z"}, *MESSAGES[1:]])
     assert cut
@@ -173,14 +173,14 @@ def test_the_server_and_its_journal_keep_the_turns(llama, tmp_path):
     again = Record.unpacked(record.packed()), decode_message(json.dumps(to_json(record)).encode())
     assert [one.x.turns for one in again] == [TURNS] * 2
     options = {"target": "text", "backbone": f"hf:{llama}", "max_tokens": 64}
-    with opened(tmp_path, options, "cpu", 10, {}) as (runner, app):
-        client = TestClient(app)
+    with opened(tmp_path, options, "cpu", 10, {}) as (runner, intake):
+        client = TestClient(make_app(intake, None))
         assert client.post("/learn", json={"x": MESSAGES, "y": "Yes"}).json()["accepted"] == 1
         runner.flush()
         assert client.post("/predict", json={"x": MESSAGES}).json()["label"] == runner.predict_one(
             MESSAGES
         )
-    ids = engine_of(runner.learner).memory.latest(1).fields["inputs"].ravel()
+    ids = engine_of(runner.learner).memory.store.fields["inputs"][0].ravel()
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     assert tokenizer.decode(ids[ids >= 0]) == templated(llama, MESSAGES)
 
@@ -215,7 +215,7 @@ def test_a_towers_large_outputs_are_stored_finite():
     inputs = engine_of(learner).inputs
     inputs.model.look = lambda pixels: torch.full((1, 4, 16), 1e6, dtype=torch.bfloat16)
     learner.learn_one(streamcl.Prompt("red", [torch.zeros(3, 16, 16)]), "one")
-    assert engine_of(learner).memory.latest(1).fields["seen"].max() == 65_504
+    assert engine_of(learner).memory.store.fields["seen"][0].max() == 65_504
 
 
 @pytest.mark.parametrize(

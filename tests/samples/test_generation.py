@@ -210,7 +210,7 @@ def test_the_memory_balances_on_tasks_or_else_on_instructions():
 
 @given(st.lists(st.sampled_from([*WORDS, "</s>", "<bot>"]), min_size=1, max_size=30))
 def test_a_prompt_keeps_its_ends_and_its_template_and_gains_no_special_token(words):
-    ids, cut = _reader().prompt(" ".join(["cat", *words, "dog"]), 0)
+    ids, cut = _reader().prompt([("user", " ".join(["cat", *words, "dog"]))], 0)
     ids = ids[ids != -1].tolist()
     assert (ids[:2], ids[-3:]) == ([3, 8 + WORDS.index("cat")], [8 + WORDS.index("dog"), 1, 4])
     assert not {1, 4} & {*ids[:-2]}

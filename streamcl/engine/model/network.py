@@ -101,7 +101,4 @@ class Network(nn.Module):
 
 def _tracked(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     """A reentrant checkpoint whose input wants no gradient gives its weights none."""
-    if torch.compiler.is_exporting():
-        return inputs[0]
-    leaf = inputs[0].detach().requires_grad_()
-    return leaf.clone() if torch.is_grad_enabled() else leaf
+    return inputs[0].detach().requires_grad_().clone() if torch.is_grad_enabled() else inputs[0]

@@ -140,7 +140,7 @@ def _image_form(config: Any, image_size: int | None) -> tuple[int, int]:
     """An image's side and its tokens; 0 for a model that takes none."""
     if config.model_type not in SEEING_TYPES:
         if image_size:
-            raise InvalidValueError("it is given no images, so leave out image_size")
+            raise InvalidValueError("it takes no images here, so leave out image_size")
         return 0, 0
     step, maximum = (
         config.vision_config.patch_size * config.scale_factor,

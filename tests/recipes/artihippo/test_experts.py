@@ -10,10 +10,10 @@ from helpers import tiny_network, tiny_vit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from timm.models import SwinTransformer
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
+from benchmarks.families import FORMULAS
 from streamcl.networks.huggingface import ImageEncoder
 from streamcl.networks.low_rank import Form
 from streamcl.networks.trace import trace_backbone
@@ -37,7 +37,7 @@ def original(kind):
         torch.manual_seed(0)
         model = transformers.AutoModel.from_config(config)
     model.pooler = None
-    return ImageEncoder(model, {}).eval()
+    return ImageEncoder(model, {}, pools=False).eval()
 
 
 def bank_of(kind="timm", placement="projection"):
@@ -109,12 +109,11 @@ def stocked(kind, placement):
 def test_any_path_costs_what_torch_counts(kind, placement, path, prompted):
     bank = stocked(kind, placement)
     trained = bank.candidate_weights(path) + [bank.prompts.offsets["0"]] * prompted
-    with sdpa_kernel(SDPBackend.MATH):
-        with FlopCounterMode(display=False) as forward:
-            features = along(bank, path, 0 if prompted else None)
-        with FlopCounterMode(display=False) as backward:
-            if trained:
-                features.sum().backward(inputs=trained)
+    with FlopCounterMode(display=False, custom_mapping=FORMULAS) as forward:
+        features = along(bank, path, 0 if prompted else None)
+    with FlopCounterMode(display=False, custom_mapping=FORMULAS) as backward:
+        if trained:
+            features.sum().backward(inputs=trained)
     uses = bank.uses(path)
     assert bank.costs.forward(uses, 4) == forward.get_total_flops()
     assert bank.costs.backward(uses, prompted, 4) == backward.get_total_flops()
