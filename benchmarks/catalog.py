@@ -11,6 +11,7 @@ _BY_MODULE = {
     "averages": "averages",
     "chats": "chats create-time",
     "codec": "codec",
+    "compiled": "table-speed table-growth first-answer",
     "concepts": "concepts",
     "crashes": "crashes",
     "families": "families",

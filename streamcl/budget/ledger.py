@@ -133,6 +133,14 @@ class Ledger:
         if bill.event:
             self.counts[bill.event] += 1
 
+    def set_totals(self, samples: int, credit: int, steps: int, by_item: list[int]) -> None:
+        """For work that was counted elsewhere. `credit` is in the budget's own shares of a FLOP."""
+        self.samples, self._spent = samples, sum(by_item)
+        self._allowed = credit + self._spent * self._unit
+        self.flops_by_item.update(zip(FLOP_ITEMS, by_item, strict=True))
+        if steps:
+            self.steps_by_depth[0] = steps
+
     def add_up(self) -> None:
         self._spent = sum(self.flops_by_item.values())
 

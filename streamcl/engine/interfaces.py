@@ -36,12 +36,6 @@ class Objective(StorePart):
         return 0
 
 
-class HostGradient(Objective, ABC):
-    @abstractmethod
-    def gradient(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Of `loss`, at the logits of the real classes, for a learner on a CPU."""
-
-
 class Teacher(Objective, ABC):
     """An objective that runs a second network."""
 

@@ -38,6 +38,8 @@ class Engine:
         self, context: TrainContext, schedule: Schedule, budget: Budget, horizon: int | None = None
     ) -> None:
         self.schedule = schedule
+        #: Counts the samples and the changes that it has been given, for whoever follows its state.
+        self.revision = 0
         self.parts, self.weights, self.memory = context.parts, context.weights, context.memory
         self.network, self.inputs = schedule.network, schedule.network.inputs
         self.target, self.rng = context.target, context.rng
@@ -96,17 +98,26 @@ class Engine:
         if self.tasks:
             self.tasks.check_room(reservation, self.byte_budget)
 
-    def learn(self, sample: Encoded, reservation: Reservation, earns: bool = True) -> None:
+    def learn(
+        self, sample: Encoded, reservation: Reservation, earns: bool = True, spends: bool = True
+    ) -> None:
         """Store a sample that has a reservation, then do the work that it pays for.
 
         Without `earns` it brings no FLOPs, which is how a wall-clock budget saves time.
         """
+        self.revision += 1
         try:
             self._take(sample, reservation, earns)
-            self.spend()
+            if spends:
+                self.spend()
         except BaseException:
             self.byte_budget.mend()
             raise
+
+    def set_horizon(self, horizon: int, reserved: Reservation | None) -> None:
+        before = self.schedule.mixture
+        self.readers.set_horizon(horizon, reserved)
+        self.revision += self.schedule.mixture is not before
 
     def _take(self, sample: Encoded, reservation: Reservation, earns: bool) -> None:
         byte_budget, ledger = self.byte_budget, self.ledger
@@ -177,6 +188,7 @@ class Engine:
         """
         weights, byte_budget = self.weights, self.byte_budget
         weights.lock, weights.serving_copy = lock, None
+        self.revision += 1
         trains = weights.optimizer and weights.serving_network is self.network
         if lock and weights.optimizer and trains and self.memory.correctable:
             weights.serving_copy = ModelCopy(self.network, weights.optimizer.parameters)
@@ -194,7 +206,7 @@ class Engine:
         ledger, rate = self.ledger, self.rate
         if ledger.budget.flops_per_sample:
             rate -= self.memory.store.decoding_flops
-        missing = self.schedule.flops_to_change() + self._watching_flops() - ledger.credit
+        missing = self.schedule.flops_to_change() + self.watching_flops() - ledger.credit
         return max(1, math.ceil(missing / rate))
 
     def _due(self) -> Work | None:
@@ -204,20 +216,25 @@ class Engine:
             return None
         if not self.ledger.covers(work.max_flops):
             return None
-        return Work(work.max_flops + self._watching_flops(), partial(self._do, work))
+        return Work(work.max_flops + self.watching_flops(), partial(self._do, work))
 
-    def _watching_flops(self) -> int:
+    def watching_flops(self) -> int:
         """What must be saved up for it. A budget in updates pays for it on top."""
         in_flops = self.ledger.budget.flops_per_sample
         return self.monitor.max_flops(self.ledger.samples) if self.monitor and in_flops else 0
 
-    def _do(self, work: Work) -> Iterator[Bill]:
-        ledger, monitor = self.ledger, self.monitor
-        bills = monitor.look(ledger.samples, work.max_flops, lambda: self.rate) if monitor else ()
+    def on_top(self, bills: Iterator[Bill]) -> Iterator[Bill]:
+        """The monitor's. A budget in updates is raised by each."""
         for bill in bills:
-            if ledger.budget.updates_per_sample:
-                ledger.advance(sum(bill.price.values()))
+            if self.ledger.budget.updates_per_sample:
+                self.ledger.advance(sum(bill.price.values()))
             yield bill
+
+    def _do(self, work: Work) -> Iterator[Bill]:
+        if monitor := self.monitor:
+            yield from self.on_top(
+                monitor.look(self.ledger.samples, work.max_flops, lambda: self.rate)
+            )
         if self.schedule.refreshes:
             self.inputs.refresh()
             self.target.refresh()

@@ -24,6 +24,7 @@ from streamcl.samples.kind import INPUTS, Fields, TargetKind
 from streamcl.samples.labels import Label
 
 FOLDED_ROWS = 4
+NOT_FINITE_ANSWER = "the network's answer is not finite; lower its learning rate"
 
 
 class Examined(NamedTuple):
@@ -92,8 +93,6 @@ class Predictor:
         return self.finished(self.outputs(inputs))
 
     def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
-        if self._is_manual and len(inputs) == 1:
-            return self._examine_one(inputs[0][None]).outputs
         if self.network.inputs.vocabulary:
             return self.examined(inputs).outputs
         with self.working():
@@ -125,12 +124,6 @@ class Predictor:
 
     def examine(self, batch: Fields) -> Examined:
         network, inputs, values = self.network, self.network.inputs, self.target.values(batch)
-        if network.manual and self._is_manual:
-            embeddings = inputs.prepared_on_host(given := batch[INPUTS].numpy())
-            amounts = None if values is None else values.numpy().reshape(len(given), -1)
-            return self._with_tokens(
-                given, embeddings, network.manual.forward(embeddings)[0], amounts
-            )
         with self.working(), self._folding(len(batch[INPUTS])):
             features = network.features(batch, training=False)
             outputs = self.readout.logits(network.head, features)
@@ -145,21 +138,9 @@ class Predictor:
 
     def examined(self, inputs: list[np.ndarray]) -> Examined:
         """`examine` for one of `batches`."""
-        if self._is_manual and len(inputs) == 1:
-            return self._examine_one(inputs[0][None])
         batches, order = self._by_shape(inputs)
         embeddings, outputs, _ = zip(*(self.examine({INPUTS: b}) for b in batches), strict=True)
         return Examined(np.concatenate(embeddings)[order], np.concatenate(outputs)[order])
-
-    @property
-    def _is_manual(self) -> bool:
-        return self.network.is_manual and type(self.readout) is Readout
-
-    def _examine_one(self, batch: np.ndarray) -> Examined:
-        manual = self.network.manual
-        assert manual
-        embeddings = self.network.inputs.prepared_on_host(batch)
-        return self._with_tokens(batch, embeddings, manual.outputs_of_one(embeddings), None)
 
     def _with_tokens(
         self,
@@ -243,7 +224,7 @@ class Predictor:
 
 def _require_finite(outputs: np.ndarray) -> None:
     if not math.isfinite(np.add.reduce(outputs, None)):
-        raise DivergedError("the network's answer is not finite; lower its learning rate")
+        raise DivergedError(NOT_FINITE_ANSWER)
 
 
 class StorePredictor:
@@ -258,10 +239,7 @@ class StorePredictor:
 
     def examine(self, store: Store, slots: np.ndarray) -> Examined:
         context = self.context
-        if self.network.is_manual:  # Its fields are raw and on the host, where numpy is quicker.
-            batch: Fields = {n: torch.from_numpy(t.numpy()[slots]) for n, t in store.fields.items()}
-        else:
-            batch = self.network.inputs.collated(store.read(slots))
+        batch = self.network.inputs.collated(store.read(slots))
         return Predictor(context.weights, context.parts.readout, context.target).examine(batch)
 
     def embeddings(self, store: Store, slots: np.ndarray) -> np.ndarray:

@@ -13,7 +13,6 @@ from streamcl.engine.monitor.prequential import PrequentialMonitor
 from streamcl.engine.predictor import Predictor, StorePredictor
 from streamcl.engine.prior import ClassPrior
 from streamcl.engine.recent.mixture import Mixture
-from streamcl.engine.step.manual_mlp import ManualMlpStep
 from streamcl.engine.step.train_step import TrainStep
 from streamcl.samples.labels import Label, TaskIds
 
@@ -108,9 +107,7 @@ class UpdateSchedule(Schedule):
     def __init__(self, context: TrainContext) -> None:
         super().__init__(context)
         moving = self.monitor.novelty if self.monitor and self.monitor.embeddings_move else None
-        self.train_step = (
-            ManualMlpStep(context) if ManualMlpStep.suits(context) else TrainStep(context, moving)
-        )
+        self.train_step = TrainStep(context, moving)
 
     def due(self) -> Work | None:
         return Work(self.flops_to_change(), self.train_step.update)

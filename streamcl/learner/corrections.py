@@ -109,6 +109,7 @@ class Correction:
             raise InvalidValueError(f"there is no class {shown(self.old)} to rename")
         if not (engine and known):
             return 0
+        engine.revision += 1
         with uninterrupted(), ExactFloat32(state.device):
             if self.new is None:
                 return Corrections(engine).forget(keys, self.old)

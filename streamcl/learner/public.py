@@ -22,6 +22,7 @@ from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.refit import refitted
 from streamcl.learner.session import Row, Session
 from streamcl.learner.state import restore
+from streamcl.learner.tables import as_table, decode_table, learn_table
 from streamcl.recipes.catalog import PICTURED, module
 from streamcl.samples.frames import one_column
 from streamcl.samples.keys import Key, as_key
@@ -117,7 +118,9 @@ class Learner:
 
         A `key` is a string or an integer to correct it by. Several samples may share one.
         """
-        self._session.commit(self._session.check([Row(x, y, _as_task(task), _as_key(key))]))
+        path = self._session.state.compiled
+        if not (path and task is key is None and path.learn_plain(x, y)):
+            self._session.commit(self._session.check([Row(x, y, _as_task(task), _as_key(key))]))
 
     def learn_many(
         self,
@@ -132,7 +135,13 @@ class Learner:
         if isinstance(ys, str) or isinstance(keys, str):
             name, item = ("ys", "label") if isinstance(ys, str) else ("keys", "key")
             raise InvalidTypeError(f"{name} must hold a {item} for each sample, not be one string")
-        labels = list(one_column(ys, "ys"))
+        ys = one_column(ys, "ys")
+        is_plain = getattr(ys, "ndim", 0) == 1 and getattr(getattr(ys, "dtype", 0), "kind", "") in (
+            *"biufUO",
+        )
+        labels = ys.tolist() if is_plain else list(ys)  # type: ignore[attr-defined]
+        if keys is None and (table := as_table(xs)) and learn_table(self._session, table, labels):
+            return
         named = [None] * len(labels) if keys is None else list(one_column(keys, "keys"))
         if len(named) != len(labels):
             raise InvalidValueError(f"got {len(labels)} labels but {len(named)} keys")
@@ -167,6 +176,14 @@ class Learner:
         self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
     ) -> list[Any]:
         """`predict_one` for each of `xs`, in batches."""
+        if (
+            task is reject is None
+            and (path := self._session.answering_path)
+            and (table := as_table(xs))
+        ):
+            return path.engine.target.answers(
+                decode_table(self._session, table), path.engine.labels
+            )
         answers = self._session.answers(several(self._session, xs), _as_task(task), reject)
         return [answer.value for answer in answers]
 
@@ -175,6 +192,9 @@ class Learner:
     ) -> list[dict[Label, float]]:
         """`predict_proba_one` for each of `xs`, in batches."""
         self._session.require_probabilities()
+        if task is None and self._session.answering_path and (table := as_table(xs)):
+            rows, classes = decode_table(self._session, table).tolist(), self.classes
+            return [dict(zip(classes, row, strict=True)) for row in rows]
         answers = self._session.answers(several(self._session, xs), _as_task(task), None, True)
         return [answer.probabilities for answer in answers]
 

@@ -102,7 +102,7 @@ class Session:
         engine, config = self.state.engine, self.state.config
         if engine and config.takes_a_horizon and (asked_for or engine.readers.are_cheap):
             with default_torch_modes():
-                engine.readers.set_horizon(horizon, self.reserved)
+                engine.set_horizon(horizon, self.reserved)
 
     def commit(self, checked: Checked, earns: bool = True) -> None:
         self.settle(checked)
@@ -111,7 +111,9 @@ class Session:
             for sample in checked.samples:
                 assert engine
                 classes = len(engine.byte_budget.labels)
-                engine.learn(sample, self.reserved or checked.reservation, earns)
+                (self.state.compiled or engine).learn(
+                    sample, self.reserved or checked.reservation, earns
+                )
                 if classes + 1 == len(engine.byte_budget.labels) == MANY_LABELS:
                     _warn_of_numbers(engine)
 
@@ -156,10 +158,21 @@ class Session:
 
     def decode_one(self, x: object, task: Label | None) -> np.ndarray | None:
         """Its row of probabilities or its number, by the shortest way; None before any learning."""
+        if path := self.answering_path:
+            if not path.answer_plain(x):
+                path.answer(self.read(x))
+            return path.row[None].copy()
         values, current = self.read(x), self.predictor(task)
         return current.answer_one(values) if current else None
 
+    @property
+    def answering_path(self) -> Any:
+        """The compiled one, once there is something to answer by."""
+        return (path := self.state.compiled) and path.engine.byte_budget.labels.labels and path
+
     def answer_one(self, x: object, task: Label | None, reject: float | None) -> Any:
+        if reject is None and (path := self.answering_path) and path.answer_plain(x):
+            return path.row.item() if path.has_amounts else path.engine.labels[path.best]
         if reject is not None or self.state.target.generative:
             return self.answers([x], task, reject)[0].value
         row, engine = self.decode_one(x, task), self.state.engine
@@ -179,6 +192,9 @@ class Session:
         self, xs: Iterable[Any], task: Label | None, reject: float | None, in_full: bool = False
     ) -> list[Answer]:
         """They have their probabilities only `in_full`."""
+        if reject is None and self.answering_path:
+            found = (self.answer_in_full(x, task) for x in xs)
+            return list(found) if in_full else [Answer(value, {}) for value, _ in found]
         inputs, current, engine = map(self.read, xs), self.predictor(task), self.state.engine
         if reject is not None:
             self._check_reject(reject)

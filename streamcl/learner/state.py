@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
 from torch import nn
 
+from streamcl.compiled.suits import suits
 from streamcl.core.errors import CheckpointError, UnusedSettingError
 from streamcl.core.host import default_torch_modes
 from streamcl.core.state import State, load_module
@@ -25,6 +26,9 @@ from streamcl.recipes.settings import Problem
 from streamcl.samples.kind import InputKind, TargetKind
 from streamcl.samples.registry import INPUT_KINDS, InputReader
 
+if TYPE_CHECKING:
+    from streamcl.compiled.path import CompiledPath
+
 
 @dataclass(frozen=True)
 class LearnerState:
@@ -34,6 +38,8 @@ class LearnerState:
     engine: Engine | None = None
     #: The settings and arguments that the user gave. A stored learner has none, so never refuses.
     given: tuple[str, ...] = ()
+    #: What predicts and learns in the engine's place, where it can.
+    compiled: "CompiledPath | None" = None
 
     @cached_property
     def kinds(self) -> tuple[type[InputKind], ...]:
@@ -74,7 +80,9 @@ class LearnerState:
     def with_engine(self, size: Size) -> Self:
         config, backbone = resolve(self.config, self.backbone, size, self.device)
         engine = build(config, backbone, size, self.device)
-        return replace(self, config=config, backbone=backbone, engine=engine)
+        return replace(
+            self, config=config, backbone=backbone, engine=engine, compiled=_compiled(engine)
+        )
 
     def snapshot(self) -> State:
         """What a checkpoint holds. It shares tensors with the live learner."""
@@ -124,4 +132,12 @@ def restore(saved: State, device: torch.device, module: nn.Module | None = None)
             load_module(backbone.module, saved["backbone"])
     except KeyError as error:
         raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
-    return LearnerState(config, backbone, device, engine)
+    return LearnerState(config, backbone, device, engine, compiled=_compiled(engine))
+
+
+def _compiled(engine: Engine | None) -> "CompiledPath | None":
+    if not (engine and suits(engine)):
+        return None
+    from streamcl.compiled.path import CompiledPath  # numba is slow to import.
+
+    return CompiledPath(engine)

@@ -102,7 +102,7 @@ def compact(width: int, size: Size) -> nn.Module:
 
 
 class Mlp(nn.Sequential):
-    """Its own type, so that the engine can tell that `manual` describes it."""
+    """Its own type, so that the compiled path can tell that it describes this."""
 
 
 def mlp(width: int, inputs: int) -> nn.Module:

@@ -1,11 +1,10 @@
 """A loss that explains away the skew of the draws."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from streamcl.engine.interfaces import HostGradient, one_hot
+from streamcl.engine.interfaces import Objective, one_hot
 from streamcl.memory.episodic import Batch
 from streamcl.memory.store import Store
 
@@ -13,7 +12,7 @@ from streamcl.memory.store import Store
 SHARE_RATE = 0.02
 
 
-class PriorAdjusted(HostGradient):
+class PriorAdjusted(Objective):
     """Logit adjustment (Menon et al., 2021) by each class's share of the recent batches.
 
     The offsets explain the skew of the draws, so the network learns as if classes were even.
@@ -33,13 +32,3 @@ class PriorAdjusted(HostGradient):
         prior = self.shares.float().add_(even, alpha=SHARE_RATE)
         offsets = prior.log().nan_to_num_(neginf=0)
         return cross_entropy(logits + offsets, hot.lerp_(prior / prior.sum(), self.smoothing))
-
-    def gradient(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        (rows, classes), rate = logits.shape, SHARE_RATE
-        shares = self.shares.numpy()[:classes]
-        shares += rate * (np.bincount(targets, minlength=classes) / rows - shares)
-        prior = shares + rate / classes
-        found = np.exp(logits - np.maximum.reduce(logits, 1, keepdims=True)) * prior
-        found /= np.add.reduce(found, 1, keepdims=True)
-        found[np.arange(rows), targets] -= 1 - self.smoothing
-        return (found - self.smoothing / prior.sum() * prior) / rows

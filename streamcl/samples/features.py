@@ -4,7 +4,6 @@ import datetime as dt
 import hashlib
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
@@ -50,8 +49,6 @@ def is_features(x: object) -> bool:
 
 
 def read_features(x: Any) -> np.ndarray:
-    if type(x) is dict and (entries := _plain_numbers(x)) is not None:
-        return entries
     x = from_row(x)
     if not is_features(x):
         shape = f" of shape {tuple(x.shape)}" if hasattr(x, "shape") else ""
@@ -75,26 +72,11 @@ def plain_features(x: Mapping[Any, Any]) -> dict[Key, float | str]:
     return {key: value for key, value in values if value is not None}
 
 
-def _plain_numbers(x: dict[Any, Any]) -> np.ndarray | None:
-    """The usual dict, of the names that the last ones had and of floats, takes a tenth as long."""
-    values = list(x.values())
-    if not (0 < len(x) <= _MAX_CACHED_NAMES and _PLAIN_TYPES.issuperset(map(type, values))):
+def name_hashes(names: tuple[Any, ...]) -> list[int] | None:
+    """The keys of the numbers of these names; None if some name is not a plain one."""
+    if len(names) > MAX_FEATURES or not {str, int}.issuperset(map(type, names)):
         return None
-    with suppress(OverflowError):  # A huge integer beside a float.
-        if sum(map(abs, values)) <= MAX_MAGNITUDE and (layout := _layout(tuple(x))):
-            entries = layout[0].copy()
-            entries["value"][layout[1]] = values
-            return entries
-    return None
-
-
-@lru_cache(16)
-def _layout(names: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Entries for these names, and each name's place among them."""
-    if any(type(name) is not str for name in names):
-        return None
-    entries = _entries({name: place for place, name in enumerate(names)})
-    return entries, entries["value"].argsort()
+    return [_name_hash(_key(name)) for name in names]
 
 
 def _entries(x: Mapping[Any, Any]) -> np.ndarray:
@@ -141,6 +123,8 @@ def _vector(x: Any) -> np.ndarray:
 
 
 def _key(key: object) -> Key:
+    if type(key) is str:
+        return key
     key = key.item() if isinstance(key, np.generic) else key
     if isinstance(key, str):
         return str.__str__(key)
@@ -154,6 +138,8 @@ def _key(key: object) -> Key:
 
 
 def _value(key: object, value: Any) -> float | str | None:
+    if type(value) is float and abs(value) <= MAX_MAGNITUDE:
+        return value
     if is_missing(value):
         return None
     if isinstance(value, np.datetime64 | np.timedelta64):  # Nanoseconds would come out as an int.

@@ -63,6 +63,16 @@ def from_frame(xs: Any, of_text: bool) -> Any:
     return (_sample(names, cells, of_text) for cells in rows)
 
 
+def as_numbers(xs: Any) -> tuple[np.ndarray, tuple[Any, ...] | None] | None:
+    """An array or a pandas frame of numbers alone: as float64, and with any names."""
+    if type(xs) is np.ndarray and xs.ndim == 2 and xs.dtype.kind in "biuf":
+        return np.ascontiguousarray(xs, np.float64), None
+    if is_pandas(xs, "DataFrame") and all(dtype.kind in "biuf" for dtype in xs.dtypes):
+        values = xs.to_numpy(np.float64, na_value=np.nan)
+        return np.ascontiguousarray(values), tuple(_names(xs.columns))
+    return None
+
+
 def one_column(values: Any, role: str) -> Any:
     if is_pandas(values, "DataFrame"):
         columns = [values.iloc[:, place] for place in range(values.shape[1])]

@@ -127,10 +127,6 @@ class InputKind(ABC):
         """`prepare` for those inputs."""
         return self.prepare(*given)
 
-    def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
-        """`prepare` in numpy, for a kind that the built-in `mlp` takes."""
-        raise NotImplementedError
-
     def of_words(self, words: str) -> np.ndarray:
         """For a kind that `has_words`: what `read` gives for them."""
         raise NotImplementedError
@@ -373,9 +369,3 @@ class TargetKind(ABC):
     @abstractmethod
     def score(answer: Any, truth: Any) -> float:
         """From 0 to 1 or, for numbers, the error's size."""
-
-
-class HostLoss(TargetKind, ABC):
-    @abstractmethod
-    def gradient(self, outputs: np.ndarray, stored: Fields, slots: np.ndarray) -> np.ndarray:
-        """Of `loss` at the outputs for these slots of a store's fields, for a learner on a CPU."""

@@ -14,7 +14,7 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.shape import Shape
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
-from streamcl.samples.kind import Encoded, Fields, HostLoss
+from streamcl.samples.kind import Encoded, Fields, TargetKind
 from streamcl.samples.labels import Label, as_label
 from streamcl.samples.threshold import Threshold, sigmoid
 
@@ -51,7 +51,7 @@ def as_label_or_list(y: Any) -> Label | tuple[Label, ...]:
     return as_labels(y) if is_list else as_label(y)
 
 
-class LabelLists(HostLoss):
+class LabelLists(TargetKind):
     noun, subject, output = "list of labels", "a learner of several labels", "probabilities"
     exports, index_field = ("onnx",), INDICES
 
@@ -93,10 +93,6 @@ class LabelLists(HostLoss):
         each = binary_cross_entropy_with_logits(logits + _FIRST_LOGIT, hot, reduction="none")
         losses = each.where(logits > -1e8, 0).sum(1)  # The others sit this batch out.
         return losses.mean() if reduction == "mean" else losses
-
-    def gradient(self, outputs: np.ndarray, stored: Fields, slots: np.ndarray) -> np.ndarray:
-        hot = _hot(stored[INDICES].numpy()[slots], outputs.shape[1])
-        return (sigmoid(outputs + _FIRST_LOGIT) - hot) / len(outputs)
 
     def decode(self, outputs: np.ndarray, logit_scale: float) -> np.ndarray:
         return sigmoid(self.threshold.calibrated(outputs[:, 1:] + _FIRST_LOGIT))

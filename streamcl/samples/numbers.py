@@ -19,7 +19,7 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
 from streamcl.samples.columns import OUTLIER_SPREADS, Columns
 from streamcl.samples.features import MAX_MAGNITUDE
-from streamcl.samples.kind import Encoded, Fields, HostLoss
+from streamcl.samples.kind import Encoded, Fields, TargetKind
 from streamcl.samples.labels import Label
 
 VALUE, SCALE = "value", "scale"
@@ -45,7 +45,7 @@ class _Scale(Part):
         self.reach, self.zeros = np.full((), float(OUTLIER_SPREADS)), np.zeros((), np.int64)
 
 
-class Numbers(HostLoss):
+class Numbers(TargetKind):
     noun, subject, output, metric = "number", "a learner of numbers", "number", "mean_error"
     exports, has_amounts = ("onnx",), True
 
@@ -127,9 +127,6 @@ class Numbers(HostLoss):
         """Squared, since any other loss would estimate something else than the mean."""
         wanted = self.standard(fields[VALUE], fields.get(SCALE)).float()
         return mse_loss(logits[:, 0], wanted, reduction=reduction) / 2
-
-    def gradient(self, outputs: np.ndarray, stored: Fields, slots: np.ndarray) -> np.ndarray:
-        return (outputs - self.standard(stored[VALUE].numpy()[slots])[:, None]) / len(outputs)
 
     @staticmethod
     def score(answer: float | None, truth: float) -> float:

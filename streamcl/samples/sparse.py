@@ -37,7 +37,7 @@ KEPT_FOR_NUMBERS = 1 / 6
 #: A category takes a column once it has recurred, and is in this share of the samples.
 COMMON_SHARE = 1 / 50
 #: In an embedding, a token is spread over a place for each of these, so that few tokens collide.
-_SHIFTS = np.array([16, 28, 40])
+SHIFTS = 16, 28, 40
 _NO_TOKENS = np.zeros(0, TOKEN)
 
 
@@ -130,9 +130,6 @@ class SparseDicts(Dicts):
     def prepare(self, batch: Tensor) -> Tensor:
         return super().prepare(batch[:, : self.width])
 
-    def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
-        return super().prepared_on_host(batch[:, : self.width])
-
     def found(self, batch: np.ndarray | Tensor) -> Found | None:
         if batch.shape[1] == self.width:
             return None
@@ -147,8 +144,8 @@ class SparseDicts(Dicts):
         samples, tokens = samples[~tokens["has_column"]], tokens[~tokens["has_column"]]
         found = self.vocabulary.find(samples, tokens["key"], tokens["amount"])
         own, vocabulary = len(self.columns.keys), self.vocabulary
-        amounts = found.amounts * (vocabulary.counts[found.rows] > 1) / len(_SHIFTS)
-        bits = vocabulary.keys[found.rows, None] >> _SHIFTS
+        amounts = found.amounts * (vocabulary.counts[found.rows] > 1) / len(SHIFTS)
+        bits = vocabulary.keys[found.rows, None] >> SHIFTS
         places, signs = own + (bits >> 1) % (self.width - own), 2 * (bits & 1) - 1
         np.add.at(embeddings, (found.samples[:, None], places), signs * amounts[:, None])
         return embeddings

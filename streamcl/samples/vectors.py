@@ -1,7 +1,6 @@
 """Vectors and feature dicts. They are stored raw, so a replayed one gets today's statistics."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -61,21 +60,6 @@ class Vectors(InputKind):
             return ((torch.where(values.isnan(), third, values) - means) * scales).float()
         scores = ((values - means) * scales).clamp(-MAX_SPREADS, MAX_SPREADS) + third
         return torch.where(scores.isnan(), 0, scores).float()
-
-    def prepared_on_host(self, batch: np.ndarray) -> np.ndarray:
-        """`prepare` on a CPU, with running statistics, in a third of the time."""
-        means, scales, offsets = self._standardisation_on_host
-        scores = batch.reshape(len(batch), -1) - means
-        scores *= scales
-        np.minimum(np.maximum(scores, -MAX_SPREADS, out=scores), MAX_SPREADS, out=scores)
-        scores += offsets
-        np.putmask(scores, scores != scores, 0)
-        return scores.astype(np.float32)
-
-    @cached_property
-    def _standardisation_on_host(self) -> tuple[np.ndarray, ...]:
-        """Views of its rows, each shaped as one sample is, which spares numpy a broadcast."""
-        return tuple(self.standardisation.numpy()[:, None])
 
     def card(self) -> dict[str, Any]:
         return {"features": self.shape.height, "standardisation": self.standardisation.tolist()}

@@ -63,11 +63,20 @@ class Vocabulary(Part):
         """Whether merely seeing a sample may change outputs: by its amounts, or by evicting."""
         return self.has_numbers or len(self.keys) < self.wanted_buckets * BUCKET_ROWS
 
+    @property
+    def buckets(self) -> int:
+        return len(self.keys) // BUCKET_ROWS
+
+    @property
+    def most_buckets(self) -> int:
+        """That it may ask for."""
+        return int(min(2 * self.max_nbytes / self._bucket_nbytes(0), 2**40))
+
     def plan_for(self, keys: int) -> bool:
         """Whether it wants more bytes, before it is shown this many keys. `grow` takes them."""
         wanted = max(self.wanted_buckets * (1 + self.is_crowded), math.ceil(4 * keys / BUCKET_ROWS))
         self.is_crowded = False
-        if wanted * self._bucket_nbytes(0) > 2 * self.max_nbytes and self.wanted_buckets:
+        if wanted > self.most_buckets and self.wanted_buckets:
             return False
         grows, self.wanted_buckets = wanted > self.wanted_buckets, wanted
         return grows

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from streamcl.core.rng import RngScope
 from streamcl.networks.folding import Folded
 from streamcl.networks.heads import GrowingHead
-from streamcl.networks.manual_mlp import ManualMlp
 from streamcl.networks.trace import Trace
 from streamcl.samples.kind import Fields, InputKind
 
@@ -33,8 +31,6 @@ class Network(nn.Module):
         self.head = head.to(self.device)
         for name, buffer in inputs.buffers.items():
             self.register_buffer(name, buffer)
-        self.is_manual = False
-        self._manual: ManualMlp | None = None
         self._always_in_eval = [layer for layer in self.modules() if not layer.training]
         self._foldable = [
             (backbone.get_submodule(conv), backbone.get_submodule(norm))
@@ -50,20 +46,6 @@ class Network(nn.Module):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
-
-    @property
-    def manual(self) -> ManualMlp | None:
-        if self.is_manual and not self._manual:
-            self._manual = ManualMlp(self.backbone, self.head)
-        return self._manual
-
-    def make_manual(self) -> None:
-        """Call it again whenever the head grows."""
-        self.is_manual, self._manual = True, None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """In a copy, the manual form's views would not be of the copied weights."""
-        return super().__getstate__() | {"_manual": None}
 
     def forward(self, fields: Fields, training: bool = True) -> Tensor:
         return self.head(self.features(fields, training))

@@ -15,8 +15,8 @@ from streamcl.networks.backward import gradients_of
 #: Two moment updates, the bias corrections, a root, a division and the step.
 ADAM_FLOPS_PER_WEIGHT = 12
 MUON_DECAY = 0.03
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
-_ADAM |= {"amsgrad": False, "maximize": False}
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+ADAM |= {"amsgrad": False, "maximize": False}
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Optimizer:
             # torch.optim's wrapper takes longer than a small step, and so does adding a number.
             foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
             scaled: Any = rate * rate_scale
-            fused_adam_(weights, found, means, squares, [], steps, lr=scaled, **_ADAM)
+            fused_adam_(weights, found, means, squares, [], steps, lr=scaled, **ADAM)
         if names := [name for name in gradients if name not in self.steps]:
             weights, found, means = ([t[n] for n in names] for t in tables[:3])
             muon_step(weights, found, means, self.rates.muon * rate_scale, MUON_DECAY)

@@ -38,7 +38,7 @@ class Calibration(Part):
 
     def settle(self) -> None:
         """Until the evidence says otherwise, the factor is 1."""
-        self.factor[...] = FACTORS[(self.losses + _DISTRUST).argmin()]
+        self.factor[...] = FACTORS[(self.losses + DISTRUST).argmin()]
 
     @staticmethod
     def flops(classes: int) -> int:
@@ -46,4 +46,4 @@ class Calibration(Part):
         return 3 * len(FACTORS) * (classes + 1)
 
 
-_DISTRUST = np.abs(np.log(FACTORS))
+DISTRUST = np.abs(np.log(FACTORS))

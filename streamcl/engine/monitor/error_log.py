@@ -19,6 +19,7 @@ BLOCK = 16
 MIN_LEAD = 2
 #: The class that most of this many newest errors went to is the one that is looked at.
 NEWEST_ERRORS = 16
+DETECTOR: dict[str, Any] = {"delta": 0.03, "threshold": 2.5, "alpha": 0.9999}
 
 
 class Rise(NamedTuple):
@@ -44,7 +45,8 @@ class ErrorLog(Part):
         self.labels, self.guesses = np.zeros(kept, np.int32), np.zeros(kept, np.int32)
         self.arrivals, self.logged = np.zeros(kept, np.uint32), np.zeros((), np.int64)
         self.patience = np.zeros(0, np.int32)
-        self._detectors: dict[int, Any] = {}
+        #: By class. None until they are next needed, once the log has changed otherwise.
+        self.detectors: dict[int, Any] | None = None
         self._suspicion: dict[int, int] = {}
 
     def observe(self, labels: np.ndarray, guesses: np.ndarray, arrivals: np.ndarray) -> Rise | None:
@@ -53,6 +55,8 @@ class ErrorLog(Part):
             if (place := int(self.logged)) == len(self.labels):
                 self._keep(np.arange(place) >= place // 4)
                 place = int(self.logged)
+            if self.detectors is None:
+                self._replay()
             self.labels[place], self.guesses[place], self.arrivals[place] = entry
             self.logged[...] = place + 1
             if self._detect(*entry[:2]):
@@ -89,17 +93,21 @@ class ErrorLog(Part):
         entries, count = [column[kept] for column in self._entries()], np.count_nonzero(kept)
         for column, values in zip((self.labels, self.guesses, self.arrivals), entries, strict=True):
             column[:count], column[count:] = values, 0
-        self.logged[...], self._detectors, self._suspicion = count, {}, {}
-        for label, guess in zip(entries[0].tolist(), entries[1].tolist(), strict=True):
+        self.logged[...], self.detectors = count, None
+
+    def _replay(self) -> None:
+        self.detectors, self._suspicion = {}, {}
+        for label, guess in zip(*(column.tolist() for column in self._entries()[:2]), strict=True):
             self._detect(label, guess)
 
     def _detect(self, label: int, guess: int) -> bool:
         """Whether it is an error of a class under suspicion."""
-        if label not in self._detectors:
+        assert self.detectors is not None
+        if label not in self.detectors:
             from river.drift import PageHinkley
 
-            self._detectors[label] = PageHinkley(MIN_BEFORE, delta=0.03, threshold=2.5, mode="up")
-        (detector := self._detectors[label]).update(wrong := label != guess)
+            self.detectors[label] = PageHinkley(MIN_BEFORE, mode="up", **DETECTOR)
+        (detector := self.detectors[label]).update(wrong := label != guess)
         left = SUSPECT_FOR if detector.drift_detected else self._suspicion.get(label, 0) - 1
         self._suspicion[label] = left
         return wrong and left > 0

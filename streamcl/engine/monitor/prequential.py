@@ -86,10 +86,14 @@ class PrequentialMonitor:
         resolving = self.drift.max_flops(samples) if self.drift else 0
         return resolving + (self._round_flops() if self._can_pay() else 0)
 
-    def look(self, samples: int, work_flops: int, rate: Callable[[], Fraction]) -> Iterator[Bill]:
-        """Just before a piece of work, which is when its predictions cost least: in one batch."""
+    def resolve(self, samples: int, rate: Callable[[], Fraction]) -> Iterator[Bill]:
+        """Look into a change of rule, if that is due."""
         if self.drift and self.drift.max_flops(samples):
             yield from self.drift.resolve(samples, rate(), self._contradicted)
+
+    def look(self, samples: int, work_flops: int, rate: Callable[[], Fraction]) -> Iterator[Bill]:
+        """Just before a piece of work, which is when its predictions cost least: in one batch."""
+        yield from self.resolve(samples, rate)
         if self.options.inline:
             return
         newest, arrived = self.newest, self.source.column(ARRIVED)

@@ -10,18 +10,18 @@ from streamcl.engine.recent.window import Search, Window
 from streamcl.samples.kind import TargetKind
 
 (
-    _NETWORK,
-    _PRIOR,
-    _LAST,
-    _LATELY,
-    _LINEAR,
-    _NEAREST,
-    _NEAREST_OF_FEW,
-    _VOTES,
-    _WIDE_VOTES,
-    _COUNTS,
+    NETWORK,
+    PRIOR,
+    LAST,
+    LATELY,
+    LINEAR,
+    NEAREST,
+    NEAREST_OF_FEW,
+    VOTES,
+    WIDE_VOTES,
+    COUNTS,
 ) = range(10)
-_SHARES = {_LAST: fading(0.3, 8), _LATELY: fading(0.97, 160)}
+SHARES = {LAST: fading(0.3, 8), LATELY: fading(0.97, 160)}
 #: The share that every reader leaves to all classes together, and the network's lowest logit.
 FLOOR, LOWEST_LOGIT = 0.01, -30
 #: The distance of a class that has no sample in the window.
@@ -53,7 +53,7 @@ class ClassMixture(Mixture, Biases):
         shape = 0, len(window.embeddings) + 1
         self.linear, self.delayed = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         self.has_come, self.returns = np.zeros(0, np.bool_), np.zeros((), np.int64)
-        self.weights[_NEAREST] = FIRST_NEAREST
+        self.weights[NEAREST] = FIRST_NEAREST
         #: The weights that answer, and their recent lead in log likelihood over the network.
         self.served, self.lead = self.weights.copy(), np.zeros(())
 
@@ -68,7 +68,7 @@ class ClassMixture(Mixture, Biases):
             return _softmax(_of_network(slow).sum(0))
         readings = self._readings(slow, self.linear, search, size)
         logits = self.served.dot(readings) + self.biases[: len(slow.outputs)]
-        return _softmax(logits - readings[_COUNTS] if self.evens else logits)
+        return _softmax(logits - readings[COUNTS] if self.evens else logits)
 
     def _trusts(self, search: Search) -> bool:
         if int(self.returns) >= MIN_RETURNS:
@@ -86,19 +86,19 @@ class ClassMixture(Mixture, Biases):
     def _readings(self, slow: Slow, linear: np.ndarray, search: Search, end: int) -> np.ndarray:
         classes, labels = len(slow.outputs), self.window.labels[:end]
         found = np.zeros((len(self.start), classes))
-        found[:_LAST] = _of_network(slow)
+        found[:LAST] = _of_network(slow)
         distances = search.distances[:end]
-        for reader, weights in _SHARES.items():
+        for reader, weights in SHARES.items():
             found[reader] = _log_shares(labels[-len(weights) :], weights[-end:], classes)
-        found[_LINEAR] = self._applied(linear, self.window.in_use(slow.embedding), classes)
-        nearest = found[_NEAREST : _NEAREST_OF_FEW + 1]
+        found[LINEAR] = self._applied(linear, self.window.in_use(slow.embedding), classes)
+        nearest = found[NEAREST : NEAREST_OF_FEW + 1]
         nearest[:] = FAR
         np.minimum.at(nearest[0], labels, distances)
         np.minimum.at(nearest[1], labels[-FEW:], distances[-FEW:])
         np.negative(np.log(nearest), out=nearest)
-        found[_VOTES] = _log_shares(labels, search.closeness[:end], classes)
-        found[_WIDE_VOTES] = _log_shares(labels, np.sqrt(search.closeness[:end]), classes)
-        found[_COUNTS] = np.log1p(np.bincount(labels, minlength=classes))
+        found[VOTES] = _log_shares(labels, search.closeness[:end], classes)
+        found[WIDE_VOTES] = _log_shares(labels, np.sqrt(search.closeness[:end]), classes)
+        found[COUNTS] = np.log1p(np.bincount(labels, minlength=classes))
         return found
 
     def _score(
@@ -138,8 +138,8 @@ class ClassMixture(Mixture, Biases):
 
 def _of_network(slow: Slow) -> np.ndarray:
     found = np.zeros((2, len(slow.outputs)))
-    found[_NETWORK] = np.maximum((slow.outputs - slow.outputs.max()) * slow.scale, LOWEST_LOGIT)
-    found[_PRIOR] = 0 if slow.offsets is None else slow.offsets
+    found[NETWORK] = np.maximum((slow.outputs - slow.outputs.max()) * slow.scale, LOWEST_LOGIT)
+    found[PRIOR] = 0 if slow.offsets is None else slow.offsets
     return found
 
 

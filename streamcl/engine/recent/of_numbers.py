@@ -9,13 +9,13 @@ from streamcl.engine.recent.mixture import DECAY, FEW, Mixture, Slow, fading
 from streamcl.engine.recent.window import Search, Window
 from streamcl.samples.kind import TargetKind
 
-_FADINGS = fading(0.3, 8), fading(0.9, 48), fading(0.995, 1000)
+FADINGS = fading(0.3, 8), fading(0.9, 48), fading(0.995, 1000)
 LINEAR_RATE = 0.3
 
 
 class NumberMixture(Mixture):
     arrays = (*Mixture.arrays, "linear", "delayed", "noise")
-    start = np.zeros(2 * len(_FADINGS) + 6)
+    start = np.zeros(2 * len(FADINGS) + 6)
 
     def __init__(self, window: Window, target: TargetKind, evens: bool) -> None:
         super().__init__(window, target, evens)
@@ -36,14 +36,14 @@ class NumberMixture(Mixture):
     def _readings(self, slow: Slow, linear: np.ndarray, search: Search, end: int) -> np.ndarray:
         targets, answers = self.target.standard(self.window.amounts[:, :end]).reshape(2, -1)
         errors, own, found = targets - answers, float(slow.outputs[0]), list[float]()
-        for weights in _FADINGS:
+        for weights in FADINGS:
             found += _mean(targets, weights[-end:]) - own, _mean(errors, weights[-end:])
         closeness = search.closeness[:end]
         found += _mean(targets, closeness) - own, _mean(errors, closeness)
         found.append(_mean(errors, closeness[-FEW:]))
         # Amounts often err by a share of their size, which is their distance from 0.
         mean, spread = self.target.standardisation()
-        weights = _FADINGS[0][-end:]
+        weights = FADINGS[0][-end:]
         size = _mean(abs(answers[-len(weights) :] + mean / spread), weights)
         found.append(found[1] * (min(3, (abs(own + mean / spread) + 0.1) / (size + 0.1)) - 1))
         return np.array(

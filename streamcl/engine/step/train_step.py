@@ -98,7 +98,7 @@ class TrainStep:
                 yield Bill(price, depth)
                 self.graphs.backward(partial(self._backward, forward, depth), depth, self._changing)
         if not is_finite:
-            yield from self._skip(price)
+            yield from self.skip(price)
             return
         with self.network.rng_scope.own(parts.draws):
             parts.readout.observe(forward.features.detach(), forward.feed["targets"])
@@ -130,7 +130,7 @@ class TrainStep:
             self.average.update()
         self.context.weights.skipped_in_a_row = 0
 
-    def _skip(self, price: Items) -> Iterator[Bill]:
+    def skip(self, price: Items) -> Iterator[Bill]:
         """Whatever the forward pass has spoilt is made finite again."""
         done = {item: price.get(item, 0) for item in ("forward", "retrieval", "teacher", "search")}
         yield Bill(done, event="skipped_steps")

@@ -1,6 +1,4 @@
-"""The paths that skip autograd and modules give what those give."""
-
-import copy
+"""The paths that skip a step give what those give."""
 
 import numpy as np
 import pytest
@@ -8,38 +6,13 @@ import torch
 from helpers import engine_of, events, feed, samples, state_of
 
 import streamcl
-from streamcl.engine.step.manual_mlp import ManualMlpStep
-from streamcl.engine.step.train_step import TrainStep
-
-
-@pytest.mark.parametrize("target", ["class", "number"])
-@pytest.mark.parametrize("settings", [{}, {"muon_rate": 0.03}])
-@pytest.mark.parametrize("samples_seen", [10, 700])
-def test_an_update_by_hand_equals_autograds(target, settings, samples_seen, monkeypatch):
-    """With less than a batch in the memory, and with more than the sampler's pool."""
-    stream = [(x, y if target == "class" else x["huge"]) for x, y in events(samples_seen)]
-    learner = feed(streamcl.create(target=target, device="cpu", settings=settings), stream)
-    monkeypatch.setattr(ManualMlpStep, "suits", lambda context: False)
-    manual, plain = engine_of(learner), engine_of(copy.deepcopy(learner))
-    assert [type(engine.schedule.train_step) for engine in (manual, plain)] == [
-        ManualMlpStep,
-        TrainStep,
-    ]
-    assert list(manual.schedule.train_step.update()) == list(plain.schedule.train_step.update())
-    for name in ("means", "parameters"):
-        ours, theirs = (getattr(engine.weights.optimizer, name) for engine in (manual, plain))
-        torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
-    for _ in range(10):
-        for engine in (manual, plain):
-            list(engine.schedule.train_step.update())
-    assert manual.memory.store.column("uses").tolist() == plain.memory.store.column("uses").tolist()
 
 
 def test_one_dict_gets_the_answer_that_it_gets_in_a_batch():
     learner = feed(streamcl.create(device="cpu"), stream := events(100))
     xs = [x for x, _ in stream[:5]] + [{"new": 1.0}]
     batch = np.array(
-        [[*shares.values()] for _, shares in learner._session.answers(xs, None, None, in_full=True)]
+        [[*shares.values()] for _, shares in learner._session.answers(xs, None, 0.0, in_full=True)]
     )
     singly = [list(learner.predict_proba_one(x).values()) for x in xs]
     assert batch == pytest.approx(np.array(singly), abs=1e-5)

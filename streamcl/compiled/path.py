@@ -1,0 +1,258 @@
+"""Predicting and learning in one compiled call each, on the engine's own state.
+
+The general engine still takes the few samples that change the state's structure, such as one of a
+new class, and looks into changes of rule. Which way a sample goes depends only on it and on the
+state, so the results are the same one at a time, in a batch, and after a restart.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from streamcl.compiled.binding import Binding
+from streamcl.compiled.kernels.loop import compiled
+from streamcl.compiled.layout import (
+    ANSWER,
+    GENERAL,
+    LEARN,
+    NOT_FINITE,
+    PLACES,
+    RECOUNT,
+    RESOLVE,
+    RESOLVED,
+    SPEND,
+)
+from streamcl.core.errors import DivergedError
+from streamcl.core.host import ExactFloat32, default_torch_modes
+from streamcl.core.interrupts import uninterrupted
+from streamcl.engine.byte_budget import Reservation
+from streamcl.engine.predictor import NOT_FINITE_ANSWER
+from streamcl.engine.recent.window import key_hash
+from streamcl.samples.features import CODE, ENTRY, name_hashes
+from streamcl.samples.kind import INPUTS, Encoded
+
+#: The types whose values are read as they are.
+PLAIN_TYPES = frozenset((float, int, bool, np.float64, np.float32, np.int64, np.int32))
+#: Ctrl-C is heard between calls, so one takes no more rows than this.
+CHUNK_ROWS = 1024
+_MIN_GIVEN = 64
+_GIVEN, _EARNS, _DONE, _BEST, _KEY_LENGTH, _KEY_HASH = (
+    PLACES[name] for name in ("given", "earns", "done", "best", "key_length", "key_hash")
+)
+#: The names of a dict's values, in order; or the length of a vector.
+Names = tuple[Any, ...] | int
+
+
+class CompiledPath:
+    """Like the engine, it takes one call at a time."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine, self.run = engine, compiled()
+        self.columns, self.has_tokens = engine.inputs.columns, bool(engine.inputs.vocabulary)
+        self.is_keyed, self.has_amounts = hasattr(self.columns, "places"), engine.target.has_amounts
+        self._revision, self._most_given = -1, _MIN_GIVEN
+
+    def answer_plain(self, x: Any) -> bool:
+        """For a dict or a vector of plain numbers. If it returns True, see `row` and `best`."""
+        return self._pack(x, 0) and self._answer(self._values, self._answers, 1)
+
+    def answer(self, values: np.ndarray) -> bool:
+        """For any sample that has been read."""
+        self._prepare(len(values))
+        count = self._put(self._decoded(values))
+        return self._answer(self._values, self._answers, count)
+
+    @property
+    def best(self) -> int:
+        """The index of the last answer's likeliest class."""
+        return self._words[_BEST]
+
+    def answer_table(self, table: np.ndarray, names: Names) -> Iterator[np.ndarray | None]:
+        """Rows of answers, in order. Each None stands for a sample that it cannot answer."""
+        start = 0
+        while start < len(table):
+            is_named, chunk = self._name(names), table[start : start + CHUNK_ROWS]
+            rows, done = np.empty((len(chunk), len(self.row))), 0
+            if is_named:
+                self._answer(chunk.ctypes.data, rows.ctypes.data, len(chunk))
+                done = self._words[_DONE]
+            yield rows[:done] if done else None
+            start += done or 1
+
+    def learn_plain(self, x: Any, y: Any) -> bool:
+        """For a sample of plain numbers, with a plain target. False if it did not take it."""
+        indices = self.engine.byte_budget.labels.indices
+        if self.has_amounts:
+            target = y if indices and type(y) in PLAIN_TYPES else None
+        else:
+            target = indices.get(y) if type(y) in (str, int, bool, np.int64, np.bool_) else None
+        return (
+            target is not None
+            and self._pack(x, target)
+            and self._learn(self._values, self._target, 1) > 0
+        )
+
+    def learn_table(self, table: np.ndarray, names: Names, targets: np.ndarray) -> int:
+        """`targets` are amounts or classes' indices. Returns how many of the first rows it took."""
+        if not (self.engine.labels and self._name(names)):
+            return 0
+        return self._learn(table.ctypes.data, targets.ctypes.data, min(len(table), CHUNK_ROWS))
+
+    def learn(self, sample: Encoded, reservation: Reservation, earns: bool = True) -> None:
+        """As `Engine.learn`."""
+        engine, values = self.engine, sample.fields[INPUTS]
+        label = engine.byte_budget.labels.indices.get(sample.group)
+        fits = label is not None and len(sample.key) <= engine.memory.store.key_width
+        if fits and not self._brings_columns(values):
+            self._prepare(len(values))
+            self._buffer[0] = engine.target.amount(sample) if self.has_amounts else label
+            count = self._put(self._decoded(values))
+            if self._learn(self._values, self._target, count, sample.key, earns):
+                return
+        engine.learn(sample, reservation, earns, spends=False)
+        self._prepare(0)
+        self._call(SPEND, 0, 0, 0)
+
+    def _prepare(self, given: int) -> None:
+        """Bind again, if the general engine has been at work, or for a longer sample."""
+        if self._revision == self.engine.revision and given <= self._most_given:
+            return
+        self._revision = -1
+        least = 0 if self.has_tokens else self.columns.width
+        self._most_given = max(self._most_given, least, 2 * given * (given > self._most_given))
+        self._binding = binding = Binding(self.engine, self._most_given)
+        self._address, self._words = binding.address, binding.words
+        #: The last answer: the probabilities, or the one number.
+        self.row = np.zeros(binding["classes"])
+        self._buffer = np.zeros(1 + self._most_given)
+        self._answers, self._target = self.row.ctypes.data, self._buffer.ctypes.data
+        self._values, self._names = self._target + self._buffer.itemsize, None
+        # A key whose numbers are codes has taken a column that stays empty.
+        self._has_codes = self.has_tokens and not self.columns.counts[: self.columns.taken].all()
+        self._reload()
+
+    def _reload(self) -> None:
+        self._binding.load()
+        self.run(self._address, RECOUNT, 0, 0, 0)
+        self._revision = self.engine.revision
+
+    def _name(self, names: Names) -> bool:
+        """Have the next values go to these columns. False if they are no plain features of ours."""
+        count = names if isinstance(names, int) else len(names)
+        self._prepare(count)
+        if names != self._names:
+            self._names = None
+            if isinstance(names, int):
+                if self.is_keyed or names != self.columns.width:
+                    return False
+                places: Sequence[int] = range(names)
+            elif self.is_keyed and (keys := name_hashes(names)) is not None:
+                own = self.columns.places
+                places = [-1 if ~key in own else own.get(key, -1) for key in keys]
+            else:
+                return False
+            self._binding.held["places"][:count], self._words[_GIVEN] = places, count
+            self._names, self._packer = names, struct.Struct(f"{count + 1}d").pack_into
+        return True
+
+    def _pack(self, x: Any, target: float) -> bool:
+        if type(x) is dict:
+            names, values = tuple(x), x.values()
+        elif type(x) is list or (type(x) is np.ndarray and x.ndim == 1):
+            names, values = len(x), x if type(x) is list else x.tolist()  # type: ignore[assignment]
+        else:
+            return False
+        if not PLAIN_TYPES.issuperset(map(type, values)):
+            return False
+        if (self._revision != self.engine.revision or names != self._names) and not self._name(
+            names
+        ):
+            return False
+        try:
+            self._packer(self._buffer, 0, target, *values)
+        except struct.error:  # An integer beyond any float.
+            return False
+        return True
+
+    def _brings_columns(self, values: np.ndarray) -> bool:
+        """Of the ways to a new column, those that the compiled code does not see."""
+        if not self.is_keyed or (columns := self.columns).taken == len(columns.keys):
+            return False
+        keys = (~values["key"][values["kind"] == CODE]).tolist()
+        keys += [] if self.has_tokens else columns.decoded(values)["key"].tolist()
+        return any(key not in columns.places for key in keys)
+
+    def _decoded(self, values: np.ndarray) -> np.ndarray:
+        self.columns.check(values)
+        if not self.has_tokens:
+            return self.columns.placed(values).ravel()
+        is_coded = (
+            self._has_codes or CODE in values["kind"].tolist() or not self.columns.reads_words
+        )
+        return self.columns.decoded(values) if is_coded else values
+
+    def _put(self, values: np.ndarray) -> int:
+        """Returns the `count` for the call."""
+        self._names, self._words[_GIVEN] = None, len(values)
+        if values.dtype == ENTRY:
+            self._binding.entries[: len(values)] = values
+            return 0
+        self._binding.held["places"][: len(values)] = np.arange(len(values))
+        self._buffer[1 : 1 + len(values)] = values
+        return 1
+
+    def _answer(self, values: int, out: int, count: int) -> bool:
+        if (status := self.run(self._address, ANSWER, values, out, count)) == NOT_FINITE:
+            raise DivergedError(NOT_FINITE_ANSWER)
+        return not status
+
+    def _learn(
+        self, values: int, targets: int, count: int, key: bytes = b"", earns: bool = True
+    ) -> int:
+        words = self._words
+        if key or words[_KEY_LENGTH]:
+            words[_KEY_LENGTH], words[_KEY_HASH] = len(key), key_hash(key)
+            self._binding.held["key"][: len(key)] = memoryview(key)
+        words[_EARNS] = earns
+        self._call(LEARN, values, targets, count)
+        return words[_DONE]
+
+    def _call(self, mode: int, values: int, targets: int, count: int) -> None:
+        while True:
+            try:
+                status = self.run(self._address, mode, values, targets, count)
+                self._binding.save()
+            except BaseException:  # Ctrl-C is heard just as the call returns.
+                self._binding.save()
+                raise
+            if status <= GENERAL or (next_mode := self._attend(status)) is None:
+                return
+            mode = next_mode
+
+    def _attend(self, status: int) -> int | None:
+        """Do what the compiled code has left to the general engine. Returns how to go on."""
+        engine, step, generation = (
+            self.engine,
+            self.engine.schedule.train_step,
+            self.engine.memory.store.generation,
+        )
+        if status == RESOLVE and not engine.ledger.covers(
+            step.max_flops() + engine.watching_flops()
+        ):
+            return None
+        self._revision = -1
+        with default_torch_modes(), uninterrupted(), ExactFloat32(engine.network.device):
+            if status == RESOLVE:
+                bills = engine.on_top(
+                    engine.monitor.resolve(engine.ledger.samples, lambda: engine.rate)
+                )
+            else:
+                bills = step.skip(step.prices.at_full_length())
+            for bill in bills:
+                engine.ledger.pay(bill)
+        if generation == engine.memory.store.generation:
+            self._reload()
+        self._prepare(0)
+        return RESOLVED if status == RESOLVE else SPEND

@@ -1,0 +1,87 @@
+"""Whole tables of numbers through the compiled path, with no Python step for each row."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamcl.learner.session import ABSENT, Row, Session
+from streamcl.samples.features import MAX_MAGNITUDE, name_hashes
+from streamcl.samples.frames import as_numbers
+
+#: Labels are looked up for this many rows at a time, since any row may bring a class.
+_LOOKED_UP = 1024
+
+
+class Table(NamedTuple):
+    values: np.ndarray
+    #: The columns' names or, for vectors, their number.
+    names: Any
+
+    def sample(self, place: int) -> Any:
+        row = self.values[place]
+        return (
+            row if isinstance(self.names, int) else dict(zip(self.names, row.tolist(), strict=True))
+        )
+
+
+def as_table(xs: object) -> Table | None:
+    """None for any other samples, and for a table that must be refused."""
+    if not (found := as_numbers(xs)) or not found[0].size or (abs(found[0]) > MAX_MAGNITUDE).any():
+        return None
+    values, names = found
+    return Table(values, values.shape[1] if names is None else names)
+
+
+def learn_table(session: Session, table: Table, ys: list[Any]) -> bool:
+    """All or none. False, with nothing done, where the rows must be read one by one."""
+    if (session.state.engine and not session.state.compiled) or len(ys) != len(table.values):
+        return False
+    types, is_amount = set(map(type, ys)), session.state.target.has_amounts
+    if not types <= ({float, int, bool} if is_amount else {str, int, bool}):
+        return False
+    if is_amount and not (
+        max(map(abs, ys)) <= MAX_MAGNITUDE and np.isfinite(np.array(ys, float)).all()
+    ):
+        return False
+    codes = {} if is_amount else {label: code for code, label in enumerate(dict.fromkeys(ys))}
+    checked = session.check([Row(table.sample(0), ys[0]), *(Row(ABSENT, label) for label in codes)])
+    if not ((path := checked.state.compiled) and _has_columns(path.columns, table)):
+        return False
+    session.settle(checked)
+    targets = np.array(ys, float) if is_amount else np.array(list(map(codes.__getitem__, ys)))
+    start, indices, classes = 0, np.zeros(0), -1
+    while start < len(ys):
+        if classes != len(known := path.engine.byte_budget.labels.indices):
+            indices, classes = np.array([known.get(y, -1) for y in codes], float), len(known)
+        chunk = targets[start : start + _LOOKED_UP]
+        rows = table.values[start : start + _LOOKED_UP]
+        if not (
+            taken := path.learn_table(rows, table.names, chunk if is_amount else indices[chunk])
+        ):
+            one = session.check([Row(table.sample(start), ys[start])])
+            session.commit(one._replace(reservation=checked.reservation))
+        start += taken or 1
+    return True
+
+
+def decode_table(session: Session, table: Table) -> np.ndarray:
+    """For a session that has an `answering_path`: a row for each sample, as `decode_one` gives."""
+
+    def parts() -> Iterator[Any]:
+        start = 0
+        for rows in session.answering_path.answer_table(table.values, table.names):
+            yield session.decode_one(table.sample(start), None) if rows is None else rows
+            start += 1 if rows is None else len(rows)
+
+    return np.concatenate(list(parts()))
+
+
+def _has_columns(columns: Any, table: Table) -> bool:
+    """Otherwise some rows would have tokens, whose room must be checked row by row."""
+    if isinstance(table.names, int):
+        return True
+    keys = name_hashes(table.names)
+    if keys is None or any(~key in columns.places for key in keys):
+        return False
+    return len(set(keys) - columns.places.keys()) <= len(columns.keys) - columns.taken
