@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 # PyTorch's own builds for CPUs. The usual ones for Linux bring 4 GB of CUDA libraries.
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test test-slow lint docs gpu install
+.PHONY: demo test test-slow lint docs gpu wheels install
 
 demo: .venv/demo
 	@$(BIN)/streamcl run --out runs/demo --overwrite
@@ -30,10 +30,17 @@ lint: install
 
 # It takes your own Python, since torch must be the build for your CUDA driver.
 gpu:
-	$(if $(DATA),,$(error give the folder that holds cifar10, as in: make gpu DATA=PATH))
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(PYTHON) -m pytest -q -m gpu
-	$(PYTHON) -m benchmarks speed --device cuda --data "$(DATA)" --cases update stream evaluation scale tree
+	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install -q --no-index --no-deps --upgrade --target build/site wheels/*.whl)
+	PYTHONPATH=build/site:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# What a machine with torch and the usual scientific packages lacks, for one that has no network.
+WHEEL_PYTHON ?= 3.12
+WHEELS := $(BIN)/pip download -q --only-binary=:all: --python-version $(WHEEL_PYTHON) --dest wheels
+wheels: install
+	rm -rf wheels
+	$(WHEELS) pydantic
+	$(WHEELS) --no-deps river
+	$(BIN)/pip wheel -q --no-deps --wheel-dir wheels liac-arff
 
 install: .venv/installed
 

@@ -25,8 +25,7 @@ _BY_MODULE = {
     "no_options": "no-options text-speed",
     "on_call": "durable-rate busy-latency bad-hour long-run",
     "peak_memory": "peak-memory",
-    "real": "real-streams rates held-out table-scale",
-    "releases": "against-release",
+    "real": "real-streams rates held-out",
     "speed": "speed",
     "sweeps": "sweep-kills sweep-scale",
 }

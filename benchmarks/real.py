@@ -18,7 +18,6 @@ from river import datasets
 
 import streamcl
 from benchmarks.harness import TEST_SEEDS, Measured, Request, Results
-from benchmarks.turns import Contender, take_turns
 
 TABLES, HORIZONS = ("elec2", "weather", "outdoor"), (1, 50)
 FOREST = "river:forest.ARFClassifier"
@@ -139,35 +138,3 @@ def held_out(request: Request) -> Results:
     yield from in_parallel(
         request, {f"{n}, {m}": partial(on_held_out, splits[n], m) for n, m in pairs}
     )
-
-
-def by_the_hundred(kinds: int) -> Iterator[float]:
-    model, stream = streamcl.RiverClassifier(device="cpu"), cities(kinds, 1)
-    while True:
-        for _, (x, y) in zip(range(100), stream, strict=False):
-            model.predict_one(x)
-            model.learn_one(x, y)
-        yield 0
-
-
-def table_scale(request: Request) -> Results:
-    """Predict, then learn, by the 100. Both have a full window by then, and take turns."""
-    sizes = {
-        "4,000 rows and 300 categories": (40, 300),
-        "40,000 rows and 3,000 categories": (400, 3000),
-    }
-    contenders = {
-        n: Contender(partial(by_the_hundred, kinds), 1, done) for n, (done, kinds) in sizes.items()
-    }
-    small, large = (timings := take_turns(contenders, 30)).values()
-    for name, timing in timings.items():
-        yield Measured(
-            name, {"p50": np.median(timing.seconds) / 100, "resident": timing.peak_mebibytes}
-        )
-    low, median, high = np.quantile(large.over(small), [0.25, 0.5, 0.75])
-    figures = {
-        "ratio": median,
-        "quartiles": [low, high],
-        "resident_ratio": large.peak_mebibytes / small.peak_mebibytes,
-    }
-    yield Measured("The larger over the smaller", figures)

@@ -98,21 +98,13 @@ def tree(bench: Bench) -> Results:
 
 def predict(bench: Bench) -> Results:
     """One 32-pixel image, from the caller's array to a label; and the network's bare pass."""
-    starts = {"predict_one": False, "Bare forward pass": True}
-    contenders = {
-        name: Contender(partial(workloads.single_predictions, bench, bare), 100, 50)
-        for name, bare in starts.items()
-    }
-    yield from report(take_turns(contenders, 12), [tuple(starts)])
-
-
-def features(bench: Bench) -> Results:
-    """Predict, then learn, by 100 samples of ImageSegments."""
-    starts = {"default": False, "Adaptive random forest": True}
-    contenders = {
-        n: Contender(partial(workloads.segments, rival), 2, 1) for n, rival in starts.items()
-    }
-    yield from report(take_turns(contenders, 11), [tuple(starts)])
+    contenders, pairs = {}, []
+    for own in ("", ", a user's module"):
+        pairs.append((f"predict_one{own}", f"Bare forward pass{own}"))
+        for name, bare in zip(pairs[-1], (False, True), strict=True):
+            start = partial(workloads.single_predictions, bench, bare, bool(own))
+            contenders[name] = Contender(start, 100, 50)
+    yield from report(take_turns(contenders, 12), pairs)
 
 
 def adapters(bench: Bench) -> Results:
@@ -156,7 +148,7 @@ def report(timings: dict[str, Timing], pairs: list[tuple[str, str]]) -> Results:
 COMPARISONS = {
     run.__name__: run
     for run in (
-        *(update, stream, storage, evaluation, predict, features, adapters),
+        *(update, stream, storage, evaluation, predict, adapters),
         *(scale, tree, endurance),
     )
 }

@@ -97,7 +97,7 @@ FIGURES = {
     "records": Figure("Records"),
     "disk": Figure("Most MiB on disk", 2**-20, ".1f"),
     "kind": Figure("Kind"),
-    "adapted": Figure("Layers that `attention` adapts"),
+    "adapted": Figure("Adapted layers"),
     "as_own": Figure("As the model's own"),
     "learns": Figure("Learns"),
     "ran_over_billed": Figure("Run over billed", 1, ".3f"),

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import nn
 
 import streamcl
 from benchmarks.turns import Work
@@ -131,9 +132,14 @@ def tree_sar_updates(bench: Bench) -> Work:
     return _by_update(learner, arrivals)
 
 
-def single_predictions(bench: Bench, bare: bool) -> Work:
+def single_predictions(bench: Bench, bare: bool, is_own: bool) -> Work:
     """The default at `cifar10-tiny`. The bare pass has the same layers, in eager fp32."""
-    learner = bench.learner("default", budget="cifar10-tiny")
+    layers = (
+        (nn.Conv2d(a, b, 3, 2, 1), nn.BatchNorm2d(b), nn.ReLU())
+        for a, b in pairwise((3, 16, 32, 64))
+    )
+    own = nn.Sequential(*chain(*layers), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    learner = bench.learner("default", budget="cifar10-tiny", backbone=own if is_own else None)
     for image, label in islice(bench.arrivals(), 200):
         learner.learn_one(image, label)
     network, flops = session_of(learner).state.engine.network, learner.usage.flops_per_prediction
@@ -146,20 +152,6 @@ def single_predictions(bench: Bench, bare: bool) -> Work:
         else:
             learner.predict_one(image)
         yield flops
-
-
-def segments(rival: bool) -> Work:
-    from river import datasets, forest
-
-    model = (
-        forest.ARFClassifier(seed=1) if rival else streamcl.RiverClassifier(seed=1, device="cpu")
-    )
-    stream = iter(list(datasets.ImageSegments()))
-    while True:
-        for x, y in islice(stream, 100):
-            model.predict_one(x)
-            model.learn_one(x, y)
-        yield 0
 
 
 def _learn_without_updates(

@@ -10,7 +10,8 @@ import torch
 from streamcl.budget.ledger import FLOP_ITEMS
 from streamcl.compiled.kernels.error_log import DETECTOR_VALUES
 from streamcl.compiled.kernels.native import LANES
-from streamcl.compiled.layout import ARRAYS, CHANGING, FLOATS, PLACES, TABLED_USES
+from streamcl.compiled.layout import ARRAYS, BANKS, CHANGING, FLOATS, PLACES, TABLED_USES
+from streamcl.compiled.workspace import Workspace
 from streamcl.engine.monitor.calibration import DISTRUST, FACTORS
 from streamcl.engine.recent.of_classes import SHARES
 from streamcl.engine.recent.of_numbers import FADINGS
@@ -87,8 +88,8 @@ class Binding:
                 )
 
     def _point(self, name: str, array: np.ndarray) -> None:
-        is_bytes = array.dtype.kind in "bS" and ARRAYS[name] == "uint8"
-        if not (array.flags.c_contiguous and (is_bytes or array.dtype == ARRAYS[name])):
+        dtype = np.uint8 if array.dtype.kind in "bS" else array.dtype.type
+        if not (array.flags.c_contiguous and dtype is getattr(np, ARRAYS[name])):
             raise TypeError(f"{name} is not one block of {ARRAYS[name]}")
         self.held[name], self.words[PLACES[name]] = array, array.ctypes.data
 
@@ -99,7 +100,7 @@ class Binding:
     def _bind_inputs(self) -> None:
         inputs, target, prior = self.engine.inputs, self.engine.target, self.engine.schedule.prior
         columns, vocabulary = inputs.columns, inputs.vocabulary
-        self._take(columns, "", "width counts means squares first", column_samples="samples")
+        self._take(columns, "", "width counts means squares first healed", column_samples="samples")
         self.set(standardisation=inputs.standardisation, used=columns.width)
         if vocabulary:
             order = (keys := columns.keys[: columns.taken]).argsort()
@@ -114,7 +115,7 @@ class Binding:
             self.set(vocabulary=vocabulary.weights.shape[1], most_tokens=int(min(most, 2**40)))
         if target.has_amounts:
             self.set(is_amount=1, zeros=target.scale.zeros)
-            self._take(target.running, "target_", "counts means squares first samples")
+            self._take(target.running, "target_", "counts means squares first healed samples")
             self._take(target.scale, "scale_", "mean spread reach")
         if prior:
             self.set(has_prior=1, offsets=prior.offsets, growth=prior.growth)
@@ -239,13 +240,11 @@ class Binding:
         )
 
     def _allocate(self) -> None:
-        """Working memory. What is never touched takes no room."""
         width, lanes, window = self["width"], self["lanes"], _padded(self["window"])
         hidden, classes, given = _padded(self["hidden"]), self["classes"] + 2, self.most_given
         widest, tokens = max(hidden, _padded(self["used"])), self["rows"] * self["slot_tokens"]
         sizes = {
             "row examined_row": width + 2 * given,
-            "places": given,
             "embedding query": width,
             "embeddings": width * max(1, self["noted"]),
             "scratch": lanes * (widest + 9 * hidden + classes + 2),
@@ -253,30 +252,33 @@ class Binding:
             "vector": 2 * hidden,
             "outputs chances trusted_sizes": classes,
             "tally": 2 * classes,
+            "banks": 3 * BANKS * classes,
             "logits": lanes * classes,
             "readings": max(2, self["readers"]) * classes,
             "system": FIELDS + LANES,
-            "detectors": DETECTOR_VALUES * classes,
             "splits": 4 * self["entries"] + 4,
             "hits": self["entries"] + 1,
             "slots": lanes,
             "waits": self["pool"],
             "candidates": max(POOL_SLOTS, 21 * self["pool"], classes) + 1,
-            "trusted marks": self["capacity"] + 1,
+            "trusted": self["capacity"] + 1,
+            "marks": 8 * self["pool"],
             "heads": len(self.held.get("token_keys", ())),
             "found_samples found_rows found_amounts links": max(tokens, given),
             "distances closeness sums pulls": window,
             "votes": 3 * window,
             "roots": width * window,
+        }
+        self.workspace = Workspace(
+            self.table, {n: size for names, size in sizes.items() for n in names.split()}
+        )
+        lasting = {
+            "places": given,
+            "detectors": DETECTOR_VALUES * classes,
             "key": MAX_KEY_NBYTES + 1,
             "spent": len(FLOP_ITEMS),
         }
-        for names, size in sizes.items():
-            for name in names.split():
-                self._point(
-                    name,
-                    (np.empty if name in ("roots", "trusted") else np.zeros)(size, ARRAYS[name]),
-                )
+        self.set(**{name: np.zeros(size, ARRAYS[name]) for name, size in lasting.items()})
         self.entries = np.zeros(given, WIDE_ENTRY)
         self.set(entry_keys=self.entries.view(np.int64), entry_values=self.entries.view(np.float64))
 

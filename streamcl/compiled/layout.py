@@ -19,7 +19,7 @@ _ARRAYS = {
     "float64": """
         row examined_row entry_values standardisation counts means squares first stored amounts
         target_counts target_means target_squares target_first scale_mean scale_spread scale_reach
-        shares by_uses waits outputs chances tally system logits
+        shares by_uses waits outputs chances tally banks system logits
         prior_counts prior_first prior_last prior_times offsets growth prior_biases
         prior_information prior_predictions factor usual_error detectors
         window_amounts distances closeness votes readings mixture_weights curvature length served
@@ -34,7 +34,7 @@ _ARRAYS = {
     "int64": """
         places entry_keys sorted_keys sorted_places column_samples target_samples zeros lengths
         arrivals spent price slots candidates trusted trusted_sizes
-        token_keys heads found_samples found_rows links
+        marks token_keys heads found_samples found_rows links
         newest_slots newest_seen purse errors observed scored class_counts logged splits
         suspected suspected_label suspected_guess permille review_at
         window_keys window_size window_used lag behind seen returns
@@ -43,7 +43,7 @@ _ARRAYS = {
         labels class_sizes token_counts log_labels log_guesses patience window_labels order
     """,
     "uint32": "arrived log_arrivals",
-    "uint8": "doubted keys key marks token_fields muted has_come hits",
+    "uint8": "doubted healed target_healed keys key token_fields muted has_come hits",
 }
 ARRAYS = {name: dtype for dtype, names in _ARRAYS.items() for name in names.split()}
 #: Each holds the addresses of ten tensors, in the order of the network's parameters.
@@ -51,6 +51,8 @@ TENSOR_LISTS = "weights averages moments variances counters".split()
 PLACES = {name: place for place, name in enumerate((*INTEGERS, *FLOATS, *ARRAYS, *TENSOR_LISTS))}
 #: `by_uses` has a sample's weight for fewer uses than this.
 TABLED_USES = 256
+#: A class's votes are added up in this many sums, so that no addition waits for the last one.
+BANKS = 8
 
 #: What a call does. SPEND does the work that is due, and so does RESOLVED, once the host has looked
 #: into a change of rule. RECOUNT works out what follows from a state that the host has changed.

@@ -124,6 +124,7 @@ class CompiledPath:
         self._most_given = max(self._most_given, least, 2 * given * (given > self._most_given))
         self._binding = binding = Binding(self.engine, self._most_given)
         self._address, self._words = binding.address, binding.words
+        self._claim = binding.workspace.claim
         #: The last answer: the probabilities, or the one number.
         self.row = np.zeros(binding["classes"])
         self._buffer = np.zeros(1 + self._most_given)
@@ -204,6 +205,7 @@ class CompiledPath:
         return 1
 
     def _answer(self, values: int, out: int, count: int) -> bool:
+        self._claim()
         if (status := self.run(self._address, ANSWER, values, out, count)) == NOT_FINITE:
             raise DivergedError(NOT_FINITE_ANSWER)
         return not status
@@ -221,6 +223,7 @@ class CompiledPath:
 
     def _call(self, mode: int, values: int, targets: int, count: int) -> None:
         while True:
+            self._claim()
             try:
                 status = self.run(self._address, mode, values, targets, count)
                 self._binding.save()

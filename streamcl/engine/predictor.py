@@ -199,12 +199,11 @@ class Predictor:
 
     def _features_of_one(self, batch: Tensor) -> Tensor:
         network, weights, folding = self.network, self.weights, self._folding(1)
-        if not ((flat := weights.flat.get(network)) and self._folded is weights.prepared):
-            with folding:
-                return network.features({INPUTS: batch}, training=False)
-        prepared = network.inputs.prepare(batch)
-        with network.running(training=False):
-            return flat(prepared).float()
+        flat = weights.flat.get(network) if self._folded is weights.prepared else None
+        with nullcontext() if flat else folding, network.running(training=False, alone=True):
+            if not flat:
+                return network.inputs.features(network.backbone, {INPUTS: batch}).float()
+            return flat(network.inputs.prepare(batch)).float()
 
     def _folding(self, rows: int) -> AbstractContextManager[object]:
         """A few rows take less time than folding would, unless it is already done."""

@@ -18,7 +18,10 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.recipes.planning import weight_nbytes
 from streamcl.recipes.recipe import ModelSpec
-from streamcl.recipes.settings import MonitorSettings
+from streamcl.recipes.settings import AUTO, MonitorSettings, StepSettings
+
+#: Up to this many FLOPs, one sample's pass on a CPU spends more on casts to bf16 than they save.
+MAX_FP32_FLOPS = 100_000_000
 
 
 def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.device) -> Engine:
@@ -43,6 +46,9 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
     if parts.optimization.augment_head:
         head.add_augment_head()
     network = Network(module, head, trace, inputs, uses_bf16(settings.precision, device))
+    is_small = inputs.fixed_shapes and trace.forward_flops_of(1) <= MAX_FP32_FLOPS
+    is_free = settings.precision == AUTO and isinstance(settings, StepSettings)
+    network.answers_in_fp32 = is_small and is_free and device.type == "cpu"
     memory, spare = parts.memory_for(inputs, target), AUTO_SAMPLE_NBYTES
     if isinstance(budget.memory, int):
         fixed, trained = weight_nbytes(module)

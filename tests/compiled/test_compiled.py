@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 import streamcl
 from streamcl import Budget
 from streamcl.samples.frames import Code
+from streamcl.testing.contract import tensor_nbytes
 
 BUDGETS = [None, Budget("300k", "320KiB"), Budget(updates_per_sample="3/2", memory="400KiB")]
 BUDGETS.append(Budget(updates_per_sample="1/3", memory=None))
@@ -176,6 +178,43 @@ def test_a_table_with_unknown_columns_is_answered_and_one_bad_row_refuses_it_all
         with pytest.raises((TypeError, ValueError), match=r"beyond|takes dicts"):
             learner.learn_one(x, 0)
     assert state_of(learner) == before
+
+
+@pytest.mark.parametrize("wild", [1e3, 1e9, 1e20])
+@pytest.mark.parametrize("place", [1, 3, 9])
+def test_a_wild_first_value_is_healed_as_by_the_general_engine(wild, place):
+    values = np.random.default_rng(0).normal(size=20)
+    values[place] = wild
+    rows = [([x, round(x), 1.0], x) for x in values]
+    learner = feed(streamcl.create(target="number", device="cpu"), rows[:1])
+    twin = feed(general(learner), rows[1:])
+    assert engine_of(feed(learner, rows[1:])).inputs.columns.healed
+    for name in ("means", "squares", "first"):
+        for tables in ("columns", "targets"):
+            found = (
+                getattr(engine_of(one).byte_budget.tables[tables], name) for one in (learner, twin)
+            )
+            np.testing.assert_allclose(*found, 1e-9, 1e-12)
+
+
+def test_learners_share_a_threads_working_memory_and_threads_share_none():
+    rows = stream("mixed", "class", 300, 0)
+
+    def taught(count):
+        learners = [streamcl.create(horizon=1, seed=1, device="cpu") for _ in range(count)]
+        for x, y in rows:
+            for number, learner in enumerate(learners):
+                learner.predict_one(rows[0][0] if number else x)
+            for learner in learners:
+                learner.learn_one(x, y)
+        return learners
+
+    (alone,) = taught(1)
+    with ThreadPoolExecutor(2) as pool:
+        together = [learner for pair in pool.map(taught, (2, 2)) for learner in pair]
+    assert set(map(state_of, together)) == {state_of(alone)}
+    state = alone._session.state
+    assert tensor_nbytes(state.compiled) - tensor_nbytes(state.engine) < 16 * 1024
 
 
 def test_a_correction_between_a_question_and_its_label_is_heeded():

@@ -232,7 +232,7 @@ def test_a_failed_checkpoint_is_counted_and_tried_again(tmp_path, monkeypatch):
 def test_a_failure_in_training_stops_it_and_spares_the_checkpoint(tmp_path, monkeypatch):
     streamcl.Runner(small_learner(), tmp_path).run(STREAM[:10])
     saved = (tmp_path / "checkpoint.safetensors").read_bytes()
-    monkeypatch.setattr("streamcl.engine.model.optimizer.Optimizer.step", lambda *_: int("broken"))
+    monkeypatch.setattr("streamcl.compiled.path.CompiledPath._call", lambda *_: int("broken"))
     with pytest.raises(RuntimeError, match=r"learning has stopped.*broken"):
         streamcl.Runner(state=tmp_path, queue_size=2).run(itertools.cycle(STREAM))
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved

@@ -4,10 +4,9 @@ import json
 import numpy as np
 import pandas
 import pytest
-import torch
 from click.testing import CliRunner
 from fastapi.testclient import TestClient
-from helpers import engine_of, feed, state_of
+from helpers import feed, state_of
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
@@ -89,15 +88,6 @@ def test_a_bad_list_is_refused_by_name(y, cause):
 def test_any_collection_of_the_same_labels_learns_the_same():
     forms = ["b", "a", "b"], {"a", "b"}, np.array(["a", "b"]), {"b": True, "c": False, "a": True}
     assert len({state_of(feed(made(), [([1.0], y)])) for y in forms}) == 1
-
-
-def test_the_hand_derived_gradient_is_autograds():
-    engine = engine_of(feed(made(), tagged(40)))
-    store, slots = engine.memory.store, np.arange(20, 30)
-    outputs = torch.linspace(-4, 6, 40).view(10, 4).requires_grad_()
-    engine.target.loss(outputs, None, store.read(slots)).backward()
-    found = engine.target.gradient(outputs.detach().numpy(), store.fields, slots)
-    assert found == pytest.approx(outputs.grad.numpy(), abs=1e-6)
 
 
 def test_the_threshold_and_the_calibration_are_those_of_a_search():

@@ -1,4 +1,4 @@
-"""Placing a sample in `row`, and the running statistics: `Columns`, `SparseDicts` and `Numbers`.
+"""Placing a sample in `row`, and standardising: `Vectors`, `SparseDicts` and `Numbers`.
 
 A row is as a slot holds it: the columns, and then the tokens, each in the bytes of two values.
 """
@@ -11,7 +11,7 @@ from streamcl.compiled.kernels.compiler import jit
 from streamcl.compiled.kernels.native import Pointer, State, viewed
 from streamcl.compiled.kernels.numerics import clipped, fill
 from streamcl.compiled.kernels.vocabulary import row_of
-from streamcl.samples.columns import FIRST_VALUES, MIN_JUDGED, OUTLIER_SPREADS
+from streamcl.samples.columns import OUTLIER_SPREADS
 from streamcl.samples.features import CATEGORY, MAX_MAGNITUDE, NUMBER, WORD
 from streamcl.samples.sparse import ALWAYS_HELD, COMMON_SHARE, HELD_SHARE, KEPT_FOR_NUMBERS
 from streamcl.samples.vectors import MAX_SPREADS
@@ -99,34 +99,6 @@ def bit_length(number: int) -> int:
     while number >> bits:
         bits += 1
     return bits
-
-
-@jit
-def are_usual(values: Pointer, width: int, counts: Pointer, first: Pointer) -> bool:
-    """Whether `Columns._note_first` would leave everything as it is."""
-    for column in range(width):
-        value = values[column]
-        if value == value and math.isnan(first[(FIRST_VALUES - 1) * width + column]):
-            is_known = False
-            for place in range(FIRST_VALUES):
-                is_known |= first[place * width + column] == value
-            if not is_known or counts[column] + 1 == MIN_JUDGED:
-                return False
-    return True
-
-
-@jit
-def observe(values: Pointer, width: int, counts: Pointer, means: Pointer, squares: Pointer) -> None:
-    for column in range(width):
-        value = values[column]
-        if value == value:
-            count, step = counts[column] + 1, value - means[column]
-            if count > FIRST_VALUES and squares[column] > 0:
-                reach = OUTLIER_SPREADS * math.sqrt(squares[column] / count)
-                step = clipped(step, -reach, reach)
-            counts[column] = count
-            means[column] += step / count
-            squares[column] += step * (step - step / count)
 
 
 @jit

@@ -13,6 +13,7 @@ from numba import njit
 from streamcl.budget.ledger import FLOP_ITEMS
 from streamcl.compiled.kernels import inputs, network
 from streamcl.compiled.kernels.answers import answer, readers_flops, show_readers
+from streamcl.compiled.kernels.columns import observe
 from streamcl.compiled.kernels.compiler import jit
 from streamcl.compiled.kernels.error_log import replay
 from streamcl.compiled.kernels.memory import draw, offer
@@ -67,14 +68,7 @@ def _take(s: State, target: Pointer) -> bool:
         or (s.tokens and not inputs.tokens_fit(s))
     ):
         return False
-    if 0 < FLOP_SHARE * s.flops_per_sample < flops or not inputs.are_usual(
-        s.row, s.width, s.counts, s.first
-    ):
-        return False
-    if s.is_amount and not (
-        abs(amount) <= MAX_MAGNITUDE
-        and inputs.are_usual(target, 1, s.target_counts, s.target_first)
-    ):
+    if 0 < FLOP_SHARE * s.flops_per_sample < flops or not abs(amount) <= MAX_MAGNITUDE:
         return False
     if s.window:
         s.spent[_READERS] += flops
@@ -84,10 +78,13 @@ def _take(s: State, target: Pointer) -> bool:
         s.is_crowded = 0
         observe_tokens(s)
         s.lengths[inputs.bit_length(s.tokens - 1)] += 1
-    inputs.observe(s.row, s.used, s.counts, s.means, s.squares)
+    s.healed[0] |= observe(
+        s.row, s.used, s.width, (s.counts, s.means, s.squares, s.first), s.system
+    )
     s.column_samples[0] += 1
     if s.is_amount:
-        inputs.observe(target, 1, s.target_counts, s.target_means, s.target_squares)
+        tables = s.target_counts, s.target_means, s.target_squares, s.target_first
+        s.target_healed[0] |= observe(target, 1, 1, tables, s.system)
         s.target_samples[0] += 1
         s.zeros[0] += amount == 0
         if not s.scale_spread[0]:

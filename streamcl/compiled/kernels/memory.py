@@ -3,6 +3,7 @@
 import math
 
 from streamcl.compiled.kernels.compiler import jit
+from streamcl.compiled.kernels.inputs import bit_length
 from streamcl.compiled.kernels.native import State, integer_from
 from streamcl.compiled.kernels.numerics import fill, highest, uniform, up_to
 from streamcl.compiled.layout import TABLED_USES
@@ -116,10 +117,16 @@ def _choose(s: State, whole: int, size: int) -> None:
         for i in range(size):
             pool[i] = pool[whole - size + i]
         return
+    mask = (4 << bit_length(size - 1)) - 1  # `marks` is a hash set of those chosen.
+    fill(marks, mask + 1, -1)
     for i in range(size):
         last = whole - size + i
-        drawn = up_to(s, last)
-        pool[i] = last if marks[drawn] else drawn
-        marks[pool[i]] = 1
-    for i in range(size):
-        marks[pool[i]] = 0
+        pool[i] = drawn = up_to(s, last)
+        place = drawn & mask
+        while marks[place] >= 0 and marks[place] != drawn:
+            place = (place + 1) & mask
+        if marks[place] == drawn:
+            pool[i], place = last, last & mask
+            while marks[place] >= 0:
+                place = (place + 1) & mask
+        marks[place] = pool[i]

@@ -99,7 +99,9 @@ def _primitive(function: Any, result: Callable[..., Any], *kinds: Any) -> Callab
         @lower_builtin(function, *kinds)
         def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             wanted = signature.return_type
-            if isinstance(wanted, _Lanes):  # A plain number goes to every lane.
+            if (
+                isinstance(wanted, _Lanes) and function is not load_first
+            ):  # A plain number goes to every lane.
                 args = [
                     _spread(context, builder, value, kind, wanted)
                     for value, kind in zip(args, signature.args, strict=True)
@@ -119,12 +121,15 @@ def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: _Lanes) ->
     return builder.shuffle_vector(one, empty, ir.VectorType(_INDEX, LANES)([0] * LANES))
 
 
+def _suffix(kind: Any) -> str:
+    return f"v{LANES}f{32 if kind.element == ir.FloatType() else 64}"
+
+
 def _called(name: str) -> Callable[..., Any]:
     def emit(builder: Any, kind: Any, *args: Any) -> Any:
-        bits = 32 if kind.element == ir.FloatType() else 64
         signature = ir.FunctionType(kind, [kind] * len(args))
         found = cgutils.get_or_insert_function(
-            builder.module, signature, f"llvm.{name}.v{LANES}f{bits}"
+            builder.module, signature, f"llvm.{name}.{_suffix(kind)}"
         )
         return builder.call(found, args)
 
@@ -145,6 +150,11 @@ def _compiled_only(doc: str) -> Any:
 
 load = _compiled_only("The 16 numbers at a pointer.")
 store = _compiled_only("Write 16 numbers at a pointer.")
+load_first = _compiled_only("At most this many numbers at a pointer, and then zeros.")
+store_first = _compiled_only("Write at most this many lanes at a pointer.")
+within = _compiled_only(
+    "Each lane whose magnitude is above the one and at most the other, or else 0."
+)
 filled = _compiled_only("16 lanes of a pointer's type, all with one number.")
 lane_sum = _compiled_only("In a fixed order.")
 multiply_add = _compiled_only("The first two's product, plus the third.")
@@ -185,6 +195,39 @@ _primitive(load, lambda pointer: _Lanes(pointer.dtype), _Pointer)(
 def _store(builder: Any, _: Any, pointer: Any, lanes: Any) -> Any:
     builder.store(lanes, builder.bitcast(pointer, lanes.type.as_pointer()), align=4)
     return _WORD(0)
+
+
+def _masked(builder: Any, name: str, returns: Any, kind: Any, args: list[Any], count: Any) -> Any:
+    """The mask goes after the pointer, which is the last of `args`, and its alignment."""
+    words = ir.VectorType(_WORD, LANES)
+    counts = builder.insert_element(words(ir.Undefined), count, _INDEX(0))
+    counts = builder.shuffle_vector(counts, counts, ir.VectorType(_INDEX, LANES)([0] * LANES))
+    args[-1] = builder.bitcast(args[-1], kind.as_pointer())
+    args += [_INDEX(4), builder.icmp_signed("<", words(list(range(LANES))), counts)]
+    args += [kind(None)] * (name == "load")
+    signature = ir.FunctionType(returns, [value.type for value in args])
+    name = f"llvm.masked.{name}.{_suffix(kind)}.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+@_primitive(load_first, lambda pointer, _: _Lanes(pointer.dtype), _Pointer, types.Integer)
+def _load_first(builder: Any, kind: Any, pointer: Any, count: Any) -> Any:
+    return _masked(builder, "load", kind, kind, [pointer], count)
+
+
+@_primitive(store_first, lambda *_: types.int64, _Pointer, _Lanes, types.Integer)
+def _store_first(builder: Any, _: Any, pointer: Any, lanes: Any, count: Any) -> Any:
+    _masked(builder, "store", ir.VoidType(), lanes.type, [lanes, pointer], count)
+    return _WORD(0)
+
+
+@_primitive(within, _first_lanes, _Lanes, types.Number, types.Number)
+def _within(builder: Any, kind: Any, lanes: Any, low: Any, high: Any) -> Any:
+    size = _called("fabs")(builder, kind, lanes)
+    fits = builder.and_(
+        builder.fcmp_ordered(">", size, low), builder.fcmp_ordered("<=", size, high)
+    )
+    return builder.select(fits, lanes, kind(None))
 
 
 @_primitive(lane_sum, lambda lanes: lanes.dtype, _Lanes)

@@ -16,11 +16,14 @@ from streamcl.compiled.kernels.native import (
     State,
     filled,
     load,
+    load_first,
     magnitude,
     multiply_add,
     root,
     store,
+    store_first,
     with_sign,
+    within,
 )
 from streamcl.compiled.kernels.numerics import decayed, dot, fill, padded, product, softmax, total
 from streamcl.compiled.kernels.vocabulary import add_tokens
@@ -31,9 +34,8 @@ NORM_EPSILON = 1e-5
 #: Among the ten tensors: where each layer's four start, and the head's two.
 INPUT, RESIDUAL, HEAD = 0, 4, 8
 _BETAS, _EPSILON = (ADAM["beta1"], ADAM["beta2"]), np.float32(ADAM["eps"])
-_MOVES = np.float32(1 - _BETAS[0]), np.float32(1 - _BETAS[1])
 #: A moment that fades below this is dropped, before it becomes a slow subnormal number.
-_ZERO, _TINY, _HUGE = np.float32(0), np.float32(1e-35), np.finfo(np.float32).max
+_TINY, _HUGE = 1e-35, float(np.finfo(np.float32).max)
 
 
 @jit
@@ -247,12 +249,17 @@ def _step(s: State, tensor: int, gradients: Pointer, rows: int, columns: int, st
         weights, averages = s.weights[tensor] + row * step, s.averages[tensor] + row * step
         moments, variances = s.moments[tensor] + row * step, s.variances[tensor] + row * step
         found = gradients + row * padded(columns)
-        for i in range(columns):
-            gradient = found[i] if abs(found[i]) <= _HUGE else _ZERO
-            moment = moments[i] + _MOVES[0] * (gradient - moments[i])
-            variance = variances[i] + _MOVES[1] * (gradient * gradient - variances[i])
-            moments[i] = moment if abs(moment) > _TINY else _ZERO
-            variances[i] = variance if variance > _TINY else _ZERO
-            weights[i] -= size * moment / (np.sqrt(variance) * unbiased + _EPSILON)
-        for i in range(columns):
-            averages[i] += following * (weights[i] - averages[i])
+        for i in range(0, columns, LANES):
+            left = columns - i
+            gradient = within(load_first(found + i, left), 0, _HUGE)
+            moment, variance = load_first(moments + i, left), load_first(variances + i, left)
+            moment = within(moment + (1 - _BETAS[0]) * (gradient - moment), _TINY, math.inf)
+            variance += (1 - _BETAS[1]) * (gradient * gradient - variance)
+            weight = load_first(weights + i, left) - size * moment / (
+                root(variance) * unbiased + _EPSILON
+            )
+            average = load_first(averages + i, left)
+            store_first(moments + i, moment, left)
+            store_first(variances + i, within(variance, _TINY, math.inf), left)
+            store_first(weights + i, weight, left)
+            store_first(averages + i, average + following * (weight - average), left)

@@ -14,6 +14,7 @@ from streamcl.compiled.kernels.native import (
     integer_from,
     lane_sum,
     load,
+    load_first,
     multiply_add,
     store,
 )
@@ -38,24 +39,21 @@ def clipped(value: float, low: float, high: float) -> float:
 
 @jit
 def total(values: Pointer, count: int) -> float:
-    lanes, whole = filled(values, 0), count & -LANES
-    for i in range(0, whole, LANES):
-        lanes += load(values + i)
-    found = lane_sum(lanes)
-    for i in range(whole, count):
-        found += values[i]
-    return found
+    lanes = filled(values, 0)
+    for i in range(0, count, LANES):
+        lanes += load_first(values + i, count - i)
+    return lane_sum(lanes)
 
 
 @jit
 def dot(left: Pointer, right: Pointer, count: int) -> float:
-    lanes, whole = filled(left, 0), count & -LANES
-    for i in range(0, whole, LANES):
-        lanes = multiply_add(load(left + i), load(right + i), lanes)
-    found = lane_sum(lanes)
-    for i in range(whole, count):
-        found += left[i] * right[i]
-    return found
+    even, odd, paired = filled(left, 0), filled(left, 0), count & -2 * LANES
+    for i in range(0, paired, 2 * LANES):
+        even = multiply_add(load(left + i), load(right + i), even)
+        odd = multiply_add(load(left + (i + LANES)), load(right + (i + LANES)), odd)
+    for i in range(paired, count, LANES):
+        even = multiply_add(load_first(left + i, count - i), load_first(right + i, count - i), even)
+    return lane_sum(even + odd)
 
 
 @jit
@@ -66,18 +64,19 @@ def product(
     (rows, inner, columns), (down, across) = shape, steps
     for a in range(0, rows, 4):
         b, c, d = min(a + 1, rows - 1), min(a + 2, rows - 1), min(a + 3, rows - 1)
-        for column in range(0, columns, LANES):
-            first = second = third = fourth = filled(out, 0)
+        for near in range(0, columns, 2 * LANES):
+            far = min(near + LANES, columns - LANES)  # An edge's block repeats a row or some lanes.
+            a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = filled(out, 0)
             for k in range(inner):
-                lanes, terms = load(right + (k * columns + column)), left + k * across
-                first = multiply_add(terms[a * down], lanes, first)
-                second = multiply_add(terms[b * down], lanes, second)
-                third = multiply_add(terms[c * down], lanes, third)
-                fourth = multiply_add(terms[d * down], lanes, fourth)
-            store(out + (a * columns + column), first)
-            store(out + (b * columns + column), second)
-            store(out + (c * columns + column), third)
-            store(out + (d * columns + column), fourth)
+                x, y = load(right + (k * columns + near)), load(right + (k * columns + far))
+                terms = left + k * across
+                a0, a1 = multiply_add(terms[a * down], x, a0), multiply_add(terms[a * down], y, a1)
+                b0, b1 = multiply_add(terms[b * down], x, b0), multiply_add(terms[b * down], y, b1)
+                c0, c1 = multiply_add(terms[c * down], x, c0), multiply_add(terms[c * down], y, c1)
+                d0, d1 = multiply_add(terms[d * down], x, d0), multiply_add(terms[d * down], y, d1)
+            for row, x, y in ((a, a0, a1), (b, b0, b1), (c, c0, c1), (d, d0, d1)):
+                store(out + (row * columns + near), x)
+                store(out + (row * columns + far), y)
 
 
 @jit

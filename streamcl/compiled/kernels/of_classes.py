@@ -7,6 +7,7 @@ from streamcl.compiled.kernels.native import Pointer, State
 from streamcl.compiled.kernels.numerics import clipped, dot, fill, highest, softmax, total
 from streamcl.compiled.kernels.prior import add_to_tally, step_biases
 from streamcl.compiled.kernels.window import applied, newton_step
+from streamcl.compiled.layout import BANKS
 from streamcl.engine.recent.mixture import DECAY, FEW
 from streamcl.engine.recent.of_classes import (
     COUNTS,
@@ -59,14 +60,18 @@ def read_classes(s: State, linear: Pointer, end: int) -> None:
         found + COUNTS * classes,
     )
     fill(nearest, 2 * classes, FAR)
-    closeness = s.closeness
+    closeness, banks = s.closeness, s.banks
+    fill(banks, 3 * BANKS * classes, 0.0)
     for j in range(end):
         label, close = labels[j], closeness[j]
-        votes[label] += close * close
-        wide[label] += close
-        counts[label] += 1
+        bank = banks + 3 * (label * BANKS + (j & BANKS - 1))
+        bank[0], bank[1], bank[2] = bank[0] + close * close, bank[1] + close, bank[2] + 1
         if distances[j] < nearest[label]:
             nearest[label] = distances[j]
+    for i in range(BANKS * classes):
+        votes[i // BANKS] += banks[3 * i]
+        wide[i // BANKS] += banks[3 * i + 1]
+        counts[i // BANKS] += banks[3 * i + 2]
     for j in range(max(0, end - FEW), end):
         of_few[labels[j]] = min(of_few[labels[j]], distances[j])
     for label in range(2 * classes):

@@ -117,6 +117,8 @@ def find_in_batch(s: State, outputs: Pointer) -> int:
 def step_tokens(s: State, found: int, drawn: int, at_outputs: Pointer) -> None:
     _step_gains(s, found, drawn, at_outputs)
     heads, links, gradient = s.heads, s.links, s.chances
+    for i in range(found):
+        heads[s.found_rows[i]] = 0
     for i in range(found):  # Each row's tokens form a chain.
         links[i], heads[s.found_rows[i]] = heads[s.found_rows[i]], i + 1
     for i in range(found):

@@ -23,6 +23,8 @@ class Network(nn.Module):
         self.inputs = inputs
         self.trace = trace
         self.bf16 = bf16
+        #: Whether one sample alone is answered in fp32 all the same, since that is quicker.
+        self.answers_in_fp32 = False
         inputs.adopt(trace)
         if trace.reenters:
             backbone.register_forward_pre_hook(_tracked)
@@ -62,22 +64,23 @@ class Network(nn.Module):
                 layer.training = False
 
     @contextmanager
-    def running(self, training: bool) -> Iterator[None]:
+    def running(self, training: bool, alone: bool = False) -> Iterator[None]:
         self.set_training(training)
         draws = ("training" if training else "evaluation") in self.trace.draws
-        if not (draws or self.bf16):
+        bf16 = self.bf16 and not (alone and self.answers_in_fp32)
+        if not (draws or bf16):
             yield
             return
         # Outside training the draws are always the same, so that predicting changes no state.
         source = RngScope(self.device).seed(0) if draws and not training else self.rng_scope
         # Cast weights must not be cached, or a CUDA graph could replay stale ones.
         autocast = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
-        with source.own(draws), autocast() if self.bf16 else nullcontext():
+        with source.own(draws), autocast() if bf16 else nullcontext():
             yield
 
     def folded(self) -> Folded | None:
         """Still to be refreshed. None where nothing folds."""
-        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        dtype = torch.bfloat16 if self.bf16 and not self.answers_in_fp32 else torch.float32
         return Folded(self._foldable, dtype) if self._foldable else None
 
 
