@@ -1,10 +1,11 @@
 """Every private interface of torch that streamcl calls. A new torch may break only this module."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -23,6 +24,19 @@ foreach_add, foreach_add_ = torch._foreach_add, torch._foreach_add_
 foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 foreach_norm, foreach_rsqrt_ = torch._foreach_norm, torch._foreach_rsqrt_
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """torch's own hides itself from the compiler by importing that, which takes seconds."""
+
+    def __init_subclass__(cls) -> None:
+        if plain := vars(cls).get("__torch_dispatch__"):
+            hidden = torch._disable_dynamo(plain)
+
+            def dispatch(*args: Any, **kwargs: Any) -> Any:
+                return (hidden if "torch._dynamo" in sys.modules else plain)(*args, **kwargs)
+
+            cls.__torch_dispatch__ = dispatch  # type: ignore[method-assign]
 
 
 def arguments_of(operator: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from streamcl.budget.ledger import Ledger
-from streamcl.budget.spec import BudgetLike, as_budget
+from streamcl.budget.spec import Budget, BudgetLike, as_budget
 from streamcl.core.devices import pick_device
 from streamcl.core.errors import CheckpointError, InvalidValueError, check_choice, check_integer
 from streamcl.core.host import default_torch_modes
@@ -146,6 +146,8 @@ def _begin(
     is_open = (
         config.max_features or config.text_fields or (config.picks and not config.method.sparse)
     )
+    # With no choice made, a trial network for images could refuse nothing.
+    is_open = is_open or (config.picks and not given and config.budget == Budget())
     if is_open or not (likely_size := size or backbone.native_size):
         config.trainable(backbone)  # It refuses a backbone with no layer to adapt.
         Ledger(config.budget).require(backbone.nbytes_by_item(), "the backbone's weights alone")

@@ -123,6 +123,15 @@ class Memory:
             recent.reallocate(self.window, recent.shape, keep)
             recent.arrivals[...] = len(keep)
 
+    def evict(self, slots: np.ndarray) -> None:
+        """From the store. The last samples take their slots."""
+        keep, last = (
+            np.arange(size := self.store.size - len(slots)),
+            np.arange(size, self.store.size),
+        )
+        keep[slots[slots < size]] = np.setdiff1d(last, slots)
+        self.store.move_down(self._followed(keep))
+
     def newest(self) -> Batch:
         """The window, repeated if it is not yet full."""
         return self._from_window(np.arange(self.window) % self.recent.size)

@@ -204,6 +204,18 @@ class Store(Part):
             torch.index_select(held[..., : kept.shape[-1]], 0, places, out=kept)
         self._take(keep, capacity, fields=fields)
 
+    def move_down(self, keep: np.ndarray) -> None:
+        """Like `reallocate`, but in place, so it takes time only for the samples that move."""
+        (holes,) = (keep != np.arange(len(keep))).nonzero()
+        places = upload(holes, self.device), upload(keep[holes], self.device)
+        for table in (*self.fields.values(), *self.columns.values()):
+            if isinstance(table, Tensor):
+                table.index_copy_(0, places[0], table.index_select(0, places[1]))
+            else:
+                table[holes] = table[keep[holes]]
+        self.size, self.generation = len(keep), self.generation + 1
+        self.recount()
+
     def _take(self, keep: np.ndarray, capacity: int, **changes: Any) -> None:
         """In one step, so that an interrupt leaves the old store or the new one."""
         columns = {name: with_rows(c[keep], capacity) for name, c in self.columns.items()}

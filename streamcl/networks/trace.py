@@ -24,6 +24,7 @@ from streamcl.core.shape import Shape
 from streamcl.core.torch_private import tree_leaves, without_dispatch_modes
 from streamcl.networks.backward import count_backward, is_reentrant
 from streamcl.networks.blocks import Block, split_blocks
+from streamcl.networks.builtin import Mlp
 from streamcl.networks.folding import foldable_pairs
 from streamcl.networks.operators import OperatorCounter
 
@@ -123,6 +124,9 @@ def trace_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace
 
 def trace_feature_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
     work = partial(_trace_copy, module, partial(_vectors, rows))
+    if type(module) is Mlp:  # Meta tensors would take seconds to import their operators.
+        with without_dispatch_modes():
+            return work(Shape(*size, 1), "cpu")
     return first_that_runs(work, [Shape(*size, 1)], f"vectors of {size[0]} numbers")
 
 

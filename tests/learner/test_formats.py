@@ -38,6 +38,7 @@ STREAMS = {
     "vectors": vectors(20),
     "amounts": [(x, 1e4 * x["tiny"]) for x, _ in events(20)],
 }
+STREAMS["records"] = [({"body": x, "size": len(x)}, [y]) for x, y in STREAMS["text"]]
 COUNTS = ("samples", "steps", "flops", "flop_budget", "byte_budget")
 #: Between precisions, as docs/guides/checkpoints.md states it.
 TOLERANCE = 0.02
@@ -204,6 +205,15 @@ def test_a_journal_with_no_checkpoint_is_learned_whatever_its_options(tmp_path):
     with opened(state, {}, "cpu", 10, {}) as (runner, _):
         status = runner.status()
     assert (status["samples"], status["flop_budget"]) == (12, 1_200_000)
+
+
+def test_a_runners_folder_opens_with_its_journal_and_its_snapshot(tmp_path):
+    state = shutil.copytree(FIXTURES / "state-v3", tmp_path / "state")
+    with streamcl.Runner(state=state) as runner:
+        assert (runner.status()["samples"], runner.status()["pending"]) == (30, 1)
+        assert runner.forget(keys=[3, 25]) == 2
+        runner.rollback(runner.snapshots()[0]["name"])
+    assert (runner.learner.usage.samples, runner.learner.usage.stored_samples) == (20, 19)
 
 
 def test_a_result_has_every_key_of_version_1():

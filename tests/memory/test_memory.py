@@ -2,10 +2,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import empty_store
+from helpers import empty_store, engine_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+import streamcl
 from streamcl.memory.admission import ADMISSIONS, Balanced, Reservoir
 from streamcl.samples.kind import INPUTS
 
@@ -64,3 +65,16 @@ def test_a_reservoir_keeps_every_sample_equally_often():
         p for seed in range(1000) for p in places(filled(Reservoir(), 3, [0] * 12, seed))
     )
     assert [kept[place] / 1000 for place in range(12)] == pytest.approx([1 / 4] * 12, abs=0.045)
+
+
+@given(st.sets(st.integers(0, 19), min_size=1))
+def test_evicting_keeps_every_other_sample_with_its_own_columns(gone):
+    learner = streamcl.create("er", backbone="mlp:8", settings={"batch_size": 2})
+    learner.learn_many([[n] for n in range(20)], [n % 3 for n in range(20)], keys=range(20))
+    memory = engine_of(learner).memory
+    memory.evict(np.array(sorted(gone)))
+    found = {(near.key, near.label) for near in learner.neighbours([0], 20)}
+    values = memory.store.fields["inputs"][: memory.store.size].ravel()
+    assert sorted(values.tolist()) == sorted({*range(20)} - gone)
+    assert memory.store.labels.tolist() == (values % 3).tolist()
+    assert found >= {(n, n % 3) for n in {*range(20)} - gone}

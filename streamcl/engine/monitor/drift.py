@@ -280,7 +280,8 @@ class DriftAdapter:
             )
         quarantined[slots] = False
         self.unlearner.restore(slots[~contradicted])
-        self.memory.remove(slots[contradicted], slots[:0])
+        if contradicted.any():
+            self.memory.evict(slots[contradicted])
 
     def _some(self, wanted: np.ndarray, maximum: int) -> np.ndarray:
         slots = np.flatnonzero(wanted)
