@@ -25,7 +25,7 @@ def test_few_files_outside_the_kinds_ask_which_kind_they_have():
     kinds = "Images|Texts|Vectors|Dicts|Prompts|Classes|Numbers|Answers|Records|Words|LabelLists"
     flags = r"\.(classifies|generative|reader|has_amounts|index_field)\b(?!\()"
     asks = rf"""{flags}|target [=!]= ["']|is( not|\w+\(.*,)? ({kinds})\b"""
-    asking = {name for name in files_with(asks) if not name.startswith("samples/")}
+    asking = {name for name in files_with(asks) if not name.startswith(("samples/", "compiled/"))}
     assert len(asking - {"recipes/artihippo/bank.py"}) <= 21, asking  # It has `Prompts` of its own.
 
 

@@ -201,7 +201,7 @@ async function predict(record) {
   const choose = (key) => { [chosenKey, $("key").value] = [key, spelled(key)]; $("label").focus(); };
   $("neighbours").append(table(["Neighbour's key", "Label", "Similarity", ""], (await ask("neighbours", record)).map((one) => [
     spelled(one.key), spelled(one.label), one.similarity.toFixed(2),
-    one.key == null || $("correct").hidden ? "" : button("Correct", () => choose(one.key)),
+    one.key == null || $("correct").hidden ? "" : button("Relabel", () => choose(one.key)),
   ]), "No sample is stored."));
 }
 

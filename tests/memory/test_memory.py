@@ -69,7 +69,7 @@ def test_a_reservoir_keeps_every_sample_equally_often():
 
 @given(st.sets(st.integers(0, 19), min_size=1))
 def test_evicting_keeps_every_other_sample_with_its_own_columns(gone):
-    learner = streamcl.create("er", backbone="mlp:8", settings={"batch_size": 2})
+    learner = streamcl.create("er", backbone="mlp:8", settings={"batch_size": 4})
     learner.learn_many([[n] for n in range(20)], [n % 3 for n in range(20)], keys=range(20))
     memory = engine_of(learner).memory
     memory.evict(np.array(sorted(gone)))
