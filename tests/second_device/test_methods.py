@@ -78,15 +78,17 @@ def test_an_update_makes_the_host_wait_at_most_once(method):
     settings = dict(SHORT_STREAM_SETTINGS.get(method, {}))
     if "segment_samples" in settings:  # A boundary is no part of an update, and may wait.
         settings["segment_samples"] = 1000
-    if method in ("default", *CLOSED_FORM):  # Watching reads too, and so does keeping features.
-        settings |= {"watching": 0.0, "drift": False} if method == "default" else UNWATCHED
+    if method == "default":  # Watching reads too, and so does compressing a full memory.
+        settings |= {"watching": 0.0, "drift": False, "storage": "raw"}
+    if method in CLOSED_FORM:  # So does keeping features, which the kernel head must.
+        settings |= {"watching": 0.0, "drift": False} if method == "kernel" else UNWATCHED
     learner = feed(make(method, device=NAME, settings=settings), samples(100))
     before = learner.usage.steps
     waits.clear()
     feed(learner, samples(30))
     found, steps = list(waits), learner.usage.steps - before
     assert steps > 5
-    assert found == ["download"] * (0 if method in CLOSED_FORM else steps)
+    assert found == ["download"] * (0 if method in CLOSED_FORM and method != "kernel" else steps)
 
 
 @pytest.mark.parametrize(

@@ -107,10 +107,10 @@ def test_a_full_memory_gives_way_to_400_classes(method):
         pytest.skip("it has no episodic memory")
     if method == "artihippo":
         pytest.skip("its buffer holds one task, and does not fill the cap")
-    cap = 200 * 1024
+    cap = (320 if method == "default" else 200) * 1024  # It has a second head.
     learner = make(method, budget=streamcl.Budget(updates_per_sample=0.02, memory=cap))
     rng = np.random.default_rng(0)
-    feed(learner, [(image_of(i % 2, rng), i % 2) for i in range(1100)])
+    feed(learner, [(image_of(i % 2, rng), i % 2) for i in range(cap // 186)])
     before = learner.usage
     assert before.stored_samples == before.memory_slots
     for label in range(2, 400):
