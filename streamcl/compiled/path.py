@@ -236,11 +236,7 @@ class CompiledPath:
 
     def _attend(self, status: int) -> int | None:
         """Do what the compiled code has left to the general engine. Returns how to go on."""
-        engine, step, generation = (
-            self.engine,
-            self.engine.schedule.train_step,
-            self.engine.memory.store.generation,
-        )
+        engine, step = self.engine, self.engine.schedule.train_step
         if status == RESOLVE and not engine.ledger.covers(
             step.max_flops() + engine.watching_flops()
         ):
@@ -255,7 +251,5 @@ class CompiledPath:
                 bills = step.skip(step.prices.at_full_length())
             for bill in bills:
                 engine.ledger.pay(bill)
-        if generation == engine.memory.store.generation:
-            self._reload()
-        self._prepare(0)
+        self._reload()  # Neither replaces an array.
         return RESOLVED if status == RESOLVE else SPEND

@@ -203,7 +203,9 @@ class DriftAdapter:
     def _newer(self) -> np.ndarray:
         store = self.store
         newer = store.column(ARRIVED) >= self.state.changed_at
-        return newer & np.isin(store.labels, store.labels[store.column(QUARANTINED)])
+        is_doubted = np.zeros(len(store.class_sizes), np.bool_)
+        is_doubted[store.labels[store.column(QUARANTINED)]] = True
+        return newer & is_doubted.take(store.labels)
 
     def _hear(self, samples: int) -> Iterator[Bill]:
         store, state = self.store, self.state

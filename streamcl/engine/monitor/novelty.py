@@ -16,6 +16,8 @@ MIN_SCORES = 20
 #: Distances shrink while a learner is young, so only the newest eighth of them sets the limit. But
 #: a quantile of few is noisy, so it takes up to half of them, until it has this many.
 NEWEST_SHARE, ENOUGH_SCORES = 1 / 8, 256
+#: For more samples than this, it pays to leave out the columns that a dict has never filled.
+LONG_BATCH = 32
 
 
 class Novelty(Part, ABC):
@@ -128,6 +130,8 @@ class NoveltyScore(Novelty):
 
 
 def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    if len(rows) > LONG_BATCH and not (used := rows.any(0) | others.any(0)).all():
+        rows, others = rows[:, used], others[:, used]
     lengths = np.einsum("ij,ij->i", rows, rows)[:, None] + np.einsum("ij,ij->i", others, others)
     return np.maximum(lengths - 2 * _product(rows, others.T), 0)
 
