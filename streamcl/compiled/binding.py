@@ -286,7 +286,7 @@ class Binding:
 @cache
 def _draws() -> dict[str, int | None]:
     """numpy's own samplers, so that a seed gives the general engine's batches."""
-    library = ctypes.CDLL(np.random._generator.__file__)  # type: ignore[attr-defined]
+    library = ctypes.CDLL(np.random._generator.__file__)
     return {
         ours: ctypes.cast(library[name], ctypes.c_void_p).value for ours, name in _DRAWS.items()
     }

@@ -53,6 +53,8 @@ class CompiledPath:
         self.columns, self.has_tokens = engine.inputs.columns, bool(engine.inputs.vocabulary)
         self.is_keyed, self.has_amounts = hasattr(self.columns, "places"), engine.target.has_amounts
         self._revision, self._most_given = -1, _MIN_GIVEN
+        #: Those of the last plain sample.
+        self._names: Names | None = None
 
     def answer_plain(self, x: Any) -> bool:
         """For a dict or a vector of plain numbers. If it returns True, see `row` and `best`."""
@@ -127,7 +129,7 @@ class CompiledPath:
         self._claim = binding.workspace.claim
         #: The last answer: the probabilities, or the one number.
         self.row = np.zeros(binding["classes"])
-        self._buffer = np.zeros(1 + self._most_given)
+        self._buffer: Any = np.zeros(1 + self._most_given)
         self._answers, self._target = self.row.ctypes.data, self._buffer.ctypes.data
         self._values, self._names = self._target + self._buffer.itemsize, None
         # A key whose numbers are codes has taken a column that stays empty.
@@ -159,10 +161,12 @@ class CompiledPath:
         return True
 
     def _pack(self, x: Any, target: float) -> bool:
+        names: Names
+        values: Any
         if type(x) is dict:
             names, values = tuple(x), x.values()
         elif type(x) is list or (type(x) is np.ndarray and x.ndim == 1):
-            names, values = len(x), x if type(x) is list else x.tolist()  # type: ignore[assignment]
+            names, values = len(x), x.tolist() if isinstance(x, np.ndarray) else x
         else:
             return False
         if not PLAIN_TYPES.issuperset(map(type, values)):

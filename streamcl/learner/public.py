@@ -139,7 +139,7 @@ class Learner:
         is_plain = getattr(ys, "ndim", 0) == 1 and getattr(getattr(ys, "dtype", 0), "kind", "") in (
             *"biufUO",
         )
-        labels = ys.tolist() if is_plain else list(ys)  # type: ignore[attr-defined]
+        labels = ys.tolist() if is_plain else list(ys)
         if keys is None and (table := as_table(xs)) and learn_table(self._session, table, labels):
             return
         named = [None] * len(labels) if keys is None else list(one_column(keys, "keys"))

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -24,7 +24,9 @@ from streamcl.compiled.layout import ARRAYS, FLOATS, INTEGERS, PLACES, TENSOR_LI
 LANES = 16
 _WORD, _INDEX = ir.IntType(64), ir.IntType(32)
 #: The state, a pointer, and 16 numbers. They exist only in compiled code.
-State = Pointer = Lanes = Any
+State: TypeAlias = Any
+Pointer: TypeAlias = Any
+Lanes: TypeAlias = Any
 
 
 class _Pointer(types.CPointer):
