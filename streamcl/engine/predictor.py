@@ -198,12 +198,13 @@ class Predictor:
         return found[0] if len(found) == 1 else torch.cat(found)[upload(order, self.network.device)]
 
     def _features_of_one(self, batch: Tensor) -> Tensor:
-        network, weights, folding = self.network, self.weights, self._folding(1)
+        network, weights = self.network, self.weights
+        self._folded = self._folded or weights.folded(afresh=False)
         flat = weights.flat.get(network) if self._folded is weights.prepared else None
-        with nullcontext() if flat else folding, network.running(training=False, alone=True):
+        with nullcontext() if flat else self._folding(1), network.running(False, alone=True):
             if not flat:
                 return network.inputs.features(network.backbone, {INPUTS: batch}).float()
-            return flat(network.inputs.prepare(batch)).float()
+            return pool_features(flat(network.inputs.prepare(batch)), 1).float()
 
     def _folding(self, rows: int) -> AbstractContextManager[object]:
         """A few rows take less time than folding would, unless it is already done."""

@@ -17,12 +17,8 @@ def _conv_norm(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> l
     return [conv, nn.BatchNorm2d(outputs)]
 
 
-class Pooled(nn.Sequential):
-    """Its own type, so that `flat` can tell that it knows every layer."""
-
-
 def _pooled(blocks: dict[str, nn.Module]) -> nn.Sequential:
-    return Pooled(OrderedDict(blocks, pool=MeanPool(), flatten=nn.Flatten()))
+    return nn.Sequential(OrderedDict(blocks, pool=MeanPool(), flatten=nn.Flatten()))
 
 
 class BasicBlock(nn.Module):
