@@ -46,7 +46,7 @@ def durable_rate(_: Request) -> Results:
         streamcl.Runner(streamcl.create(device="cpu")) as bare,
         streamcl.Runner(streamcl.create(device="cpu"), folder) as durable,
     ):
-        for _turn in range(TURNS + 1):
+        for _turn in range(4 * TURNS + 1):
             part = list(islice(records, 2000))
             for runner, times in zip((bare, durable), seconds, strict=True):
                 started = time.perf_counter()

@@ -10,6 +10,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.devices import upload
+from streamcl.core.jit import compiled_loop
 
 
 class Augmented(NamedTuple):
@@ -25,18 +26,49 @@ def shift(images: Tensor, rng: Generator, reach: float, flip: bool) -> Augmented
     """Move each image by up to `reach` of its side, filling with black; mirror half if `flip`."""
     count, height, width, channels = images.shape
     down, across = round(height * reach), round(width * reach)
-    padded = torch.nn.functional.pad(images, (0, 0, across, across, down, down))
-    rows = rng.integers(2 * down + 1, size=(count, 1)) + np.arange(height)
-    columns = rng.integers(2 * across + 1, size=(count, 1)) + np.arange(width)
+    tops = rng.integers(2 * down + 1, size=(count, 1)) - down
+    lefts = rng.integers(2 * across + 1, size=(count, 1)) - across
     mirrored = rng.random((count, 1)) < 0.5 if flip else np.zeros((count, 1), np.bool_)
-    offsets = (rows[:, :1] - down) / max(1, down), (columns[:, :1] - across) / max(1, across)
+    moves = np.hstack([mirrored, tops / max(1, down), lefts / max(1, across)], dtype=np.float32)
+    if images.is_cpu:
+        lines = images.reshape(count, height, -1).numpy()
+        _move(lines, channels, tops, lefts, mirrored, moved := np.zeros(lines.shape, np.uint8))
+        return Augmented(torch.from_numpy(moved.reshape(images.shape)), moves)
+    rows, columns = tops + np.arange(height), lefts + np.arange(width)
     columns = np.where(mirrored, columns[:, ::-1], columns)
-    lines = upload((rows + np.arange(count)[:, None] * padded.shape[1]).ravel(), images.device)
+    padded = torch.nn.functional.pad(images, (0, 0, across, across, down, down))
+    starts = (rows + down + np.arange(count)[:, None] * padded.shape[1]).ravel()
     # Whole lines first, then bytes within them: a gather of 3-byte pixels is several times slower.
-    kept = padded.flatten(0, 1).index_select(0, lines).view(count, height, -1)
-    places = (columns[:, :, None] * channels + np.arange(channels)).reshape(count, 1, -1)
-    moved = kept.gather(2, upload(places, images.device).expand(-1, height, -1))
-    return Augmented(moved.view(images.shape), np.hstack([mirrored, *offsets], dtype=np.float32))
+    kept = padded.flatten(0, 1).index_select(0, upload(starts, images.device))
+    places = ((columns + across)[:, :, None] * channels + np.arange(channels)).reshape(count, 1, -1)
+    index = upload(places, images.device).expand(-1, height, -1)
+    return Augmented(kept.view(count, height, -1).gather(2, index).view(images.shape), moves)
+
+
+@compiled_loop
+def _move(
+    lines: np.ndarray,
+    channels: int,
+    tops: np.ndarray,
+    lefts: np.ndarray,
+    mirrored: np.ndarray,
+    moved: np.ndarray,
+) -> None:
+    """`shift` on the host, for images whose lines are runs of bytes."""
+    count, height, length = lines.shape
+    places = np.empty(length, np.uint32)
+    for n in range(count):
+        top, left, width = tops[n, 0], lefts[n, 0], length // channels
+        for x in range(width):
+            source = left + (width - 1 - x if mirrored[n, 0] else x)
+            for channel in range(channels):
+                places[x * channels + channel] = source * channels + channel
+        lead = (left if mirrored[n, 0] else -left) * channels
+        first, last = np.uint64(max(0, lead)), np.uint64(length + min(0, lead))
+        for y in range(max(0, -top), height - max(0, top)):
+            line, out = lines[n, y + top], moved[n, y]
+            for i in range(first, last):
+                out[i] = line[places[i]]
 
 
 def cut_out(images: Tensor, rng: Generator, reach: float, share: float) -> Augmented:

@@ -19,18 +19,16 @@ from torch.nn.functional import pad
 from streamcl.core.devices import upload
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
+from streamcl.memory import transform_loops as loops
 from streamcl.memory.codecs import Codec
+from streamcl.memory.transform_loops import BANDS, GAINS, HEADER_NBYTES, ROOT, UNIT_GAIN
 from streamcl.samples.pixels import conform
 
 MAX_TILE_SIDE = 32
-BANDS, HEADER_NBYTES = 16, 8
 #: The longest code takes this share of a tile's raw bytes, and the shortest this many.
 LONGEST_SHARE, MIN_NBYTES = 1 / 3, 2 * HEADER_NBYTES
 #: For a normal value, how many bits of precision its first n bits bring.
 _PRECISION = (0, 0.75, 1.58, 2.48, 3.43, 4.43, 5.43, 6.43)
-#: Gains go in half octaves, and this one of the sixteen is 1.
-_UNIT_GAIN = 10
-_GAINS = np.exp2((np.arange(16, dtype=np.float32) - _UNIT_GAIN) / 2)
 _BYTE_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1).astype(np.int32)
 #: In grey levels: the least spread of a tile's mean brightness, and of its mean colour.
 _MEAN_SPREADS = (96, 40, 40)
@@ -107,38 +105,46 @@ class TransformCode(Part, Codec):
         self.order[:], self.steps[:] = order, 128 >> planes
 
     def encode(self, values: np.ndarray, shape: Shape) -> np.ndarray:
-        scores, bands = self._transformed(conform(values, shape)) / self.spreads, self.bands
-        sums = np.array([np.bincount(bands, tile * tile, BANDS + 1) for tile in scores])
-        octaves = np.log2(np.maximum(sums / self.band_sizes, 2.0**-_UNIT_GAIN))
-        gains = np.minimum(octaves + (_UNIT_GAIN + 0.5), 15).astype(np.uint8)
-        gains[:, BANDS] = _UNIT_GAIN
-        scores /= (2 * _GAINS[gains]).take(bands, 1)
-        cells = (np.tanh(scores) * np.float32(127.999) + 128).astype(np.uint8)
-        ones = cells.take(self.order[: self._bits], 1) & self.steps[: self._bits]
-        header = gains[:, :HEADER_NBYTES] * 16 + gains[:, HEADER_NBYTES:BANDS]
-        return np.concatenate([header, np.packbits(ones, 1)], 1)
+        scores = self._transformed(conform(values, shape)) / self.spreads
+        codes = np.empty(self.held_shape(shape), np.uint8)
+        loops.quantise(scores, self.bands, self.band_sizes, self.order, self.steps, codes)
+        return codes
 
     def decode(self, held: Tensor, shape: Shape) -> Tensor:
         tiles_down, tiles_across, (height, width, channels) = self.tiling
         put, tiles = partial(upload, device=held.device), held.shape[0] * held.shape[1]
-        header, body = held.flatten(0, 1).int().split([HEADER_NBYTES, self._bits // 8], 1)
-        # Each bit takes a coefficient one level down a binary tree of cells, whose root is 256.
-        order, steps = self.order[: self._bits], self.steps[: self._bits].astype(np.int32)
-        start = 256 - np.bincount(order, steps, len(self.spreads)).astype(np.int32)
-        ones = put(_BYTE_BITS).index_select(0, body.flatten()).view(tiles, -1)
-        places = put(order.astype(np.int64)).expand(tiles, -1)
-        nodes = put(start).expand(tiles, -1).scatter_add(1, places, ones.mul_(put(2 * steps)))
-        gains = pad(torch.cat([header >> 4, header & 15], 1), (0, 1), value=_UNIT_GAIN)
-        spectra = put(_GAINS)[gains].gather(1, put(self.bands.astype(np.int64)).expand(tiles, -1))
-        spectra *= put(self.levels).index_select(0, nodes.view(-1)).view_as(spectra)
-        lines = spectra.mul_(put(self.spreads)).view(-1, width) @ put(self.across)
+        spectra = (self._spectra_on_host if held.is_cpu else self._spectra)(held.flatten(0, 1))
+        lines = spectra.view(-1, width) @ put(self.across)
         down = put(self.down).T.expand(tiles * channels, -1, -1)
         planes = torch.bmm(down, lines.view(-1, height, width))
         colours = put(self.colours).T.expand(tiles, -1, -1)
-        pixels = torch.bmm(colours, planes.view(tiles, channels, -1)).add_(128.5).clamp_(0, 255)
-        grid = pixels.to(torch.uint8).view(-1, tiles_down, tiles_across, channels, height, width)
+        grid = torch.bmm(colours, planes.view(tiles, channels, -1))
+        grid = grid.view(-1, tiles_down, tiles_across, channels, height, width)
+        if held.is_cpu:
+            loops.join_tiles(grid.numpy(), images := np.empty((len(held), *shape), np.uint8))
+            return torch.from_numpy(images)
+        grid = grid.add_(128.5).clamp_(0, 255).to(torch.uint8)
         whole = torch.stack(grid.transpose(2, 4).unbind(3), -1).flatten(3, 4).flatten(1, 2)
         return whole[:, : shape.height, : shape.width].contiguous()
+
+    def _spectra_on_host(self, codes: Tensor) -> Tensor:
+        spectra = np.empty((len(codes), len(self.spreads)), np.float32)
+        tables = self.bands, self.order, self.steps, self.levels, self.spreads
+        loops.dequantise(codes.numpy(), *tables, spectra)
+        return torch.from_numpy(spectra)
+
+    def _spectra(self, codes: Tensor) -> Tensor:
+        put, tiles = partial(upload, device=codes.device), len(codes)
+        header, body = codes.int().split([HEADER_NBYTES, self._bits // 8], 1)
+        order, steps = self.order[: self._bits], self.steps[: self._bits].astype(np.int32)
+        start = ROOT - np.bincount(order, steps, len(self.spreads)).astype(np.int32)
+        ones = put(_BYTE_BITS).index_select(0, body.flatten()).view(tiles, -1)
+        places = put(order.astype(np.int64)).expand(tiles, -1)
+        nodes = put(start).expand(tiles, -1).scatter_add(1, places, ones.mul_(put(2 * steps)))
+        gains = pad(torch.cat([header >> 4, header & 15], 1), (0, 1), value=UNIT_GAIN)
+        spectra = put(GAINS)[gains].gather(1, put(self.bands.astype(np.int64)).expand(tiles, -1))
+        spectra *= put(self.levels).index_select(0, nodes.view(-1)).view_as(spectra)
+        return spectra.mul_(put(self.spreads))
 
     @property
     def _bits(self) -> int:
@@ -147,11 +153,9 @@ class TransformCode(Part, Codec):
     def _transformed(self, image: np.ndarray) -> np.ndarray:
         """A row of coefficients for each tile. The products are torch's, which counters see."""
         down, across, (height, width, channels) = self.tiling
-        if any(short := (down * height - image.shape[0], across * width - image.shape[1])):
-            image = np.pad(image, ((0, short[0]), (0, short[1]), (0, 0)), "edge")
-        grid = image.reshape(down, height, across, width, channels).transpose(4, 1, 3, 0, 2)
+        values = np.empty((channels, height, width, down, across), np.float32)
+        loops.split_tiles(np.array(image, order="C"), values)
         # Each product transforms the leading axis, and moves it to the end.
-        values = np.subtract(grid, 128, dtype=np.float32, order="C")
         for basis in (self.colours, self.down, self.across):
             factors = map(torch.from_numpy, (values.reshape(len(basis), -1).T, basis.T))
             values = torch.mm(*factors).numpy()

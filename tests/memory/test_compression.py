@@ -51,6 +51,19 @@ def test_any_shape_comes_back_and_a_prefix_is_the_shorter_code(height, width, ch
     assert close < min(12, error(code, longest[:, : code.width], image) + 0.1)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_bits_are_those_of_a_logistic_quantiser_with_a_gain_for_each_band(seed):
+    code, image = fitted(shape := Shape(24, 32, 3)), smooth(shape, seed)
+    scores = (code._transformed(image)[0] / code.spreads).astype(float)
+    powers = np.array([np.mean(scores[code.bands == band] ** 2) for band in range(16)])
+    gains = np.append(np.floor(np.log2(powers) + 10.5).clip(0, 15), 10).astype(int)
+    cells = (127.999 * np.tanh(scores / 2 / 2 ** ((gains[code.bands] - 10) / 2)) + 128).astype(int)
+    held = code.encode(image, shape)[0]
+    assert held[:8].tolist() == (16 * gains[:8] + gains[8:16]).tolist()
+    # A value on a cell's very edge may fall either way.
+    assert np.sum(np.unpackbits(held[8:]) != (cells[code.order] & code.steps > 0)) <= 8
+
+
 @pytest.mark.parametrize("colour", [(0, 0, 0), (255, 255, 255), (255, 0, 0), (0, 255, 0)])
 def test_colours_unlike_those_that_it_was_fitted_on_survive(colour):
     (code := TransformCode(shape := Shape(32, 32, 3))).fit([np.full(shape, 128, np.uint8)])

@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from numba import njit
 
 from streamcl.budget.ledger import FLOP_ITEMS
 from streamcl.compiled.kernels import inputs, network
@@ -34,6 +33,7 @@ from streamcl.compiled.layout import (
     RESOLVE,
     RESOLVED,
 )
+from streamcl.core.jit import dispatcher_of
 from streamcl.engine.readers import FLOP_SHARE
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.samples.features import MAX_MAGNITUDE
@@ -202,11 +202,7 @@ def compiled() -> Callable[[int, int, int, int, int], int]:
         given, wanted = viewed(values, np.float64), viewed(targets, np.float64)
         return _run(state_at(state), mode, given, wanted, count)
 
-    try:
-        dispatcher = njit(run, nogil=True, cache=True, no_cfunc_wrapper=True)
-    except RuntimeError:  # No folder can be written, so each process compiles it.
-        dispatcher = njit(run, nogil=True, no_cfunc_wrapper=True)
-    return dispatcher.compile("int64(int64, int64, int64, int64, int64)")
+    return dispatcher_of(run).compile("int64(int64, int64, int64, int64, int64)")
 
 
 def _digest() -> int:
