@@ -11,11 +11,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from streamcl.core.errors import CheckpointError
 from streamcl.learner.migrations import JOURNAL_MIGRATIONS
+from streamcl.live.journal_tail import Tail
 from streamcl.live.records import Record
 from streamcl.live.source import Positions, log
 
@@ -24,6 +26,7 @@ FORMAT_VERSION = 3
 SOURCE = "journal"
 #: An id is remembered for this many records.
 REMEMBERED_RECORDS = 1_000_000
+_ROWS_AT_ONCE = 256
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE records (number INTEGER PRIMARY KEY, packed BLOB NOT NULL, crc INTEGER);
@@ -51,7 +54,7 @@ class Journal:
         # number is kept outside it too. A power cut can only leave it too low.
         self._mark_path = path.with_name("acknowledged")
         self._lock = threading.Lock()
-        self._last, self._syncs = 0, True
+        self._last = 0
         #: The first and the last number of each stretch of records that a rollback has undone.
         self.undone: list[list[int]] = []
         try:
@@ -68,6 +71,7 @@ class Journal:
         except sqlite3.Error as error:
             raise OSError(f"cannot open {path}: {error}. {_WAY_BACK}") from error
         self._mark = self._mark_path.open("r+b" if self._mark_path.exists() else "w+b", buffering=0)
+        self._tail = Tail(path.with_suffix(".tail"))
 
     def fact(self, name: str) -> Any:
         with self._transaction() as db:
@@ -125,10 +129,7 @@ class Journal:
         """All are on the disk when it returns them with their positions, or none is."""
         numbered = list(enumerate(records, self._last + 1))
         with self._transaction() as db:
-            rows = ((number, record.packed()) for number, record in numbered)
-            db.executemany(
-                "INSERT INTO records VALUES (?, ?, ?)", [(n, p, zlib.crc32(p)) for n, p in rows]
-            )
+            _insert(db, [(number, record.packed()) for number, record in numbered])
             db.executemany(
                 "REPLACE INTO ids VALUES (?, ?)", [(h, n) for n, r in numbered for h in _halves(r)]
             )
@@ -138,15 +139,19 @@ class Journal:
 
     def append_quickly(self, record: Record) -> Record:
         """It then outlasts this process, but a power cut only after `sync`. Its id is not kept."""
+        if self._tail.is_full:
+            self.sync()
         packed, number = record.packed(), self._last + 1
-        with self._transaction(syncs=False) as db:
-            db.execute("INSERT INTO records VALUES (?, ?, ?)", (number, packed, zlib.crc32(packed)))
-        self._last = number
+        with self._lock:
+            self._tail.append(number, packed)
+            self._last = number
         return replace(record, position=(SOURCE, number))
 
     def sync(self) -> None:
-        if (last := self._last) > self._acknowledged():
-            self.set_fact("synced", last)  # Its commit takes the whole log to the disk.
+        last = self._last
+        with self._transaction():
+            pass  # Each one starts by taking the tail in.
+        if last > self._acknowledged():
             self._note_acknowledged(last)
 
     def adopt(self, positions: Positions) -> None:
@@ -171,6 +176,7 @@ class Journal:
         with self._lock:
             self._db.close()
             self._mark.close()
+            self._tail.close()
 
     def _note_acknowledged(self, number: int) -> None:
         with suppress(OSError), self._lock:  # The records are safe without it.
@@ -200,16 +206,26 @@ class Journal:
         self._last = last
 
     @contextmanager
-    def _transaction(self, syncs: bool = True) -> Iterator[sqlite3.Connection]:
-        """Without `syncs`, one statement commits itself, since each call waits for the GIL."""
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """The tail's records move to the database first."""
         try:
-            with self._lock, self._db:
-                if syncs != self._syncs:
-                    self._db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
-                    self._db.isolation_level, self._syncs = "DEFERRED" if syncs else None, syncs
-                yield self._db
+            with self._lock:
+                if self._tail.nbytes:
+                    with self._db:
+                        _insert(self._db, list(self._tail.records()))
+                    self._tail.clear()
+                with self._db:
+                    yield self._db
         except sqlite3.Error as error:
             raise OSError(f"the journal {self.path} failed: {error}") from error
+
+
+def _insert(db: sqlite3.Connection, records: Sequence[tuple[int, bytes]]) -> None:
+    """Many in a statement, since each waits for the GIL. After a crash, some may be there."""
+    for start in range(0, len(records), _ROWS_AT_ONCE):
+        rows = [(n, packed, zlib.crc32(packed)) for n, packed in records[start:][:_ROWS_AT_ONCE]]
+        places = ", ".join(["(?, ?, ?)"] * len(rows))
+        db.execute(f"REPLACE INTO records VALUES {places}", [*chain(*rows)])
 
 
 def _unpacked(number: int, packed: bytes, crc: int | None) -> Record | None:

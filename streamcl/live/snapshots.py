@@ -27,6 +27,7 @@ MAX_SNAPSHOTS = 48
 SCHEDULED, REQUESTED, BEFORE_ROLLBACK = "scheduled", "requested", "before a rollback"
 #: Scheduled snapshots make way first, down to this many.
 KEPT_SCHEDULED = 2
+_ODD = 0x5851F42D4C957F2D
 
 
 class NoSnapshotError(InvalidValueError):
@@ -105,7 +106,10 @@ class Snapshots:
 
     def erase(self, erasures: Sequence[Erasure], like: LearnerState) -> None:
         keys = tuple(dict.fromkeys(key for erasure in erasures for key in erasure.keys))
-        hashes = [key_hash(packed_key(key)) for key in keys]
+        packed = list(map(packed_key, keys))
+        hashes = np.array(
+            [*map(key_hash, packed), *_digests(np.array(packed, np.bytes_))], np.int64
+        )
         lineage = {one for erasure in erasures for one in erasure.lineage}
         for name, facts in self._known.items():
             try:
@@ -130,15 +134,11 @@ class Snapshots:
         return about
 
     def _write(self, name: str, snapshot: Snapshot, facts: dict[str, Any]) -> None:
-        engine, book, hashes, labels = snapshot.state.engine, snapshot.book, [], []
+        engine, book, hashes = snapshot.state.engine, snapshot.book, [np.zeros(0, np.int64)]
+        labels = engine.target.classes(engine.labels) if engine else []
         if engine:
-            hashes, labels = (
-                list(map(key_hash, engine.memory.keys())),
-                engine.target.classes(engine.labels),
-            )
-            hashes += (
-                engine.schedule.mixture.window.keys.tolist() if engine.schedule.mixture else []
-            )
+            hashes += map(_digests, engine.memory.key_columns())
+            hashes += [engine.schedule.mixture.window.keys] if engine.schedule.mixture else []
         about = {
             "format_version": FORMAT_VERSION,
             "facts": facts,
@@ -146,7 +146,7 @@ class Snapshots:
             "position": snapshot.position,
             "undone": snapshot.undone,
             # By these two, `erase` passes over a snapshot without loading it.
-            "keys": np.unique(np.array(hashes, np.int64)),
+            "keys": np.concatenate(hashes),
             "lineages": [[label, sorted(book.lineage(label))] for label in labels],
         }
         write_checkpoint(
@@ -165,3 +165,10 @@ class Snapshots:
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
+
+
+def _digests(keys: np.ndarray) -> np.ndarray:
+    """Whatever their padding. Hashing each in Python would hold up the threads that predict."""
+    count = -(-keys.itemsize // 8)
+    words = keys[keys != b""].astype(f"S{8 * count}").view("<i8").reshape(-1, count)
+    return words @ np.full(count, _ODD).cumprod()

@@ -86,6 +86,11 @@ class Memory:
         whole = dict(zip(entries["alias"].tolist(), entries["key"].tolist(), strict=True))
         return {whole.get(key, key) for keys in held for key in keys} - {b""}
 
+    def key_columns(self) -> list[np.ndarray]:
+        """All of `keys`, and more, with no Python step for each."""
+        held = (s.column(KEY) for s in (self.store, self.recent) if KEY in s.columns)
+        return [*held, self.long_keys.entries["key"][: self.long_keys.used]]
+
     def offer(self, sample: Values, label: int, rng: Generator, notes: Notes) -> int | None:
         """Returns its slot in the store or, where there is none, in the window."""
         slot = self.admit(sample, label, rng, notes)

@@ -210,7 +210,7 @@ def test_a_journal_with_no_checkpoint_is_learned_whatever_its_options(tmp_path):
 def test_a_runners_folder_opens_with_its_journal_and_its_snapshot(tmp_path):
     state = shutil.copytree(FIXTURES / "state-v3", tmp_path / "state")
     with streamcl.Runner(state=state) as runner:
-        assert (runner.status()["samples"], runner.status()["pending"]) == (30, 1)
+        assert (runner.status()["samples"], runner.status()["pending"]) == (32, 1)
         assert runner.forget(keys=[3, 25]) == 2
         runner.rollback(runner.snapshots()[0]["name"])
     assert (runner.learner.usage.samples, runner.learner.usage.stored_samples) == (20, 19)

@@ -3,13 +3,14 @@
 import multiprocessing
 import shutil
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import events, feed, files_holding, make, samples, small_learner, state_of, until
 
 import streamcl
-from streamcl.live import folder, history, keeper, snapshots
+from streamcl.live import folder, history, journal_tail, keeper, snapshots
 
 STREAM = events(120)
 
@@ -52,6 +53,46 @@ def test_what_submit_and_forget_returned_from_survives_a_kill(tmp_path):
         assert (again.status()["records"], again.status()["rejected"]["invalid"]) == (62, 1)
         again.rollback(name)
         assert held(again).keys() == set(range(40)) - {5}
+
+
+@pytest.mark.parametrize("crash", ["in a write", "in a move", "with zeros"])
+def test_the_journals_tail_survives_a_crash_at_any_step(crash, tmp_path, monkeypatch):
+    monkeypatch.setattr(journal_tail, "MAX_RECORDS", 8)
+    with runner_in(state := tmp_path / "state") as runner:
+        submit(runner, range(21))
+        tail = (state / "journal.tail").read_bytes()
+        if crash == "in a move":
+            runner.flush()
+        copy = killed(runner, state)
+    assert tail.count(b'"pairs"') == 5
+    rest = {"in a write": tail[:30], "in a move": b"", "with zeros": bytes(64)}[crash]
+    (copy / "journal.tail").write_bytes(tail + rest)
+    with streamcl.Runner(state=copy) as again:
+        assert state_of(again.learner) == state_of(runner.learner)
+
+
+def test_a_record_that_the_disk_cuts_short_is_refused_and_hides_no_other(tmp_path):
+    tail = journal_tail.Tail(tmp_path / "tail")
+    tail.append(1, b"first")
+    file, tail._file = tail._file, mock.Mock(wraps=tail._file)
+    tail._file.write.side_effect = lambda data: file.write(data[:-2])
+    with pytest.raises(OSError, match="no room"):
+        tail.append(2, b"second")
+    tail._file = file
+    tail.append(2, b"third")
+    tail.close()
+    assert list(tail.records()) == [(1, b"first"), (2, b"third")]
+
+
+@pytest.mark.parametrize("key", [7, "a key of three words", "k" * 200])
+def test_a_key_of_any_length_is_forgotten_in_a_snapshot(key, tmp_path):
+    with runner_in(tmp_path) as runner:
+        submit(runner, range(100, 120))
+        runner.submit(*STREAM[0], key=key)
+        name = runner.snapshot()
+        assert runner.forget(keys=[key]) == 1
+        runner.rollback(name)
+        assert held(runner).keys() == set(range(100, 120))
 
 
 def test_a_kill_before_any_checkpoint_keeps_the_learner_that_was_given(tmp_path):
