@@ -42,6 +42,13 @@ def new_learner() -> streamcl.Learner:
     return streamcl.create(budget=streamcl.Budget(FLOPS, MEMORY), seed=1, device="cpu")
 
 
+def prepare_lives(*modules: str) -> None:
+    """A life is too short for imports and for compiling, and would never get to any work."""
+    new_learner().learn_one([0.0], "a")
+    slow = "streamcl.server.serve", "streamcl.compiled.path", "torch._dynamo"
+    processes.set_forkserver_preload([*slow, *modules])
+
+
 def serve(state: Path, port: int) -> None:
     torch.set_num_threads(1)
     options = f"--flops-per-sample {FLOPS} --memory {MEMORY} --port {port}"
@@ -134,8 +141,7 @@ def compared(state: Path, sent: int) -> dict:
 
 
 def crashes(request: Request) -> Results:
-    modules = "streamcl.server.serve", "torch._dynamo", "redis", "httpx", "river.datasets"
-    processes.set_forkserver_preload(list(modules))
+    prepare_lives("redis", "httpx", "river.datasets")
     trials = {"The server": server_under_fire, "The Redis consumer": consumer_under_fire}
     for name in filter(request.wants, trials):
         with tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,14 @@ from typing import Any
 import httpx
 
 import streamcl
-from benchmarks.crashes import CHECKPOINT_SECONDS, free_port, new_learner, processes, serve
+from benchmarks.crashes import (
+    CHECKPOINT_SECONDS,
+    free_port,
+    new_learner,
+    prepare_lives,
+    processes,
+    serve,
+)
 from benchmarks.harness import Measured, Request, Results
 
 KILLS = 200
@@ -154,6 +161,10 @@ def trial(start: Callable[[Path], tuple[BaseProcess, Call]], state: Path, kills:
             (oracle := (matching or options)[0]).note(names, before)
             # A forget that touches only snapshots cannot be seen, so it is made again.
             doubtful = doubtful if doubtful and doubtful[0] == "forget" else None
+            if life < kills and not is_short and not oracle.learned:  # It builds the network.
+                doubtful = "submit", {"x": [0.5, 0.5], "y": "a", "id": f"first-{life}"}
+                call(*doubtful)
+                oracle, doubtful = oracle.after(*doubtful), None
             if life < kills and not is_short:
                 (timer := threading.Timer(rng.uniform(0, 0.5), process.kill)).start()
             while doubtful or life < kills:
@@ -167,13 +178,14 @@ def trial(start: Callable[[Path], tuple[BaseProcess, Call]], state: Path, kills:
                     oracle.note([one["name"] for one in call("snapshots", {})], before)
         timer.join() if timer else process.terminate()
         process.join()
+    assert counts["calls"] > kills, "the lives were too short to test anything"
     kept = b"".join(path.read_bytes() for path in state.rglob("*") if path.is_file())
     counts["faults"] += sum(key.encode() in kept for key in oracle.forgotten)
     return {"kills": kills} | {n: counts[n] for n in ("calls", "rollbacks", "checks", "faults")}
 
 
 def kills(request: Request) -> Results:
-    processes.set_forkserver_preload(["streamcl.server.serve", "torch._dynamo", __name__])
+    prepare_lives(__name__)
     starts = {"The server": start_server, "The runner": start_runner}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         futures = {
