@@ -11,7 +11,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +128,7 @@ class Journal:
         """All are on the disk when it returns them with their positions, or none is."""
         numbered = list(enumerate(records, self._last + 1))
         with self._transaction() as db:
-            _insert(db, [(number, record.packed()) for number, record in numbered])
+            _put(db, "INSERT", [(number, record.packed()) for number, record in numbered])
             db.executemany(
                 "REPLACE INTO ids VALUES (?, ?)", [(h, n) for n, r in numbered for h in _halves(r)]
             )
@@ -211,8 +210,8 @@ class Journal:
         try:
             with self._lock:
                 if self._tail.nbytes:
-                    with self._db:
-                        _insert(self._db, list(self._tail.records()))
+                    with self._db:  # After a crash, some may be there already.
+                        _put(self._db, "REPLACE", list(self._tail.records()))
                     self._tail.clear()
                 with self._db:
                     yield self._db
@@ -220,12 +219,12 @@ class Journal:
             raise OSError(f"the journal {self.path} failed: {error}") from error
 
 
-def _insert(db: sqlite3.Connection, records: Sequence[tuple[int, bytes]]) -> None:
-    """Many in a statement, since each waits for the GIL. After a crash, some may be there."""
+def _put(db: sqlite3.Connection, verb: str, records: Sequence[tuple[int, bytes]]) -> None:
+    """Many in a statement, since each waits for the GIL."""
     for start in range(0, len(records), _ROWS_AT_ONCE):
-        rows = [(n, packed, zlib.crc32(packed)) for n, packed in records[start:][:_ROWS_AT_ONCE]]
-        places = ", ".join(["(?, ?, ?)"] * len(rows))
-        db.execute(f"REPLACE INTO records VALUES {places}", [*chain(*rows)])
+        some = records[start : start + _ROWS_AT_ONCE]
+        values = [value for n, packed in some for value in (n, packed, zlib.crc32(packed))]
+        db.execute(f"{verb} INTO records VALUES {', '.join(['(?, ?, ?)'] * len(some))}", values)
 
 
 def _unpacked(number: int, packed: bytes, crc: int | None) -> Record | None:

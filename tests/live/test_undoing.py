@@ -3,6 +3,7 @@
 import multiprocessing
 import shutil
 import threading
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,8 @@ from helpers import events, feed, files_holding, make, samples, small_learner, s
 
 import streamcl
 from streamcl.live import folder, history, journal_tail, keeper, snapshots
+from streamcl.live.journal import Journal
+from streamcl.live.records import Record
 
 STREAM = events(120)
 
@@ -69,6 +72,15 @@ def test_the_journals_tail_survives_a_crash_at_any_step(crash, tmp_path, monkeyp
     (copy / "journal.tail").write_bytes(tail + rest)
     with streamcl.Runner(state=copy) as again:
         assert state_of(again.learner) == state_of(runner.learner)
+
+
+def test_an_append_never_overwrites_a_record(tmp_path):
+    with closing(Journal(path := tmp_path / "journal.sqlite")) as journal:
+        journal.append([Record("first", "a")])
+    with closing(Journal(path)) as journal:
+        with pytest.raises(OSError, match="UNIQUE"):
+            journal.append([Record("second", "b")])
+        assert [record.x for record in journal.replay({})] == ["first"]
 
 
 def test_a_record_that_the_disk_cuts_short_is_refused_and_hides_no_other(tmp_path):
