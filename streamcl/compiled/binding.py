@@ -10,6 +10,7 @@ import torch
 from streamcl.budget.ledger import FLOP_ITEMS
 from streamcl.compiled.kernels.error_log import DETECTOR_VALUES
 from streamcl.compiled.kernels.native import LANES
+from streamcl.compiled.kernels.numerics import padded
 from streamcl.compiled.layout import ARRAYS, BANKS, CHANGING, FLOATS, PLACES, TABLED_USES
 from streamcl.compiled.workspace import Workspace
 from streamcl.engine.monitor.calibration import DISTRUST, FACTORS
@@ -24,6 +25,7 @@ from streamcl.samples.sparse import SLOT_SHARE, TOKEN
 
 #: As `ENTRY`, with a word for each field.
 WIDE_ENTRY = np.dtype([("key", "i8"), ("value", "f8"), ("kind", "i8"), ("field", "i8")])
+_padded = padded.py_func
 _DRAWS = {
     "bounded": "random_bounded_uint64",
     "exponentials": "random_standard_exponential_fill",
@@ -290,7 +292,3 @@ def _draws() -> dict[str, int | None]:
     return {
         ours: ctypes.cast(library[name], ctypes.c_void_p).value for ours, name in _DRAWS.items()
     }
-
-
-def _padded(count: int) -> int:
-    return -(-count // LANES) * LANES

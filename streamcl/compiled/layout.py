@@ -49,6 +49,8 @@ ARRAYS = {name: dtype for dtype, names in _ARRAYS.items() for name in names.spli
 #: Each holds the addresses of ten tensors, in the order of the network's parameters.
 TENSOR_LISTS = "weights averages moments variances counters".split()
 PLACES = {name: place for place, name in enumerate((*INTEGERS, *FLOATS, *ARRAYS, *TENSOR_LISTS))}
+#: Ctrl-C is heard between calls, so one takes no more rows than this.
+CHUNK_ROWS = 1024
 #: `by_uses` has a sample's weight for fewer uses than this.
 TABLED_USES = 256
 #: A class's votes are added up in this many sums, so that no addition waits for the last one.

@@ -15,6 +15,7 @@ from streamcl.compiled.binding import Binding
 from streamcl.compiled.kernels.loop import compiled
 from streamcl.compiled.layout import (
     ANSWER,
+    CHUNK_ROWS,
     GENERAL,
     LEARN,
     NOT_FINITE,
@@ -35,8 +36,6 @@ from streamcl.samples.kind import INPUTS, Encoded
 
 #: The types whose values are read as they are.
 PLAIN_TYPES = frozenset((float, int, bool, np.float64, np.float32, np.int64, np.int32))
-#: Ctrl-C is heard between calls, so one takes no more rows than this.
-CHUNK_ROWS = 1024
 _MIN_GIVEN = 64
 _GIVEN, _EARNS, _DONE, _BEST, _KEY_LENGTH, _KEY_HASH = (
     PLACES[name] for name in ("given", "earns", "done", "best", "key_length", "key_hash")

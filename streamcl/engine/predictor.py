@@ -129,31 +129,17 @@ class Predictor:
             outputs = self.readout.logits(network.head, features)
             found = download_all(self.readout.embeddings(inputs, batch, features), outputs, values)
         embeddings, scores, amounts = (part.reshape(len(features), -1) for part in found)
-        return self._with_tokens(
-            batch[INPUTS],
-            embeddings.astype(np.float32),
-            scores,
-            None if values is None else amounts,
-        )
+        embeddings = embeddings.astype(np.float32)
+        if inputs.vocabulary and (tokens := inputs.found(batch[INPUTS])):
+            scores = scores + inputs.vocabulary.outputs(tokens, *scores.shape)
+            embeddings = inputs.with_tokens(embeddings, batch[INPUTS])
+        return Examined(embeddings, scores, None if values is None else amounts)
 
     def examined(self, inputs: list[np.ndarray]) -> Examined:
         """`examine` for one of `batches`."""
         batches, order = self._by_shape(inputs)
         embeddings, outputs, _ = zip(*(self.examine({INPUTS: b}) for b in batches), strict=True)
         return Examined(np.concatenate(embeddings)[order], np.concatenate(outputs)[order])
-
-    def _with_tokens(
-        self,
-        batch: np.ndarray | Tensor,
-        embeddings: np.ndarray,
-        outputs: np.ndarray,
-        values: np.ndarray | None,
-    ) -> Examined:
-        inputs = self.network.inputs
-        if inputs.vocabulary and (found := inputs.found(batch)):
-            outputs = outputs + inputs.vocabulary.outputs(found, *outputs.shape)
-            embeddings = inputs.with_tokens(embeddings, batch)
-        return Examined(embeddings, outputs, values)
 
     def generate(self, inputs: list[np.ndarray]) -> list[str]:
         """In place of `answer`, for a generative target."""
@@ -201,9 +187,10 @@ class Predictor:
         network, weights = self.network, self.weights
         self._folded = self._folded or weights.folded(afresh=False)
         flat = weights.flat.get(network) if self._folded is weights.prepared else None
-        with nullcontext() if flat else self._folding(1), network.running(False, alone=True):
-            if not flat:
-                return network.inputs.features(network.backbone, {INPUTS: batch}).float()
+        if not flat:
+            with self._folding(1):
+                return network.features({INPUTS: batch}, training=False, alone=True)
+        with network.running(training=False, alone=True):
             return pool_features(flat(network.inputs.prepare(batch)), 1).float()
 
     def _folding(self, rows: int) -> AbstractContextManager[object]:

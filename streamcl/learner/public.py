@@ -24,7 +24,7 @@ from streamcl.learner.session import Row, Session
 from streamcl.learner.state import restore
 from streamcl.learner.tables import as_table, decode_table, learn_table
 from streamcl.recipes.catalog import PICTURED, module
-from streamcl.samples.frames import one_column
+from streamcl.samples.frames import as_list, one_column
 from streamcl.samples.keys import Key, as_key
 from streamcl.samples.labels import Label, as_label
 
@@ -135,11 +135,7 @@ class Learner:
         if isinstance(ys, str) or isinstance(keys, str):
             name, item = ("ys", "label") if isinstance(ys, str) else ("keys", "key")
             raise InvalidTypeError(f"{name} must hold a {item} for each sample, not be one string")
-        ys = one_column(ys, "ys")
-        is_plain = getattr(ys, "ndim", 0) == 1 and getattr(getattr(ys, "dtype", 0), "kind", "") in (
-            *"biufUO",
-        )
-        labels = ys.tolist() if is_plain else list(ys)
+        labels = as_list(one_column(ys, "ys"))
         if keys is None and (table := as_table(xs)) and learn_table(self._session, table, labels):
             return
         named = [None] * len(labels) if keys is None else list(one_column(keys, "keys"))

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamcl.compiled.layout import CHUNK_ROWS
 from streamcl.learner.session import ABSENT, Row, Session
 from streamcl.samples.features import MAX_MAGNITUDE, name_hashes
 from streamcl.samples.frames import as_numbers
-
-#: Labels are looked up for this many rows at a time, since any row may bring a class.
-_LOOKED_UP = 1024
 
 
 class Table(NamedTuple):
@@ -54,8 +52,8 @@ def learn_table(session: Session, table: Table, ys: list[Any]) -> bool:
     while start < len(ys):
         if classes != len(known := path.engine.byte_budget.labels.indices):
             indices, classes = np.array([known.get(y, -1) for y in codes], float), len(known)
-        chunk = targets[start : start + _LOOKED_UP]
-        rows = table.values[start : start + _LOOKED_UP]
+        chunk = targets[start : start + CHUNK_ROWS]
+        rows = table.values[start : start + CHUNK_ROWS]
         if not (
             taken := path.learn_table(rows, table.names, chunk if is_amount else indices[chunk])
         ):

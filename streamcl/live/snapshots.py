@@ -27,6 +27,7 @@ MAX_SNAPSHOTS = 48
 SCHEDULED, REQUESTED, BEFORE_ROLLBACK = "scheduled", "requested", "before a rollback"
 #: Scheduled snapshots make way first, down to this many.
 KEPT_SCHEDULED = 2
+#: A key's words are weighed by its powers. Stored snapshots depend on it.
 _ODD = 0x5851F42D4C957F2D
 
 

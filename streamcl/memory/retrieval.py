@@ -149,17 +149,14 @@ class FreshFirst(Pooled):
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
-        slots = self.choose(store, count, rng)
-        labels = store.labels.take(slots).astype(np.int64)
-        return upload(slots, store.device), upload(labels, store.device)
-
-    def choose(self, store: Store, count: int, rng: Generator) -> np.ndarray:
         slots, sizes = self.pooled(store, count, rng)
         waits = np.log(rng.standard_exponential(len(slots)))
         waits += self.balance * np.log(sizes.take(store.labels.take(slots)))
         waits += self.freshness * np.log1p(store.column("uses").take(slots))
         first = waits.argpartition(count - 1)[:count]
-        return slots.take(first.take(waits.take(first).argsort()))
+        slots = slots.take(first.take(waits.take(first).argsort()))
+        labels = store.labels.take(slots).astype(np.int64)
+        return upload(slots, store.device), upload(labels, store.device)
 
 
 def draw_weighted(log_weights: Tensor, count: int, rng: Generator) -> Tensor:

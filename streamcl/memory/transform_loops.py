@@ -24,7 +24,7 @@ def quantise(
     codes: np.ndarray,
 ) -> None:
     """From each tile's coefficients, over their spreads, to its code."""
-    count, one = scores.shape[1], np.float32
+    count, f32 = scores.shape[1], np.float32
     sums, gains = np.empty(BANDS + 1), np.empty(BANDS + 1, np.uint8)
     scaled, cells = np.empty(count, np.float32), np.empty(count, np.uint8)
     for tile in range(len(scores)):
@@ -42,11 +42,11 @@ def quantise(
             scaled[i] = GAINS[gains[bands[i]]]
         for i in range(count):
             # tanh by its continued fraction, which runs on vectors. The last cell starts at 2.8.
-            x = min(max(values[i] / (one(2) * scaled[i]), one(-3)), one(3))
+            x = min(max(values[i] / (f32(2) * scaled[i]), f32(-3)), f32(3))
             square = x * x
-            above = ((square + one(378)) * square + one(17325)) * square + one(135135)
-            below = ((one(28) * square + one(3150)) * square + one(62370)) * square + one(135135)
-            cells[i] = np.int32(x * above / below * one(127.999) + one(128))
+            above = ((square + f32(378)) * square + f32(17325)) * square + f32(135135)
+            below = ((f32(28) * square + f32(3150)) * square + f32(62370)) * square + f32(135135)
+            cells[i] = np.int32(x * above / below * f32(127.999) + f32(128))
         for byte in range(len(code) - HEADER_NBYTES):
             packed = 0
             for bit in range(8 * byte, 8 * byte + 8):

@@ -45,7 +45,8 @@ def _steps(layer: Any, folded: Mapping[nn.Module, Any]) -> Iterator[Step]:
         options = layer.stride, layer.padding, layer.dilation, layer.groups
         yield partial(_convolved, (*folded[layer].keywords.values(), *options))
     elif layer in folded:
-        yield from [folded[layer]] * (type(layer) is nn.Conv2d)
+        if type(layer) is nn.Conv2d:  # Its norm has nothing left to do.
+            yield folded[layer]
     elif type(layer) is nn.BatchNorm2d and layer.track_running_stats:
         yield partial(
             _normed, (layer.weight, layer.bias, layer.running_mean, layer.running_var), layer.eps

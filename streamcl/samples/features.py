@@ -37,8 +37,7 @@ WORD_PATTERN = re.compile(
 )
 DIVIDER = re.compile(rf"[\s{_UNSPACED}]")
 Key = str | int | tuple[Any, ...]
-_PLAIN_TYPES, _MAX_CACHED_NAMES = frozenset((float, int, bool)), 1024
-_COMPARABLE_TYPES = _PLAIN_TYPES | {str, type(None)}
+_COMPARABLE_TYPES, _MAX_CACHED_NAMES = frozenset((float, int, bool, str, type(None))), 1024
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
 

@@ -85,6 +85,13 @@ def one_column(values: Any, role: str) -> Any:
     return columns[0]
 
 
+def as_list(column: Any) -> list[Any]:
+    """An array or a series gives Python's own types, unless they would lose something."""
+    kind = getattr(getattr(column, "dtype", None), "kind", None)
+    is_plain = getattr(column, "ndim", 0) == 1 and kind in set("biufUO")
+    return column.tolist() if is_plain else list(column)
+
+
 def _from_arrow(xs: object) -> Any:
     """A table comes as one column of structs."""
     speaks_arrow = hasattr(xs, "__arrow_c_stream__") or hasattr(xs, "__arrow_c_array__")

@@ -170,11 +170,11 @@ class InputKind(ABC):
         """In any stored sample."""
         return 0
 
-    def found(self, batch: np.ndarray | Tensor) -> Found | None:
+    def found(self, batch: Tensor) -> Found | None:
         """A batch's tokens in the `vocabulary`. It may read the device."""
         return None
 
-    def with_tokens(self, embeddings: np.ndarray, batch: np.ndarray | Tensor) -> np.ndarray:
+    def with_tokens(self, embeddings: np.ndarray, batch: Tensor) -> np.ndarray:
         """With what `embeddings` left out. It may overwrite them."""
         return embeddings
 

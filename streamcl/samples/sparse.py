@@ -130,17 +130,17 @@ class SparseDicts(Dicts):
     def prepare(self, batch: Tensor) -> Tensor:
         return super().prepare(batch[:, : self.width])
 
-    def found(self, batch: np.ndarray | Tensor) -> Found | None:
+    def found(self, batch: Tensor) -> Found | None:
         if batch.shape[1] == self.width:
             return None
-        samples, tokens = self._tokens(download(batch) if isinstance(batch, Tensor) else batch)
+        samples, tokens = self._tokens(download(batch))
         return self.vocabulary.find(samples, tokens["key"], tokens["amount"])
 
-    def with_tokens(self, embeddings: np.ndarray, batch: np.ndarray | Tensor) -> np.ndarray:
+    def with_tokens(self, embeddings: np.ndarray, batch: Tensor) -> np.ndarray:
         """Recurring tokens that have no column are hashed into those that the network leaves."""
         if batch.shape[1] == self.width:
             return embeddings
-        samples, tokens = self._tokens(download(batch) if isinstance(batch, Tensor) else batch)
+        samples, tokens = self._tokens(download(batch))
         samples, tokens = samples[~tokens["has_column"]], tokens[~tokens["has_column"]]
         found = self.vocabulary.find(samples, tokens["key"], tokens["amount"])
         own, vocabulary = len(self.columns.keys), self.vocabulary

@@ -115,7 +115,7 @@ class Vocabulary(Part):
         rows = self.rows_of(keys)
         self.counts[rows[rows >= 0]] += self.counts[rows[rows >= 0]] < 2**30
         for place in np.flatnonzero(rows < 0).tolist():
-            start = int(keys[place]) % (len(self.keys) // BUCKET_ROWS) * BUCKET_ROWS
+            start = int(keys[place]) % self.buckets * BUCKET_ROWS
             counts = self.counts[start : start + BUCKET_ROWS]
             self.is_crowded |= bool(np.count_nonzero(counts) >= CROWDED)
             # Among equally rare keys, the new one's own bits choose.

@@ -52,9 +52,9 @@ class Network(nn.Module):
     def forward(self, fields: Fields, training: bool = True) -> Tensor:
         return self.head(self.features(fields, training))
 
-    def features(self, fields: Fields, training: bool) -> Tensor:
+    def features(self, fields: Fields, training: bool, alone: bool = False) -> Tensor:
         """In fp32, whatever the precision of the pass."""
-        with self.running(training):
+        with self.running(training, alone):
             return self.inputs.features(self.backbone, fields).float()
 
     def set_training(self, training: bool) -> None:
