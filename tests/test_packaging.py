@@ -30,8 +30,7 @@ def test_the_wheel_holds_all_of_streamcl_and_nothing_else(tmp_path):
     def files(folder):
         return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
-    presets = {"budget/presets" / path for path in files(source / "budgets")}
-    assert files(site / "streamcl") == files(source / "streamcl") | presets
+    assert files(site / "streamcl") == files(source / "streamcl")
     shutil.rmtree(source)
     job = "import streamcl.command.cli as cli; assert 'site' in cli.__file__; cli.main()"
     options = "run --budget cifar10-tiny --limit 100 --eval-every 100 --out o"
