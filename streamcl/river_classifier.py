@@ -10,7 +10,7 @@ from river import base
 from torch import nn
 
 from streamcl.budget.spec import BudgetLike
-from streamcl.core.devices import pick_device
+from streamcl.core.devices import unpickled_device
 from streamcl.learner.checkpoint import from_bytes, to_bytes
 from streamcl.learner.factory import create
 from streamcl.learner.migrations import migrate_river_model
@@ -92,7 +92,7 @@ class _Wrapped:
         vars(self).update(migrate_river_model(state))
         module = self.backbone if isinstance(self.backbone, nn.Module) else None
         saved = from_bytes(state["_learner"])["learner"]
-        self._learner = Learner(Session(restore(saved, pick_device(self.device), module)))
+        self._learner = Learner(Session(restore(saved, unpickled_device(self.device), module)))
 
 
 class RiverClassifier(_Wrapped, base.Classifier):

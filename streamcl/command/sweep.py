@@ -20,7 +20,7 @@ from streamcl.budget.units import format_flops
 from streamcl.command.run import INTERRUPTED_STATUS
 from streamcl.command.summary import prequential_rows
 from streamcl.core import plugins
-from streamcl.core.devices import pick_device
+from streamcl.core.devices import asked_for, best_device
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.core.interrupts import handling
@@ -172,7 +172,7 @@ def _pool(how: dict[str, Any], out: Path) -> LocalPool | RayPool:
     if how["ray"]:
         return RayPool(how["ray"], how["workers"], how["threads"], how["gpus"], out)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    on_gpu = pick_device(how["device"]).type != "cpu"
+    on_gpu = (asked_for(how["device"]) or best_device()).type != "cpu"
     return LocalPool(how["workers"] or (1 if on_gpu else max(1, (cores or 1) // how["threads"])))
 
 

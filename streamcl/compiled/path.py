@@ -26,7 +26,7 @@ from streamcl.compiled.layout import (
     SPEND,
 )
 from streamcl.core.errors import DivergedError
-from streamcl.core.host import ExactFloat32, default_torch_modes
+from streamcl.core.host import ExactArithmetic, default_torch_modes
 from streamcl.core.interrupts import uninterrupted
 from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.predictor import NOT_FINITE_ANSWER
@@ -245,7 +245,7 @@ class CompiledPath:
         ):
             return None
         self._revision = -1
-        with default_torch_modes(), uninterrupted(), ExactFloat32(engine.network.device):
+        with default_torch_modes(), uninterrupted(), ExactArithmetic(engine.network.device):
             if status == RESOLVE:
                 bills = engine.on_top(
                     engine.monitor.resolve(engine.ledger.samples, lambda: engine.rate)

@@ -1,5 +1,6 @@
 """The device: choosing it, its precision, and moving arrays to it and back."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 
@@ -15,9 +16,30 @@ PRECISIONS = ("auto", "fp32", "bf16")
 CPU = torch.device("cpu")
 
 
+def asked_for(name: str | torch.device) -> torch.device | None:
+    """None for "auto", which stays open until the learner knows its network."""
+    return None if name == "auto" else pick_device(name)
+
+
+def unpickled_device(name: str) -> torch.device | None:
+    """Unpickling takes no argument by which to name another device, so it must not refuse."""
+    try:
+        return asked_for(name)
+    except InvalidValueError as error:
+        warnings.warn(f'this learner takes the device "auto": {error}', stacklevel=3)
+        return None
+
+
+def best_device() -> torch.device:
+    """torch also calls a GPU available that its build has no kernels for."""
+    try:
+        return pick_device("cuda") if torch.cuda.is_available() else CPU
+    except InvalidValueError as error:
+        warnings.warn(f"streamcl runs on the CPU: {error}", stacklevel=2)
+        return CPU
+
+
 def pick_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(str(name))
         backend = torch.get_device_module(device)
@@ -62,7 +84,7 @@ def probe(device: torch.device) -> None:
         except (RuntimeError, TypeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InvalidValueError(
-                f"device {device} cannot be used, since it fails at {need}: {cause}. Choose cpu"
+                f"device {device} cannot be used, since it fails at {need}: {cause}"
             ) from error
 
 

@@ -1,8 +1,9 @@
 """Working in someone else's process: the caller's torch settings are set aside, then put back."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator, ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,15 @@ _BACKENDS: Any = torch.backends
 _CPU_FLAGS = _BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn
 _GPU_FLAGS = _BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn
 _REDUCED = ("tf32", "bf16")
+#: cuDNN's switches: how to read each and to set it, and what a learner needs. Its attention makes a
+#: plan for every new length, which takes longer than an update.
+_CUDNN: list[tuple[Callable[[], bool], Callable[[bool], None], bool]] = [
+    (_BACKENDS.cuda.cudnn_sdp_enabled, _BACKENDS.cuda.enable_cudnn_sdp, False),
+    *(
+        (partial(getattr, _BACKENDS.cudnn, name), partial(setattr, _BACKENDS.cudnn, name), wanted)
+        for name, wanted in (("deterministic", True), ("benchmark", False))
+    ),
+]
 _FLOAT_FACTORIES = ("empty", "zeros", "ones", "eye", "rand", "randn", "linspace")
 _CASTS = ("double", "half", "bfloat16")
 
@@ -77,10 +87,11 @@ class default_torch_modes(ContextDecorator):
             self._undo.close()
 
 
-class ExactFloat32:
-    """Stops torch rounding float32 operands to TF32 or bf16, as cuDNN does unless told not to.
+class ExactArithmetic:
+    """Stops torch rounding float32 operands to TF32 or bf16, and cuDNN summing in any order.
 
-    torch keeps this choice for the whole process, so the last learner to leave puts it back.
+    cuDNN does both unless told not to. torch keeps these choices for the whole process, so the last
+    learner to leave puts them back.
     """
 
     _lock, _users, _undo = threading.Lock(), 0, ExitStack()
@@ -91,17 +102,21 @@ class ExactFloat32:
     def __enter__(self) -> None:
         flags = _CPU_FLAGS if self.on_cpu else _GPU_FLAGS
         with self._lock:
-            ExactFloat32._users += 1
+            ExactArithmetic._users += 1
             if any(flag.fp32_precision in _REDUCED for flag in flags):
                 for flag in (*_CPU_FLAGS, *_GPU_FLAGS):
                     self._undo.callback(setattr, flag, "fp32_precision", flag.fp32_precision)
                 self._set_older_flags()
                 for flag in flags:
                     flag.fp32_precision = "ieee"
+            for read, switch, wanted in () if self.on_cpu else _CUDNN:
+                if read() != wanted:
+                    self._undo.callback(switch, not wanted)
+                    switch(wanted)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            ExactFloat32._users -= 1
+            ExactArithmetic._users -= 1
             if not self._users:
                 self._undo.close()
 

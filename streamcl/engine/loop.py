@@ -10,7 +10,7 @@ from functools import partial
 
 from streamcl.budget.ledger import Bill, Ledger, Work
 from streamcl.budget.spec import Budget
-from streamcl.core.host import ExactFloat32
+from streamcl.core.host import ExactArithmetic
 from streamcl.core.interrupts import uninterrupted
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
@@ -158,7 +158,7 @@ class Engine:
 
     def _store(self, sample: Encoded, group: int, runs: bool) -> None:
         if runs:
-            with ExactFloat32(self.network.device), self.network.running(training=False):
+            with ExactArithmetic(self.network.device), self.network.running(training=False):
                 values = self.inputs.observe(sample)
         else:
             values = self.inputs.observe(sample)
@@ -177,7 +177,7 @@ class Engine:
         while (work := self._due()) and ledger.covers(work.max_flops):
             if floor is not None and ledger.credit <= floor:
                 return
-            with uninterrupted(), ExactFloat32(self.network.device):
+            with uninterrupted(), ExactArithmetic(self.network.device):
                 for bill in work.run():
                     ledger.pay(bill)
 

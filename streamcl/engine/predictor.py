@@ -12,7 +12,7 @@ from torch import Tensor
 
 from streamcl.core.devices import download, download_all, upload
 from streamcl.core.errors import DivergedError
-from streamcl.core.host import ExactFloat32, default_torch_modes
+from streamcl.core.host import ExactArithmetic, default_torch_modes
 from streamcl.engine.components import TrainContext
 from streamcl.engine.interfaces import Readout
 from streamcl.engine.model.weights import Weights
@@ -172,7 +172,7 @@ class Predictor:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Around `features` and `read_out`."""
-        with default_torch_modes(), ExactFloat32(self.network.device), self.mode():
+        with default_torch_modes(), ExactArithmetic(self.network.device), self.mode():
             yield
 
     def features(self, inputs: list[np.ndarray]) -> Tensor:

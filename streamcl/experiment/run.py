@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from streamcl.core.devices import CPU, download, pick_device
+from streamcl.core.devices import CPU, asked_for, download
 from streamcl.core.errors import BudgetError, DataError
 from streamcl.core.state import State
 from streamcl.data.dataset import Sample, sample_nbytes
@@ -49,13 +49,13 @@ class Run:
     ) -> None:
         """`saved` is the content of a checkpoint that `save` wrote. `splits` replace its data."""
         self.config = config
-        self.device = pick_device(device)
+        asked_for(device)  # A wrong name is refused before the data is read.
         path = ", ".join(map(str, config.paths)) or "the data"
         self.splits = for_tuning(splits or open_data(config), config)
         self.stream = stream_of(self.splits, config)
         self.kind = self.splits.train.source.kind
         self.target, self.horizon = TARGET_KINDS[config.target], config.horizon or 1
-        self.learner = self._entrant(saved)
+        self.learner = self._entrant(saved, device)
         #: None for a rival.
         self.session = session_of(self.learner) if isinstance(self.learner, Learner) else None
         if self.session and self.kind not in (kind.name for kind in self.session.state.kinds):
@@ -79,6 +79,10 @@ class Run:
         self.prequential = Prequential(**progress.get("prequential", {}))
         self.evaluator = self._evaluator(progress.get("evaluator"))
         self.seconds = progress.get("seconds", {"train": 0.0, "evaluation": 0.0})
+
+    @property
+    def device(self) -> torch.device:
+        return self.session.state.device(self.kind == "features") if self.session else CPU
 
     @property
     def finished(self) -> bool:
@@ -112,12 +116,12 @@ class Run:
         else:
             write_checkpoint(path, {"run": progress | {"rival_samples": self.position}})
 
-    def _entrant(self, saved: State | None) -> Entrant:
+    def _entrant(self, saved: State | None, device: str) -> Entrant:
         if self.config.is_rival:
             return Rival(self.config, self.kind)
         if saved:
-            return Learner(Session(restore(saved["learner"], self.device)))
-        return learner_for(self.config, self.kind, self.device)
+            return Learner(Session(restore(saved["learner"], asked_for(device))))
+        return learner_for(self.config, self.kind, device)
 
     def _evaluator(self, state: State | None) -> AnytimeEvaluator | StreamEvaluator:
         if not self.config.horizon:

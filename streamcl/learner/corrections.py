@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import PlainValidator
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, shown
-from streamcl.core.host import ExactFloat32, default_torch_modes
+from streamcl.core.host import ExactArithmetic, default_torch_modes
 from streamcl.core.interrupts import uninterrupted
 from streamcl.core.validation import field_names, validated
 from streamcl.engine.corrections import Corrections
@@ -110,7 +110,7 @@ class Correction:
         if not (engine and known):
             return 0
         engine.revision += 1
-        with uninterrupted(), ExactFloat32(state.device):
+        with uninterrupted(), ExactArithmetic(state.device()):
             if self.new is None:
                 return Corrections(engine).forget(keys, self.old)
             if self.old is None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from streamcl.core.devices import CPU
 from streamcl.core.errors import InvalidValueError, check_choice
 from streamcl.core.files import filling
-from streamcl.core.host import ExactFloat32, default_torch_modes
+from streamcl.core.host import ExactArithmetic, default_torch_modes
 from streamcl.engine.loop import Engine
 from streamcl.learner.build import build
 from streamcl.learner.checkpoint import from_bytes, to_bytes
@@ -48,7 +48,7 @@ def export(state: LearnerState, folder: Path, kind: str | None) -> None:
         raise InvalidValueError("the learner has learned nothing yet")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not an empty folder; export to a new one")
-    with filling(folder) as scratch, ExactFloat32(state.device):
+    with filling(folder) as scratch, ExactArithmetic(state.device()):
         if kind == "onnx":
             write_onnx(_portable(state, engine), scratch / "model.onnx")
             _write_json(engine.target.classes(engine.labels), scratch / "labels.json")

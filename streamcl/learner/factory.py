@@ -10,7 +10,7 @@ from torch import nn
 
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import Budget, BudgetLike, as_budget
-from streamcl.core.devices import pick_device
+from streamcl.core.devices import CPU, asked_for
 from streamcl.core.errors import CheckpointError, InvalidValueError, check_choice, check_integer
 from streamcl.core.host import default_torch_modes
 from streamcl.core.shape import Shape
@@ -65,8 +65,8 @@ def create(
         image_size: the side of the network's input. Without it, the first image sets the size.
         freeze_depth: freeze this many blocks in every update, whatever the method would choose.
         seed: fixes every random choice. Global generators are neither read nor changed.
-        device: "auto" (CUDA where there is one), "cpu", "cuda", "cuda:N", or another
-            accelerator that torch has registered.
+        device: "auto", "cpu", "cuda", "cuda:N", or another accelerator that torch has
+            registered. "auto" takes a CUDA GPU, except for the built-in networks for features.
         settings: changes to the method's settings, such as `{"augment": "none"}`. One that
             nothing would read is refused.
         max_tokens: for a text backbone, where longer texts are cut. The default is 128.
@@ -122,7 +122,7 @@ def create(
         config = replace(config, picks=source == AUTO)
     elif recipe == "default" and backbone is None and set(given) <= SHARED_SETTINGS:
         config = replace(config, picks=may_pick(config))
-    return Learner(Session(_begin(config, source, pick_device(device), tuple(given))))
+    return Learner(Session(_begin(config, source, asked_for(device), tuple(given))))
 
 
 def _asked_for(changes: Mapping[str, Any], usual: Settings) -> list[str]:
@@ -132,7 +132,7 @@ def _asked_for(changes: Mapping[str, Any], usual: Settings) -> list[str]:
 
 
 def _begin(
-    config: LearnerConfig, source: object, device: torch.device, given: tuple[str, ...]
+    config: LearnerConfig, source: object, device: torch.device | None, given: tuple[str, ...]
 ) -> LearnerState:
     """Built as far as it can be with no sample, so that it refuses all that it can."""
     refuse_unused(config, given)  # before any download
@@ -152,7 +152,9 @@ def _begin(
         config.trainable(backbone)  # It refuses a backbone with no layer to adapt.
         Ledger(config.budget).require(backbone.nbytes_by_item(), "the backbone's weights alone")
         return unbuilt
-    state = unbuilt.with_engine(likely_size)
+    # A table may yet come, which should not have cost the process a CUDA context.
+    is_trial = config.backbone == AUTO and not size
+    state = replace(unbuilt, named_device=CPU if is_trial else device).with_engine(likely_size)
     assert state.engine
     _refuse_if_no_image_fits(state.engine)
     if config.picks or not size:
@@ -181,7 +183,7 @@ def load(
     """Load a checkpoint. No code is stored, so your own `backbone` must be passed again."""
     if "learner" not in (saved := read_checkpoint(path)):
         raise CheckpointError(f"{path} holds a rival's run, and no learner")
-    return Learner(Session(restore(saved["learner"], pick_device(device), backbone)))
+    return Learner(Session(restore(saved["learner"], asked_for(device), backbone)))
 
 
 def restore_into(session: Session, saved: State) -> list[str]:
@@ -193,7 +195,7 @@ def restore_into(session: Session, saved: State) -> list[str]:
     )
     kept = LearnerConfig.from_data(saved["config"])
     own = module if given.backbone is None and kept.backbone is None else None
-    session.state = restore(saved, session.state.device, own)
+    session.state = restore(saved, session.state.named_device, own)
     if given.horizon and kept.takes_a_horizon:
         session.set_horizon(given.horizon)
     same = {

@@ -12,7 +12,7 @@ from torch import nn
 
 from streamcl.budget.ledger import Ledger, Usage
 from streamcl.budget.spec import Budget
-from streamcl.core.devices import pick_device
+from streamcl.core.devices import unpickled_device
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.files import save_figure
 from streamcl.learner.checkpoint import from_bytes, to_bytes, write_checkpoint
@@ -41,7 +41,9 @@ class Learner:
         self._session = session
 
     def __repr__(self) -> str:
-        return f"<Learner {self.plan} ({self._session.state.device}): {self.budget}>"
+        state = self._session.state
+        device = state.device() if state.engine else state.named_device or "auto"
+        return f"<Learner {self.plan} ({device}): {self.budget}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint, which outlives a release, and the user's module that one lacks."""
@@ -51,14 +53,14 @@ class Learner:
         return {
             "checkpoint": to_bytes({"learner": state.snapshot()}),
             "module": None if state.config.backbone else state.backbone.module,
-            "device": str(state.device),
+            "device": str(state.named_device or "auto"),
             "given": state.given,
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         state = restore(
             from_bytes(pickled["checkpoint"])["learner"],
-            pick_device(pickled["device"]),
+            unpickled_device(pickled["device"]),
             pickled["module"],
         )
         self._session = Session(replace(state, given=pickled["given"]))

@@ -26,10 +26,10 @@ def refitted(state: LearnerState, module: nn.Module | None) -> LearnerState:
         raise InvalidValueError("pass your own module, as it was at first, as backbone=")
     size = old.inputs.shape[:2]
     backbone = config.make_backbone(source, size)
-    engine = build(config, backbone, size, state.device)
+    engine = build(config, backbone, size, state.device())
     for slot in engine.rng.permutation(old.memory.store.size):
         engine.learn(_as_arrival(old, slot), NOTHING_RESERVED)
-    return LearnerState(config, backbone, state.device, engine)
+    return LearnerState(config, backbone, state.named_device).running(engine)
 
 
 def _as_arrival(engine: Engine, slot: np.integer) -> Encoded:

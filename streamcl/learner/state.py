@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from streamcl.compiled.suits import suits
+from streamcl.core.devices import CPU, best_device
 from streamcl.core.errors import CheckpointError, UnusedSettingError
 from streamcl.core.host import default_torch_modes
 from streamcl.core.state import State, load_module
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
 class LearnerState:
     config: LearnerConfig
     backbone: Backbone
-    device: torch.device
+    #: The device that the user named; None for "auto".
+    named_device: torch.device | None
     engine: Engine | None = None
     #: The settings and arguments that the user gave. A stored learner has none, so never refuses.
     given: tuple[str, ...] = ()
@@ -57,6 +59,16 @@ class LearnerState:
         """For reading. The engine has its own, which keeps any state."""
         return self.config.target_kind(self.backbone)
 
+    def device(self, takes_features: bool = False) -> torch.device:
+        """Where it runs or, before it has an engine, where it will."""
+        if self.engine:
+            return self.engine.network.device
+        config = self.config
+        is_built_in = config.backbone and not config.text_fields
+        # These networks are so small that a CPU is done before a GPU has been given its work.
+        stays = is_built_in and (takes_features or config.features or self.backbone.takes_features)
+        return self.named_device or (CPU if stays else best_device())
+
     @default_torch_modes()
     def for_first(self, x: object) -> Self:
         """With the backbone that this first input picks."""
@@ -78,11 +90,13 @@ class LearnerState:
         return state
 
     def with_engine(self, size: Size) -> Self:
-        config, backbone = resolve(self.config, self.backbone, size, self.device)
-        engine = build(config, backbone, size, self.device)
-        return replace(
-            self, config=config, backbone=backbone, engine=engine, compiled=_compiled(engine)
-        )
+        config, backbone = resolve(self.config, self.backbone, size, self.device())
+        state = replace(self, config=config, backbone=backbone)
+        return state.running(build(config, backbone, size, self.device()))
+
+    def running(self, engine: Engine) -> Self:
+        """With an engine that is ready for its next sample."""
+        return replace(self, engine=engine, compiled=_compiled(engine))
 
     def snapshot(self) -> State:
         """What a checkpoint holds. It shares tensors with the live learner."""
@@ -112,7 +126,9 @@ def refuse_unused(
 
 
 @default_torch_modes()
-def restore(saved: State, device: torch.device, module: nn.Module | None = None) -> LearnerState:
+def restore(
+    saved: State, device: torch.device | None, module: nn.Module | None = None
+) -> LearnerState:
     """From a `snapshot` that has been through a file, and so shares nothing."""
     if (recipe := saved["config"]["recipe"]) not in methods():
         raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
@@ -124,7 +140,8 @@ def restore(saved: State, device: torch.device, module: nn.Module | None = None)
         raise CheckpointError(f"this learner's backbone is {source!r}; leave out backbone=")
     size = tuple(saved["input_size"]) if "state" in saved else None
     backbone = adopt_stored(saved, config.make_backbone(source, size, saved))
-    engine = build(config, backbone, size, device) if size else None
+    state = LearnerState(config, backbone, device)
+    engine = build(config, backbone, size, state.device()) if size else None
     try:
         if engine:
             engine.load_state_dict(saved["state"])
@@ -132,11 +149,11 @@ def restore(saved: State, device: torch.device, module: nn.Module | None = None)
             load_module(backbone.module, saved["backbone"])
     except KeyError as error:
         raise CheckpointError(f"the backbone is not the one that was saved: {error}") from error
-    return LearnerState(config, backbone, device, engine, compiled=_compiled(engine))
+    return state.running(engine) if engine else state
 
 
-def _compiled(engine: Engine | None) -> "CompiledPath | None":
-    if not (engine and suits(engine)):
+def _compiled(engine: Engine) -> "CompiledPath | None":
+    if not suits(engine):
         return None
     from streamcl.compiled.path import CompiledPath  # numba is slow to import.
 

@@ -100,7 +100,7 @@ class Snapshots:
         self.require(name)
         saved = read_checkpoint(self._path(name))
         own = None if saved["learner"]["config"]["backbone"] else like.backbone.module
-        state, about = restore(saved["learner"], like.device, own), saved["snapshot"]
+        state, about = restore(saved["learner"], like.named_device, own), saved["snapshot"]
         return Snapshot(
             state, ClassBook(state, about["classes"]), about["position"], about["undone"]
         )

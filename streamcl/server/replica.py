@@ -45,7 +45,7 @@ class Replica(Answerer):
             saved = read_checkpoint(self.folder / CHECKPOINT) if found else None
             if not (saved and "learner" in saved):
                 raise InvalidValueError(f"{self.folder} holds no learner's checkpoint any more")
-            state = restore(saved["learner"], self.session.state.device)
+            state = restore(saved["learner"], self.session.state.named_device)
             book = ClassBook(state, saved.get("live", {}).get("classes"))
             with self.steady, self.lock:
                 self.session.state, self.book = state, book

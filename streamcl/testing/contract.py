@@ -100,7 +100,7 @@ def learn_many_equals_a_loop(subject: Subject) -> None:
 
 def budgets_hold_at_every_sample(subject: Subject) -> None:
     """Checked from outside: by torch's operator counter, and by the tensors really held."""
-    learner = subject.make(Budget(subject.short_rate, subject.cap))
+    learner = subject.eager().make(Budget(subject.short_rate, subject.cap))
     with subject.countable(), FlopCounterMode(display=False) as counter:
         for count, (x, y) in enumerate(subject.stream, start=1):
             learner.learn_one(x, y)

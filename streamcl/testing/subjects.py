@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -59,6 +59,12 @@ class Subject:
     def make(self, budget: Budget | None = None) -> Learner:
         budget = budget or Budget(updates_per_sample=0.3, memory=self.cap)
         return create(self.method, budget=budget, seed=1, device=self.device, **self._options())
+
+    def eager(self) -> Self:
+        """A counter sees nothing of a CUDA graph's replay, and a graph keeps its activations."""
+        if "cuda_graphs" not in self.make().settings:
+            return self
+        return replace(self, changes={**self.changes, "cuda_graphs": False})
 
     def loaded(self, path: Path) -> Learner:
         return load(path, backbone=network_for(self.method), device=self.device)

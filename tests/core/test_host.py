@@ -9,7 +9,7 @@ from helpers import feed, make, network_for, samples, state_of, tiny_network
 from torch import nn
 
 import streamcl
-from streamcl.core.host import ExactFloat32
+from streamcl.core.host import ExactArithmetic
 
 STREAM = samples(60)
 
@@ -62,16 +62,20 @@ def test_a_runner_leaves_the_global_generator_to_its_host():
     assert state_of(runner.learner) == state_of(feed(learner(), STREAM))
 
 
-def test_fp32_turns_tf32_off_on_a_gpu_and_puts_it_back():
+def test_a_gpu_computes_exactly_and_repeatably_and_gets_its_flags_back(monkeypatch):
     backends = torch.backends
 
     def flags():
-        return backends.cudnn.conv.fp32_precision, backends.cudnn.allow_tf32
+        cudnn = backends.cudnn
+        return cudnn.conv.fp32_precision, cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic
 
-    assert flags() == ("tf32", True)
-    with ExactFloat32(torch.device("cuda")):
-        assert flags() == ("ieee", False)
-    assert flags() == ("tf32", True)
+    monkeypatch.setattr(backends.cudnn, "benchmark", True)
+    assert flags() == ("tf32", True, True, False)
+    with ExactArithmetic(torch.device("cuda")):
+        assert flags() == ("ieee", False, False, True)
+        assert not backends.cuda.cudnn_sdp_enabled()
+    assert backends.cuda.cudnn_sdp_enabled()
+    assert flags() == ("tf32", True, True, False)
 
 
 def test_a_pass_runs_in_exact_fp32_whatever_the_host_chose():
