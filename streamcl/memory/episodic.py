@@ -120,8 +120,7 @@ class Memory:
         """From the store, and from the window. What is left moves up, in its order."""
         store, recent = self.store, self.recent
         if len(slots):
-            keep = self._followed(np.delete(np.arange(store.size), slots))
-            store.reallocate(store.capacity, store.shape, keep)
+            store.move_down(self._followed(np.delete(np.arange(store.size), slots)))
         if len(positions):
             oldest_first = np.roll(np.arange(recent.size), -int(recent.arrivals))
             keep = oldest_first[~np.isin(oldest_first, positions)]

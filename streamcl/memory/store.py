@@ -57,8 +57,8 @@ class Store(Part):
         self.codecs = codecs
         self.device = device
         self.size = 0
-        #: Counts the times that its tensors were replaced.
-        self.generation = 0
+        #: Count the times that samples changed slots, and that its tensors were replaced.
+        self.generation = self.allocations = 0
         self.arrivals = np.zeros((), np.int64)
         self.class_sizes = np.zeros(0, np.int32)
         self.capacity, self.shape = 0, Shape(1, 1, 1)
@@ -205,14 +205,16 @@ class Store(Part):
         self._take(keep, capacity, fields=fields)
 
     def move_down(self, keep: np.ndarray) -> None:
-        """Like `reallocate`, but in place, so it takes time only for the samples that move."""
+        """Like `reallocate`, but in place. The slots that it frees are erased."""
         (holes,) = (keep != np.arange(len(keep))).nonzero()
         places = upload(holes, self.device), upload(keep[holes], self.device)
         for table in (*self.fields.values(), *self.columns.values()):
             if isinstance(table, Tensor):
                 table.index_copy_(0, places[0], table.index_select(0, places[1]))
+                table[len(keep) : self.size].zero_()
             else:
                 table[holes] = table[keep[holes]]
+                table[len(keep) : self.size] = np.zeros((), table.dtype)
         self.size, self.generation = len(keep), self.generation + 1
         self.recount()
 
@@ -220,7 +222,7 @@ class Store(Part):
         """In one step, so that an interrupt leaves the old store or the new one."""
         columns = {name: with_rows(c[keep], capacity) for name, c in self.columns.items()}
         vars(self).update(changes, columns=columns, capacity=capacity, size=len(keep))
-        self.generation += 1
+        self.generation, self.allocations = self.generation + 1, self.allocations + 1
         self.recount()
 
     def recount(self) -> None:

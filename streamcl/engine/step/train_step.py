@@ -293,7 +293,7 @@ class TrainStep:
     def _layout(self) -> Hashable:
         """Changes whenever the graphs' work does, or a tensor that they use is replaced."""
         rows = len(self.network.head.weight)
-        return rows, self.memory.store.generation, self.prices.teacher_passes
+        return rows, self.memory.store.allocations, self.prices.teacher_passes
 
     def _changing(self) -> TensorGroups:
         """Every tensor that `_forward` or `_backward` changes."""
