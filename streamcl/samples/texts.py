@@ -16,8 +16,9 @@ from streamcl.networks.trace import Trace
 from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Fields, InputKind
 
-#: Texts are predicted in groups of one length, rounded up to this.
-LENGTH_STEP = 8
+#: Texts are predicted in groups of one length, rounded up to this. A GPU takes about as long for a
+#: pass whatever its length, so it gets fewer groups.
+LENGTH_STEP, GPU_LENGTH_STEP = 8, 64
 Tokens = TypeVar("Tokens", np.ndarray, Tensor)
 
 
@@ -71,7 +72,8 @@ class Texts(InputKind):
         return ids.where(mask > 0, PADDING)
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
-        return trimmed(values[None], LENGTH_STEP)[0]
+        step = LENGTH_STEP if self.device.type == "cpu" else GPU_LENGTH_STEP
+        return trimmed(values[None], step)[0]
 
     def collated(self, batch: Fields) -> Fields:
         return {**batch, INPUTS: trimmed(batch[INPUTS])}

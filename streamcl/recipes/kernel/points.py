@@ -54,9 +54,9 @@ class Points(StorePredictor, Part):
         if self.cut == 0:
             return self._joined(None, batch)
         batch = self.inputs.collated({INPUTS: batch})[INPUTS]
-        (digest, kept), own = self._last, self._digest(batch.cpu().numpy()[0])
+        (digest, kept), own = self._last, self._digest(download(batch)[0])
         if own != digest:
-            kept = self._frozen(batch).cpu().numpy().tobytes()
+            kept = download(self._frozen(batch)).tobytes()
             self._last = own, kept
         frozen = upload(np.frombuffer(kept, np.float32)[None].copy(), self.network.device)
         return self._joined(frozen, batch)
@@ -160,7 +160,7 @@ class Points(StorePredictor, Part):
 
     def _digest(self, values: np.ndarray) -> bytes:
         part = values[: self.cut]
-        return hashlib.blake2b(repr(part.shape).encode() + part.tobytes()).digest()
+        return hashlib.sha256(repr(part.shape).encode() + part.tobytes()).digest()
 
 
 class PointPredictor(Predictor):
