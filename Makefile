@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Each core has a worker, so the programs that tests start must not spin up threads of their own.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+# They see no GPU, so that they give the same on every machine. `make gpu` has the rest.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 # PyTorch's own builds for CPUs. The usual ones for Linux bring 4 GB of CUDA libraries.
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
@@ -29,9 +30,13 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 # It takes your own Python, since torch must be the build for your CUDA driver.
+GPU_PYTHON = PYTHONPATH=build/site:$$PYTHONPATH $(PYTHON)
+GPU_PYTEST = OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 gpu:
 	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install -q --no-index --no-deps --upgrade --target build/site wheels/*.whl)
-	PYTHONPATH=build/site:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_PYTEST) -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
+	SECOND_DEVICE=cuda $(GPU_PYTEST) tests/second_device/test_images.py tests/second_device/test_methods.py
+	$(GPU_PYTHON) -m benchmarks gpu --device cuda
 
 # What a machine with torch and the usual scientific packages lacks, for one that has no network.
 WHEEL_PYTHON ?= 3.12
@@ -39,7 +44,7 @@ WHEELS := $(BIN)/pip download -q --only-binary=:all: --python-version $(WHEEL_PY
 wheels: install
 	rm -rf wheels
 	$(WHEELS) pydantic
-	$(WHEELS) --no-deps river
+	$(WHEELS) --no-deps river narwhals
 	$(BIN)/pip wheel -q --no-deps --wheel-dir wheels liac-arff
 
 install: .venv/installed

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from benchmarks.catalog import NAMES, benchmark
-from benchmarks.harness import Request, Row, commit, machine, store
+from benchmarks.harness import ON_A_GPU, Request, Row, commit, machine, store
 from benchmarks.tables import table, update_manual
 
 
@@ -21,7 +21,9 @@ def main() -> None:
     options.add_argument("--cases", nargs="+", default=(), help="only these; other rows are kept")
     options.add_argument("--seeds", nargs="+", type=int, default=(), help="likewise")
     options.add_argument("--jobs", type=int, default=os.cpu_count(), help="a study's runs at once")
-    options.add_argument("--device", default="cpu", choices=("cpu", "cuda"), help="for speed")
+    options.add_argument(
+        "--device", default="cpu", choices=("cpu", "cuda"), help="for gpu, speed and the studies"
+    )
     options.add_argument("--out", type=Path, default=Path("runs"), help="holds studies' runs")
     given = options.parse_args()
     if unknown := set(given.names) - set(NAMES):
@@ -33,7 +35,7 @@ def main() -> None:
     for name in given.names:
         rows = []
         for case, figures, seed in benchmark(name)(request):
-            case = case if given.device == "cpu" else f"{case}, on a GPU"
+            case = case if given.device == "cpu" else case + ON_A_GPU
             store(row := Row(name, case, seed, at, machine(given.device), figures))
             rows.append(row)
         print(table(rows) if rows else f"{name} has no such case", end="\n\n", flush=True)

@@ -27,6 +27,7 @@ def study(cases: dict[str, Case], request: Request) -> Results:
 def finished(case: Case, seed: int, request: Request) -> dict[str, Any]:
     """Run or resume. Studies that share a run share its folder."""
     options = " ".join(f"{case.options} --seed {seed} --no-prequential".split())
+    options += f" --device {request.device}"
     folder = request.out / f"{case.data}-{hashlib.sha256(options.encode()).hexdigest()[:10]}"
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "result.json").exists():

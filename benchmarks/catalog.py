@@ -18,6 +18,7 @@ _BY_MODULE = {
     "features": "tabular drift-rules drift-numbers calibration label-swap",
     "generation": "gen-default gen-orders gen-causal gen-tuning",
     "generation_costs": "gen-ledger gen-speed",
+    "gpu": "gpu",
     "growth": "growth growth-paths",
     "kills": "kills",
     "ledger": "ledger",

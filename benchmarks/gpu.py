@@ -1,168 +1,162 @@
-"""All that needs a GPU, in under ten minutes: correctness first, and then times.
+"""Times on a GPU that need no network and no data. The models have real shapes and random weights.
 
-It needs no network and no data. Each stage is a process with a limit on its time, and its outcome
-is appended to a file at once. `--device cpu` rehearses it.
+On a CPU it only rehearses, and compares nothing of interest.
 """
 
-import argparse
-import json
-import os
-import subprocess
-import sys
 import tempfile
-import threading
-import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 import streamcl
-from benchmarks.graph_cases import CASES
+from benchmarks.harness import Measured, Request, Results
+from benchmarks.speed import report
 from benchmarks.tiny_families import save_family
+from benchmarks.turns import Contender, Work, take_turns
 
-ROOT = Path(__file__).parents[1]
-TIMED_SECONDS = 4
-
-
-def error_of(name: str, device: str, graphs: bool) -> float:
-    """Over the second half of the stream, each sample before it is learned."""
-    case, errors = CASES[name], []
-    learner = case.learner(device, cuda_graphs=graphs)
-    for x, y in case.stream():
-        found = learner.predict_one(x)
-        errors.append(abs((found or 0) - y) if case.target == "number" else str(found) != str(y))
-        learner.learn_one(x, y)
-    return float(np.mean(errors[len(errors) // 2 :]))
+Samples = Iterator[tuple[Any, Any]]
+ONE_UPDATE = streamcl.Budget(updates_per_sample=1)
+BATCH = 256
 
 
-def graphs(device: str) -> Iterator[dict]:
-    warnings.filterwarnings("error", "CUDA graphs")
-    for name in CASES:
-        graphed, eager = (error_of(name, device, choice) for choice in (True, False))
-        yield {"case": name, "error": graphed, "eager": eager, "ok": graphed <= 1.2 * eager + 0.05}
-
-
-def threads(device: str) -> Iterator[dict]:
-    """The host's other threads may draw random numbers during a capture."""
-    over, failures = threading.Event(), []
-
-    def draw() -> None:
-        while not over.wait(0.001):
-            try:
-                torch.randn(8, device=device)
-            except RuntimeError as error:
-                failures.append(str(error))
-
-    (thread := threading.Thread(target=draw, daemon=True)).start()
-    error_of(next(iter(CASES)), device, True)
-    over.set()
-    thread.join()
-    yield {"case": "draws during captures", "failures": failures[:1], "ok": not failures}
-
-
-def writer(family: str, folder: str, device: str, **sizes: int) -> streamcl.Learner:
-    save_family(family, Path(folder), **sizes)
-    options = {"budget": streamcl.Budget(updates_per_sample=1), "max_tokens": 128, "seed": 1}
-    settings = {"learning_rate": 0.01, "answer_tokens": 8}
-    return streamcl.create(
-        target="text", backbone=f"hf:{folder}", settings=settings, device=device, **options
-    )
-
-
-def writers(device: str) -> Iterator[dict]:
-    for family in ("llama", "t5", "mixtral"):
-        with tempfile.TemporaryDirectory() as folder:
-            learner = writer(family, folder, device)
-            learner.learn_many(["a cat"] * 80, ["mice"] * 80)
-            answer = learner.predict_one("a cat")
-            yield {"case": family, "answer": answer, "ok": answer == "mice"}
-
-
-def milliseconds_an_update(learner: streamcl.Learner, samples: Iterator[tuple]) -> float:
-    """After the first ten. Each update waits for the device."""
-    while learner.usage.steps < 10:
-        learner.learn_one(*next(samples))
-    started, steps = time.perf_counter(), learner.usage.steps
-    while time.perf_counter() - started < TIMED_SECONDS:
-        learner.learn_one(*next(samples))
-    return 1000 * (time.perf_counter() - started) / max(1, learner.usage.steps - steps)
-
-
-def image_times(device: str) -> Iterator[dict]:
-    rng, budget = np.random.default_rng(0), streamcl.Budget(updates_per_sample=1)
-    samples = iter(lambda: [rng.integers(0, 256, (32, 32, 3), np.uint8), int(rng.integers(10))], 0)
-    for method, backbone in (("default", "compact:16"), ("al-sar", "resnet32")):
-        for choice in (True, False):
-            options = {"backbone": backbone, "budget": budget, "settings": {"cuda_graphs": choice}}
-            found = milliseconds_an_update(
-                streamcl.create(method, device=device, **options), samples
-            )
-            yield {"case": f"{method}, cuda_graphs={choice}", "milliseconds": found}
-
-
-def text_times(device: str) -> Iterator[dict]:
-    """Each batch has its own length, and cuDNN's attention makes a plan for each."""
+def images(side: int) -> Samples:
     rng = np.random.default_rng(0)
-    samples = iter(lambda: ("a" * rng.integers(8, 128), "mice"), 0)
-    with tempfile.TemporaryDirectory() as folder:
-        learner = writer("llama", folder, device, hidden_size=256, head_dim=64, num_hidden_layers=6)
-        yield {"case": "a small Llama", "milliseconds": milliseconds_an_update(learner, samples)}
+    while True:
+        yield rng.integers(0, 256, (side, side, 3), np.uint8), int(rng.integers(10))
 
 
-#: Each with its limit in seconds, and its environment.
-STAGES = [
-    ("graphs", 100, {}),
-    ("threads", 40, {}),
-    ("writers", 70, {}),
-    ("tests", 200, {}),
-    ("image_times", 70, {}),
-    ("text_times", 45, {}),
-    ("text_times", 45, {"TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}),
-]
+def texts() -> Samples:
+    """A letter is a token, so they have 8 to 47."""
+    rng = np.random.default_rng(0)
+    while True:
+        letters = rng.integers(97, 123, rng.integers(8, 48), np.uint8)
+        yield letters.tobytes().decode(), int(rng.integers(10))
 
 
-def note(out: Path, row: dict) -> None:
-    with out.open("a", encoding="utf-8") as file:
-        print(line := json.dumps(row), file=file)
-    print(line, flush=True)
+def rows() -> Samples:
+    rng = np.random.default_rng(0)
+    while True:
+        x = rng.normal(size=8)
+        yield dict(zip("abcdefgh", x.tolist(), strict=True)), bool(x[0] > x[1])
 
 
-def run_stage(stage: str, seconds: int, more: dict[str, str], device: str, out: Path) -> bool:
-    command = ["-m", "benchmarks.gpu", f"--stage={stage}", f"--device={device}", f"--out={out}"]
-    if stage == "tests":  # Other files import packages that a bare machine lacks.
-        files = [p for p in ROOT.glob("tests/*/**/test_*.py") if "mark.gpu" in p.read_text("utf-8")]
-        command = ["-m", "pytest", "-q", "-m", "gpu", *map(str, files)]
-    started = time.perf_counter()
-    try:
-        status = subprocess.call([sys.executable, *command], env=os.environ | more, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        status = "out of time"
-    note(out, {"stage": stage, **more, "status": status, "seconds": time.perf_counter() - started})
-    return status == 0
+def save_minilm(folder: Path) -> None:
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
+    save_family("bert", folder, "Text encoder", num_hidden_layers=6, **sizes)
 
 
-def main() -> int:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--device", default="cuda")
-    options.add_argument("--out", type=Path, default=Path("runs/gpu.jsonl"))
-    options.add_argument("--stage", choices=[name for name, *_ in STAGES if name != "tests"])
-    given = options.parse_args()
-    if given.device != "cpu" and not torch.cuda.is_available():
-        options.error("torch sees no GPU")
-    given.out.parent.mkdir(parents=True, exist_ok=True)
-    if given.stage:
-        passed = True
-        for row in globals()[given.stage](given.device):
-            note(given.out, {"stage": given.stage} | row)
-            passed &= row.get("ok", True)
-        return not passed
-    name = "cpu" if given.device == "cpu" else torch.cuda.get_device_name(given.device)
-    note(given.out, {"format_version": 1, "device": name, "torch": torch.__version__})
-    return [run_stage(*stage, given.device, given.out) for stage in STAGES].count(False)
+def save_dinov2(folder: Path) -> None:
+    config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518)
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.BitImageProcessor().save_pretrained(folder)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def learning(samples: Callable[[], Samples], asks: bool, **options: Any) -> Work:
+    learner = streamcl.create(**options)
+    for x, y in samples():
+        if asks:
+            learner.predict_one(x)
+        learner.learn_one(x, y)
+        yield 0
+
+
+def answering(samples: Callable[[], Samples], **options: Any) -> Work:
+    learner, stream = streamcl.create(**options), samples()
+    learner.learn_many(*zip(*islice(stream, 100), strict=True))
+    asked = [x for x, _ in islice(stream, BATCH)]
+    while True:
+        learner.predict_many(asked)
+        yield 0
+
+
+@torch.inference_mode()
+def bare(samples: Callable[[], Samples], count: int, folder: str, device: str) -> Work:
+    """transformers' own preprocessing and pass, in bf16, with the features read back."""
+    model, stream = transformers.AutoModel.from_pretrained(folder).to(device), samples()
+    if samples is texts:
+        read = partial(transformers.AutoTokenizer.from_pretrained(folder), padding=True)
+    else:
+        read = transformers.AutoImageProcessor.from_pretrained(folder)
+    asked = [x for x, _ in islice(stream, count)]
+    while True:
+        batch = read(asked if count > 1 else [next(stream)[0]], return_tensors="pt").to(device)
+        with torch.autocast(device, torch.bfloat16):
+            model(**batch).last_hidden_state[:, 0].cpu()
+        yield 0
+
+
+def graphs(_: Path, device: str) -> Results:
+    """One sample and its update, with CUDA graphs and without."""
+    contenders, pairs = {}, []
+    for method, backbone in (("default", "compact:16"), ("al-sar", "resnet32")):
+        start = partial(learning, partial(images, 32), False, method=method, backbone=backbone)
+        pairs.append((method, f"{method}, eager"))
+        for name in pairs[-1]:
+            options = {"budget": ONE_UPDATE, "settings": {"cuda_graphs": name == method}}
+            contenders[name] = Contender(partial(start, device=device, **options), 20, 100)
+    yield from report(take_turns(contenders, 10), pairs)
+
+
+def encoder(samples: Callable[[], Samples], folder: Path, device: str, **options: Any) -> Results:
+    options |= {"backbone": f"hf:{folder}"}
+    one, plain = partial(learning, samples, True, **options), partial(bare, samples)
+    contenders = {
+        "One": Contender(partial(one, device=device), 10, 200),
+        "One, bare": Contender(partial(plain, 1, str(folder), device), 10, 200),
+        "One, on the CPU": Contender(partial(one, device="cpu"), 10, 20),
+        "Many": Contender(partial(answering, samples, device=device, **options), 1, 2),
+        "Many, bare": Contender(partial(plain, BATCH, str(folder), device), 1, 2),
+    }
+    pairs = [("One", "One, bare"), ("One", "One, on the CPU"), ("Many", "Many, bare")]
+    yield from report(take_turns(contenders, 10), pairs)
+
+
+def text(folder: Path, device: str) -> Results:
+    """`default` on MiniLM's shape: predicting and learning one text, and predicting 256."""
+    save_minilm(folder)
+    yield from encoder(texts, folder, device)
+
+
+def photograph(folder: Path, device: str) -> Results:
+    """The same on DINOv2-small's shape, at 224 pixels."""
+    save_dinov2(folder)
+    yield from encoder(partial(images, 224), folder, device, image_size=224)
+
+
+def lessons() -> Samples:
+    return ((3 * x, "mice") for x, _ in texts())
+
+
+def writing(folder: Path, device: str) -> Results:
+    """One sample and its update of a small Llama's adapters. Each batch has its own length."""
+    save_family("llama", folder, hidden_size=256, head_dim=64, num_hidden_layers=6)
+    options = {"target": "text", "backbone": f"hf:{folder}", "budget": ONE_UPDATE}
+    start = partial(learning, lessons, False, max_tokens=160, **options)
+    places = {"Update": device, "Update, on the CPU": "cpu"}
+    contenders = {n: Contender(partial(start, device=at), 5, 10) for n, at in places.items()}
+    yield from report(take_turns(contenders, 10), [tuple(places)])
+
+
+def table(_: Path, device: str) -> Results:
+    """Predicting and learning a row, where "auto" puts it and on the GPU."""
+    places = {"auto": "auto", "On the GPU": device}
+    start = partial(learning, rows, True)
+    contenders = {n: Contender(partial(start, device=at), 100, 300) for n, at in places.items()}
+    yield from report(take_turns(contenders, 10), [tuple(places)])
+
+
+COMPARISONS = {run.__name__: run for run in (graphs, text, photograph, writing, table)}
+
+
+def gpu(request: Request) -> Results:
+    """A case here is one of the comparisons."""
+    for name in filter(request.wants, COMPARISONS):
+        with tempfile.TemporaryDirectory() as folder:
+            for case, figures, _ in COMPARISONS[name](Path(folder), request.device):
+                yield Measured(f"{name}: {case}", figures)

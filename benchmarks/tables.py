@@ -3,7 +3,8 @@
     <!-- rows: BENCHMARK | FIGURE FIGURE ... | PATTERN -->
     <!-- end -->
 
-The optional pattern chooses cases. With a group in it, the group is what the table calls them.
+The optional pattern chooses cases. With a group in it, the group is what the table calls them. Rows
+from a GPU are shown only where the pattern asks for them.
 """
 
 import re
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import ROOT, Row, stored
+from benchmarks.harness import ON_A_GPU, ROOT, Row, stored
 
 
 class Figure(NamedTuple):
@@ -150,7 +151,8 @@ def table(rows: Sequence[Row], names: Sequence[str] = (), pattern: str = "") -> 
 def filled(page: str) -> str:
     def fill(place: re.Match[str]) -> str:
         benchmark, names, pattern = (*place[2].split(" | ", 2), "")[:3]
-        return f"{place[1]}{table(stored(benchmark), names.split(), pattern)}\n{place[3]}"
+        rows = [r for r in stored(benchmark) if (ON_A_GPU in r.case) == (ON_A_GPU in pattern)]
+        return f"{place[1]}{table(rows, names.split(), pattern)}\n{place[3]}"
 
     return _PLACE.sub(fill, page)
 

@@ -17,6 +17,7 @@ import torch
 
 #: Does one unit of work for each item that it yields, which is that unit's FLOPs.
 Work = Iterator[float]
+THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,10 @@ class Timing:
 def take_turns(contenders: dict[str, Contender], turns: int) -> dict[str, Timing]:
     timings = {name: Timing() for name in contenders}
     with ExitStack() as stack:
-        workers = {}
-        for name, contender in contenders.items():
-            workers[name] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            workers[name].submit(_start, contender).result()
+        pools = (ProcessPoolExecutor(1, get_context("spawn")) for _ in contenders)
+        workers = dict(zip(contenders, map(stack.enter_context, pools), strict=True))
+        for started in [workers[name].submit(_start, one) for name, one in contenders.items()]:
+            started.result()
         for turn in range(turns):
             for name in _there_and_back(contenders, turn):
                 units = contenders[name].units_per_turn
@@ -72,6 +73,7 @@ _work: Work
 
 def _start(contender: Contender) -> None:
     global _work
+    torch.set_num_threads(THREADS)
     _work = contender.start()
     for _ in range(contender.warm_up_units):
         next(_work)

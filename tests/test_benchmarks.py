@@ -8,7 +8,7 @@ from helpers import unread_settings
 from benchmarks import harness, tables
 from benchmarks.__main__ import main as harness_main
 from benchmarks.catalog import NAMES, benchmark
-from benchmarks.harness import RESULTS, Row, stored
+from benchmarks.harness import ON_A_GPU, RESULTS, Row, stored
 from benchmarks.studies import STUDIES, Case
 from streamcl.command.cli import main
 from streamcl.command.options import typed
@@ -42,7 +42,8 @@ def test_every_stored_row_is_of_a_benchmark_that_can_be_run_again():
         for row in stored(path.stem):
             assert (row.benchmark, bool(row.commit and row.cpu)) == (path.stem, True)
             assert row.figures.keys() <= tables.FIGURES.keys()
-            assert row.benchmark not in STUDIES or row.case in STUDIES[row.benchmark]()
+            case = row.case.removesuffix(ON_A_GPU)
+            assert row.benchmark not in STUDIES or case in STUDIES[row.benchmark]()
     assert {path.stem for path in RESULTS.iterdir()} == set(NAMES)
 
 

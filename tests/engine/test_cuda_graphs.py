@@ -3,11 +3,12 @@
 import threading
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import pytest
 import torch
+from graph_cases import CASES
 from helpers import (
     CLOSED_FORM,
     SHORT_STREAM_SETTINGS,
@@ -23,7 +24,6 @@ from replay import TapeRecorder, taped
 from torch import nn
 
 import streamcl
-from benchmarks.graph_cases import CASES
 from streamcl import Budget
 from streamcl.core.rng import RngScope
 from streamcl.engine.step.cuda_graphs import CudaRecorder
@@ -83,6 +83,22 @@ def test_there_is_one_graph_forward_and_one_a_depth_and_they_survive_new_classes
     assert len(learner.classes) > 12
     assert len(depths) > 1
     assert recorder.captures == 1 + len(depths)
+
+
+def test_a_forget_keeps_the_graphs():
+    def taught(learner):
+        for key, (x, y) in enumerate(samples(60)):
+            learner.learn_one(x, y, key=key)
+            if key > 40:
+                assert learner.forget(keys=[key - 3]) == 1
+        return state_of(learner)
+
+    eager, graphed = (make("er", image_size=8) for _ in "ab")
+    for learner in (eager, graphed):
+        learner.learn_one(*samples(1)[0], key=1000)
+    recorder = taped(graphed)
+    assert taught(graphed) == taught(eager)
+    assert recorder.captures == 2
 
 
 class Drifting(nn.Module):
@@ -178,23 +194,28 @@ def test_cuda_graphs_capture_and_agree_with_eager(method):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:CUDA graphs")
-@pytest.mark.parametrize("backbone", ["resnet32", "auto"])
-@pytest.mark.parametrize("method", ["default", "al-sar", "er"])
-def test_on_cuda_an_update_waits_at_most_once(method, backbone):
-    budget, stream = Budget(updates_per_sample=1), samples(60, side=32)
-    learner = feed(
-        make(method, backbone=backbone, budget=budget, freeze_depth=0, device="cuda"), stream
+@pytest.mark.parametrize("name", CASES)
+def test_on_cuda_every_kind_of_sample_learns_with_graphs_as_it_does_eagerly(name):
+    case = CASES[name]
+    graphed, eager = (
+        feed(case.learner("cuda", cuda_graphs=g), case.stream()) for g in (True, False)
     )
-    before = learner.usage.steps
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            feed(learner, stream)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
-    assert waits == (0 if method == "er" else learner.usage.steps - before)
+    assert engine_of(graphed).schedule.train_step.graphs.by_depth
+    for ours, theirs in zip(
+        *(engine_of(one).network.parameters() for one in (graphed, eager)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:CUDA graphs")
+def test_on_cuda_another_thread_may_draw_during_captures():
+    with ThreadPoolExecutor(1) as pool:
+        learning, draws = pool.submit(feed, make(device="cuda"), STREAM), 0
+        while not wait([learning], 0.001).done:
+            draws += torch.randn(8, device="cuda").isfinite().all().item()
+    assert draws > 10
+    assert engine_of(learning.result()).schedule.train_step.graphs.by_depth
 
 
 @pytest.mark.gpu

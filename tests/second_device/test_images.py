@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+from device import DEVICE
 from hypothesis import given
 from hypothesis import strategies as st
-from stand_in import DEVICE
 
 from streamcl.core.shape import Shape
 from streamcl.engine.augment import shift

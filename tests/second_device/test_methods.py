@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from device import NAME, waits_during
 from helpers import (
     CLOSED_FORM,
     SHORT_STREAM_SETTINGS,
@@ -15,7 +16,6 @@ from helpers import (
     samples,
     state_of,
 )
-from stand_in import NAME, waits
 from tiny_models import save_text_model, texts
 
 import streamcl
@@ -84,9 +84,8 @@ def test_an_update_makes_the_host_wait_at_most_once(method):
         settings |= {"watching": False, "drift": False} if method == "kernel" else UNWATCHED
     learner = feed(make(method, device=NAME, settings=settings), samples(100))
     before = learner.usage.steps
-    waits.clear()
-    feed(learner, samples(30))
-    found, steps = list(waits), learner.usage.steps - before
+    found = waits_during(lambda: feed(learner, samples(30)))
+    steps = learner.usage.steps - before
     assert steps > 5
     each = {"kernel": 3}.get(method, method not in CLOSED_FORM)  # It takes no updates.
     assert found == ["download"] * each * steps
@@ -208,6 +207,33 @@ def test_quick_readers_and_a_vocabulary_answer_as_on_the_cpu(options):
         on_cpu[0],
         pytest.approx(on_cpu[1], rel=0.02, abs=1e-6 if "target" in options else 0.01),
     )
+
+
+@pytest.mark.usefixtures("tiny_defaults")
+@pytest.mark.parametrize("kind", ["texts", "photographs", "records"])
+def test_the_pretrained_defaults_answer_as_on_the_cpu(kind):
+    stream = texts(40, np.random.default_rng(0))
+    options = {"settings": {"precision": "fp32"}}
+    if kind == "photographs":
+        stream = samples(40, side=72)
+    elif kind == "records":
+        stream = [({"note": x, "size": len(x)}, y) for x, y in stream]
+        options["text_fields"] = ["note"]
+    here, on_cpu = (feed(streamcl.create(device=name, **options), stream) for name in (NAME, "cpu"))
+    assert here.plan.startswith("kernel on hf:")
+    assert here.usage == on_cpu.usage
+    asked = [x for x, _ in stream[:8]]
+    expected = [pytest.approx(row, abs=0.01) for row in on_cpu.predict_proba_many(asked)]
+    assert here.predict_proba_many(asked) == expected
+    assert list(map(here.predict_proba_one, asked)) == expected
+
+
+def test_images_with_a_horizon_resume_exactly(tmp_path):
+    options = {"backbone": "compact:4", "budget": streamcl.Budget("400k", "200KiB"), "horizon": 7}
+    learner, stream = streamcl.create(device=NAME, **options), samples(100, classes=20)
+    feed(learner, stream[:77]).save(tmp_path / "saved")
+    resumed = feed(streamcl.load(tmp_path / "saved", device=NAME), stream[77:])
+    assert state_of(resumed) == state_of(feed(learner, stream[77:]))
 
 
 def test_a_copy_stays_on_the_device():

@@ -189,4 +189,8 @@ def test_it_learns_on_cuda_and_moves_to_the_cpu(method, tmp_path):
     moved = streamcl.load(tmp_path / "saved", backbone=network_for(method), device="cpu")
     images = [image_of(i, np.random.default_rng(5)) for i in range(4)]
     assert learner.predict_many(images) == moved.predict_many(images) == ["c0", "c1", "c2", "c3"]
-    assert moved.usage == learner.usage
+    # Only the weights that are kept folded follow the precision, which may differ.
+    ours, theirs = (one.usage.nbytes_by_item | {"predictor": 0} for one in (learner, moved))
+    assert ours == theirs
+    same = dict.fromkeys(("nbytes", "nbytes_by_item", "peak_nbytes"))
+    assert vars(moved.usage) | same == vars(learner.usage) | same
