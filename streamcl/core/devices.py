@@ -135,6 +135,13 @@ def download_all(*tensors: Tensor | None) -> list[np.ndarray]:
     return [np.zeros(0) if tensor is None else next(found) for tensor in tensors]
 
 
+def add_rows_(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """`index_add_`, in a fixed order. A GPU's own adds to one row in whatever order they come."""
+    if table.is_cpu:
+        return table.index_add_(0, rows, values)
+    return table.index_put_((rows,), values, accumulate=True)
+
+
 @cache
 def keep_freed_memory() -> None:
     """Stop glibc handing activations back to the kernel, to fault them in again a step later.

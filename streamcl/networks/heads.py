@@ -6,7 +6,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from streamcl.core.devices import upload
+from streamcl.core.devices import add_rows_, upload
 from streamcl.core.state import drop_row
 
 #: Turns cosines and least-squares scores, which lie near [0, 1], into usable logits.
@@ -97,7 +97,7 @@ class CosineHead(GrowingHead):
     def start_rows(self, features: Tensor, labels: Tensor) -> None:
         """Set each zero row to the mean unit feature of its class in this batch."""
         shares = ~self.weight[labels].any(1) / (labels[:, None] == labels).sum(1)
-        self.weight.index_add_(0, labels, shares[:, None] * normalize(features))
+        add_rows_(self.weight, labels, shares[:, None] * normalize(features))
 
 
 class NoHead(CosineHead):

@@ -17,6 +17,7 @@ from helpers import (
     state_of,
 )
 from tiny_models import save_text_model, texts
+from torch import nn
 
 import streamcl
 from streamcl.testing.contract import CHECKS
@@ -37,16 +38,28 @@ def test_the_whole_contract_by_its_public_name():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_contract(method):
+def test_the_contract(method, monkeypatch):
     """A long lesson is slow here, so it must learn just what the CPU does, which passes it."""
     length = 140 if method == "artihippo" else 60  # It catches up with its budget slowly.
     here, on_cpu = (Subject(method, {"precision": "fp32"}, name, length) for name in (NAME, "cpu"))
     for check in CHECKS[1:]:
         check(here)
+    if NAME == "cuda":  # It draws dropout's masks itself, and so other ones than the host does.
+        monkeypatch.setattr(nn.Dropout, "forward", nn.Identity.forward)
     learners = [feed(subject.make(), subject.stream[:40]) for subject in (here, on_cpu)]
     answers = [learner.predict_proba_one(here.stream[0][0]) for learner in learners]
     assert answers[0] == pytest.approx(answers[1], abs=0.01)
     assert learners[0].usage == learners[1].usage
+
+
+@pytest.mark.filterwarnings("error:CUDA graphs")
+@pytest.mark.parametrize("method", ["default", "al-sar", "icarl", "seq-lora", "tree-sar"])
+def test_large_batches_repeat_too(method):
+    """Beyond 16 rows, CUDA's `index_add_` sums in no fixed order."""
+    settings = SHORT_STREAM_SETTINGS.get(method, {}) | {"batch_size": 128}
+    options = {"settings": settings, "budget": streamcl.Budget(updates_per_sample=0.2)}
+    one, two = (feed(make(method, device=NAME, **options), samples(70)) for _ in "ab")
+    assert state_of(one) == state_of(two)
 
 
 @pytest.mark.parametrize("method", WRITERS)

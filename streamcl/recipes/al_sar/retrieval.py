@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.core.devices import upload
+from streamcl.core.devices import add_rows_, upload
 from streamcl.memory.retrieval import Pool, Weighted
 from streamcl.memory.store import Store
 from streamcl.recipes.al_sar.similarity import ClassSimilarity
@@ -46,7 +46,7 @@ def stratified(uses: Uses, temperature: float) -> Tensor:
     """Similar uses set each class's share of the draws; own uses divide it among its samples."""
     pool = uses.pool
     own = pool.uses.clamp(max=_MAX_OWN_USES).double().neg_()
-    totals = own.new_zeros(len(pool.class_sizes)).scatter_add_(0, pool.labels, own.exp())
+    totals = add_rows_(own.new_zeros(len(pool.class_sizes)), pool.labels, own.exp())
     if len(own) < pool.store_size:  # A small class makes up for the pools that miss it.
         totals *= 1 - torch.pow(1 - len(own) / pool.store_size, pool.class_sizes.double())
     by_class = totals.log_() + uses.similar.double() / (pool.store_size * temperature)

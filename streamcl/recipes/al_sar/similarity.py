@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from streamcl.core.devices import add_rows_
 from streamcl.core.state import Part
 from streamcl.memory.retrieval import Sketch
 
@@ -67,7 +68,7 @@ class ClassSimilarity(Part):
         gain = (1 - (1 - SIMILARITY_RATE) ** counts.double()).float()
         self.evidence += gain * (1 - self.evidence)
         steps = (gain / (self.evidence * counts).clamp_(min=_TINY))[groups] * present
-        means.index_add_(0, groups, steps[:, None] * (units - means[groups]))
+        add_rows_(means, groups, steps[:, None] * (units - means[groups]))
 
     def weigh(self, class_uses: Tensor) -> tuple[Tensor, Tensor]:
         """S @ class_uses, and S's diagonal. Classes not yet observed take the average entries."""
@@ -76,7 +77,7 @@ class ClassSimilarity(Part):
         # Row 0 stands for the classes that have joined no group.
         founders = torch.arange(1, len(self.means) + 1, device=class_uses.device)
         rows = torch.cat([founders, self.joined])
-        uses = class_uses.new_zeros(len(founders) + 1).index_add_(0, rows, class_uses)
+        uses = add_rows_(class_uses.new_zeros(len(founders) + 1), rows, class_uses)
         means = torch.nn.functional.pad(self.means, (0, 0, 1, 0))
         similar, alike = _weigh(means, torch.nn.functional.pad(self.evidence, (1, 0)) > 0, uses)
         return similar[rows], alike[rows]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from streamcl.core.devices import upload
+from streamcl.core.devices import add_rows_, upload
 from streamcl.core.state import Part, State
 from streamcl.recipes.artihippo.bank import Bank
 from streamcl.recipes.artihippo.layers import PRETRAINED, SKIP, Path
@@ -84,7 +84,7 @@ class OpenTask(Part):
 
     def observe_pretrained(self, features: Tensor, labels: np.ndarray, tokens: Tensor) -> None:
         np.add.at(self.counts, labels, 1)
-        self.sums.index_add_(0, upload(labels, features.device), normalize(features))
+        add_rows_(self.sums, upload(labels, features.device), normalize(features))
         self.pretrained_tokens.lerp_(tokens, len(labels) / int(self.counts.sum()))
 
     def means_of(self, labels: np.ndarray) -> Tensor:

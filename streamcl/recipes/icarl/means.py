@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from streamcl.core.devices import add_rows_
 from streamcl.engine.interfaces import Readout
 from streamcl.networks.heads import cosine_logits
 
@@ -27,7 +28,7 @@ class MovingMeans(Readout):
         # Rows of one class write the same values.
         self.means[labels] = self.means[labels] * (1 - MEAN_RATE) ** counts
         # Only a mean's direction is used, so its start-up bias needs no correction.
-        self.means.index_add_(0, labels, normalize(features))
+        add_rows_(self.means, labels, normalize(features))
 
     def drop_class(self, index: int, into: int | None) -> None:
         if into is not None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from streamcl.core.devices import add_rows_
 from streamcl.engine.interfaces import Readout
 from streamcl.networks.heads import cosine_logits
 
@@ -35,7 +36,7 @@ class Discriminant(Readout):
         units, same = normalize(features), (labels[:, None] == labels).sum(1)
         self.counts.index_add_(0, labels, torch.ones_like(units[:, 0]))
         rates = 1 / self.counts[labels].clamp(max=MEAN_ROWS).maximum(same)
-        self.means.index_add_(0, labels, rates[:, None] * (units - self.means[labels]))
+        add_rows_(self.means, labels, rates[:, None] * (units - self.means[labels]))
         offsets = units - self.means[labels]
         rate = (len(units) / self.counts.sum().clamp(max=COVARIANCE_ROWS)).clamp(max=1)
         self.covariance.lerp_(offsets.T @ offsets / len(units), rate)

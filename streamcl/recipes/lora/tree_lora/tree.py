@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from streamcl.core.devices import add_rows_
+
 NO_LEAVES = "No segment has ended yet."
 
 
@@ -55,7 +57,8 @@ def search(costs: Tensor, pulls: Tensor, stored: Tensor, cells: Tensor, deltas: 
     of_arms = lower_bounds(costs, pulls, steps).where(stored, torch.inf)
     places = cells.expand(layers, -1)
     best = costs.new_full((layers, width), torch.inf).scatter_reduce_(1, places, of_arms, "amin")
-    pooled = costs.new_zeros(2, layers, width).index_add_(2, cells, torch.stack([costs, pulls]))
+    pooled = costs.new_zeros(2, layers, width)
+    add_rows_(pooled.movedim(2, 0), cells, torch.stack([costs, pulls]).movedim(2, 0))
     levels = []
     while width > 1:
         own = lower_bounds(pooled[0], pooled[1], steps) - deltas[width : 2 * width]
