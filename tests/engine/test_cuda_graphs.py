@@ -64,16 +64,32 @@ def test_every_kind_of_sample_learns_on_the_tape_as_it_does_eagerly(name):
     assert 2 <= recorder.captures < graphed.usage.steps / 4
 
 
-def test_a_capture_leaves_the_default_generator_and_the_caches_alone(monkeypatch):
+@pytest.mark.parametrize(
+    ("version", "offset", "threads", "expected"),
+    [
+        ("2.11", 0, 2, "copy begin own work"),
+        ("2.11", 4, 1, "copy begin own work"),
+        ("2.11", 4, 2, ""),
+        ("2.13", 4, 2, "begin work"),
+    ],
+)
+def test_a_capture_leaves_the_default_generator_and_the_caches_alone(
+    version, offset, threads, expected, monkeypatch
+):
     cuda, states = mock.MagicMock(), []
     default = cuda.default_generators.__getitem__.return_value
+    default.get_offset.return_value = offset
+    default.clone_state.return_value, default.graphsafe_get_state.return_value = "copy", "own"
     default.graphsafe_set_state.side_effect = states.append
     cuda.CUDAGraph().capture_begin.side_effect = lambda *_, **__: states.append("begin")
     monkeypatch.setattr(torch, "cuda", cuda)
-    with pytest.raises(ZeroDivisionError):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    with pytest.raises(ZeroDivisionError if expected else RuntimeError):
         CudaRecorder(RngScope()).capture(lambda: states.append("work") or 1 / 0)
-    assert states == [default.clone_state(), "begin", default.graphsafe_get_state(), "work"]
-    assert (cuda.CUDAGraph().capture_end.call_count, cuda.empty_cache.call_count) == (1, 0)
+    assert states == expected.split()
+    assert cuda.CUDAGraph().capture_end.call_count == bool(expected)
+    assert not cuda.empty_cache.called
 
 
 def test_there_is_one_graph_forward_and_one_a_depth_and_they_survive_new_classes():
@@ -208,14 +224,26 @@ def test_on_cuda_every_kind_of_sample_learns_with_graphs_as_it_does_eagerly(name
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:CUDA graphs.*before torch 2.13")
+@pytest.mark.parametrize("seed", range(20))
+def test_on_cuda_another_thread_draws_undisturbed_while_a_learner_starts(seed):
+    with torch.random.fork_rng([0]), ThreadPoolExecutor(1) as pool:
+        torch.cuda.manual_seed(seed)
+        drawn = [torch.randn((), device="cuda").item()]
+        learning = pool.submit(feed, make(device="cuda", seed=seed), STREAM[:40])
+        while not wait([learning], 0.0002).done:
+            drawn.append(torch.randn((), device="cuda").item())
+        torch.cuda.manual_seed(seed)
+        assert drawn == [torch.randn((), device="cuda").item() for _ in drawn]
+    assert min(len(drawn), learning.result().usage.steps) > 5
+
+
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("error:CUDA graphs")
-def test_on_cuda_another_thread_may_draw_during_captures():
-    with ThreadPoolExecutor(1) as pool:
-        learning, draws = pool.submit(feed, make(device="cuda"), STREAM), 0
-        while not wait([learning], 0.001).done:
-            draws += torch.randn(8, device="cuda").isfinite().all().item()
-    assert draws > 10
-    assert engine_of(learning.result()).schedule.train_step.graphs.by_depth
+def test_on_cuda_a_runner_uses_graphs():
+    (runner := streamcl.Runner(make(device="cuda"))).run(STREAM)
+    assert engine_of(runner.learner).schedule.train_step.graphs.by_depth
+    assert state_of(runner.learner) == state_of(feed(make(device="cuda"), STREAM))
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ updates must come in through the feed, or be state that is changed in place.
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -73,20 +73,33 @@ class CudaRecorder:
         graph = torch.cuda.CUDAGraph()
         if torch.__version__ < "2.14":  # Later ones find it themselves.
             graph.register_generator_state(self.generator)
-        # A capture claims the default generator's state, and other threads could then not draw.
-        default = torch.cuda.default_generators[self.stream.device.index]
-        own = default.graphsafe_get_state()
-        default.graphsafe_set_state(default.clone_state())
-        try:
+        with self._default_generator_aside() if torch.__version__ < "2.13" else nullcontext():
             # `torch.cuda.graph` would also wait for the device, and empty the process's caches.
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
-        finally:
-            default.graphsafe_set_state(own)
         try:
             result = work()
         finally:
             graph.capture_end()
         return graph.replay, result
+
+    @contextmanager
+    def _default_generator_aside(self) -> Iterator[None]:
+        """An older torch's capture claims its state, and is given a copy to claim.
+
+        Another thread's draw would still fail while the copy stands in, so that is not risked.
+        """
+        default = torch.cuda.default_generators[self.stream.device.index]
+        if default.get_offset() and threading.active_count() > 1:
+            raise RuntimeError(
+                "this process draws random numbers on the GPU and has other threads, whose draws "
+                "a capture could break before torch 2.13"
+            )
+        own = default.graphsafe_get_state()
+        default.graphsafe_set_state(default.clone_state())
+        try:
+            yield
+        finally:
+            default.graphsafe_set_state(own)
 
 
 class Uncapturable(TorchDispatchMode):
