@@ -240,6 +240,16 @@ def test_on_cuda_another_thread_draws_undisturbed_while_a_learner_starts(seed):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:CUDA graphs")
+def test_on_cuda_capturing_again_takes_no_more_memory():
+    learner, reserved = make("er", device="cuda", budget=Budget(updates_per_sample=1)), []
+    for rows in range(12):  # The head grows at every 16th class.
+        feed(learner, [(STREAM[n][0], 16 * rows + n) for n in range(16)] * 2)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[2] < 16 * 2**20
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:CUDA graphs")
 def test_on_cuda_a_runner_uses_graphs():
     (runner := streamcl.Runner(make(device="cuda"))).run(STREAM)
     assert engine_of(runner.learner).schedule.train_step.graphs.by_depth

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from device import DEVICE
+from device import DEVICE, NAME
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,4 +33,7 @@ def test_any_code_of_any_length_is_decoded_alike(shape, share):
     (code := TransformCode(shape)).fit(noise(2, *shape).numpy())
     code.width = max(16, int(share * code.width))
     held = noise(3, *code.held_shape(shape))
-    assert torch.equal(code.decode(held, shape), code.decode(held.to(DEVICE), shape).cpu())
+    apart = (code.decode(held, shape).int() - code.decode(held.to(DEVICE), shape).cpu()).abs()
+    # A GPU's products sum in another order, which can round a rare value the other way.
+    assert apart.max() <= (NAME == "cuda")
+    assert apart.float().mean() < 0.002

@@ -51,13 +51,18 @@ class Recorder(Protocol):
 
 
 class CudaRecorder:
-    """Its graphs share one pool of memory, since they never run at once."""
+    """Its graphs share one pool of memory, since they never run at once.
+
+    A learner keeps one for good: torch holds on to the memory of each stream and pool that it used.
+    """
 
     def __init__(self, rng_scope: RngScope) -> None:
         self.device = rng_scope.device
         self.generator = rng_scope.generators[self.device]
         self.stream = torch.cuda.Stream(self.device)
         self.pool = torch.cuda.graph_pool_handle()
+        #: A pool cannot be used again once its last graph has gone.
+        self._latest: torch.cuda.CUDAGraph | None = None
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:
@@ -80,6 +85,7 @@ class CudaRecorder:
             result = work()
         finally:
             graph.capture_end()
+        self._latest = graph
         return graph.replay, result
 
     @contextmanager
@@ -160,7 +166,7 @@ class Graphs:
             return result
 
         self._drop()
-        self.layout, self.recorder = layout, self.make_recorder()
+        self.layout, self.recorder = layout, self.recorder or self.make_recorder()
         fixed = {name: tensor.clone() for name, tensor in feed.items()}
 
         def run() -> Forward:
@@ -213,7 +219,7 @@ class Graphs:
                 start += len(group)
         except RuntimeError as error:
             _restore(tensors, before)
-            self.make_recorder = None
+            self.make_recorder = self.recorder = None
             self._drop()
             cause = str(error).strip().partition("\n")[0]
             warnings.warn(
@@ -225,7 +231,7 @@ class Graphs:
         return replay, result
 
     def _drop(self) -> None:
-        self.recorder, self.captured, self.by_depth = None, None, {}
+        self.captured, self.by_depth = None, {}
 
 
 def _copies(tensors: Iterable[Tensor]) -> list[Tensor]:
