@@ -25,7 +25,7 @@ def read_points() -> dict[tuple[str, str], list[tuple[float, float]]]:
             family = row.figures["backbone"].partition(":")[0]
             if study == "headline":
                 method, family = "default", family if variant == "raw" else "compressed"
-            if row.seed == SEED and variant not in ("disjoint", "tasks"):
+            if row.seed == SEED and variant not in ("disjoint", "tasks", "on a GPU"):
                 point = row.figures["flops"] / 1e12, 100 * row.figures["a_auc"]
                 points[method, family].add(point)
     return {key: sorted(values) for key, values in points.items()}

@@ -1,3 +1,3 @@
 """The release. CONTRIBUTING.md says when each part of it moves."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
