@@ -21,6 +21,11 @@ def test_torchs_private_interfaces_stand_in_one_module():
     assert files_with(private) == {"core/torch_private.py"}
 
 
+def test_numbas_private_interfaces_stand_in_one_module_and_numpys_in_none():
+    assert files_with(r"numba\.(core|np|cpython)|llvmlite") == {"compiled/native.py"}
+    assert not files_with(r"\bnp(\.\w+)*\._[a-z]")
+
+
 def test_few_files_outside_the_kinds_ask_which_kind_they_have():
     kinds = "Images|Texts|Vectors|Dicts|Prompts|Classes|Numbers|Answers|Records|Words|LabelLists"
     flags = r"\.(classifies|generative|reader|has_amounts|index_field)\b(?!\()"

@@ -1,23 +1,18 @@
 """Pointing the compiled code at an engine's arrays, and carrying its counters there and back."""
 
 import ctypes
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from streamcl.budget.ledger import FLOP_ITEMS
-from streamcl.compiled.kernels.error_log import DETECTOR_VALUES
-from streamcl.compiled.kernels.native import LANES
 from streamcl.compiled.kernels.numerics import padded
-from streamcl.compiled.layout import ARRAYS, BANKS, CHANGING, FLOATS, PLACES, TABLED_USES
-from streamcl.compiled.workspace import Workspace
-from streamcl.engine.monitor.calibration import DISTRUST, FACTORS
-from streamcl.engine.recent.of_classes import SHARES
-from streamcl.engine.recent.of_numbers import FADINGS
-from streamcl.memory.store import ARRIVED, KEY, POOL_SLOTS, QUARANTINED
-from streamcl.samples.features import FIELDS
+from streamcl.compiled.layout import CHANGING, FIELDS, PLACES, TENSORS, WORDS, Layout, layout_of
+from streamcl.compiled.workspace import Room, Workspace
+from streamcl.memory.store import ARRIVED, KEY, QUARANTINED
+from streamcl.rules.memory import POOL_SLOTS
+from streamcl.rules.vocabulary import Found
 from streamcl.samples.keys import MAX_KEY_NBYTES
 from streamcl.samples.kind import INPUTS
 from streamcl.samples.numbers import VALUE
@@ -25,12 +20,6 @@ from streamcl.samples.sparse import SLOT_SHARE, TOKEN
 
 #: As `ENTRY`, with a word for each field.
 WIDE_ENTRY = np.dtype([("key", "i8"), ("value", "f8"), ("kind", "i8"), ("field", "i8")])
-_padded = padded.py_func
-_DRAWS = {
-    "bounded": "random_bounded_uint64",
-    "exponentials": "random_standard_exponential_fill",
-    "uniform": "random_standard_uniform",
-}
 
 
 class Binding:
@@ -38,27 +27,32 @@ class Binding:
 
     def __init__(self, engine: Any, most_given: int) -> None:
         self.engine, self.most_given = engine, most_given
-        self.table = np.zeros(len(PLACES), np.int64)
+        self.table = np.zeros(WORDS, np.int64)
         self.address, self.words = self.table.ctypes.data, memoryview(self.table)  # type: ignore[arg-type]
-        self.held: dict[str, np.ndarray] = {}
+        self.held: dict[str, Any] = {}
+        self.workspace = Workspace(self.table)
+        self.spare = self.workspace.spare
         self._changing = self.table[: len(CHANGING)]
         self._bind_inputs()
         self._bind_memory()
         self._bind_network()
         self._bind_watching()
-        self._bind_readers()
         self._allocate()
+        self._bind_readers()
 
     def load(self) -> None:
         """Whatever the engine holds as plain numbers."""
         engine, ledger = self.engine, self.engine.ledger
         step, vocabulary = engine.schedule.train_step, engine.inputs.vocabulary
+        store = engine.memory.store
         self.held["spent"][:] = list(ledger.flops_by_item.values())
         self.set(
             samples=ledger.samples,
             credit=int(ledger.credit * self["unit"]),
             steps=ledger.steps_by_depth[0],
-            size=engine.memory.store.size,
+            size=store.size,
+            quarantined=store.column(QUARANTINED).sum() if self["follows_drift"] else 0,
+            is_examined=0,
             average_steps=step.average.steps,
             skipped=engine.weights.skipped_in_a_row,
             is_crowded=bool(vocabulary and vocabulary.is_crowded),
@@ -72,8 +66,6 @@ class Binding:
         engine.ledger.set_totals(samples, credit, steps, self.held["spent"].tolist())
         engine.memory.store.size, engine.weights.skipped_in_a_row = size, skipped
         engine.schedule.train_step.average.steps = average_steps
-        if self._log:
-            self._log.detectors = None
         if vocabulary := engine.inputs.vocabulary:
             vocabulary.is_crowded, vocabulary.has_numbers = map(bool, flags)
 
@@ -81,19 +73,24 @@ class Binding:
         return self.words[PLACES[name]]
 
     def set(self, **values: Any) -> None:
-        for name, value in values.items():
-            if name in ARRAYS:
-                self._point(name, value.detach().numpy() if torch.is_tensor(value) else value)
-            else:
-                (self.table.view(np.float64) if name in FLOATS else self.table)[PLACES[name]] = (
-                    value
-                )
+        self.held |= values
+        self._write(0, FIELDS, values)
 
-    def _point(self, name: str, array: np.ndarray) -> None:
-        dtype = np.uint8 if array.dtype.kind in "bS" else array.dtype.type
-        if not (array.flags.c_contiguous and dtype is getattr(np, ARRAYS[name])):
-            raise TypeError(f"{name} is not one block of {ARRAYS[name]}")
-        self.held[name], self.words[PLACES[name]] = array, array.ctypes.data
+    def _write(self, start: int, layout: Layout, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            place, kind = start + layout[name][0], layout[name][1]
+            if kind in (int, float):
+                self.table.view(kind)[place] = value
+            elif not isinstance(kind, str):
+                self._write(place, layout_of(kind), value._asdict())
+            elif isinstance(value, Room):
+                _require(name, value.dtype, kind)
+                self.workspace.places.append(place)
+                self.workspace.offsets.append(value.offset)
+            else:
+                array = value.detach().numpy() if torch.is_tensor(value) else value
+                _require(name, array.flags.c_contiguous and array.dtype, kind)
+                self.words[place] = array.ctypes.data
 
     def _take(self, part: object, prefix: str = "", names: str = "", **renamed: str) -> None:
         own = {prefix + name: name for name in names.split()}
@@ -102,26 +99,23 @@ class Binding:
     def _bind_inputs(self) -> None:
         inputs, target, prior = self.engine.inputs, self.engine.target, self.engine.schedule.prior
         columns, vocabulary = inputs.columns, inputs.vocabulary
-        self._take(columns, "", "width counts means squares first healed", column_samples="samples")
-        self.set(standardisation=inputs.standardisation, used=columns.width)
+        self.set(columns=columns.state(self.spare), width=columns.width, used=columns.width)
+        self.set(standardisation=inputs.standardisation)
         if vocabulary:
             order = (keys := columns.keys[: columns.taken]).argsort()
             self.set(sorted_keys=keys[order], sorted_places=order, own=len(columns.keys))
             self.set(used=len(keys), taken=len(keys), word_power=inputs.word_power)
             self._take(inputs.held, "", "granted", lengths="counts")
-            self._take(vocabulary, "token_", "keys counts squares fields weights")
-            self._take(
-                vocabulary, "", "largest gains gain_squares wanted_buckets buckets most_buckets"
-            )
+            self._take(vocabulary, "", "wanted_buckets most_buckets")
             most = max(1, SLOT_SHARE * vocabulary.max_nbytes / TOKEN.itemsize)
-            self.set(vocabulary=vocabulary.weights.shape[1], most_tokens=int(min(most, 2**40)))
-        if target.has_amounts:
-            self.set(is_amount=1, zeros=target.scale.zeros)
-            self._take(target.running, "target_", "counts means squares first healed samples")
-            self._take(target.scale, "scale_", "mean spread reach")
+            self.set(vocabulary=vocabulary.state(), most_tokens=int(min(most, 2**40)))
+            self.set(heads=self.spare(len(vocabulary.keys), np.int64))
+            self.set(by_field=self.spare(len(vocabulary.gains), np.float64))
+        if scale := target.scale_state():
+            self.set(is_amount=1, scale=scale, targets=target.running.state(self.spare))
         if prior:
-            self.set(has_prior=1, offsets=prior.offsets, growth=prior.growth)
-            self._take(prior, "prior_", "counts first last times biases information predictions")
+            self.set(has_prior=1, prior=prior.state(self.spare))
+        self.set(offsets=prior.offsets if prior else np.zeros(self.engine.network.head.classes))
 
     def _bind_memory(self) -> None:
         engine, store, retriever = (
@@ -144,14 +138,15 @@ class Binding:
             stored=store.fields[INPUTS],
             **{"amounts": store.fields[VALUE]} if self["is_amount"] else {},
         )
-        self._take(retriever, "", "balance freshness")
+        rows, generator = engine.network.trace.rows, engine.rng.bit_generator.ctypes
         self.set(
             slot_tokens=(store.shape.height - self["width"]) // 2,
             can_grow=engine.ledger.byte_cap is None,
-            pool=retriever.pool_size(2**62, engine.network.trace.rows),
-            by_uses=np.arange(1.0, TABLED_USES + 1) ** retriever.freshness,
-            generator=engine.rng.bit_generator.ctypes.bit_generator.value,
-            **_draws(),
+            pool=retriever.pool_size(2**62, rows),
+            draws=retriever.state(store, rows, self.spare),
+            generator=generator.state_address,
+            next_uint32=ctypes.cast(generator.next_uint32, ctypes.c_void_p).value,
+            next_double=ctypes.cast(generator.next_double, ctypes.c_void_p).value,
         )
 
     def _bind_network(self) -> None:
@@ -170,15 +165,15 @@ class Binding:
             arrays = {f"{name} {n}": tensors[n].detach().numpy() for n in averages}
             assert all(array.flags.c_contiguous for array in arrays.values())
             addresses = np.array([array.ctypes.data for array in arrays.values()])
-            self.held |= arrays | {name: addresses}
-            self.words[PLACES[name]] = addresses.ctypes.data
+            self.held |= arrays
+            self.set(**{name: addresses})
         self._take(step.average, "", "decay span")
         if objective := engine.parts.objective:
             self._take(objective, "", "shares smoothing")
         updates, unit = (budget.updates_per_sample or 0).as_integer_ratio()
         self.set(
             rows=rows,
-            lanes=_padded(rows),
+            lanes=padded(rows),
             hidden=head.weight.shape[1],
             classes=head.classes,
             rate=optimizer.rates.adam,
@@ -192,103 +187,67 @@ class Binding:
         )
 
     def _bind_watching(self) -> None:
-        self._log = None
-        if not (monitor := self.engine.monitor):
+        monitor = self.engine.monitor
+        self.set(factor=monitor.calibration.factor if monitor else np.ones(1))
+        if not monitor:
             return
-        newest, novelty = monitor.newest, monitor.novelty
+        newest = monitor.newest
         self._take(newest, "", "purse usual_error errors", newest_slots="slots", newest_seen="seen")
-        self._take(monitor.calibration, "", "losses factor observed")
-        self._take(novelty, "", "scores scored", class_counts="counts", class_means="means")
         self.set(
             watches=1,
             noted=len(newest.slots),
-            kept_scores=len(novelty.scores),
+            calibration=monitor.calibration.state(self["classes"], self.spare),
+            novelty=monitor.novelty.state(),
             watching_share=monitor.options.share,
             watching_flops=self["row_flops"] + monitor.flops(),
-            factors=np.append(FACTORS, np.zeros(LANES)),
-            distrust=DISTRUST,
         )
         if drift := monitor.drift:
-            self._log = log = drift.error_log
-            self.set(
-                follows_drift=1, entries=len(log.labels), logged=log.logged, patience=log.patience
-            )
-            self._take(log, "log_", "labels guesses arrivals")
+            self.set(follows_drift=1, log=drift.error_log.state(self["noted"], self.spare))
             self._take(drift.state, "suspected_", "label guess", suspected="start")
             self._take(drift.state, "", "permille review_at")
 
     def _bind_readers(self) -> None:
         if not (mixture := self.engine.schedule.mixture):
             return
-        self._take(mixture.window, "window_", "embeddings labels keys amounts size used")
-        self._take(mixture.window, "", "muted order metric")
-        self._take(
-            mixture,
-            "",
-            "curvature lag behind length seen linear delayed evens",
-            mixture_weights="weights",
-        )
-        own = (
-            "noise"
-            if self["is_amount"]
-            else "returns served lead has_come biases information predictions"
-        )
-        self._take(mixture, "", own)
-        self.set(
-            window=len(mixture.window.labels),
-            readers=len(mixture.start),
-            linear_values=mixture.linear.size,
-            fadings=np.concatenate(FADINGS if self["is_amount"] else list(SHARES.values())),
-        )
+        states = mixture.states(self["classes"], self.spare)
+        self.set(**dict(zip(("mixture", "linear", "window", "search"), states, strict=True)))
+        if self["is_amount"]:
+            self.set(noise=mixture.noise)
+        else:
+            said = {name: self.held[name] for name in ("outputs", "factor", "offsets")}
+            self.set(of_classes=mixture.class_state(self["classes"], self.spare, **said))
 
     def _allocate(self) -> None:
-        width, lanes, window = self["width"], self["lanes"], _padded(self["window"])
-        hidden, classes, given = _padded(self["hidden"]), self["classes"] + 2, self.most_given
-        widest, tokens = max(hidden, _padded(self["used"])), self["rows"] * self["slot_tokens"]
+        width, lanes, noted, given = self["width"], self["lanes"], self["noted"], self.most_given
+        hidden, classes = padded(self["hidden"]), self["classes"] + 2
+        widest = max(hidden, padded(self["used"]))
+        tokens = max(self["rows"] * self["slot_tokens"], given)
         sizes = {
             "row examined_row": width + 2 * given,
-            "embedding query": width,
-            "embeddings": width * max(1, self["noted"]),
+            "embedding": width,
+            "embeddings": width * noted,
             "scratch": lanes * (widest + 9 * hidden + classes + 2),
             "gradient": widest * max(lanes, hidden, classes),
             "vector": 2 * hidden,
-            "outputs chances trusted_sizes": classes,
+            "outputs chances": classes,
             "tally": 2 * classes,
-            "banks": 3 * BANKS * classes,
-            "logits": lanes * classes,
-            "readings": max(2, self["readers"]) * classes,
-            "system": FIELDS + LANES,
-            "splits": 4 * self["entries"] + 4,
-            "hits": self["entries"] + 1,
-            "slots": lanes,
-            "waits": self["pool"],
-            "candidates": max(POOL_SLOTS, 21 * self["pool"], classes) + 1,
-            "trusted": self["capacity"] + 1,
-            "marks": 8 * self["pool"],
-            "heads": len(self.held.get("token_keys", ())),
-            "found_samples found_rows found_amounts links": max(tokens, given),
-            "distances closeness sums pulls": window,
-            "votes": 3 * window,
-            "roots": width * window,
+            "logits": noted * classes,
+            "watched_labels watched_arrivals guesses strangeness": noted,
+            "slots fresh": lanes,
+            "candidates": POOL_SLOTS + 1,
+            "links token_fields": tokens,
         }
-        self.workspace = Workspace(
-            self.table, {n: size for names, size in sizes.items() for n in names.split()}
-        )
-        lasting = {
-            "places": given,
-            "detectors": DETECTOR_VALUES * classes,
-            "key": MAX_KEY_NBYTES + 1,
-            "spent": len(FLOP_ITEMS),
-        }
-        self.set(**{name: np.zeros(size, ARRAYS[name]) for name, size in lasting.items()})
+        for names, size in sizes.items():
+            self.set(**{name: self.spare(size, FIELDS[name][1]) for name in names.split()})
+        self.set(found=Found(*(self.spare(tokens, kind) for _, kind in layout_of(Found).values())))
+        lasting = {"places": given, "key": MAX_KEY_NBYTES + 1, "spent": len(FLOP_ITEMS)}
+        self.set(**{name: np.zeros(size, FIELDS[name][1]) for name, size in lasting.items()})
         self.entries = np.zeros(given, WIDE_ENTRY)
         self.set(entry_keys=self.entries.view(np.int64), entry_values=self.entries.view(np.float64))
 
 
-@cache
-def _draws() -> dict[str, int | None]:
-    """numpy's own samplers, so that a seed gives the general engine's batches."""
-    library = ctypes.CDLL(np.random._generator.__file__)
-    return {
-        ours: ctypes.cast(library[name], ctypes.c_void_p).value for ours, name in _DRAWS.items()
-    }
+def _require(name: str, dtype: Any, kind: str) -> None:
+    """Truth values and keys count as bytes."""
+    found = dtype is not False and ("uint8" if np.dtype(dtype).kind in "bS" else np.dtype(dtype))
+    if found != ("int64" if kind == TENSORS else kind):
+        raise TypeError(f"{name} is not one block of {kind}")

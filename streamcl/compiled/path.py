@@ -6,13 +6,15 @@ state, so the results are the same one at a time, in a batch, and after a restar
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from streamcl.compiled.binding import Binding
-from streamcl.compiled.kernels.loop import compiled
+from streamcl.compiled.kernels.loop import run
+from streamcl.compiled.kernels.numerics import SUBSTITUTES
 from streamcl.compiled.layout import (
     ANSWER,
     CHUNK_ROWS,
@@ -20,11 +22,12 @@ from streamcl.compiled.layout import (
     LEARN,
     NOT_FINITE,
     PLACES,
-    RECOUNT,
     RESOLVE,
     RESOLVED,
+    SHOW,
     SPEND,
 )
+from streamcl.compiled.native import fused
 from streamcl.core.errors import DivergedError
 from streamcl.core.host import ExactArithmetic, default_torch_modes
 from streamcl.core.interrupts import uninterrupted
@@ -44,11 +47,16 @@ _GIVEN, _EARNS, _DONE, _BEST, _KEY_LENGTH, _KEY_HASH = (
 Names = tuple[Any, ...] | int
 
 
+@cache
+def fused_loop() -> Callable[..., int]:
+    return fused(run, SUBSTITUTES)
+
+
 class CompiledPath:
     """Like the engine, it takes one call at a time."""
 
     def __init__(self, engine: Any) -> None:
-        self.engine, self.run = engine, compiled()
+        self.engine, self.run = engine, fused_loop()
         self.columns, self.has_tokens = engine.inputs.columns, bool(engine.inputs.vocabulary)
         self.is_keyed, self.has_amounts = hasattr(self.columns, "places"), engine.target.has_amounts
         self._revision, self._most_given = -1, _MIN_GIVEN
@@ -112,9 +120,20 @@ class CompiledPath:
             count = self._put(self._decoded(values))
             if self._learn(self._values, self._target, count, sample.key, earns):
                 return
-        engine.learn(sample, reservation, earns, spends=False)
+        engine.learn(sample, reservation, earns, spends=False, show=self._show)
+        self._revision = -1
         self._prepare(0)
         self._call(SPEND, 0, 0, 0)
+
+    def _show(self, sample: Encoded, group: int) -> None:
+        """As `QuickReaders.observe`, which would have the rules compiled a second time."""
+        self._revision, values = -1, sample.fields[INPUTS]
+        self._prepare(len(values))
+        self._revision = -1  # The general engine has yet to store it.
+        self._buffer[0] = self.engine.target.amount(sample) if self.has_amounts else group
+        self._words[_KEY_HASH], count = key_hash(sample.key), self._put(self._decoded(values))
+        self._claim()
+        self.run(self._address, SHOW, self._values, self._target, count)
 
     def _prepare(self, given: int) -> None:
         """Bind again, if the general engine has been at work, or for a longer sample."""
@@ -137,7 +156,6 @@ class CompiledPath:
 
     def _reload(self) -> None:
         self._binding.load()
-        self.run(self._address, RECOUNT, 0, 0, 0)
         self._revision = self.engine.revision
 
     def _name(self, names: Names) -> bool:

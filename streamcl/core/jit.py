@@ -1,29 +1,91 @@
-"""Compiling a function with numba, which is imported only when one is first called."""
+"""Compiling plain functions with numba, which is imported only when one is first called."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, wraps
-from typing import Any, ParamSpec
+from pathlib import Path
+from types import FunctionType
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+#: Only a function of these packages is compiled along with its caller.
+_PACKAGES = ("streamcl.rules.", "streamcl.compiled.kernels.")
+
+
+class Translator:
+    """Compiles a function with all that it calls, and leaves the originals as plain Python."""
+
+    def __init__(
+        self, inner: Callable[[Any], Any], substitutes: Mapping[Any, Any], salt: bytes = b""
+    ) -> None:
+        """`inner` compiles a function that only compiled code calls."""
+        self.substitutes, self.salt = substitutes, salt
+        self._inner = cache(lambda function: inner(self._relinked(function)))
+
+    def entry(self, function: Any) -> Any:
+        """For Python to call. It releases the GIL."""
+        from numba import njit
+
+        # numba renews its cache only when the function's own file changes.
+        copy, digest = self._relinked(function), hashlib.sha256(self.salt)
+        for part in self._sources(function, set()):
+            digest.update(part)
+        copy.__qualname__ += f"_{digest.hexdigest()[:10]}"
+        options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+        try:
+            return njit(copy, cache=True, **options)
+        except RuntimeError:  # No folder can be written, so each process compiles it.
+            return njit(copy, **options)
+
+    def _uses(self, function: Any) -> dict[str, Any]:
+        names, scope = function.__code__.co_names, function.__globals__
+        found = {name: scope[name] for name in names if name in scope}
+        return {n: self.substitutes.get(v, v) if _is_ours(v) else v for n, v in found.items()}
+
+    def _relinked(self, function: Any) -> Any:
+        uses = {n: self._inner(v) if _is_ours(v) else v for n, v in self._uses(function).items()}
+        return FunctionType(function.__code__, function.__globals__ | uses)
+
+    def _sources(self, function: Any, seen: set[Any]) -> Iterator[bytes]:
+        seen.add(function)
+        yield _source(function.__code__.co_filename)
+        for value in self._uses(function).values():
+            if _is_ours(value) and value not in seen:
+                yield from self._sources(value, seen)
+            elif isinstance(value, int | float | tuple | np.generic):
+                yield repr(value).encode()
+
+
+def _is_ours(value: object) -> bool:
+    return isinstance(value, FunctionType) and value.__module__.startswith(_PACKAGES)
 
 
 @cache
-def dispatcher_of(function: Callable[..., Any]) -> Any:
-    """Its calls release the GIL. numba renews its cache only when the function's file changes."""
+def _source(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
+@cache
+def _on_arrays() -> Translator:
     from numba import njit
 
-    options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    try:
-        return njit(function, cache=True, **options)
-    except RuntimeError:  # No folder can be written, so each process compiles it.
-        return njit(function, **options)
+    return Translator(njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True), {})
+
+
+@cache
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For numpy's arrays. No index is checked, unless NUMBA_BOUNDSCHECK is set."""
+    return _on_arrays().entry(function)
 
 
 def compiled_loop(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """For loops over arrays, which write their result into the last. No index is checked."""
+    """For loops over arrays, which write their result into the last."""
 
     @wraps(function)
     def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> None:
-        dispatcher_of(function)(*arguments, **named)
+        compiled(function)(*arguments, **named)
 
     return call

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from fractions import Fraction
@@ -27,6 +27,8 @@ from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label, LabelMap
 
 NOTHING_RESERVED = Reservation()
+#: Gives the quick readers a sample and its group.
+Show = Callable[[Encoded, int], None]
 #: The most of the spare bytes that folded weights may take, to make single predictions quicker.
 PREPARED_SHARE = 0.04
 #: The most of them that a vocabulary may take from the memory.
@@ -99,7 +101,12 @@ class Engine:
             self.tasks.check_room(reservation, self.byte_budget)
 
     def learn(
-        self, sample: Encoded, reservation: Reservation, earns: bool = True, spends: bool = True
+        self,
+        sample: Encoded,
+        reservation: Reservation,
+        earns: bool = True,
+        spends: bool = True,
+        show: Show | None = None,
     ) -> None:
         """Store a sample that has a reservation, then do the work that it pays for.
 
@@ -107,7 +114,7 @@ class Engine:
         """
         self.revision += 1
         try:
-            self._take(sample, reservation, earns)
+            self._take(sample, reservation, earns, show or self.readers.observe)
             if spends:
                 self.spend()
         except BaseException:
@@ -119,7 +126,7 @@ class Engine:
         self.readers.set_horizon(horizon, reserved)
         self.revision += self.schedule.mixture is not before
 
-    def _take(self, sample: Encoded, reservation: Reservation, earns: bool) -> None:
+    def _take(self, sample: Encoded, reservation: Reservation, earns: bool, show: Show) -> None:
         byte_budget, ledger = self.byte_budget, self.ledger
         assert sample.group is not None
         is_long = len(sample.key) > self.memory.store.key_width and self.memory.correctable
@@ -150,7 +157,7 @@ class Engine:
             ledger.advance(flops)
             ledger.pay(Bill(price))
         if price["quick_readers"]:
-            self.readers.observe(sample, group)
+            show(sample, group)
         self._store(sample, group, runs=bool(price["forward"]))
         ledger.counts["cut_texts"] += sample.cut
         updates = ledger.budget.updates_per_sample

@@ -6,19 +6,10 @@ stream, it is even in a file sorted by class, and it does not bury a class that 
 
 import numpy as np
 
+from streamcl.core.jit import compiled
 from streamcl.engine.biases import Biases
-
-#: Twice the mean distance of the classes' arrivals from the stream's middle is 0 where the mix is
-#: steady, and 1/2 in a sorted file. Between these values, shares cease to say what comes next.
-TURNOVER = (0.06, 0.12)
-#: There a class keeps its share only if it is surely steady: between these distances of its mean
-#: arrival from the middle of its time, with a standard error added, it takes the usual share.
-TREND = (0.08, 0.15)
-#: A class is new if it first came so many of its own gaps into the stream. It has the usual share
-#: too, and half of its own once it has this many samples.
-LATENESS, NEW_SAMPLES = (3, 6), 20
-#: The offsets are worked out again once the counts have grown by this share.
-GROWTH = 0.02
+from streamcl.rules.arrays import Spare, gathered
+from streamcl.rules.prior import PriorState, compare_logits, count_class, settle_prior
 
 
 class ClassPrior(Biases):
@@ -34,20 +25,17 @@ class ClassPrior(Biases):
         #: At most 0, which a class has until it is first settled.
         self.offsets, self.growth = np.zeros(0), np.zeros(())
 
-    def observe(self, label: int, arrival: int) -> None:
-        count = self.counts.item(label)  # Python's numbers are quicker than numpy's.
-        if not count or arrival < self.first.item(label):
-            self.first[label] = arrival
-        self.counts[label], self.last[label] = count + 1, max(arrival, self.last.item(label))
-        self.times[label] = self.times.item(label) + arrival
-        self.growth[...] = self.growth.item() + 1 / (count + 1)
+    def state(self, spare: Spare = np.empty) -> PriorState:
+        own = spare(len(self.counts), np.float64)
+        return gathered(PriorState, self, bias=self.bias_state(spare), spare=own)
 
-    def compare_logits(self, logits: np.ndarray, labels: np.ndarray) -> None:
-        """They are calibrated, and without the offsets."""
-        chances = np.exp(
-            logits - np.maximum.reduce(logits, 1)[:, None] + self.offsets[: logits.shape[1]]
-        )
-        self.compare(chances / np.add.reduce(chances, 1)[:, None], labels)
+    def observe(self, label: int, arrival: int) -> None:
+        grown = count_class(self.counts, self.first, self.last, self.times, label, arrival)
+        self.growth[...] = self.growth.item() + grown
+
+    def compare_logits(self, logits: np.ndarray, factor: float, labels: np.ndarray) -> None:
+        """They are in float64, and lack the calibration's `factor` and the offsets."""
+        compiled(compare_logits)(self.state(), logits.ravel(), factor, labels, *logits.shape)
 
     def withdraw(self, label: int) -> int:
         """Take one sample out. Returns the arrival that it was taken to have had."""
@@ -66,23 +54,4 @@ class ClassPrior(Biases):
         self.growth[...] = 1
 
     def settle(self) -> None:
-        if float(self.growth) < GROWTH:
-            return
-        self.growth[...], self.offsets[:] = 0, 0
-        if not len(known := np.flatnonzero(self.counts)):
-            return
-        counts, first, last = self.counts[known], self.first[known], self.last[known]
-        now, means, weights = last.max(), self.times[known] / counts, counts / counts.sum()
-        # One sample has no gap to go by, so it counts for less the longer it stays alone.
-        alone = np.maximum(now - first + 1, len(known))
-        own = np.maximum(counts - 1, 1) / np.where(last > first, last - first, alone)
-        shares = np.log(own)
-        # One short run must not make a class commoner than the usual one.
-        usual = (weights * np.minimum(shares, 0)).sum()
-        np.minimum(shares, np.maximum(usual, np.log(weights)), out=shares)
-        turnover = np.interp(2 * (weights * abs(means / (now + 1) - 0.5)).sum(), TURNOVER, (0, 1))
-        trends = abs((means - first + 0.5) / (now - first + 1) - 0.5) + 0.3 / np.sqrt(counts)
-        novelty = np.interp(first * own, LATENESS, (0, 1)) / (1 + (counts / NEW_SAMPLES) ** 2)
-        unsteady = np.maximum(turnover * np.interp(trends, TREND, (0, 1)), novelty)
-        shares += unsteady * (usual - shares) + (1 - turnover) * self.biases[known]
-        self.offsets[known] = shares - shares.max()
+        compiled(settle_prior)(self.state(), len(self.counts))

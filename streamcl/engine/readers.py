@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from streamcl.engine.byte_budget import ByteBudget, Reservation
 from streamcl.engine.components import TrainContext
-from streamcl.engine.recent.mixture import SEARCH_FLOPS
 from streamcl.engine.recent.of_classes import ClassMixture
 from streamcl.engine.recent.of_numbers import NumberMixture
 from streamcl.engine.recent.window import ROW_NBYTES, Window
 from streamcl.engine.schedule import Schedule
+from streamcl.rules.mixture import SEARCH_FLOPS
 from streamcl.samples.kind import INPUTS, Encoded
 
 MIN_ROWS, MAX_ROWS, MAX_VALUES = 16, 2048, 2**19

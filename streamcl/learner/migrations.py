@@ -12,7 +12,7 @@ import torch
 from streamcl.core.state import State
 from streamcl.engine.active import KEPT_DOUBTS
 from streamcl.recipes.registry import RECIPES, methods
-from streamcl.samples.columns import FIRST_VALUES, OUTLIER_SPREADS
+from streamcl.rules.columns import FIRST_VALUES, OUTLIER_SPREADS
 
 #: By the journal's version, the SQL that brings it to the next. Version 1 had no checksums, and
 #: left deleted records in its free pages. Version 2 held the ids, and not their digests.

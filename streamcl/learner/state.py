@@ -1,5 +1,6 @@
 """A learner as far as it has been built. Its engine comes once the input's size is known."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -155,6 +156,14 @@ def restore(
 def _compiled(engine: Engine) -> "CompiledPath | None":
     if not suits(engine):
         return None
-    from streamcl.compiled.path import CompiledPath  # numba is slow to import.
+    try:
+        from streamcl.compiled.path import CompiledPath  # numba is slow to import.
 
-    return CompiledPath(engine)
+        return CompiledPath(engine)
+    except Exception as error:  # It stands on numba's private interfaces.
+        cause = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"streamcl learns features more slowly, since its fused loop does not compile: {cause}",
+            stacklevel=2,
+        )
+        return None

@@ -6,10 +6,10 @@ from typing import ClassVar
 import numpy as np
 from numpy.random import Generator
 
-from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart, Values
+from streamcl.core.jit import compiled
+from streamcl.memory.store import Columns, Store, StorePart, Values
+from streamcl.rules.memory import POOL_SLOTS, class_to_shrink, members, most_used
 
-#: How many of a class's samples an eviction from a large store hopes to compare.
-COMPARED_SAMPLES = 32
 #: The most samples that a rare class keeps beyond its share, and that share of the memory for all.
 FLOOR_SAMPLES, FLOOR_SHARE = 64, 1 / 4
 
@@ -47,10 +47,7 @@ class Balanced(Admission):
     """Every arrival is stored, in place of a random sample of the largest class."""
 
     def victim(self, store: Store, label: int, rng: Generator) -> int | None:
-        sizes = store.class_sizes
-        largest = sizes[sizes.argmax()]  # max() takes five times as long
-        if sizes[label] < largest:
-            label = _any_of((sizes == largest).nonzero()[0], rng)
+        label = compiled(class_to_shrink)(store.class_sizes, len(store.class_sizes), label, rng)
         return self._victim_within(store, label, rng)
 
     def survivors(self, store: Store, count: int, rng: Generator) -> np.ndarray:
@@ -63,28 +60,27 @@ class Balanced(Admission):
         return by_class[np.argsort(ranks + rng.random(store.size))[:count]]
 
     def _victim_within(self, store: Store, label: int, rng: Generator) -> int:
-        return _any_of(_members(store, label, 2, rng), rng)
+        slots = np.empty(POOL_SLOTS + 1, np.int64)
+        tries = 2 * store.size // int(store.class_sizes[label])
+        count = compiled(members)(store.labels, store.size, label, tries, rng, slots, POOL_SLOTS)
+        return int(slots[rng.integers(count)])
 
     def _dispensability(self, store: Store, slots: np.ndarray, rng: Generator) -> np.ndarray:
         return rng.random(len(slots))
 
 
-class Prioritised(Balanced, ABC):
-    """Within a class, the most dispensable sample goes first."""
-
-    def _victim_within(self, store: Store, label: int, rng: Generator) -> int:
-        slots = self._compared(store, label, rng)
-        return int(slots[self._dispensability(store, slots, rng).argmax()])
-
-    def _compared(self, store: Store, label: int, rng: Generator) -> np.ndarray:
-        return _members(store, label, COMPARED_SAMPLES, rng)
-
-
-class BalancedFresh(Prioritised):
+class BalancedFresh(Balanced):
     """Evicts a class's most used sample, so that few leave before they were trained on."""
 
     #: Counted by the retriever. If it counts none, this is `Balanced`.
     columns: ClassVar[Columns] = {"uses": np.float32}
+
+    def _victim_within(self, store: Store, label: int, rng: Generator) -> int:
+        held, slots = int(store.class_sizes[label]), np.empty(POOL_SLOTS + 1, np.int64)
+        uses = store.columns["uses"]
+        return compiled(most_used)(
+            store.labels, uses, store.size, label, held, rng, slots, POOL_SLOTS
+        )
 
     def _dispensability(self, store: Store, slots: np.ndarray, rng: Generator) -> np.ndarray:
         return rng.random(len(slots)) + store.column("uses")[slots]
@@ -121,25 +117,6 @@ class Greedy(Balanced):
         # A class one short of the largest has its share: growing would only swap the two.
         has_share = store.class_sizes[label] >= max(1, store.class_sizes.max() - 1)
         return None if has_share else super().victim(store, label, rng)
-
-
-def _members(store: Store, label: int, wanted: int, rng: Generator) -> np.ndarray:
-    """A class's slots. In a large store, about `wanted` uniform draws of them, and at least one.
-
-    Victims come from the largest classes, so a try hits once in about as many as there are classes.
-    """
-    labels = store.labels
-    if store.size <= POOL_SLOTS:
-        return (labels == label).nonzero()[0]
-    tries = min(POOL_SLOTS, wanted * store.size // int(store.class_sizes[label]))
-    while True:
-        slots = rng.integers(store.size, size=tries)
-        if len(found := slots[labels[slots] == label]):
-            return found
-
-
-def _any_of(candidates: np.ndarray, rng: Generator) -> int:
-    return int(candidates[rng.integers(len(candidates))])
 
 
 ADMISSIONS: dict[str, type[Admission]] = {

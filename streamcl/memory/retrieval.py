@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +11,10 @@ from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.devices import upload
-from streamcl.memory.store import POOL_SLOTS, Columns, Store, StorePart
+from streamcl.core.jit import compiled
+from streamcl.memory.store import QUARANTINED, Columns, Store, StorePart
+from streamcl.rules.arrays import Spare
+from streamcl.rules.memory import POOL_SLOTS, TABLED_USES, DrawState, draw_fresh
 
 #: A pool of much fewer batches would leave the weights little say.
 POOL_BATCHES = 16
@@ -146,17 +150,29 @@ class FreshFirst(Pooled):
     ) -> None:
         self.freshness, self.balance, self.pool_slots = freshness, balance, pool_slots
 
+    def state(self, store: Store, rows: int, spare: Spare = np.empty) -> DrawState:
+        pool, classes = self.pool_size(store.capacity, rows), len(store.class_sizes)
+        return DrawState(
+            *(store.columns["label"], store.columns["uses"], store.class_sizes, classes),
+            store.columns.get(QUARANTINED, np.zeros(0, np.bool_)),
+            *(float(self.freshness), float(self.balance), _by_uses(self.freshness)),
+            *(spare(size, np.int64) for size in (store.capacity, pool, 8 * pool)),
+            *(spare(size, np.float64) for size in (classes, rows)),
+        )
+
     def draw(
         self, store: Store, count: int, rng: Generator, one_in: int = 1
     ) -> tuple[Tensor, Tensor]:
-        slots, sizes = self.pooled(store, count, rng)
-        waits = np.log(rng.standard_exponential(len(slots)))
-        waits += self.balance * np.log(sizes.take(store.labels.take(slots)))
-        waits += self.freshness * np.log1p(store.column("uses").take(slots))
-        first = waits.argpartition(count - 1)[:count]
-        slots = slots.take(first.take(waits.take(first).argsort()))
+        sizes = store.size, store.size - store.drawable, self.pool_size(store.size, count), count
+        slots = np.empty(count, np.int64)
+        compiled(draw_fresh)(self.state(store, count), sizes, rng, slots)
         labels = store.labels.take(slots).astype(np.int64)
         return upload(slots, store.device), upload(labels, store.device)
+
+
+@cache
+def _by_uses(freshness: float) -> np.ndarray:
+    return np.arange(1.0, TABLED_USES + 1) ** freshness
 
 
 def draw_weighted(log_weights: Tensor, count: int, rng: Generator) -> Tensor:

@@ -15,8 +15,6 @@ from streamcl.core.state import Part, State, copy_saved, drop_row, with_rows
 from streamcl.memory.codecs import Codec
 from streamcl.samples.kind import INPUTS, Fields
 
-#: The most slots that one draw or eviction looks at, so that its cost is bounded.
-POOL_SLOTS = 4096
 #: A numpy type puts a column on the host, where admission can see it; a torch type, on the device.
 Columns = Mapping[str, DTypeLike | torch.dtype]
 Codecs = Mapping[str, Codec]

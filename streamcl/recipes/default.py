@@ -6,7 +6,6 @@ from typing import Any
 from streamcl.core.validation import NonNegative, Share
 from streamcl.engine.components import Parts
 from streamcl.memory.retrieval import FreshFirst
-from streamcl.memory.store import POOL_SLOTS
 from streamcl.recipes.planning import AUTO_STEPS
 from streamcl.recipes.priors import PriorAdjusted
 from streamcl.recipes.recipe import ModelSpec, Recipe
@@ -19,6 +18,7 @@ from streamcl.recipes.settings import (
     Reasons,
     ReplaySettings,
 )
+from streamcl.rules.memory import POOL_SLOTS
 
 #: What it stands for on a pretrained backbone: on a short budget, and on one that pays for updates.
 PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "kernel", "tree-sar"

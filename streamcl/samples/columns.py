@@ -8,7 +8,18 @@ from typing import ClassVar
 import numpy as np
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.core.jit import compiled
 from streamcl.core.state import Part, State
+from streamcl.rules.arrays import Spare, gathered
+from streamcl.rules.columns import (
+    FIRST_VALUES,
+    MIN_JUDGED,
+    OUTLIER_SPREADS,
+    ColumnState,
+    heal,
+    observe_columns,
+    standardise,
+)
 from streamcl.samples.features import (
     CATEGORY,
     CODE,
@@ -25,15 +36,8 @@ MIN_COLUMNS, COLUMN_STEP = 16, 64
 COLUMNS_PER_NUMBER, COLUMNS_PER_CATEGORY, SPARE_COLUMNS = 3, 32, 64
 #: One column in this many is kept for the keys that arrive after all the others are taken.
 SHARED_ONE_IN = 4
-#: A value counts as at most this many standard deviations from the mean, once there is a spread.
-OUTLIER_SPREADS = 20
 #: In sums that never fade, a wild value counts as this many: even 20 would outweigh 400 samples.
 TAMED_SPREADS = 1
-#: A column's first different values are kept until it has this many, so that a wild one among them
-#: can be told. It is judged once it has had the second number of values.
-FIRST_VALUES, MIN_JUDGED = 15, 5
-#: However many they are, values are wild that lie this many times further out than the others.
-GULF = 1e6
 #: A column whose first value is larger than this is measured from it.
 FAR_FROM_ZERO = 1000
 
@@ -88,24 +92,16 @@ class Columns(Part):
     def unplaced(self, values: np.ndarray) -> np.ndarray:
         return values
 
+    def state(self, spare: Spare = np.empty) -> ColumnState:
+        return gathered(ColumnState, self, spare=spare(2 * FIRST_VALUES, np.float64))
+
     def observe(self, sample: np.ndarray) -> np.ndarray:
-        """Welford's update, over the columns that are present. Returns the placed sample."""
-        placed = self.placed(sample)
-        values = placed.ravel()
-        (present,) = (values == values).nonzero()
-        values, counts, squares = values[present], self.counts[present] + 1, self.squares[present]
-        steps = values - self.means[present]
-        # One wild value must not flatten a feature for good.
-        if np.count_nonzero(steps * steps * counts > OUTLIER_SPREADS**2 * squares):
-            bounded = (counts > FIRST_VALUES) & (squares > 0)
-            reach = np.where(bounded, OUTLIER_SPREADS * np.sqrt(squares / counts), np.inf)
-            steps = np.minimum(np.maximum(steps, -reach), reach)
-        moves = steps / counts
-        self.samples[...] = int(self.samples) + 1  # Arithmetic on a 0-d array takes longer.
-        self.counts[present] = counts
-        self.means[present] += moves
-        self.squares[present] = squares + steps * (steps - moves)
-        self._note_first(placed.ravel())
+        """Returns the placed sample."""
+        values = (placed := self.placed(sample)).flatten()
+        if self.keeps_origins:
+            far = (self.counts == 0) & (np.abs(values) > FAR_FROM_ZERO)
+            self.origins[far] = values[far].round()
+        compiled(observe_columns)(self.state(), values, self.width)
         return placed
 
     def erase(self, kept: np.ndarray) -> np.ndarray:
@@ -130,7 +126,8 @@ class Columns(Part):
                 self.counts[column] = len(others) and max(len(others), count - 1)
                 self.means[column] = others.mean() if len(others) else 0
                 self.squares[column] = others.var() * self.counts[column] if len(others) else 0
-        self._heal(columns[self.counts[columns] >= MIN_JUDGED])
+        for column in columns[self.counts[columns] >= MIN_JUDGED]:
+            compiled(heal)(self.state(), column)
         return columns
 
     def bounds(self) -> np.ndarray:
@@ -142,50 +139,10 @@ class Columns(Part):
         reaches = [[-OUTLIER_SPREADS], [OUTLIER_SPREADS], [-TAMED_SPREADS], [TAMED_SPREADS]]
         return self.means + np.where(known, self.spreads, np.inf) * reaches
 
-    def _note_first(self, values: np.ndarray) -> None:
-        """Beside a constant, no value can be judged. So a repeated one does not count."""
-        (columns,) = (np.isnan(self.first[-1]) & (values == values)).nonzero()
-        if not len(columns):
-            return
-        values, counts = values.take(columns), self.counts.take(columns)
-        is_new = np.logical_and.reduce(self.first.take(columns, 1) != values)
-        if not np.count_nonzero(changed := is_new | (counts == MIN_JUDGED)):
-            return
-        far = self.keeps_origins & (counts == 1) & (np.abs(values) > FAR_FROM_ZERO)
-        self.origins[columns[far]] = values[far].round()
-        new = columns[is_new]
-        self.first[np.isnan(self.first[:, new]).argmax(0), new] = values[is_new]
-        self._heal(columns[changed & (counts >= MIN_JUDGED)])
-        self.first[:, new[~np.isnan(self.first[-1, new])]] = np.inf
-
-    def _heal(self, columns: np.ndarray) -> None:
-        """Start over from the tame values, where the spread is more than they could explain."""
-        columns = columns[np.isfinite(self.first[:, columns]).sum(0) > 1]
-        first = np.where(np.isfinite(first := self.first[:, columns]), first, np.nan)
-        last, each = np.count_nonzero(first == first, 0) - 1, np.arange(len(columns))
-        distances = np.abs(first - np.sort(first, 0)[last // 2, each])
-        ranked = np.sort(distances, 0)
-        before_a_gulf = np.where(ranked[2:] > GULF * ranked[1:-1], ranked[1:-1], np.inf).min(0)
-        usual = np.minimum(ranked[np.maximum(3 * last // 4, 1), each], before_a_gulf)
-        tame = np.where(distances > OUTLIER_SPREADS * usual, np.nan, first)
-        spreads = np.sqrt(self.squares[columns] / self.counts[columns])
-        if (flat := spreads > np.fmax.reduce(tame, 0) - np.fmin.reduce(tame, 0)).any():
-            columns, tame = columns[flat], tame[:, flat]
-            self.means[columns] = np.nanmean(tame, 0)
-            self.squares[columns] = np.nanvar(tame - self.means[columns], 0) * self.counts[columns]
-            self.healed[...] = True
-
     def standardisation(self) -> np.ndarray:
-        """3 × width: a value becomes (value − mean) × scale + offset, and a missing one 0.
-
-        The offset is the share of samples that lack the column, so that a category or a rare
-        word still counts for being there.
-        """
-        seen, spreads = self.counts > 0, self.spreads
-        # The mean of equal values is off by its rounding, which is no spread.
-        scales = seen / np.where(spreads > 1e-30 + 1e-15 * np.abs(self.means), spreads, 1)
-        offsets = seen * (1 - self.counts / self.samples)
-        return np.array([self.means, scales, offsets])
+        """3 × width: the means, the scales and the offsets."""
+        compiled(standardise)(self.state(), self.width, found := np.empty(3 * self.width))
+        return found.reshape(3, -1)
 
 
 class KeyedColumns(Columns):

@@ -18,9 +18,11 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace, pool_features
+from streamcl.rules.columns import ScaleState
+from streamcl.rules.vocabulary import Found
 from streamcl.samples.frames import from_frame
 from streamcl.samples.labels import Label
-from streamcl.samples.vocabulary import Found, Vocabulary
+from streamcl.samples.vocabulary import Vocabulary
 
 #: The field that holds a sample's input. A kind of target may add others.
 INPUTS = "inputs"
@@ -343,9 +345,9 @@ class TargetKind(ABC):
         """Amounts as the head should give them, flattened."""
         raise NotImplementedError
 
-    def standardisation(self) -> tuple[float, float]:
+    def scale_state(self) -> ScaleState | None:
         """The amounts' mean and spread."""
-        return 0, 1
+        return None
 
     def classes(self, groups: Iterable[Any]) -> list[Label]:
         """Those of these groups, or targets, that are classes."""

@@ -17,7 +17,9 @@ from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
-from streamcl.samples.columns import OUTLIER_SPREADS, Columns
+from streamcl.rules.arrays import gathered
+from streamcl.rules.columns import OUTLIER_SPREADS, ScaleState, note_target, refresh_scale
+from streamcl.samples.columns import Columns
 from streamcl.samples.features import MAX_MAGNITUDE
 from streamcl.samples.kind import Encoded, Fields, TargetKind
 from streamcl.samples.labels import Label
@@ -60,19 +62,13 @@ class Numbers(TargetKind):
 
     def observe(self, sample: Encoded) -> None:
         self.running.observe(value := sample.fields[VALUE].ravel())
-        if not value[0]:
-            self.scale.zeros += 1
-        if not self.scale.spread:  # Until there is one, the answer is the mean.
-            self.scale.mean[...] = self.running.means[0]
+        note_target(self.scale_state(), self.running.state(), value[0])
 
     def refresh(self) -> None:
-        self.scale.mean[...] = self.running.means[0]
-        self.scale.spread[...] = self.running.spreads[0]
-        # Zeros shrink the spread, and must not make every other target look wild.
-        count = float(self.running.counts[0])
-        self.scale.reach[...] = OUTLIER_SPREADS * math.sqrt(
-            count / max(1, count - int(self.scale.zeros))
-        )
+        refresh_scale(self.scale_state(), self.running.state())
+
+    def scale_state(self) -> ScaleState:
+        return gathered(ScaleState, self.scale)
 
     def erase(self, kept: Sequence[Fields]) -> bool:
         values = np.concatenate([download(batch[VALUE].flatten(1)) for batch in kept])

@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from streamcl.core.devices import download, upload
+from streamcl.core.jit import compiled
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.text import checked_text
+from streamcl.rules.vocabulary import Found, embed
 from streamcl.samples.features import CATEGORY, ENTRY, NUMBER, WORD, read_features
 from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Encoded, Fields
 from streamcl.samples.vectors import Dicts
-from streamcl.samples.vocabulary import Found, Vocabulary
+from streamcl.samples.vocabulary import Vocabulary
 
 #: A key of 0 is padding.
 TOKEN = np.dtype(
@@ -36,8 +38,6 @@ SLOT_SHARE = 1 / 128
 KEPT_FOR_NUMBERS = 1 / 6
 #: A category takes a column once it has recurred, and is in this share of the samples.
 COMMON_SHARE = 1 / 50
-#: In an embedding, a token is spread over a place for each of these, so that few tokens collide.
-SHIFTS = 16, 28, 40
 _NO_TOKENS = np.zeros(0, TOKEN)
 
 
@@ -143,12 +143,9 @@ class SparseDicts(Dicts):
         samples, tokens = self._tokens(download(batch))
         samples, tokens = samples[~tokens["has_column"]], tokens[~tokens["has_column"]]
         found = self.vocabulary.find(samples, tokens["key"], tokens["amount"])
-        own, vocabulary = len(self.columns.keys), self.vocabulary
-        amounts = found.amounts * (vocabulary.counts[found.rows] > 1) / len(SHIFTS)
-        bits = vocabulary.keys[found.rows, None] >> SHIFTS
-        places, signs = own + (bits >> 1) % (self.width - own), 2 * (bits & 1) - 1
-        np.add.at(embeddings, (found.samples[:, None], places), signs * amounts[:, None])
-        return embeddings
+        state, own, flat = self.vocabulary.state(), len(self.columns.keys), embeddings.flatten()
+        compiled(embed)(state, found, len(found.rows), flat, own, self.width)
+        return flat.reshape(embeddings.shape)
 
     def card(self) -> dict[str, Any]:
         """A token with no column gets an input after the columns' own, before the unread ones."""

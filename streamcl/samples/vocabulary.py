@@ -5,35 +5,22 @@ a wide and deep model (Cheng et al., 2016).
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from streamcl.core.jit import compiled
 from streamcl.core.state import Part, State, drop_row
+from streamcl.rules import vocabulary as rules
+from streamcl.rules.arrays import gathered
+from streamcl.rules.vocabulary import BUCKET_ROWS, GAINS, Found, VocabularyState
 from streamcl.samples.features import FIELDS
 
-#: A key may lie in any row of one bucket.
-BUCKET_ROWS = 32
-#: The table doubles once a bucket holds this many, so that it seldom has to turn a key out.
-CROWDED = 26
 #: A key, its count, its largest amount, its squared gradients and its field.
 ROW_NBYTES = 21
-#: AdaGrad's, and the variance of the Gaussian prior on a weight.
-LEARNING_RATE, PRIOR_VARIANCE = 1.0, 8.0
-#: A field's gain starts at the first, lies between the others, and moves by about this share.
-GAINS, GAIN_RATE = (0.7, 0.03, 3.0), 0.06
 #: For a key and a class: its products forward and backward, the prior, and the step.
 FLOPS_PER_WEIGHT = 10
 _PLAIN = ("wanted_buckets", "is_crowded", "has_numbers")
 _BY_ROW = ("keys", "counts", "largest", "squares", "fields", "weights")
-
-
-class Found(NamedTuple):
-    """The known keys of some samples."""
-
-    samples: np.ndarray
-    rows: np.ndarray
-    amounts: np.ndarray
 
 
 class Vocabulary(Part):
@@ -99,32 +86,23 @@ class Vocabulary(Part):
         weights[places, : self.weights.shape[1]] = self.weights[rows]
         vars(self).update(moved, weights=weights)
 
+    def state(self) -> VocabularyState:
+        return gathered(VocabularyState, self, class_rows=self.weights.shape[1], field_count=FIELDS)
+
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         """-1 for an unknown key."""
-        if not len(self.keys):
-            return np.full(len(keys), -1)
-        table = self.keys.reshape(-1, BUCKET_ROWS)
-        homes = keys % len(table)
-        rows = homes * BUCKET_ROWS + (table[homes] == keys[:, None]).argmax(1)
-        return np.where(self.keys[rows] == keys, rows, -1)
+        rows = np.empty(len(keys), np.int64)
+        compiled(rules.rows_of)(self.state(), keys.astype(np.int64), len(keys), rows)
+        return rows
 
     def observe(self, keys: np.ndarray, amounts: np.ndarray, fields: np.ndarray) -> np.ndarray:
         """Returns how often each key has now been seen."""
+        rows = np.zeros(len(keys), np.int64)
         if not len(self.keys):
-            return np.zeros(len(keys), np.int64)
-        rows = self.rows_of(keys)
-        self.counts[rows[rows >= 0]] += self.counts[rows[rows >= 0]] < 2**30
-        for place in np.flatnonzero(rows < 0).tolist():
-            start = int(keys[place]) % self.buckets * BUCKET_ROWS
-            counts = self.counts[start : start + BUCKET_ROWS]
-            self.is_crowded |= bool(np.count_nonzero(counts) >= CROWDED)
-            # Among equally rare keys, the new one's own bits choose.
-            rarest = np.flatnonzero(counts == counts.min())
-            rows[place] = row = start + rarest[(int(keys[place]) >> 40) % len(rarest)]
-            self._clear(row)
-            self.has_numbers |= not fields[place]
-            self.keys[row], self.counts[row], self.fields[row] = keys[place], 1, fields[place]
-        self.largest[rows] = np.maximum(self.largest[rows], np.abs(amounts))
+            return rows
+        given = keys.copy(), amounts.astype(np.float32), fields.astype(np.uint8)
+        crowded, numbers = compiled(rules.observe_keys)(self.state(), *given, len(keys), rows)
+        self.is_crowded, self.has_numbers = self.is_crowded or crowded, self.has_numbers or numbers
         return self.counts[rows]
 
     def withdraw(self, keys: np.ndarray) -> None:
@@ -135,55 +113,32 @@ class Vocabulary(Part):
 
     def find(self, samples: np.ndarray, keys: np.ndarray, amounts: np.ndarray) -> Found:
         known = (rows := self.rows_of(keys)) >= 0
-        rows, amounts = rows[known], amounts[known]
-        return Found(
-            samples[known], rows, np.copysign(np.log1p(abs(amounts)), amounts) / self.units(rows)
-        )
+        found = Found(samples[known], rows[known], amounts[known])
+        compiled(rules.weigh_amounts)(self.state(), found, len(found.rows))
+        return found
 
     def units(self, rows: np.ndarray) -> np.ndarray:
-        """An amount counts by its logarithm, over that of the key's largest, times its gain."""
-        largest = np.maximum(self.largest[rows], np.float32(1e-30))
-        return np.log1p(largest) / self.gains[self.fields[rows]]
+        """What the logarithm of each one's amount is divided by."""
+        state = self.state()
+        return np.array([rules.unit_of(state, row) for row in rows], np.float32)
 
     def outputs(
         self, found: Found, samples: int, classes: int, training: bool = False
     ) -> np.ndarray:
         """In training, a key that one sample alone has must not explain that sample away."""
-        amounts = found.amounts * (self.counts[found.rows] > 1) if training else found.amounts
-        outputs = np.zeros((samples, classes), np.float32)
-        if len(found.rows):
-            starts = np.flatnonzero(np.diff(found.samples, prepend=-1))
-            terms = self.weights[found.rows, :classes] * amounts[:, None]
-            outputs[found.samples[starts]] = np.add.reduceat(terms, starts)
-        return outputs
+        outputs, shape = np.zeros(samples * classes), (classes, classes, 1)
+        compiled(rules.add_outputs)(
+            self.state(), found, len(found.rows), outputs, shape, 1 + training
+        )
+        return outputs.reshape(samples, classes).astype(np.float32)
 
     def step(self, found: Found, at_outputs: np.ndarray, is_fresh: np.ndarray) -> None:
-        """From the gradient of a batch's mean loss. A key's samples share its prior among them."""
-        if not len(found.rows):
-            return
-        self._step_gains(Found(*(part[is_fresh[found.samples]] for part in found)), at_outputs)
-        order, (samples, classes) = found.rows.argsort(kind="stable"), at_outputs.shape
-        rows = found.rows[order]
-        terms = at_outputs[found.samples[order]] * (samples * found.amounts[order, None])
-        terms += self.weights[rows, :classes] / (PRIOR_VARIANCE * self.counts[rows, None])
-        starts = np.flatnonzero(np.diff(rows, prepend=-1))
-        rows, gradients = rows[starts], np.add.reduceat(terms, starts)
-        self.squares[rows] += np.einsum("ij,ij->i", gradients, gradients)
-        rates = LEARNING_RATE / np.sqrt(self.squares[rows] + 0.1)
-        self.weights[rows, :classes] -= rates[:, None] * gradients
-
-    def _step_gains(self, found: Found, at_outputs: np.ndarray) -> None:
-        """On samples in their first replay, so that learning by heart does not pay."""
-        weights = self.weights[found.rows, : at_outputs.shape[1]]
-        terms = np.einsum("ij,ij->i", weights, at_outputs[found.samples]) * found.amounts
-        gradients = np.bincount(self.fields[found.rows], terms * len(at_outputs), FIELDS)
-        (fields,) = gradients.nonzero()
-        gradients, squares = gradients[fields], self.gain_squares[fields]
-        self.gain_squares[fields] = squares = np.maximum(
-            0.95 * squares + 0.05 * gradients**2, gradients**2 / 4
-        )
-        steps = GAIN_RATE * gradients / np.sqrt(squares + 1e-6)
-        self.gains[fields] = np.clip(self.gains[fields] * np.exp(-steps), *GAINS[1:])
+        """From the gradient of a batch's mean loss."""
+        (samples, classes), count = at_outputs.shape, len(found.rows)
+        batch = self.state(), found, count, at_outputs.astype(float).ravel(), (classes, classes, 1)
+        compiled(rules.step_gains)(*batch, is_fresh * float(samples), np.empty(FIELDS))
+        spare = np.empty(len(self.keys), np.int64), np.empty(count, np.int64), np.empty(classes)
+        compiled(rules.step_weights)(*batch, samples, spare)
 
     def restart(self) -> None:
         """The rule has changed, so old gradients must not slow the new ones."""

@@ -101,8 +101,13 @@ def test_it_learns_and_answers_as_the_general_engine_does(
         assert answer(learner, x, target) == pytest.approx(
             answer(twin, x, target), abs=2e-3, rel=2e-3
         )
+        steps = learner.usage.steps
         for one in (learner, twin):
             one.learn_one(x, y, key=key if seed % 2 else None)
+        if target == "number" and steps < min(3, learner.usage.steps):
+            # The first batches' standard scores sum to 0, so Adam follows the sign of a rounding.
+            assert learner.usage == twin.usage
+            twin = general(learner)
     assert_alike(learner, twin)
 
 
@@ -245,6 +250,19 @@ def test_an_interrupt_as_the_call_returns_loses_nothing():
         learner.learn_one(*rows[90])
     path.run = run
     assert state_of(learner) == state_of(feed(plain, rows[90:91]))
+
+
+def test_where_the_fused_loop_cannot_be_compiled_the_general_engine_learns(monkeypatch):
+    def fail():
+        raise AttributeError("numba has changed")
+
+    rows = stream("dicts", "class", 60, 0)
+    usual = feed(streamcl.create(horizon=1, seed=1, device="cpu"), rows)
+    monkeypatch.setattr("streamcl.compiled.path.fused_loop", fail)
+    with pytest.warns(UserWarning, match="more slowly.*numba has changed"):
+        learner = feed(streamcl.create(horizon=1, seed=1, device="cpu"), rows)
+    assert not learner._session.state.compiled
+    assert_alike(learner, usual)
 
 
 @pytest.mark.slow

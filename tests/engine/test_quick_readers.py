@@ -13,7 +13,10 @@ import streamcl
 from streamcl import Budget
 from streamcl.engine.recent.mixture import Slow
 from streamcl.engine.recent.of_classes import ClassMixture
-from streamcl.engine.recent.window import METRIC_DECAY, METRIC_RATE, NEAR, Window
+from streamcl.engine.recent.window import Window
+from streamcl.learner.config import UNCHOSEN
+from streamcl.rules.window import METRIC_DECAY, METRIC_RATE, NEAR, add, reweigh, search
+from streamcl.samples.classes import Classes
 from streamcl.testing.contract import tensor_nbytes
 
 
@@ -181,24 +184,25 @@ def test_the_search_and_its_gradient_match_their_definitions(seed, size):
     rng, window = np.random.default_rng(seed), Window(16, 4)
     points, asked = rng.normal(size=(size, 4)).astype("f4"), rng.normal(size=4).astype("f4")
     for point in points:
-        window.add(point, 0, b"", (0, 0))
+        add(window.state(), point, 0, 0, (0, 0))
     sums = np.sqrt(abs(points - asked)).sum(1)
-    search = window.search(asked)
-    assert search.distances == pytest.approx(sums**2 / np.mean(sums**2) + NEAR, rel=1e-4)
+    search(window.state(), asked, found := window.room_to_search(np.empty))
+    assert found.distances[:size] == pytest.approx(sums**2 / np.mean(sums**2) + NEAR, rel=1e-4)
 
     def loss(log_weights):
         return at_votes @ np.log((np.sqrt(abs(points - asked)) @ np.exp(log_weights)) ** -8)
 
     at_votes = rng.normal(size=size) / 10
     step = np.array([loss(-1e-5 * axis) - loss(1e-5 * axis) for axis in np.eye(4)]) / 2e-5
-    window.reweigh(search, at_votes)
+    reweigh(window.metric, 4, found, at_votes, size)
     assert window.metric == pytest.approx(
         METRIC_RATE * METRIC_DECAY * (step - step.mean()), abs=1e-4
     )
 
 
 def test_the_delayed_linear_reader_is_the_one_of_a_horizon_ago():
-    rng, mixture, history = np.random.default_rng(0), ClassMixture(Window(64, 3), None, False), []
+    rng, history = np.random.default_rng(0), []
+    mixture = ClassMixture(Window(64, 3), Classes(UNCHOSEN), False)
     mixture.grow(2)
     mixture.set_horizon(6)
     for embedding in rng.normal(size=(40, 3)).astype("f4"):

@@ -1,6 +1,5 @@
-"""The compiled code. Each function mirrors one of the general engine's, which it names.
+"""The fused loop and the small network. They call the rules on the engine's own arrays.
 
-It works in place on the engine's own arrays, through plain pointers. No operation may be reordered,
-so a result is the same whether the code was just compiled or came from the cache. numba
-misreads some assignment expressions, so there are none.
+`native` compiles them for pointers. No operation may be reordered, so a result is the same whether
+the code was just compiled or came from the cache.
 """

@@ -1,41 +1,34 @@
 """`Engine.learn` and `Engine.spend`, and the one function that Python calls."""
 
-import hashlib
 import math
-import sys
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from streamcl.budget.ledger import FLOP_ITEMS
-from streamcl.compiled.kernels import inputs, network
-from streamcl.compiled.kernels.answers import answer, readers_flops, show_readers
-from streamcl.compiled.kernels.columns import observe
-from streamcl.compiled.kernels.compiler import jit
-from streamcl.compiled.kernels.error_log import replay
+from streamcl.compiled.kernels.answers import answer, show_readers
+from streamcl.compiled.kernels.inputs import place_entries, place_values, tokens_fit
 from streamcl.compiled.kernels.memory import draw, offer
-from streamcl.compiled.kernels.native import Pointer, State, state_at, viewed
-from streamcl.compiled.kernels.numerics import highest, total, up_to
-from streamcl.compiled.kernels.prior import count_class, settle_prior
-from streamcl.compiled.kernels.vocabulary import find_in_batch, observe_tokens, step_tokens
+from streamcl.compiled.kernels.network import backward, differentiate_loss, forward
+from streamcl.compiled.kernels.tokens import find_in_batch, observe_tokens, step_tokens
 from streamcl.compiled.kernels.watching import unwatched, watch
 from streamcl.compiled.layout import (
     ANSWER,
-    ARRAYS,
     DONE,
     GENERAL,
-    LEARN,
     NOT_FINITE,
-    PLACES,
-    RECOUNT,
     RESOLVE,
     RESOLVED,
+    SHOW,
+    SPEND,
 )
-from streamcl.core.jit import dispatcher_of
+from streamcl.compiled.native import Pointer, State, state_at, viewed
 from streamcl.engine.readers import FLOP_SHARE
 from streamcl.memory.retrieval import FreshFirst
+from streamcl.rules.arrays import bit_length, highest, total
+from streamcl.rules.columns import note_target, observe_columns, refresh_scale, standardise
+from streamcl.rules.memory import uniform
+from streamcl.rules.mixture import readers_flops
+from streamcl.rules.prior import count_class, settle_prior
 from streamcl.samples.features import MAX_MAGNITUDE
 from streamcl.samples.vocabulary import FLOPS_PER_WEIGHT
 
@@ -45,53 +38,42 @@ _READERS, _WATCHING, _RETRIEVAL, _VOCABULARY = map(
 )
 
 
-@jit
 def _pay(s: State, item: int, flops: int) -> None:
     s.spent[item] += flops
     s.credit -= flops * s.unit
 
 
-@jit
 def _max_flops(s: State) -> int:
     tokens = FLOPS_PER_WEIGHT * s.rows * s.granted * s.classes
     return s.update_flops + _SLOT_FLOPS * min(s.size, s.pool) + tokens
 
 
-@jit
 def _take(s: State, target: Pointer) -> bool:
     """False, with nothing changed, for a sample that the general engine must take."""
     label, amount = (0, target[0]) if s.is_amount else (int(target[0]), 0.0)
-    flops = readers_flops(s) if s.window else 0
-    if (
-        label < 0
-        or (s.can_grow and s.size == s.capacity)
-        or (s.tokens and not inputs.tokens_fit(s))
-    ):
+    flops, w = 0, s.window
+    if w.rows:
+        own = readers_flops(w.size[0], w.used[0], s.width, s.classes, s.mixture.readers, True)
+        flops = s.row_flops + own
+    if label < 0 or (s.can_grow and s.size == s.capacity) or (s.tokens and not tokens_fit(s)):
         return False
     if 0 < FLOP_SHARE * s.flops_per_sample < flops or not abs(amount) <= MAX_MAGNITUDE:
         return False
-    if s.window:
+    if w.rows:
         s.spent[_READERS] += flops
         show_readers(s, label, amount)
     s.is_examined = 0
     if s.tokens:
-        s.is_crowded = 0
         observe_tokens(s)
-        s.lengths[inputs.bit_length(s.tokens - 1)] += 1
-    s.healed[0] |= observe(
-        s.row, s.used, s.width, (s.counts, s.means, s.squares, s.first), s.system
-    )
-    s.column_samples[0] += 1
+        s.lengths[bit_length(s.tokens - 1)] += 1
+    observe_columns(s.columns, s.row, s.used)
     if s.is_amount:
-        tables = s.target_counts, s.target_means, s.target_squares, s.target_first
-        s.target_healed[0] |= observe(target, 1, 1, tables, s.system)
-        s.target_samples[0] += 1
-        s.zeros[0] += amount == 0
-        if not s.scale_spread[0]:
-            s.scale_mean[0] = s.target_means[0]
+        observe_columns(s.targets, target, 1)
+        note_target(s.scale, s.targets, amount)
     s.samples += 1
     if s.has_prior:
-        count_class(s, label, s.samples)
+        p = s.prior
+        p.growth[0] += count_class(p.counts, p.first, p.last, p.times, label, s.samples)
     offer(s, label, amount, s.samples % 2**32)
     if s.earns:
         s.credit += (
@@ -102,7 +84,6 @@ def _take(s: State, target: Pointer) -> bool:
     return True
 
 
-@jit
 def _spend(s: State, is_resolved: bool) -> int:
     work = _max_flops(s)
     while s.credit >= work * s.unit:
@@ -132,18 +113,20 @@ def _spend(s: State, is_resolved: bool) -> int:
                 s.samples,
                 min(0, s.purse[0] + int(s.watching_share * work)),
             )
-        inputs.refresh(s)
+        standardise(s.columns, s.used, s.standardisation)
+        if s.is_amount:
+            refresh_scale(s.scale, s.targets)
         if s.has_prior:
-            settle_prior(s)
+            settle_prior(s.prior, s.classes)
         if not _update(s):
             return NOT_FINITE
     return DONE
 
 
-@jit
 def _update(s: State) -> bool:
-    up_to(s, 2**63 - 1)  # The general engine's seed for dropout.
-    drawn, outputs = draw(s), network.forward(s)
+    uniform(s)  # It takes as many bits as the general engine's seed for dropout.
+    draw(s)
+    outputs = forward(s)
     found = find_in_batch(s, outputs) if s.slot_tokens else 0
     if not math.isfinite(total(outputs, s.classes * s.lanes)):
         return False
@@ -151,37 +134,36 @@ def _update(s: State) -> bool:
         _pay(s, item, s.price[item])
     _pay(s, _RETRIEVAL, _SLOT_FLOPS * min(s.size, s.pool))
     _pay(s, _VOCABULARY, FLOPS_PER_WEIGHT * found * s.classes)
-    network.differentiate_loss(s, outputs)
-    network.backward(s)
+    differentiate_loss(s, outputs)
+    backward(s)
     if found:
-        step_tokens(s, found, drawn, outputs)
+        step_tokens(s, found, outputs)
     s.steps, s.skipped = s.steps + 1, 0
     return True
 
 
-@jit
-def _run(s: State, mode: int, values: Pointer, targets: Pointer, count: int) -> int:
-    """With no `count`, the one sample is in the entries. `targets` also takes the answers."""
-    if mode == RECOUNT:
-        s.is_examined, s.quarantined = 0, 0
-        if s.follows_drift:
-            replay(s)
-            for slot in range(s.size):
-                s.quarantined += s.doubted[slot]
-        return DONE
-    if mode != ANSWER and mode != LEARN:
+def run(state: int, mode: int, given: int, wanted: int, count: int) -> int:
+    """It takes the addresses of the state, the values, and the targets or the answers.
+
+    With no `count`, the one sample is in the entries.
+    """
+    s, values, targets = state_at(state), viewed(given, np.float64), viewed(wanted, np.float64)
+    if mode in (SPEND, RESOLVED):
         return _spend(s, mode == RESOLVED)
     s.done = 0
     for i in range(max(1, count)):
         if not count:
-            inputs.place_entries(s)
-        elif not inputs.place_values(s, values + i * s.given):
+            place_entries(s)
+        elif not place_values(s, values + i * s.given):
             return GENERAL
         if mode == ANSWER:
             if not answer(s, targets + i * s.classes):
                 return NOT_FINITE
             s.done, s.best = i + 1, highest(targets + i * s.classes, s.classes)
             continue
+        if mode == SHOW:
+            show_readers(s, 0 if s.is_amount else int(targets[0]), targets[0])
+            return DONE
         if not _take(s, targets + i):
             return GENERAL
         s.done = i + 1
@@ -189,31 +171,3 @@ def _run(s: State, mode: int, values: Pointer, targets: Pointer, count: int) -> 
         if status:
             return status
     return DONE
-
-
-@cache
-def compiled() -> Callable[[int, int, int, int, int], int]:
-    """It takes the addresses of the state, the values and the targets."""
-    # numba would take its cached code for current as long as this one file is.
-    version = _digest()
-
-    def run(state: int, mode: int, values: int, targets: int, count: int) -> int:
-        assert version is not None
-        given, wanted = viewed(values, np.float64), viewed(targets, np.float64)
-        return _run(state_at(state), mode, given, wanted, count)
-
-    return dispatcher_of(run).compile("int64(int64, int64, int64, int64, int64)")
-
-
-def _digest() -> int:
-    """Of every kernel's source, and of the constants that they take from the engine."""
-    found = hashlib.sha256()
-    for name in sorted(name for name in sys.modules if name.startswith(f"{__package__}.")):
-        names = vars(sys.modules[name])
-        constants = [
-            (k, v) for k, v in names.items() if k.isupper() and isinstance(v, int | float | tuple)
-        ]
-        found.update(
-            Path(names["__file__"]).read_bytes() + repr((constants, PLACES, ARRAYS)).encode()
-        )
-    return int.from_bytes(found.digest()[:4])

@@ -7,9 +7,10 @@ import math
 
 import numpy as np
 
-from streamcl.compiled.kernels.compiler import jit
-from streamcl.compiled.kernels.inputs import prepare, standard_of
-from streamcl.compiled.kernels.native import (
+from streamcl.compiled.kernels.inputs import prepare
+from streamcl.compiled.kernels.numerics import padded, product
+from streamcl.compiled.kernels.tokens import add_tokens
+from streamcl.compiled.native import (
     LANES,
     Lanes,
     Pointer,
@@ -25,10 +26,10 @@ from streamcl.compiled.kernels.native import (
     with_sign,
     within,
 )
-from streamcl.compiled.kernels.numerics import decayed, dot, fill, padded, product, softmax, total
-from streamcl.compiled.kernels.vocabulary import add_tokens
 from streamcl.engine.model.optimizer import ADAM
 from streamcl.recipes.priors import SHARE_RATE
+from streamcl.rules.arrays import decayed, dot, fill, softmax, total
+from streamcl.rules.columns import standard_of
 
 NORM_EPSILON = 1e-5
 #: Among the ten tensors: where each layer's four start, and the head's two.
@@ -38,7 +39,6 @@ _BETAS, _EPSILON = (ADAM["beta1"], ADAM["beta2"]), np.float32(ADAM["eps"])
 _TINY, _HUGE = 1e-35, float(np.finfo(np.float32).max)
 
 
-@jit
 def _gelu(x: Lanes) -> tuple[Lanes, Lanes]:
     """Its value and its slope. The normal's tail is Abramowitz and Stegun's 26.2.17."""
     density, t = 0.3989422804 * decayed(0.5 * x * x, 24.0, 5), 1 / (1 + 0.2316419 * magnitude(x))
@@ -49,7 +49,6 @@ def _gelu(x: Lanes) -> tuple[Lanes, Lanes]:
     return x * below, below + x * density
 
 
-@jit
 def examine(s: State, row: Pointer, tokens: int, embedding: Pointer, outputs: Pointer) -> bool:
     """By the weight average. Returns whether the outputs are finite."""
     hidden, tensors = s.hidden, s.averages
@@ -68,7 +67,6 @@ def examine(s: State, row: Pointer, tokens: int, embedding: Pointer, outputs: Po
     return math.isfinite(total(outputs, s.classes))
 
 
-@jit
 def _layer_of_one(
     tensors: Pointer, x: Pointer, inputs: int, step: int, out: Pointer, units: int
 ) -> None:
@@ -85,7 +83,6 @@ def _layer_of_one(
         store(out + unit, _gelu(load(out + unit))[0])
 
 
-@jit
 def _parts(s: State) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     """Of `scratch`: the inputs by sample; each layer's own part; and the outputs."""
     each = s.lanes * (3 * s.hidden + 1)
@@ -93,7 +90,6 @@ def _parts(s: State) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     return s.scratch, first, first + each, first + 2 * each
 
 
-@jit
 def forward(s: State) -> Pointer:
     """On the drawn slots. Returns the outputs, a row for each class."""
     (by_sample, first, second, outputs), lanes, hidden = _parts(s), s.lanes, s.hidden
@@ -113,7 +109,6 @@ def forward(s: State) -> Pointer:
     return outputs
 
 
-@jit
 def _transpose(
     out: Pointer, down: int, source: Pointer, step: int, rows: int, columns: int
 ) -> None:
@@ -122,7 +117,6 @@ def _transpose(
             out[row * down + column] = source[column * step + row]
 
 
-@jit
 def _layer(s: State, tensors: Pointer, x: Pointer, inputs: int, step: int, out: Pointer) -> None:
     """After its outputs, `out` gets the normed values, GELU's slopes and the norm's scales."""
     lanes, units, bias, gain, shift = s.lanes, s.hidden, tensors[1], tensors[2], tensors[3]
@@ -148,7 +142,6 @@ def _layer(s: State, tensors: Pointer, x: Pointer, inputs: int, step: int, out: 
             store(slopes + place, slope)
 
 
-@jit
 def differentiate_loss(s: State, outputs: Pointer) -> None:
     """In place: `PriorAdjusted`'s loss, or the squared error."""
     rows, lanes, classes, chances, prior = s.rows, s.lanes, s.classes, s.chances, s.tally
@@ -156,7 +149,7 @@ def differentiate_loss(s: State, outputs: Pointer) -> None:
         fill(outputs + (label * lanes + rows), lanes - rows, 0.0)
     if s.is_amount:
         for i in range(rows):
-            outputs[i] = (outputs[i] - standard_of(s, s.amounts[s.slots[i]])) / rows
+            outputs[i] = (outputs[i] - standard_of(s.scale, s.amounts[s.slots[i]])) / rows
         return
     fill(prior, classes, 0.0)
     for i in range(rows):
@@ -175,7 +168,6 @@ def differentiate_loss(s: State, outputs: Pointer) -> None:
             outputs[label * lanes + i] = (chances[label] - smoothing * prior[label]) / rows
 
 
-@jit
 def backward(s: State) -> None:
     """Each tensor takes its step, and its average follows, once nothing else needs it."""
     (by_sample, first, second, outputs), lanes, hidden = _parts(s), s.lanes, s.hidden
@@ -196,7 +188,6 @@ def backward(s: State) -> None:
     )
 
 
-@jit
 def _through_norm(s: State, start: int, above: Pointer, kept: Pointer) -> Pointer:
     """Returns the gradient at the linear layer's outputs, which takes the slopes' place."""
     lanes, units, gain = s.lanes, s.hidden, s.weights[start + 2]
@@ -223,7 +214,6 @@ def _through_norm(s: State, start: int, above: Pointer, kept: Pointer) -> Pointe
     return found
 
 
-@jit
 def _step_linear(
     s: State, start: int, above: Pointer, units: int, by_sample: Pointer, inputs: int, step: int
 ) -> None:
@@ -237,7 +227,6 @@ def _step_linear(
     _step(s, start + 1, s.gradient, 1, units, 0)
 
 
-@jit
 def _step(s: State, tensor: int, gradients: Pointer, rows: int, columns: int, step: int) -> None:
     """Adam, and `ModelEma.update`. What lies beyond these columns has never had a gradient."""
     s.counters[tensor][0] += 1

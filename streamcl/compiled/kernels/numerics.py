@@ -1,43 +1,26 @@
-"""Sums, products and random numbers."""
+"""Matrix products, and the fused loop's own forms of the rules' sums and random numbers."""
 
-import math
+import numpy as np
 
-from streamcl.compiled.kernels.compiler import jit
-from streamcl.compiled.kernels.native import (
+from streamcl.compiled.native import (
     LANES,
-    Lanes,
     Pointer,
     State,
-    at_most,
+    drawn,
     filled,
-    float_from,
-    integer_from,
     lane_sum,
     load,
     load_first,
     multiply_add,
     store,
 )
+from streamcl.rules import arrays, memory
 
 
-@jit
 def padded(count: int) -> int:
     return (count + LANES - 1) & -LANES
 
 
-@jit
-def fill(values: Pointer, count: int, value: float) -> None:
-    for i in range(count):
-        values[i] = value
-
-
-@jit
-def clipped(value: float, low: float, high: float) -> float:
-    """NaN stays NaN."""
-    return low if value < low else high if value > high else value
-
-
-@jit
 def total(values: Pointer, count: int) -> float:
     lanes = filled(values, 0)
     for i in range(0, count, LANES):
@@ -45,7 +28,6 @@ def total(values: Pointer, count: int) -> float:
     return lane_sum(lanes)
 
 
-@jit
 def dot(left: Pointer, right: Pointer, count: int) -> float:
     even, odd, paired = filled(left, 0), filled(left, 0), count & -2 * LANES
     for i in range(0, paired, 2 * LANES):
@@ -56,7 +38,6 @@ def dot(left: Pointer, right: Pointer, count: int) -> float:
     return lane_sum(even + odd)
 
 
-@jit
 def product(
     out: Pointer, left: Pointer, steps: tuple[int, int], right: Pointer, shape: tuple[int, int, int]
 ) -> None:
@@ -79,42 +60,31 @@ def product(
                 store(out + (row * columns + far), y)
 
 
-@jit
-def decayed(x: Lanes, most: float, halvings: int) -> Lanes:
-    """exp(-x) for x from 0 to `most`, which is at most 2 to the power of `halvings`."""
-    y = at_most(x, most) * (-1 / (1 << halvings))
-    found = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y * (1 / 720))))))
-    for _ in range(halvings):
-        found = found * found
-    return found
+def squared_distance(left: Pointer, right: Pointer, count: int) -> float:
+    lanes = filled(left, 0)
+    for i in range(0, count, LANES):
+        gap = load_first(left + i, count - i) - load_first(right + i, count - i)
+        lanes += gap * gap
+    return lane_sum(lanes)
 
 
-@jit
-def highest(values: Pointer, count: int) -> int:
-    best = 0
-    for i in range(1, count):
-        if values[i] > values[best]:
-            best = i
-    return best
-
-
-@jit
-def softmax(logits: Pointer, count: int) -> None:
-    """In place."""
-    top, whole = logits[highest(logits, count)], 0.0
-    for i in range(count):
-        logits[i] = math.exp(logits[i] - top)
-        whole += logits[i]
-    for i in range(count):
-        logits[i] /= whole
-
-
-@jit
 def up_to(s: State, last: int) -> int:
-    """`Generator.integers(last + 1)`, by numpy's own code."""
-    return integer_from(s.bounded, (s.generator, 0, last, 0, 0))
+    """`Generator.integers(last + 1)` below 2**31, which is Lemire's method."""
+    while last:
+        scaled = (last + 1) * (drawn(s.next_uint32, s.generator, np.uint32) + 0)
+        if scaled & 0xFFFFFFFF > last or scaled & 0xFFFFFFFF >= (0xFFFFFFFF - last) % (last + 1):
+            return scaled >> 32
+    return 0
 
 
-@jit
 def uniform(s: State) -> float:
-    return float_from(s.uniform, (s.generator,))
+    return drawn(s.next_double, s.generator, np.float64)
+
+
+SUBSTITUTES = {
+    arrays.total: total,
+    arrays.dot: dot,
+    arrays.squared_distance: squared_distance,
+    memory.up_to: up_to,
+    memory.uniform: uniform,
+}

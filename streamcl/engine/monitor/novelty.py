@@ -5,10 +5,13 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
+from streamcl.core.jit import compiled
 from streamcl.core.state import Part
+from streamcl.rules.arrays import gathered
+from streamcl.rules.novelty import NoveltyState, follow_means, measure, note_scores
 
-#: A class's mean, and the covariance, reach back over about this many samples.
-MEAN_ROWS, COVARIANCE_ROWS = 200, 5000
+#: The covariance reaches back over about this many samples.
+COVARIANCE_ROWS = 5000
 #: The weight of a sphere beside the covariance.
 SHRINKAGE = 1
 #: Until this many samples have been scored, none counts as strange.
@@ -62,17 +65,26 @@ class NoveltyScore(Novelty):
         #: Cholesky's, of the shrunk covariance.
         self.factor = np.eye(width * whitens, dtype=np.float32)
 
+    def state(self, **changes: np.ndarray) -> NoveltyState:
+        return gathered(
+            NoveltyState, self, kept=len(self.scores), width=self.means.shape[1], **changes
+        )
+
     def distances(self, embeddings: np.ndarray) -> np.ndarray:
         """Squared. They are 0 while no class has a mean."""
-        means = self.means[self.counts > 0]
-        if not len(means):
-            return np.zeros(len(embeddings), np.float32)
+        counts, means = self.counts, self.means
         if len(self.factor):
+            counts, means = counts[counts > 0], means[counts > 0]
             both = torch.from_numpy(np.concatenate([embeddings, means]).T)
             factor = torch.from_numpy(self.factor)
             whitened = torch.linalg.solve_triangular(factor, both, upper=False)
             embeddings, means = np.split(whitened.numpy().T, [len(embeddings)])
-        return np.minimum.reduce(squared_distances(embeddings, means), 1)
+        state, found = (
+            self.state(counts=counts, means=means.ravel()),
+            np.empty(len(embeddings), "f4"),
+        )
+        compiled(measure)(state, embeddings.ravel(), len(embeddings), len(counts), found)
+        return found
 
     def limit(self, share: float) -> float:
         """The distance that this share of the recent samples passed."""
@@ -84,18 +96,10 @@ class NoveltyScore(Novelty):
         return float(np.quantile(scores, 1 - share, method="higher"))
 
     def score(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
-        """A new class's first samples are rightly strange, so they set no limit."""
-        distances, scored = self.distances(embeddings)[self.counts[labels] > 1], int(self.scored)
-        self.scores.put(np.arange(scored, scored + len(distances)), distances, mode="wrap")
-        self.scored[...] = scored + len(distances)
+        compiled(note_scores)(self.state(), self.distances(embeddings), labels, len(labels))
 
     def observe(self, embeddings: np.ndarray, labels: np.ndarray) -> None:
-        same = labels[:, None] == labels
-        np.add.at(self.counts, labels, 1)
-        reach = np.maximum(np.minimum(self.counts[labels], MEAN_ROWS), same.sum(1))
-        # Rows of one class write the same values.
-        shares = (same / reach).astype(np.float32)
-        self.means[labels] += _product(shares, embeddings - self.means[labels])
+        compiled(follow_means)(self.state(), embeddings.flatten(), labels, len(labels))
         if len(self.factor):
             offsets = embeddings - self.means[labels]
             rate = len(labels) / min(int(self.counts.sum()), COVARIANCE_ROWS)

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from streamcl.budget.ledger import Bill
+from streamcl.core.jit import compiled
 from streamcl.core.state import Part
 from streamcl.engine.components import TrainContext
 from streamcl.engine.interfaces import Unlearner
@@ -16,13 +17,13 @@ from streamcl.engine.monitor.novelty import Novelty, NoveltyScore
 from streamcl.engine.predictor import StorePredictor
 from streamcl.engine.prior import ClassPrior
 from streamcl.memory.store import ARRIVED
+from streamcl.rules.arrays import flat
+from streamcl.rules.drift import judge_errors
 
 #: The log has an entry for each this many spare bytes, within these limits.
 NBYTES_PER_ENTRY, MIN_ENTRIES, MAX_ENTRIES = 2048, 64, 4096
 #: A covariance and its factor may take this share of them, and have this many rows.
 COVARIANCE_SHARE, MAX_WHITENED = 1 / 16, 1024
-#: A number is wrong beyond this many times the usual error, which reaches back over this many.
-WRONG_BEYOND, ERROR_REACH = 2.5, 200
 
 
 class _Newest(Part):
@@ -125,19 +126,18 @@ class PrequentialMonitor:
         if not self.embeddings_move:
             self.novelty.observe(embeddings, labels)
         if self.target.classifies:
+            outputs = outputs.astype(np.float64)
             self.calibration.observe(outputs, labels, self.prior.offsets if self.prior else None)
             if self.prior:
-                self.prior.compare_logits(outputs * self.calibration.factor, labels)
+                self.prior.compare_logits(outputs, float(self.calibration.factor), labels)
             guesses = outputs.argmax(1)
         elif not self.target.has_amounts:
             self.target.watch(outputs, values)
             return
         else:
             errors, newest = self._errors(outputs, values), self.newest
-            guesses = -(errors > WRONG_BEYOND * newest.usual_error).astype(np.int64)
-            newest.errors += len(errors)
-            rate = len(errors) / min(int(newest.errors), ERROR_REACH)
-            newest.usual_error += rate * (errors.mean() - newest.usual_error)
+            guesses, judged = np.empty(len(errors), np.int32), flat(newest.errors)
+            compiled(judge_errors)(errors, len(errors), flat(newest.usual_error), judged, guesses)
         if self.drift and (rise := self.drift.error_log.observe(labels, guesses, arrivals)):
             self.drift.suspect(rise)
 

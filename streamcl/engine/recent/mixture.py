@@ -10,22 +10,20 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from streamcl.core.jit import compiled
 from streamcl.core.state import Part
-from streamcl.engine.recent.window import Search, Window
+from streamcl.engine.recent.window import Window, key_hash
+from streamcl.rules.arrays import Spare, gathered
+from streamcl.rules.columns import ScaleState
+from streamcl.rules.mixture import RIDGE, LinearState, MixtureState, readers_flops, teach
+from streamcl.rules.window import Search, WindowState, search
 from streamcl.samples.kind import TargetKind
 
-#: The curvature fades by this with each sample, and starts as this many samples would leave it.
-DECAY, RIDGE = 0.9995, 3.0
-#: The newest samples, for the readers that look at few.
-FEW = 48
-#: The network cannot be put back as it stood. So a sample counts for only this much, if the one
-#: nearest to it was learned after it was asked about.
-IN_HINDSIGHT = 0.15
 #: A correction teaches the linear reader again, from this many of the newest samples.
 RETAUGHT = 256
-#: For a coordinate of a sample in the window: a difference, its size, a root, a weighted sum
-#: and, in learning, the metric's gradient.
-SEARCH_FLOPS = 7
+#: What both kinds of rule work on.
+Searched = tuple[MixtureState, LinearState, WindowState, Search]
+_NO_SCALE = ScaleState(np.zeros(1), np.zeros(1), np.zeros(1), np.zeros(1, np.int64))
 
 
 class Slow(NamedTuple):
@@ -44,6 +42,8 @@ class Mixture(Part, ABC):
     arrays: ClassVar[tuple[str, ...]] = ("weights", "curvature", "lag", "behind", "length", "seen")
     #: The weights that it starts with, and falls back towards: the network alone.
     start: ClassVar[np.ndarray]
+    #: The weights of the recent averages, one after another.
+    fadings: ClassVar[np.ndarray]
     #: The linear reader's weights and then its bias: now, and as they stood `behind` samples ago.
     linear: np.ndarray
     delayed: np.ndarray
@@ -69,21 +69,31 @@ class Mixture(Part, ABC):
 
     def observe(self, slow: Slow, label: int, amount: float, key: bytes) -> None:
         """Take a sample that the network has yet to learn."""
-        if not np.isfinite(np.add.reduce(slow.outputs) + np.add.reduce(slow.embedding)):
-            return
-        window, outputs = self.window, len(slow.outputs)
-        linear = self._linear_of_then(outputs)
-        if (end := int(window.size) - int(self.lag)) > 0:
-            search = window.search(slow.embedding)
-            weight = 1 if search.distances.argmin() < end else IN_HINDSIGHT
-            self._score(self._readings(slow, linear, search, end), slow, label, amount, weight)
-            votes = search.closeness[:end]
-            window.reweigh(search, self._at_votes(votes / np.add.reduce(votes), label, amount))
-        window.add(slow.embedding, label, key, self._amounts(slow, amount))
-        self.seen[...] = seen = int(self.seen) + 1
-        length = float(np.add.reduce(slow.embedding**2))
-        self.length[...] = float(self.length) + (length - float(self.length)) / min(seen, 200)
-        self._teach(self.linear, int(window.size) - 1, outputs)
+        if np.isfinite(np.add.reduce(slow.outputs) + np.add.reduce(slow.embedding)):
+            self._observe(slow, label, amount, key_hash(key))
+
+    def states(self, outputs: int, spare: Spare = np.empty) -> Searched:
+        window, readers, scale = self.window, len(self.start), self.target.scale_state()
+        mixture = gathered(
+            MixtureState,
+            self,
+            readers=readers,
+            readings=spare(readers * outputs, np.float64),
+            read_up_to=spare(1, np.int64),
+            system=spare(readers * (readers + 1), np.float64),
+            votes=spare(3 * len(window.labels), np.float64),
+        )
+        linear = gathered(
+            LinearState,
+            self,
+            values=self.linear.size,
+            outputs=len(self.linear) if scale else outputs,
+            is_amount=int(bool(scale)),
+            scale=scale or _NO_SCALE,
+            x=spare(len(window.order), np.float32),
+            steps=spare(len(self.linear), np.float64),
+        )
+        return mixture, linear, window.state(), window.room_to_search(spare)
 
     def correct(self, keys: Collection[bytes], label: int | None, outputs: int) -> tuple[int, int]:
         """Relabel or else remove these samples. Returns how many they are, and the FLOPs."""
@@ -96,76 +106,22 @@ class Mixture(Part, ABC):
             window.labels[: window.size][found] = label
         self.linear[:], self.delayed[:], self.behind[...] = 0, 0, 0
         places = range(max(0, int(window.size) - RETAUGHT), int(window.size))
+        _, linear, state, _ = self.states(outputs)
         for place in places:
-            self._teach(self.linear, place, outputs)
+            compiled(teach)(linear, state, linear.linear, place)
         return int(found.sum()), 4 * len(places) * outputs * (int(window.used) + 1)
 
     def flops(self, outputs: int, learning: bool = True) -> int:
         """Of one `observe` or one `answer`, at the most."""
-        window, readers = self.window, len(self.start)
-        # An arrival may bring coordinates into use, but only once the window has been searched.
-        search = int(window.size) * (SEARCH_FLOPS * int(window.used) + 36)
-        products = 2 * max(outputs, 2) * (len(window.embeddings) + 1 + 4 * readers)
-        return search + (7 * products + readers**3 if learning else products)
+        window = self.window
+        sizes = int(window.size), int(window.used), len(window.order)
+        return readers_flops(*sizes, outputs, len(self.start), learning)
 
-    def _linear_of_then(self, outputs: int) -> np.ndarray:
-        """The delayed copy learns each sample once it is old enough. It catches up gradually."""
-        lag, behind, size = int(self.lag), int(self.behind), int(self.window.size)
-        if not lag:
-            self.behind[...] = 0
-            return self.linear
-        if not behind:
-            self.delayed[:] = self.linear
-        for _ in range(min(2, behind - lag)):
-            self._teach(self.delayed, max(0, size - behind), outputs)
-            behind -= 1
-        self.behind[...] = behind + 1
-        return self.delayed
-
-    def _teach(self, linear: np.ndarray, place: int, outputs: int) -> None:
-        """One step of normalised gradient descent, on a sample of the window."""
-        used = int(self.window.used)
-        embedding = self.window.embeddings[:used, place]
-        steps = self._linear_steps(self._applied(linear, embedding, outputs), place)
-        length = max(float(self.length), float(np.add.reduce(embedding**2)) / 2, 1e-6)
-        linear[: len(steps), :used] += steps[:, None] * (embedding / length)
-        linear[: len(steps), -1] += steps / 10
-
-    def _applied(self, linear: np.ndarray, embedding: np.ndarray, outputs: int) -> np.ndarray:
-        """To the coordinates that are in use."""
-        used = len(embedding)
-        return np.einsum("ij,j->i", linear[:outputs, :used], embedding) + linear[:outputs, -1]
-
-    def _newton_step(self, ascent: np.ndarray, curvature: np.ndarray) -> None:
-        fading = (1 - DECAY) * RIDGE
-        self.curvature *= DECAY
-        self.curvature += curvature
-        self.curvature.flat[:: len(ascent) + 1] += fading
-        self.weights += np.linalg.solve(
-            self.curvature, ascent - fading * (self.weights - self.start)
-        )
+    def _searched(self, slow: Slow) -> Searched:
+        states = mixture, _, window, found = self.states(len(slow.outputs))
+        mixture.read_up_to[0] = 0
+        compiled(search)(window, slow.embedding, found)
+        return states
 
     @abstractmethod
-    def _readings(self, slow: Slow, linear: np.ndarray, search: Search, end: int) -> np.ndarray:
-        """A row for each reader, which knows the window's samples before `end`."""
-
-    @abstractmethod
-    def _score(
-        self, readings: np.ndarray, slow: Slow, label: int, amount: float, weight: float
-    ) -> None: ...
-
-    @abstractmethod
-    def _at_votes(self, votes: np.ndarray, label: int, amount: float) -> np.ndarray:
-        """For `Window.reweigh`, from the oldest samples' shares of the vote."""
-
-    @abstractmethod
-    def _linear_steps(self, outputs: np.ndarray, place: int) -> np.ndarray:
-        """How far the linear reader's outputs for this sample should move."""
-
-    def _amounts(self, slow: Slow, amount: float) -> tuple[float, float]:
-        return 0, 0
-
-
-def fading(decay: float, count: int) -> np.ndarray:
-    """Weights for the newest samples, the oldest first."""
-    return decay ** np.arange(count)[::-1]
+    def _observe(self, slow: Slow, label: int, amount: float, key: int) -> None: ...

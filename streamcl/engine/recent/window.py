@@ -2,33 +2,15 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from streamcl.core.state import Part
+from streamcl.rules.arrays import Spare, gathered
+from streamcl.rules.window import Search, WindowState
 
-#: A full window gives up this share of its samples at once, so that it stays in one piece.
-DROPPED_SHARE = 1 / 8
 #: A label, a key's hash, an amount with the network's answer for it, and a flag.
 ROW_NBYTES = 29
-#: Added to a distance, whose mean is 1, before its logarithm or a power of it is taken.
-NEAR = 0.02
-#: The distance of a sample in quarantine.
-MUTED = 100.0
-#: The step on the logarithms of the coordinates' weights, their decay, and their bound.
-METRIC_RATE, METRIC_DECAY, MAX_LOG_WEIGHT = 0.07, 0.9993, 4
-
-
-class Search(NamedTuple):
-    """From one embedding to each sample of the window."""
-
-    #: Coordinates × samples: the roots of the gaps. Then their weighted sums.
-    roots: np.ndarray
-    sums: np.ndarray
-    distances: np.ndarray
-    #: Each sample's vote: its distance to the power of -4.
-    closeness: np.ndarray
 
 
 class Window(Part):
@@ -48,45 +30,13 @@ class Window(Part):
         #: The logarithm of each coordinate's weight in a distance.
         self.metric = np.zeros(width, np.float32)
 
-    def in_use(self, embedding: np.ndarray) -> np.ndarray:
-        return embedding.take(self.order[: int(self.used)])
+    def state(self) -> WindowState:
+        return gathered(WindowState, self, rows=len(self.labels), width=len(self.order))
 
-    def search(self, embedding: np.ndarray) -> Search:
-        """By the fractional norm of 1/2, in which a few coordinates far off count for little."""
-        used, size = int(self.used), int(self.size)
-        roots = self.embeddings[:used, :size] - self.in_use(embedding)[:, None]
-        np.sqrt(np.abs(roots, out=roots), out=roots)
-        sums = np.einsum("i,ij->j", np.exp(self.metric[:used]), roots) + np.float32(1e-9)
-        distances = np.square(sums, dtype=np.float64)
-        distances *= size / (np.add.reduce(distances) or 1)
-        distances += NEAR
-        np.putmask(distances, self.muted[:size], MUTED)
-        return Search(roots, sums, distances, 1 / np.square(np.square(distances)))
-
-    def reweigh(self, search: Search, at_votes: np.ndarray) -> None:
-        """Neighbourhood components analysis (Goldberger et al., 2004), on a diagonal.
-
-        `at_votes` is a loss's gradient at the logarithms of the oldest samples' votes.
-        """
-        metric, end = self.metric[: len(search.roots)], len(at_votes)
-        pulls = (8 * METRIC_RATE * at_votes / search.sums[:end]).astype(np.float32)
-        metric += np.exp(metric) * np.einsum("ij,j->i", search.roots[:, :end], pulls)
-        metric -= np.add.reduce(metric) / max(1, len(metric))
-        np.minimum(np.maximum(METRIC_DECAY * metric, -MAX_LOG_WEIGHT), MAX_LOG_WEIGHT, out=metric)
-
-    def add(
-        self, embedding: np.ndarray, label: int, key: bytes, amounts: tuple[float, float]
-    ) -> None:
-        if (size := int(self.size)) == len(self.labels):
-            self.keep(np.arange(size) >= max(1, DROPPED_SHARE * size))
-            size = int(self.size)
-        unused = self.order[int(self.used) :]
-        if count := np.count_nonzero(values := embedding.take(unused)):
-            unused[:] = unused[np.argsort(values == 0, kind="stable")]
-            self.used += count
-        self.embeddings[: int(self.used), size], self.labels[size] = self.in_use(embedding), label
-        self.keys[size], self.amounts[:, size] = key_hash(key), amounts
-        self.size[...] = size + 1
+    def room_to_search(self, spare: Spare) -> Search:
+        width, step = len(self.order), len(self.labels) + -len(self.labels) % 16  # a cache line
+        query, roots, sums = (spare(size, np.float32) for size in (width, width * step, step))
+        return Search(query, roots, step, sums, spare(step, np.float64), spare(step, np.float64))
 
     def with_keys(self, keys: Iterable[bytes]) -> np.ndarray:
         return np.isin(self.keys[: self.size], [key_hash(key) for key in keys])

@@ -6,8 +6,8 @@ from streamcl.engine.interfaces import Teacher
 from streamcl.engine.model.copies import ModelEma
 from streamcl.engine.model.optimizer import Optimizer
 from streamcl.memory.retrieval import POOL_BATCHES
-from streamcl.memory.store import POOL_SLOTS
 from streamcl.networks.trace import Trace
+from streamcl.rules.memory import POOL_SLOTS
 from streamcl.samples.kind import Fields
 from streamcl.samples.vocabulary import FLOPS_PER_WEIGHT
 

@@ -27,8 +27,8 @@ from streamcl.engine.monitor.novelty import Novelty
 from streamcl.engine.step.cuda_graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
 from streamcl.engine.step.prices import UpdatePrices
 from streamcl.memory.episodic import Batch
+from streamcl.rules.vocabulary import Found
 from streamcl.samples.kind import INPUTS, Fields
-from streamcl.samples.vocabulary import Found
 
 #: From the freeze depth and the batch that ran, to the update's price.
 Pricing = Callable[[int, Fields], Items]
@@ -254,7 +254,7 @@ class TrainStep:
         if not math.isfinite(loss[0] + variance.sum()):
             return False, 0, slots, at_wide
         if self.novelty:
-            self.novelty.observe(seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int64))
+            self.novelty.observe(seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int32))
         depth = int(chosen.sum()) if self.forced_depth is None else self.forced_depth
         return True, depth, slots, at_wide
 

@@ -11,7 +11,7 @@ from streamcl.engine.predictor import Examined, StorePredictor
 from streamcl.memory.store import Store
 from streamcl.recipes.closed_form.heads import ClosedForm
 from streamcl.recipes.closed_form.tables import OnColumns
-from streamcl.samples.columns import FIRST_VALUES
+from streamcl.rules.columns import FIRST_VALUES
 from streamcl.samples.kind import INPUTS, Fields, InputKind
 from streamcl.samples.vectors import Vectors
 

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from streamcl.memory.admission import Prioritised
+from streamcl.memory.admission import Balanced
 from streamcl.memory.store import Columns, Store
 
 
@@ -29,7 +29,7 @@ def herding_flops(count: int, width: int) -> int:
     return count * (2 * count * width + count + 6 * width)
 
 
-class Herded(Prioritised):
+class Herded(Balanced):
     """Evicts a class's unranked samples first, and then from the end of its herding order."""
 
     #: 0 until a slot is ranked; the first of the order has the highest.
@@ -41,9 +41,10 @@ class Herded(Prioritised):
     def unranked_classes(self, store: Store) -> np.ndarray:
         return np.unique(store.labels[store.column("merit") == 0])
 
-    def _compared(self, store: Store, label: int, rng: Generator) -> np.ndarray:
-        """All of them, however many, so that the herding order is kept exactly."""
-        return np.flatnonzero(store.labels == label)
+    def _victim_within(self, store: Store, label: int, rng: Generator) -> int:
+        """Among all of them, however many, so that the herding order is kept exactly."""
+        slots = np.flatnonzero(store.labels == label)
+        return int(slots[self._dispensability(store, slots, rng).argmax()])
 
     def _dispensability(self, store: Store, slots: np.ndarray, rng: Generator) -> np.ndarray:
         return rng.random(len(slots)) - store.column("merit")[slots]

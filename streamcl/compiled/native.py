@@ -1,17 +1,23 @@
-"""What numba lacks: a state behind one address, pointers that add, and vectors of 16 lanes."""
+"""What numba lacks: a state behind one address, pointers, and vectors of 16 lanes.
+
+Every private interface of numba is in this module. Where it fails, the general engine works.
+"""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
-from numba.core.imputils import lower_builtin
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
     intrinsic,
+    lower_builtin,
     lower_getattr_generic,
     lower_setattr_generic,
     models,
@@ -19,7 +25,8 @@ from numba.extending import (
     type_callable,
 )
 
-from streamcl.compiled.layout import ARRAYS, FLOATS, INTEGERS, PLACES, TENSOR_LISTS
+from streamcl.compiled.layout import FIELDS, TENSORS, Layout, layout_of
+from streamcl.core.jit import Translator
 
 LANES = 16
 _WORD, _INDEX = ir.IntType(64), ir.IntType(32)
@@ -36,7 +43,18 @@ class _Pointer(types.CPointer):
 
 
 class _State(types.Type):
-    pass
+    def __init__(self, name: str, layout: Layout) -> None:
+        self.layout = layout
+        super().__init__(f"streamcl.{name}")
+
+    def field(self, name: str) -> Any:
+        _, kind = self.layout[name]
+        if kind == TENSORS:
+            return _Pointer(_Pointer(types.float32))
+        if isinstance(kind, str):
+            return _Pointer(getattr(types, kind))
+        numbers = {int: types.int64, float: types.float64}
+        return numbers.get(kind) or _State(kind.__name__, layout_of(kind))
 
 
 class _Lanes(types.Type):
@@ -54,37 +72,31 @@ register_model(_Lanes)(
         manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES)
     )
 )
-_STATE = _State("streamcl.State")
-_FIELDS = {
-    **dict.fromkeys(INTEGERS, types.int64),
-    **dict.fromkeys(FLOATS, types.float64),
-    **{name: _Pointer(getattr(types, dtype)) for name, dtype in ARRAYS.items()},
-    **dict.fromkeys(TENSOR_LISTS, _Pointer(_Pointer(types.float32))),
-}
+_STATE = _State("State", FIELDS)
 
 
 @infer_getattr
 class _Attributes(AttributeTemplate):
     key = _State
 
-    def generic_resolve(self, _: Any, name: str) -> Any:
-        return _FIELDS.get(name)
-
-
-def _field(context: Any, builder: Any, state: Any, name: str) -> Any:
-    word = builder.gep(state, [_WORD(PLACES[name])])
-    return builder.bitcast(word, context.get_value_type(_FIELDS[name]).as_pointer())
+    def generic_resolve(self, state: _State, name: str) -> Any:
+        return state.field(name) if name in state.layout else None
 
 
 @lower_getattr_generic(_State)
-def _get(context: Any, builder: Any, _: Any, state: Any, name: str) -> Any:
-    return builder.load(_field(context, builder, state, name))
+def _get(context: Any, builder: Any, kind: _State, state: Any, name: str) -> Any:
+    word, field = builder.gep(state, [_WORD(kind.layout[name][0])]), kind.field(name)
+    if isinstance(field, _State):
+        return word
+    return builder.load(builder.bitcast(word, context.get_value_type(field).as_pointer()))
 
 
 @lower_setattr_generic(_State)
 def _set(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
-    value = context.cast(builder, args[1], signature.args[1], _FIELDS[name])
-    builder.store(value, _field(context, builder, args[0], name))
+    """Only whole numbers are ever set."""
+    kind, given = signature.args
+    word = builder.gep(args[0], [_WORD(kind.layout[name][0])])
+    builder.store(context.cast(builder, args[1], given, types.int64), word)
 
 
 def _primitive(function: Any, result: Callable[..., Any], *kinds: Any) -> Callable[..., Any]:
@@ -160,7 +172,7 @@ within = _compiled_only(
 filled = _compiled_only("16 lanes of a pointer's type, all with one number.")
 lane_sum = _compiled_only("In a fixed order.")
 multiply_add = _compiled_only("The first two's product, plus the third.")
-root, magnitude, with_sign, at_most = map(_compiled_only, ("sqrt", "abs", "copysign", "min"))
+root, magnitude, with_sign = map(_compiled_only, ("sqrt", "abs", "copysign"))
 _EITHER = _Lanes, types.Number
 
 
@@ -177,11 +189,14 @@ for _kind in _EITHER:
 _primitive(root, _first_lanes, _Lanes)(_called("sqrt"))
 _primitive(magnitude, _first_lanes, _Lanes)(_called("fabs"))
 _primitive(with_sign, _first_lanes, _Lanes, _Lanes)(_called("copysign"))
-_primitive(at_most, _first_lanes, *_EITHER)(
+_primitive(min, _first_lanes, *_EITHER)(
     lambda builder, _, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a)
 )
 _primitive(operator.add, lambda pointer, _: pointer, _Pointer, types.Integer)(
     lambda builder, _, pointer, offset: builder.gep(pointer, [offset])
+)
+_primitive(operator.getitem, lambda pointer, _: pointer, _Pointer, types.SliceType)(
+    lambda builder, _, pointer, span: builder.gep(pointer, [builder.extract_value(span, 0)])
 )
 _primitive(filled, lambda pointer, _: _Lanes(pointer.dtype), _Pointer, types.Number)(
     lambda _, __, ___, lanes: lanes
@@ -258,21 +273,49 @@ def viewed(_: Any, source: Any, like: Any) -> Any:
     return _Pointer(like.dtype)(source, like), emit
 
 
-def _foreign(returns: Any) -> Any:
-    """Calls a C function by its address, with a tuple of arguments."""
+@intrinsic
+def drawn(_: Any, function: Any, generator: Any, like: Any) -> Any:
+    """Calls one of a bit generator's C functions, by the addresses that its `ctypes` gives."""
 
-    @intrinsic
-    def call(_: Any, address: Any, arguments: Any) -> Any:
-        def emit(context: Any, builder: Any, __: Any, args: Any) -> Any:
-            values = cgutils.unpack_tuple(builder, args[1])
-            kind = ir.FunctionType(
-                context.get_value_type(returns), [value.type for value in values]
-            )
-            return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = ir.FunctionType(context.get_value_type(like.dtype), [_WORD])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1]])
 
-        return returns(address, arguments), emit
-
-    return call
+    return like.dtype(function, generator, like), emit
 
 
-integer_from, float_from = _foreign(types.int64), _foreign(types.float64)
+class _Unfinished(JITCodeLibrary):
+    """numba would optimise and emit each function with all that it calls, in twice the time."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _ForCallers(Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        state, handle = self.state, [0].copy  # A dispatcher tells its overloads by builtins.
+        state.flags.no_compile = True
+        state.library = _Unfinished(state.targetctx.codegen(), function.__name__)
+        result = super().compile_extra(function)
+        result.target_context.insert_user_function(handle, result.fndesc, [result.library])
+        return result._replace(entry_point=handle)
+
+
+def _for_callers(function: Callable[..., Any]) -> Any:
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    dispatcher = njit(function, error_model="numpy", pipeline_class=_ForCallers, **options)
+    typed = dispatcher.get_call_template
+    # It would be compiled again for every constant that it is called with.
+    dispatcher.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)
+    return dispatcher
+
+
+def fused(run: Callable[..., int], substitutes: Mapping[Any, Any]) -> Callable[..., int]:
+    """A function of five whole numbers, compiled as one with all that it calls."""
+    parts = [layout_of(kind) for _, kind in FIELDS.values() if hasattr(kind, "_fields")]
+    salt = Path(__file__).read_bytes() + repr((FIELDS, parts)).encode()
+    entry = Translator(_for_callers, substitutes, salt).entry(run)
+    return entry.compile("int64(int64, int64, int64, int64, int64)")
