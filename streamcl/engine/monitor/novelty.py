@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from streamcl.core.jit import compiled
+from streamcl.core.linalg import factor_of
 from streamcl.core.state import Part
 from streamcl.rules.arrays import gathered
 from streamcl.rules.novelty import NoveltyState, follow_means, measure, note_scores
@@ -109,8 +110,7 @@ class NoveltyScore(Novelty):
     def settle(self) -> None:
         if len(self.factor):
             shrunk = torch.from_numpy(self.covariance).clone()
-            shrunk.diagonal().add_(SHRINKAGE * shrunk.diagonal().mean() + 1e-9)
-            self.factor[:] = torch.linalg.cholesky_ex(shrunk).L.numpy()
+            self.factor[:] = factor_of(shrunk, SHRINKAGE * shrunk.diagonal().mean() + 1e-9).numpy()
 
     def follow(self, before: np.ndarray, after: np.ndarray) -> None:
         """The means have jumped. Each score moves as these distances' quantile of its rank did."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from streamcl.core.linalg import factor_of
 from streamcl.core.state import Part
 from streamcl.recipes.artihippo.tasks import Task
 
@@ -30,9 +31,8 @@ class Router(Part):
         """Unit features, less their classes' means."""
         self.scatter.addmm_(offsets.T, offsets)
         self.samples += len(offsets)
-        shrunk = (1 - SHRINKAGE) * self.scatter
-        shrunk.diagonal().add_(SHRINKAGE * self.scatter.diagonal().mean() + 1e-6)
-        self.factor.copy_(torch.linalg.cholesky_ex(shrunk / self.samples).L)
+        ridge = (SHRINKAGE * self.scatter.diagonal().mean() + 1e-6) / self.samples
+        self.factor.copy_(factor_of((1 - SHRINKAGE) * self.scatter / self.samples, ridge))
 
     def flops(self, rows: int) -> int:
         """Of one `observe`."""

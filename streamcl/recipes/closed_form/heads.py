@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from streamcl.core.devices import upload
+from streamcl.core.linalg import divided
 from streamcl.core.state import Part
 from streamcl.networks.heads import LOGIT_SCALE
 
@@ -149,8 +150,7 @@ class _SecondMoments(ClosedForm):
         """rows @ inverse(products + prior). A `matrix` in place of the products is used up."""
         matrix = self.products.clone() if matrix is None else matrix
         prior = self.shrinkage * matrix.trace() / int(self.counts.sum())
-        matrix.diagonal().add_(prior.where(prior > 0, 1))
-        return torch.cholesky_solve(rows.T, torch.linalg.cholesky_ex(matrix).L).T
+        return divided(rows, matrix, prior.where(prior > 0, 1))
 
 
 class LinearDiscriminant(_SecondMoments):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from streamcl.core.devices import download, upload
+from streamcl.core.linalg import divided, nearest
 from streamcl.engine.interfaces import Readout
 from streamcl.memory.store import QUARANTINED, Store
 from streamcl.recipes.kernel.trend import Trend
@@ -24,16 +24,6 @@ SHARPNESS, NOISE = 1.5, 0.2
 #: What is known of a label's name.
 UNREAD, NO_WORD, EMBEDDED = range(3)
 _ROWS_AT_ONCE = 128
-
-
-def with_length(points: Tensor) -> Tensor:
-    """As the store holds them, so that a search is one product."""
-    return torch.cat([points, points.square().sum(1, keepdim=True)], 1)
-
-
-def squared_distances(points: Tensor, held: Tensor) -> Tensor:
-    lengths = points.square().sum(1, keepdim=True)
-    return torch.addmm(lengths, pad(-2 * points, (0, 1), value=1), held.T)
 
 
 def held_points(store: Store) -> Tensor:
@@ -77,7 +67,7 @@ class LocalFit(Readout):
             return head(points)
         distances, near, targets = (torch.cat(part, 1) for part in zip(*pools, strict=True))
         kernel, similarities = _kernels(distances, near, self.trend.variance)
-        weights = torch.cholesky_solve(similarities, torch.linalg.cholesky_ex(kernel).L).mT
+        weights = divided(similarities.mT, kernel, NOISE)
         # The trend is linear, so it is applied once, and not to each neighbour.
         left = points - (weights @ near)[:, 0, :-1]
         return head(left) - weights.sum(2) * head.bias[: head.classes] + (weights @ targets)[:, 0]
@@ -86,20 +76,18 @@ class LocalFit(Readout):
         """Of the samples and of the names: their distances, points and targets."""
         pools, device, trusted = [], points.device, self._is_trusted()
         if count := min(NEIGHBOURS, int(trusted.sum())):
-            distances = squared_distances(points, held := held_points(self.store))
-            if not trusted.all():
-                distances.masked_fill_(upload(~trusted, device), torch.inf)
-            nearest, slots = distances.topk(count, largest=False)
+            excluded = None if trusted.all() else upload(~trusted, device)
+            distances, slots = nearest(points, held := held_points(self.store), count, excluded)
             near = held.index_select(0, slots.flatten()).unflatten(0, slots.shape)
             targets = self._targets(download(slots).ravel(), outputs)
-            pools.append((nearest, near, targets.unflatten(0, slots.shape)))
+            pools.append((distances, near, targets.unflatten(0, slots.shape)))
         if len(named := np.flatnonzero(self.naming == EMBEDDED)):
             held = self.names.index_select(0, classes := upload(named, device))
             count = min(NEAREST_NAMES, len(named))
-            nearest, rows = squared_distances(points, held).topk(count, largest=False)
+            distances, rows = nearest(points, held, count)
             targets = classes[rows][..., None] == torch.arange(outputs, device=device)
             near = held.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-            pools.append((nearest, near, targets.float()))
+            pools.append((distances, near, targets.float()))
         return pools
 
     def _targets(self, slots: np.ndarray, outputs: int) -> Tensor:
@@ -128,7 +116,7 @@ class _Exported(Readout):
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
         found = []
         for held, residuals, count in self.pools:
-            distances, rows = squared_distances(features, held).topk(count, largest=False)
+            distances, rows = nearest(features, held, count)
             found.append((distances, held[rows], residuals[rows]))
         if not found:
             return self.target.from_estimates(head(features))
@@ -136,7 +124,7 @@ class _Exported(Readout):
         kernel, similarities = _kernels(distances, near, self.variance)
         # Its eigenvalues lie between NOISE and this, so the error ends below e to the -30.
         identity = torch.eye(rows_in_all := distances.shape[1])
-        inverse = identity / (rows_in_all + NOISE)
+        kernel, inverse = kernel + NOISE * identity, identity / (rows_in_all + NOISE)
         for _ in range(14):
             inverse = inverse @ (2 * identity - kernel @ inverse)
         return self.target.from_estimates(
@@ -145,8 +133,7 @@ class _Exported(Readout):
 
 
 def _kernels(distances: Tensor, near: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """Among each point's neighbours, with the ridge; and from the point to them."""
+    """Among each point's neighbours, and from the point to them."""
     rate, lengths, points = -SHARPNESS / variance, near[..., -1:], near[..., :-1]
     among = torch.baddbmm(lengths + lengths.mT, points, points.mT, alpha=-2).clamp(min=0)
-    ridge = NOISE * torch.eye(near.shape[1], device=near.device)
-    return (among * rate).exp() + ridge, (distances.clamp(min=0) * rate).exp()[..., None]
+    return (among * rate).exp(), (distances.clamp(min=0) * rate).exp()[..., None]

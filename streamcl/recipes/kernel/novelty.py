@@ -10,9 +10,10 @@ from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.devices import download, upload
+from streamcl.core.linalg import nearest
 from streamcl.engine.monitor.novelty import MIN_SCORES, Novelty
 from streamcl.memory.store import Store
-from streamcl.recipes.kernel.local import held_points, squared_distances
+from streamcl.recipes.kernel.local import held_points
 
 #: The mean is over this many, so that a copy of a stored sample hides little.
 NEAREST = 3
@@ -50,6 +51,5 @@ class NearestNovelty(Novelty):
             return np.zeros(len(points), np.float32)
         held, found = held_points(self.store), []
         for some in points.split(64):
-            nearest = squared_distances(some, held).topk(NEAREST + skipped, largest=False).values
-            found.append(nearest[:, skipped:].mean(1))
+            found.append(nearest(some, held, NEAREST + skipped)[0][:, skipped:].mean(1))
         return download(torch.cat(found))

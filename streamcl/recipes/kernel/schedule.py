@@ -11,6 +11,7 @@ from torch import Tensor
 
 from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import upload
+from streamcl.core.linalg import with_length
 from streamcl.core.state import Counters, Part
 from streamcl.engine.byte_budget import ByteBudget, Reservation
 from streamcl.engine.components import TrainContext
@@ -20,7 +21,7 @@ from streamcl.memory.store import QUARANTINED, Store
 from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.frozen import EMBEDDING_PER_SOLVE, FrozenSchedule
 from streamcl.recipes.closed_form.memory import FeatureMemory
-from streamcl.recipes.kernel.local import EMBEDDED, NO_WORD, UNREAD, LocalFit, with_length
+from streamcl.recipes.kernel.local import EMBEDDED, NO_WORD, UNREAD, LocalFit
 from streamcl.recipes.kernel.novelty import SCORED_ROWS, NearestNovelty
 from streamcl.recipes.kernel.points import COLUMNS, PointPredictor, Points
 from streamcl.samples.kind import INPUTS, Fields

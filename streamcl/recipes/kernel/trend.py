@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from streamcl.core.linalg import divided
 from streamcl.core.state import Part
 
 #: The ridge, in units of the points' total variance.
@@ -56,9 +57,8 @@ class Trend(Part):
         # One imagined sample, of the variance of random unit vectors, for when there are few.
         variance = (scatter.trace().clamp(min=0) + 1) / count
         self.variance.copy_(variance)
-        scatter.diagonal().add_(RIDGE * variance)
         covariances = torch.addr(self.sums, self.masses, centre, alpha=-1)
-        weights = torch.cholesky_solve(covariances.T, torch.linalg.cholesky_ex(scatter).L).T
+        weights = divided(covariances, scatter, RIDGE * variance)
         return weights, self.masses / count - (weights * centre).sum(1)
 
     def solve_flops(self) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from streamcl.core.devices import add_rows_
+from streamcl.core.linalg import divided
 from streamcl.engine.interfaces import Readout
 from streamcl.networks.heads import cosine_logits
 
@@ -40,10 +41,8 @@ class Discriminant(Readout):
         offsets = units - self.means[labels]
         rate = (len(units) / self.counts.sum().clamp(max=COVARIANCE_ROWS)).clamp(max=1)
         self.covariance.lerp_(offsets.T @ offsets / len(units), rate)
-        shrunk = (1 - SHRINKAGE) * self.covariance
-        shrunk.diagonal().add_(SHRINKAGE * self.covariance.diagonal().mean() + 1e-9)
-        factor = torch.linalg.cholesky_ex(shrunk).L
-        self.whitened.copy_(torch.cholesky_solve(self.means.T, factor).T)
+        ridge = SHRINKAGE * self.covariance.diagonal().mean() + 1e-9
+        self.whitened.copy_(divided(self.means, (1 - SHRINKAGE) * self.covariance, ridge))
 
     def drop_class(self, index: int, into: int | None) -> None:
         if into is not None:
