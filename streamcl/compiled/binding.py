@@ -12,9 +12,11 @@ from streamcl.compiled.layout import CHANGING, FIELDS, PLACES, TENSORS, WORDS, L
 from streamcl.compiled.workspace import Room, Workspace
 from streamcl.memory.store import ARRIVED, KEY, QUARANTINED
 from streamcl.rules.memory import POOL_SLOTS
+from streamcl.rules.threshold import MAX_LABELS
 from streamcl.rules.vocabulary import Found
 from streamcl.samples.keys import MAX_KEY_NBYTES
 from streamcl.samples.kind import INPUTS
+from streamcl.samples.label_lists import INDICES, LabelLists
 from streamcl.samples.numbers import VALUE
 from streamcl.samples.sparse import SLOT_SHARE, TOKEN
 
@@ -113,9 +115,14 @@ class Binding:
             self.set(by_field=self.spare(len(vocabulary.gains), np.float64))
         if scale := target.scale_state():
             self.set(is_amount=1, scale=scale, targets=target.running.state(self.spare))
+        classes, has_lists = self.engine.network.head.classes, isinstance(target, LabelLists)
+        self.set(has_lists=has_lists, answer_width=max(0, classes - has_lists))
+        if has_lists:
+            self.set(threshold=target.threshold.state(), given_list=np.zeros(MAX_LABELS, np.int32))
+            self.set(lists=self.engine.memory.store.fields[INDICES])
         if prior:
             self.set(has_prior=1, prior=prior.state(self.spare))
-        self.set(offsets=prior.offsets if prior else np.zeros(self.engine.network.head.classes))
+        self.set(offsets=prior.offsets if prior else np.zeros(classes))
 
     def _bind_memory(self) -> None:
         engine, store, retriever = (
@@ -233,6 +240,7 @@ class Binding:
             "tally": 2 * classes,
             "logits": noted * classes,
             "watched_labels watched_arrivals guesses strangeness": noted,
+            "watched_lists": noted * MAX_LABELS,
             "slots fresh": lanes,
             "candidates": POOL_SLOTS + 1,
             "links token_fields": tokens,

@@ -11,6 +11,7 @@ from streamcl.rules.mixture import LinearState, MixtureState
 from streamcl.rules.novelty import NoveltyState
 from streamcl.rules.of_classes import ClassState
 from streamcl.rules.prior import PriorState
+from streamcl.rules.threshold import ThresholdState
 from streamcl.rules.vocabulary import Found, VocabularyState
 from streamcl.rules.window import Search, WindowState
 
@@ -25,6 +26,7 @@ _NAMES: dict[Any, str] = {
     + """
         width used own taken given tokens slot_tokens granted most_tokens hidden rows lanes classes
         capacity can_grow quarantined key_width key_length key_hash pool wanted_buckets most_buckets
+        has_lists answer_width
         is_examined noted is_amount has_prior watches follows_drift unit flops_per_sample updates
         update_flops row_flops watching_flops earns generator next_uint32 next_double done best
     """,
@@ -39,12 +41,13 @@ _NAMES: dict[Any, str] = {
         heads links newest_slots newest_seen purse errors
         suspected suspected_label suspected_guess permille review_at
     """,
-    "int32": "labels class_sizes watched_labels guesses",
+    "int32": "labels class_sizes watched_labels guesses lists given_list watched_lists",
     "uint32": "arrived watched_arrivals",
     "uint8": "doubted keys key token_fields",
     TENSORS: "weights averages moments variances counters",
     ColumnState: "columns targets",
     ScaleState: "scale",
+    ThresholdState: "threshold",
     VocabularyState: "vocabulary",
     Found: "found",
     DrawState: "draws",

@@ -59,12 +59,13 @@ class CompiledPath:
         self.engine, self.run = engine, fused_loop()
         self.columns, self.has_tokens = engine.inputs.columns, bool(engine.inputs.vocabulary)
         self.is_keyed, self.has_amounts = hasattr(self.columns, "places"), engine.target.has_amounts
+        self.classifies = engine.target.classifies
         self._revision, self._most_given = -1, _MIN_GIVEN
         #: Those of the last plain sample.
         self._names: Names | None = None
 
     def answer_plain(self, x: Any) -> bool:
-        """For a dict or a vector of plain numbers. If it returns True, see `row` and `best`."""
+        """For a dict or a vector of plain numbers. If it returns True, see `row` and `value`."""
         return self._pack(x, 0) and self._answer(self._values, self._answers, 1)
 
     def answer(self, values: np.ndarray) -> bool:
@@ -74,9 +75,13 @@ class CompiledPath:
         return self._answer(self._values, self._answers, count)
 
     @property
-    def best(self) -> int:
-        """The index of the last answer's likeliest class."""
-        return self._words[_BEST]
+    def value(self) -> Any:
+        """The last answer, as the user gets it."""
+        if self.classifies:
+            return self.engine.labels[self._words[_BEST]]
+        if self.has_amounts:
+            return self.row.item()
+        return self.engine.target.answers(self.row[None], self.engine.labels)[0]
 
     def answer_table(self, table: np.ndarray, names: Names) -> Iterator[np.ndarray | None]:
         """Rows of answers, in order. Each None stands for a sample that it cannot answer."""
@@ -90,17 +95,20 @@ class CompiledPath:
             yield rows[:done] if done else None
             start += done or 1
 
-    def learn_plain(self, x: Any, y: Any) -> bool:
+    def learn_plain(self, x: Any, y: Any, key: bytes = b"") -> bool:
         """For a sample of plain numbers, with a plain target. False if it did not take it."""
         indices = self.engine.byte_budget.labels.indices
         if self.has_amounts:
             target = y if indices and type(y) in PLAIN_TYPES else None
+        elif self.classifies and type(y) in (str, int, bool, np.int64, np.bool_):
+            target = indices.get(y)
         else:
-            target = indices.get(y) if type(y) in (str, int, bool, np.int64, np.bool_) else None
+            return False
         return (
             target is not None
+            and (not key or len(key) <= self.engine.memory.store.key_width)
             and self._pack(x, target)
-            and self._learn(self._values, self._target, 1) > 0
+            and self._learn(self._values, self._target, 1, key) > 0
         )
 
     def learn_table(self, table: np.ndarray, names: Names, targets: np.ndarray) -> int:
@@ -112,10 +120,13 @@ class CompiledPath:
     def learn(self, sample: Encoded, reservation: Reservation, earns: bool = True) -> None:
         """As `Engine.learn`."""
         engine, values = self.engine, sample.fields[INPUTS]
-        label = engine.byte_budget.labels.indices.get(sample.group)
-        fits = label is not None and len(sample.key) <= engine.memory.store.key_width
+        label, *more = map(engine.byte_budget.labels.indices.get, (sample.group, *sample.more))
+        fits = None not in (label, *more) and len(sample.key) <= engine.memory.store.key_width
         if fits and not self._brings_columns(values):
             self._prepare(len(values))
+            for field in engine.target.indexed(more).values():
+                self._binding.held["given_list"][:] = field.ravel()
+                label = engine.byte_budget.group_among(more)
             self._buffer[0] = engine.target.amount(sample) if self.has_amounts else label
             count = self._put(self._decoded(values))
             if self._learn(self._values, self._target, count, sample.key, earns):
@@ -146,7 +157,7 @@ class CompiledPath:
         self._address, self._words = binding.address, binding.words
         self._claim = binding.workspace.claim
         #: The last answer: the probabilities, or the one number.
-        self.row = np.zeros(binding["classes"])
+        self.row = np.zeros(binding["answer_width"])
         self._buffer: Any = np.zeros(1 + self._most_given)
         self._answers, self._target = self.row.ctypes.data, self._buffer.ctypes.data
         self._values, self._names = self._target + self._buffer.itemsize, None

@@ -8,6 +8,7 @@ from streamcl.memory.retrieval import FreshFirst
 from streamcl.networks.builtin import Mlp
 from streamcl.recipes.priors import PriorAdjusted
 from streamcl.samples.classes import Classes
+from streamcl.samples.label_lists import LabelLists
 from streamcl.samples.numbers import Numbers
 
 #: On a wider network torch's own products are faster.
@@ -25,7 +26,7 @@ def suits(engine: Engine) -> bool:
     return (
         (network.device.type, network.bf16, parts.optimization.rates.muon) == ("cpu", False, 0)
         and (type(engine.target), type(parts.objective))
-        in ((Classes, PriorAdjusted), (Numbers, type(None)))
+        in ((Classes, PriorAdjusted), (Numbers, type(None)), (LabelLists, type(None)))
         and (type(parts.retriever), type(engine.memory.admission), type(parts.readout))
         == (FreshFirst, BalancedFresh, Readout)
         and not (any(others) or step.forced_depth or parts.optimization.augment_head)

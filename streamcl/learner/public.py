@@ -25,7 +25,7 @@ from streamcl.learner.state import restore
 from streamcl.learner.tables import as_table, decode_table, learn_table
 from streamcl.recipes.catalog import PICTURED, module
 from streamcl.samples.frames import as_list, one_column
-from streamcl.samples.keys import Key, as_key
+from streamcl.samples.keys import Key, as_key, packed_key
 from streamcl.samples.labels import Label, as_label
 
 
@@ -120,9 +120,10 @@ class Learner:
 
         A `key` is a string or an integer to correct it by. Several samples may share one.
         """
-        path = self._session.state.compiled
-        if not (path and task is key is None and path.learn_plain(x, y)):
-            self._session.commit(self._session.check([Row(x, y, _as_task(task), _as_key(key))]))
+        path, key = self._session.state.compiled, _as_key(key)
+        packed = b"" if key is None else packed_key(key)
+        if not (path and task is None and path.learn_plain(x, y, packed)):
+            self._session.commit(self._session.check([Row(x, y, _as_task(task), key)]))
 
     def learn_many(
         self,

@@ -172,7 +172,7 @@ class Session:
 
     def answer_one(self, x: object, task: Label | None, reject: float | None) -> Any:
         if reject is None and (path := self.answering_path) and path.answer_plain(x):
-            return path.row.item() if path.has_amounts else path.engine.labels[path.best]
+            return path.value
         if reject is not None or self.state.target.generative:
             return self.answers([x], task, reject)[0].value
         row, engine = self.decode_one(x, task), self.state.engine
@@ -182,11 +182,13 @@ class Session:
 
     def answer_in_full(self, x: object, task: Label | None) -> Answer:
         """By the shortest way that gives its probabilities too."""
-        if not self.state.target.classifies:
+        if not (target := self.state.target).has_labels():
             return Answer(self.answer_one(x, task, None), {})
-        row = self.decode_one(x, task)
-        shares = {} if row is None else dict(zip(self.classes, row[0].tolist(), strict=True))
-        return Answer(max(shares, key=shares.__getitem__, default=None), shares)
+        row, engine = self.decode_one(x, task), self.state.engine
+        if not engine or row is None:
+            return Answer(target.blank(), {})
+        shares = dict(zip(self.classes, row[0].tolist(), strict=True))
+        return Answer(engine.target.answers(row, engine.labels)[0], shares)
 
     def answers(
         self, xs: Iterable[Any], task: Label | None, reject: float | None, in_full: bool = False

@@ -14,15 +14,14 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.shape import Shape
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
+from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS
 from streamcl.samples.kind import Encoded, Fields, TargetKind
 from streamcl.samples.labels import Label, as_label
 from streamcl.samples.threshold import Threshold, sigmoid
 
-INDICES, MAX_LABELS = "label_indices", 64
+INDICES = "label_indices"
 #: The group of a sample with no label. Every sample brings it, so it is always the first.
 UNLABELLED = ""
-#: The logit of a head's row that is still zero, so that a new label starts as a rare one.
-_FIRST_LOGIT = -3
 #: From a least-squares estimate, which lies near [0, 1], to a logit.
 _ESTIMATE_SCALE = 12
 
@@ -70,7 +69,7 @@ class LabelLists(TargetKind):
 
     def watch(self, outputs: np.ndarray, values: np.ndarray | None) -> None:
         assert values is not None
-        self.threshold.observe(outputs[:, 1:] + _FIRST_LOGIT, _hot(values, outputs.shape[1])[:, 1:])
+        self.threshold.observe(outputs, values)
 
     def settle(self) -> None:
         self.threshold.settle()
@@ -84,21 +83,21 @@ class LabelLists(TargetKind):
         return hot.scatter_(1, places, 1)[:, 1:]
 
     def from_estimates(self, estimates: Tensor) -> Tensor:
-        return _ESTIMATE_SCALE * (estimates - 0.5) - _FIRST_LOGIT
+        return _ESTIMATE_SCALE * (estimates - 0.5) - FIRST_LOGIT
 
     def loss(
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
     ) -> Tensor:
         hot = self.indicators(groups, fields, logits.shape[1])
-        each = binary_cross_entropy_with_logits(logits + _FIRST_LOGIT, hot, reduction="none")
+        each = binary_cross_entropy_with_logits(logits + FIRST_LOGIT, hot, reduction="none")
         losses = each.where(logits > -1e8, 0).sum(1)  # The others sit this batch out.
         return losses.mean() if reduction == "mean" else losses
 
     def decode(self, outputs: np.ndarray, logit_scale: float) -> np.ndarray:
-        return sigmoid(self.threshold.calibrated(outputs[:, 1:] + _FIRST_LOGIT))
+        return sigmoid(self.threshold.calibrated(outputs[:, 1:] + FIRST_LOGIT))
 
     def decode_traced(self, outputs: Tensor, logit_scale: float) -> Tensor:
-        return self.threshold.calibrated(outputs[:, 1:] + _FIRST_LOGIT).sigmoid()
+        return self.threshold.calibrated(outputs[:, 1:] + FIRST_LOGIT).sigmoid()
 
     def answers(self, rows: np.ndarray, groups: Sequence[Label]) -> list[Any]:
         counts = (rows >= self.threshold.probability).sum(1).tolist()
@@ -131,9 +130,3 @@ class LabelLists(TargetKind):
         """The sample's own F1."""
         given, wanted = set(answer or ()), set(truth)
         return 2 * len(given & wanted) / (len(given) + len(wanted)) if given or wanted else 1
-
-
-def _hot(indices: np.ndarray, outputs: int) -> np.ndarray:
-    hot = np.zeros((len(indices), outputs + 1), np.bool_)
-    np.put_along_axis(hot, indices.reshape(len(indices), -1).astype(np.int64), True, 1)
-    return hot[:, :-1]

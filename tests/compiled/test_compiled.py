@@ -111,6 +111,36 @@ def test_it_learns_and_answers_as_the_general_engine_does(
     assert_alike(learner, twin)
 
 
+@pytest.mark.parametrize("budget", BUDGETS, ids=range(len(BUDGETS)))
+@pytest.mark.parametrize(("form", "start"), [("vectors", 2), ("dicts", 1500), ("mixed", 200)])
+def test_lists_of_labels_are_learned_as_by_the_general_engine(form, start, budget):
+    rows = [(x, [*range(1, y + 1)]) for x, y in stream(form, "class", start + 24, 0)]
+    options = {"target": "labels", "backbone": "mlp:24", "budget": budget, "device": "cpu"}
+    learner = feed(streamcl.create(**options), rows[:start])
+    assert learner._session.state.compiled
+    twin, xs = general(learner), [x for x, _ in rows[start:]]
+    for x, y in rows[start:]:
+        assert learner.predict_proba_one(x) == pytest.approx(twin.predict_proba_one(x), abs=2e-3)
+        learner.learn_one(x, y), twin.learn_one(x, y)
+    assert_alike(learner, twin)
+    asked = pandas.DataFrame(xs) if form == "dicts" else xs
+    assert (
+        learner.predict_many(asked) == list(map(learner.predict_one, xs)) == twin.predict_many(xs)
+    )
+    assert learner.predict_proba_many(asked) == list(map(learner.predict_proba_one, xs))
+    with pytest.raises(TypeError, match="must be a list"):
+        learner.learn_one(xs[0], 1)
+
+
+def test_a_key_leaves_the_same_state_by_the_short_way_and_by_the_long_one():
+    short, long = (streamcl.create(horizon=1, seed=1, device="cpu") for _ in "ab")
+    for number, (x, y) in enumerate(stream("dicts", "class", 200, 0)):
+        key = None if number % 5 == 0 else "k" * (number // 8) if number % 2 else number
+        short.learn_one(x, y, key=key or None), long.learn_one(x, y, key=key or None, task="any")
+    assert state_of(short) == state_of(long)
+    assert short.forget(keys=[198]) == 1
+
+
 @pytest.mark.parametrize("target", ["class", "number"])
 def test_it_follows_a_change_of_rule_as_the_general_engine_does(target):
     """The twin is made anew every few samples, so that rounding does not add up."""

@@ -15,6 +15,7 @@ import streamcl
 from streamcl.command.cli import main
 from streamcl.data.columns import cell_labels
 from streamcl.experiment.evaluation.label_lists import f1_scores
+from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS
 from streamcl.samples.threshold import Threshold, sigmoid
 from streamcl.server.app import make_app
 from streamcl.server.serve import opened
@@ -94,8 +95,10 @@ def test_the_threshold_and_the_calibration_are_those_of_a_search():
     rng, tuned = np.random.default_rng(0), Threshold()
     logits = rng.normal(-2, 2, (4000, 8))
     applies = rng.random(logits.shape) < sigmoid(logits / 2 - 1.5)
+    outputs, lists = np.pad(logits - FIRST_LOGIT, [(0, 0), (1, 0)]), np.full((4000, MAX_LABELS), -1)
+    lists[:, :8] = np.where(applies, np.arange(1, 9), -1)
     for rows in np.split(np.arange(4000), 100):
-        tuned.observe(logits[rows], applies[rows]), tuned.settle()
+        tuned.observe(outputs[rows], lists[rows]), tuned.settle()
     scores = [f1_score(applies, logits >= t, average="micro") for t in (tuned.edge, *range(-5, 4))]
     assert scores[0] > max(scores) - 0.01
     assert tuned.line == pytest.approx([0.5, -1.5], abs=0.12)

@@ -8,6 +8,7 @@ from streamcl.rules.arrays import softmax
 from streamcl.rules.columns import decoded
 from streamcl.rules.of_classes import answer_class, observe_class
 from streamcl.rules.of_numbers import answer_number, observe_number
+from streamcl.rules.threshold import FIRST_LOGIT, chance_of
 from streamcl.rules.window import search
 
 
@@ -38,6 +39,10 @@ def answer(s: State, out: Pointer) -> bool:
         answer_class(s.of_classes, s.mixture, s.linear, s.window, s.search, out)
     elif s.is_amount:
         out[0] = decoded(s.scale, s.outputs[0])
+    elif s.has_lists:
+        slope, intercept = s.threshold.line[0], s.threshold.line[1]
+        for label in range(1, s.classes):
+            out[label - 1] = chance_of(slope * (s.outputs[label] + FIRST_LOGIT) + intercept)
     else:
         for label in range(s.classes):
             out[label] = s.outputs[label] * s.factor[0] + s.offsets[label]

@@ -157,9 +157,9 @@ def run(state: int, mode: int, given: int, wanted: int, count: int) -> int:
         elif not place_values(s, values + i * s.given):
             return GENERAL
         if mode == ANSWER:
-            if not answer(s, targets + i * s.classes):
+            if not answer(s, targets + i * s.answer_width):
                 return NOT_FINITE
-            s.done, s.best = i + 1, highest(targets + i * s.classes, s.classes)
+            s.done, s.best = i + 1, highest(targets + i * s.answer_width, s.answer_width)
             continue
         if mode == SHOW:
             show_readers(s, 0 if s.is_amount else int(targets[0]), targets[0])

@@ -3,6 +3,7 @@
 from streamcl.compiled.native import State
 from streamcl.rules.arrays import fill
 from streamcl.rules.memory import POOL_SLOTS, class_to_shrink, draw_fresh, most_used
+from streamcl.rules.threshold import MAX_LABELS
 
 
 def offer(s: State, label: int, amount: float, arrival: int) -> None:
@@ -29,6 +30,8 @@ def offer(s: State, label: int, amount: float, arrival: int) -> None:
     sizes[label] += 1
     if s.is_amount:
         s.amounts[slot] = amount
+    for i in range(MAX_LABELS if s.has_lists else 0):
+        s.lists[slot * MAX_LABELS + i] = s.given_list[i]
     if s.watches:
         s.arrived[slot], s.newest_slots[arrival % s.noted] = arrival, slot
     if s.follows_drift:

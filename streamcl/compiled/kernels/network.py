@@ -30,6 +30,7 @@ from streamcl.engine.model.optimizer import ADAM
 from streamcl.recipes.priors import SHARE_RATE
 from streamcl.rules.arrays import decayed, dot, fill, softmax, total
 from streamcl.rules.columns import standard_of
+from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS, chance_of
 
 NORM_EPSILON = 1e-5
 #: Among the ten tensors: where each layer's four start, and the head's two.
@@ -143,13 +144,22 @@ def _layer(s: State, tensors: Pointer, x: Pointer, inputs: int, step: int, out: 
 
 
 def differentiate_loss(s: State, outputs: Pointer) -> None:
-    """In place: `PriorAdjusted`'s loss, or the squared error."""
+    """In place: `PriorAdjusted`'s loss, the squared error, or that of each label in a list."""
     rows, lanes, classes, chances, prior = s.rows, s.lanes, s.classes, s.chances, s.tally
     for label in range(classes):
         fill(outputs + (label * lanes + rows), lanes - rows, 0.0)
     if s.is_amount:
         for i in range(rows):
             outputs[i] = (outputs[i] - standard_of(s.scale, s.amounts[s.slots[i]])) / rows
+        return
+    if s.has_lists:
+        for i in range(rows):
+            for label in range(classes):
+                logit = outputs[label * lanes + i] + FIRST_LOGIT
+                outputs[label * lanes + i] = chance_of(logit) / rows
+            for j in range(s.slots[i] * MAX_LABELS, (s.slots[i] + 1) * MAX_LABELS):
+                if s.lists[j] >= 0:
+                    outputs[s.lists[j] * lanes + i] -= 1 / rows
         return
     fill(prior, classes, 0.0)
     for i in range(rows):

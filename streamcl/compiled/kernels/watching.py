@@ -8,6 +8,7 @@ from streamcl.rules.columns import decoded
 from streamcl.rules.drift import judge_errors, log_guesses
 from streamcl.rules.novelty import follow_means, measure, note_scores
 from streamcl.rules.prior import compare_logits
+from streamcl.rules.threshold import MAX_LABELS, count_logits, settle_threshold
 
 
 def unwatched(s: State) -> int:
@@ -37,6 +38,8 @@ def watch(s: State, count: int) -> None:
     if is_finite:
         _observe(s, count)
     settle_factor(s.calibration)
+    if s.has_lists:
+        settle_threshold(s.threshold)
 
 
 def _observe(s: State, count: int) -> None:
@@ -48,6 +51,10 @@ def _observe(s: State, count: int) -> None:
         for i in range(count):
             logits[i] = abs(decoded(s.scale, logits[i]) - s.amounts[s.slots[i]])
         judge_errors(logits, count, s.usual_error, s.errors, guesses)
+    elif s.has_lists:
+        for i in range(count * MAX_LABELS):
+            s.watched_lists[i] = s.lists[s.slots[i // MAX_LABELS] * MAX_LABELS + i % MAX_LABELS]
+        count_logits(s.threshold, logits, s.watched_lists, count, classes)
     else:
         calibrate(s.calibration, logits, s.offsets, labels, count, classes)
         if s.has_prior:
