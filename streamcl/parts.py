@@ -7,20 +7,42 @@ from typing import Any
 from numpy.random import Generator
 from pydantic import StrictBool, StrictFloat, StrictInt, StrictStr
 
-from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice
+from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, check_integer
 from streamcl.engine.components import Parts
 from streamcl.engine.interfaces import Freezer, Objective
+from streamcl.memory.admission import Balanced
+from streamcl.memory.recorder import Recorder
 from streamcl.memory.retrieval import Weighted as Retriever
+from streamcl.memory.store import Store
 from streamcl.recipes.lora.adapter import Adapter, Incremental, Site, sites_of
 from streamcl.recipes.recipe import ModelSpec
 from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import Settings
 
-__all__ = ["Adapter", "Freezer", "Incremental", "Objective", "Retriever", "Setup"]
+__all__ = ["Adapter", "Admission", "Freezer", "Incremental", "Objective", "Retriever", "Setup"]
 _BUILT_IN = frozenset(RECIPES)
-_KINDS = {"retriever": Retriever, "objective": Objective, "freezer": Freezer, "adapter": Adapter}
 #: By the type of its default, what a setting of the user's own accepts.
 _TYPES = {bool: StrictBool, str: StrictStr} | dict.fromkeys((int, float), StrictInt | StrictFloat)
+
+
+class Admission(Balanced):
+    """Which samples the memory keeps. By itself it keeps the classes balanced."""
+
+    def admits(self, store: Store, label: int, rng: Generator) -> bool:
+        """Whether to store an arrival of this class at all."""
+        return True
+
+    def slot_for(self, store: Store, label: int, rng: Generator) -> int | None:
+        if not self.admits(store, label, rng):
+            return None
+        slot = super().slot_for(store, label, rng)
+        return slot if slot is None else check_integer("victim's slot", slot, 0, store.capacity - 1)
+
+
+_KINDS = {
+    **{"retriever": Retriever, "admission": Admission, "objective": Objective},
+    **{"freezer": Freezer, "adapter": Adapter},
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +67,7 @@ def register(
     *,
     base: str = "default",
     retriever: Maker | None = None,
+    admission: Maker | None = None,
     objective: Maker | None = None,
     freezer: Maker | None = None,
     adapter: Maker | None = None,
@@ -53,14 +76,14 @@ def register(
     """Add a method: `base`, with some of its parts replaced. Registering a name again replaces it.
 
     Args:
-        retriever, objective, freezer, adapter: each makes its part from a `Setup`.
+        retriever, admission, objective, freezer, adapter: each makes its part from a `Setup`.
         settings: defaults for settings of your own, or other defaults for the base's.
     """
     if not (isinstance(name, str) and name.strip()) or name in _BUILT_IN:
         raise InvalidValueError(f"a method needs a name of its own, not {name!r}")
     check_choice("base", base, RECIPES)
     recipe = RECIPES[base]
-    given = zip(_KINDS, (retriever, objective, freezer, adapter), strict=True)
+    given = zip(_KINDS, (retriever, admission, objective, freezer, adapter), strict=True)
     makers = {kind: maker for kind, maker in given if maker}
     own_settings = _extended(recipe.settings, settings or {})
     _check_base(base, makers)
@@ -72,10 +95,11 @@ def register(
         for kind, part in made.items():
             if not isinstance(part, _KINDS[kind]):
                 raise InvalidTypeError(f"{name}'s {kind} must be a streamcl.parts.{kind.title()}")
-        if "retriever" in made and not usual.admission:
-            raise InvalidValueError(
-                f"{name} has a retriever, and no memory to draw from; set replay"
-            )
+        keepers = [made[kind] for kind in ("retriever", "admission") if kind in made]
+        if keepers and not usual.admission:
+            raise InvalidValueError(f"{name} has a part for the memory, and no memory; set replay")
+        if reads := {record for part in keepers for record in part.reads}:
+            made["recorder"] = Recorder(reads, model.trace.feature_width)
         probe = None if "retriever" in made else usual.probe  # It serves the replaced retriever.
         return replace(usual, **made, probe=probe, draws=usual.draws or bool(made))
 

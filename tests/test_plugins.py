@@ -1,15 +1,19 @@
 """Methods from outside the package, and the contract that catches their mistakes."""
 
 import random
+import runpy
 from pathlib import Path
+from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
-from helpers import feed, make, samples, tiny_network
+from helpers import engine_of, feed, make, samples, state_of, tiny_network
+from replay import taped
 
 import streamcl
 from streamcl.core import plugins
-from streamcl.parts import Freezer, Incremental, Objective, Retriever
+from streamcl.parts import Admission, Freezer, Incremental, Objective, Retriever
 from streamcl.recipes.registry import RECIPES
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "my_method.py"
@@ -143,3 +147,70 @@ def test_a_setting_of_its_own_may_share_a_name_with_another_methods():
     streamcl.register("mine", base="er", settings={"layers": 3, "rank": "high"})
     streamcl.check_method("mine")
     assert make("mine").settings["layers"] == 3
+
+
+class Curious(Retriever):
+    """It reads every record, and counts each slot's replays itself."""
+
+    reads, flops_per_slot = ("losses", "ages", "features"), 30
+    columns: ClassVar = {"replays": np.int32}
+
+    def log_weights(self, pool, store):
+        assert pool.ages.tolist() == store.ages[pool.slots].tolist()
+        return pool.losses.clamp(max=3) - pool.ages / 100 + pool.features.mean(1)
+
+    def replayed(self, store, slots):
+        store.column("replays")[slots] += 1
+
+
+@pytest.mark.parametrize("method", ["by-loss", "curious"])
+def test_parts_that_read_the_records_keep_the_contract_and_the_graphs(method):
+    runpy.run_path(EXAMPLE.with_name("by_loss.py"))
+    streamcl.register("curious", retriever=lambda _: Curious())
+    streamcl.check_method(method)
+    eager, graphed = (make(method, image_size=8) for _ in "ab")
+    taped(graphed)
+    assert state_of(feed(graphed, samples(80))) == state_of(feed(eager, samples(80)))
+
+
+def test_the_records_are_those_of_each_samples_latest_replay():
+    settings = {"learning_rate": 1e-12, "augment": "none", "weight_average": 0, "batch_size": 4}
+    streamcl.register("curious", base="balanced-er", retriever=lambda _: Curious())
+    backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3))
+    learner, stream = make("curious", backbone=backbone, settings=settings), samples(4) * 15
+    for key, (x, y) in enumerate(stream):
+        learner.learn_one(x, y, key=key)
+    learner.forget(keys=[57])
+    store, network = (engine := engine_of(learner)).memory.store, engine.network
+    assert store.ages.tolist() == [age for age in range(59, -1, -1) if age != 2]
+    assert store.column("replays").tolist() == store.column("uses").tolist()
+    seen = store.column("replays") > 0
+    assert 10 < seen.sum() < store.size
+    assert (np.isinf(store.losses[~seen]).all(), store.features[~seen].any()) == (True, False)
+    features = network.features(store.read(np.arange(store.size)), training=False).detach()
+    labels = torch.from_numpy(store.labels).long()
+    losses = torch.nn.functional.cross_entropy(network.head(features), labels, reduction="none")
+    assert store.features[seen] == pytest.approx(features[seen].numpy(), abs=0.02)
+    assert store.losses[4:][seen[4:]] == pytest.approx(losses[4:][seen[4:]].tolist(), abs=0.02)
+
+
+def test_an_admission_chooses_what_is_stored_and_what_leaves():
+    class Choosy(Admission):
+        reads, slot = ("ages",), None
+
+        def admits(self, store, label, rng):
+            return label != 1
+
+        def victim(self, store, label, rng):
+            return store.ages.argmax() if self.slot is None else self.slot
+
+    streamcl.register("choosy", base="er", admission=lambda _: Choosy())
+    learner = feed(make("choosy"), stream := samples(8, classes=2) * 50)
+    store = engine_of(learner).memory.store
+    admitted = [399 - number for number, (_, y) in enumerate(stream) if y == "c0"]
+    assert sorted(store.ages.tolist()) == sorted(admitted)[: store.capacity] != sorted(admitted)
+    with pytest.raises(ValueError, match="keeps losses only for a part whose `reads`"):
+        _ = store.losses
+    Choosy.slot = -1
+    with pytest.raises(ValueError, match="victim's slot must be from 0"):
+        learner.learn_one(*stream[0])

@@ -22,6 +22,7 @@ from streamcl.engine.segments import Segments
 from streamcl.memory.admission import Admission
 from streamcl.memory.codecs import Padded, Raw
 from streamcl.memory.episodic import Memory
+from streamcl.memory.recorder import Recorder
 from streamcl.memory.retrieval import Retriever, Uniform
 from streamcl.memory.store import ARRIVED, QUARANTINED, Store, StorePart
 from streamcl.networks.heads import GrowingHead
@@ -66,6 +67,7 @@ class Parts:
     #: How many of a batch's rows are the newest arrivals. The rest are replayed.
     stream_rows: int = 0
     retriever: Retriever = field(default_factory=Uniform)
+    recorder: Recorder | None = None
     selector: CandidateSelector | None = None
     augment: Augment = unchanged
     probe: Probe | None = None

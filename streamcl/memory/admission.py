@@ -18,10 +18,12 @@ class Admission(StorePart, ABC):
     def offer(self, store: Store, sample: Values, label: int, rng: Generator) -> int | None:
         """The slot that the sample went to, if it was stored."""
         store.arrivals[...] = int(store.arrivals) + 1
-        slot = store.size if store.size < store.capacity else self.victim(store, label, rng)
-        if slot is not None:
+        if (slot := self.slot_for(store, label, rng)) is not None:
             store.write(slot, sample, label)
         return slot
+
+    def slot_for(self, store: Store, label: int, rng: Generator) -> int | None:
+        return store.size if store.size < store.capacity else self.victim(store, label, rng)
 
     @abstractmethod
     def victim(self, store: Store, label: int, rng: Generator) -> int | None:

@@ -1,7 +1,7 @@
 """Which stored samples make up a batch."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import ClassVar
 
@@ -73,6 +73,12 @@ class Pool:
     #: For each class, its samples in the whole store.
     class_sizes: Tensor
     store_size: int
+    #: On the host.
+    slots: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    #: Where the retriever `reads` them.
+    losses: Tensor | None = None
+    ages: Tensor | None = None
+    features: Tensor | None = None
 
 
 class Pooled(Retriever, ABC):
@@ -86,6 +92,9 @@ class Pooled(Retriever, ABC):
     counts_uses = True
     #: A pool has this many slots, or `POOL_BATCHES` batches if that is more.
     pool_slots = POOL_SLOTS
+
+    def __init_subclass__(cls) -> None:
+        cls.columns = {**Pooled.columns, **cls.columns}
 
     def pooled(self, store: Store, count: int, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
         """The slots to choose among, and each class's samples that may be replayed."""
@@ -125,6 +134,8 @@ class Weighted(Pooled, ABC):
             upload(store.column("uses").take(slots), device),
             upload(sizes, device),
             store.drawable,
+            slots,
+            **{name: upload(getattr(store, name)[slots], device) for name in self.reads},
         )
         chosen = draw_weighted(self.log_weights(pool, store), count, rng)
         self.fade(store, slots, count // one_in)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from streamcl.core.devices import download, upload
-from streamcl.core.errors import BudgetError
+from streamcl.core.errors import BudgetError, InvalidValueError
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part, State, copy_saved, drop_row, with_rows
 from streamcl.memory.codecs import Codec
@@ -23,6 +23,8 @@ Values = Mapping[str, np.ndarray]
 KEY, ARRIVED = "key", "arrived"
 #: A column for samples that a change of rule may have outdated. They are not replayed.
 QUARANTINED = "doubted"
+#: Columns for what a sample's latest replay has shown.
+LOSS, FEATURES = "latest_loss", "latest_features"
 
 
 class StorePart(Part):
@@ -30,6 +32,11 @@ class StorePart(Part):
 
     columns: ClassVar[Columns] = {}
     class_columns: ClassVar[tuple[str, ...]] = ()
+    #: Those of the store's `losses`, `ages` and `features` that it reads. Each takes bytes.
+    reads: ClassVar[tuple[str, ...]] = ()
+
+    def replayed(self, store: "Store", slots: np.ndarray) -> None:
+        """For a part with `reads`: these slots are being trained on, and have their records."""
 
     def renumber(self, store: "Store", dropped: int) -> None:
         """Mend its columns, now that the classes after this one have moved down."""
@@ -72,6 +79,29 @@ class Store(Part):
     @property
     def labels(self) -> np.ndarray:
         return self.column("label")
+
+    @property
+    def losses(self) -> np.ndarray:
+        """At each one's latest replay, and infinite before its first."""
+        known = self._recorded(LOSS, "losses")
+        return np.where(known["is_known"], known["value"], np.float32(np.inf))
+
+    @property
+    def ages(self) -> np.ndarray:
+        """How many samples have arrived since each one did."""
+        return (int(self.arrivals) - self._recorded(ARRIVED, "ages").astype(np.int64)) % 2**32
+
+    @property
+    def features(self) -> np.ndarray:
+        """The backbone's at each one's latest replay, and zeros before its first."""
+        return self._recorded(FEATURES, "features")["values"]
+
+    def _recorded(self, column: str, name: str) -> np.ndarray:
+        if column not in self.columns:
+            raise InvalidValueError(
+                f"the store keeps {name} only for a part whose `reads` has them"
+            )
+        return self.column(column)
 
     @property
     def metadata_nbytes_per_slot(self) -> int:
@@ -269,4 +299,5 @@ class Store(Part):
 
     def _savable(self, name: str) -> Any:
         column = self.column(name)
-        return column.view(np.uint8).reshape(-1, self.key_width) if name == KEY else column
+        is_packed = isinstance(column, np.ndarray) and column.dtype.kind in "SV"
+        return column.view(np.uint8).reshape(-1, column.itemsize) if is_packed else column

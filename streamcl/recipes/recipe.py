@@ -67,7 +67,7 @@ class Recipe:
     #: What it can tell about itself, by key. Before the first sample there is no engine.
     findings: Mapping[str, Callable[[Engine | None], Any]] = field(default_factory=dict)
     #: The parts that a user's method may replace.
-    replaceable: tuple[str, ...] = ("retriever", "objective", "freezer")
+    replaceable: tuple[str, ...] = ("retriever", "admission", "objective", "freezer")
     freezes: bool = True
     #: Whether it takes numbers and lists of labels, though it takes no gradient steps.
     fits_any_target: bool = False

@@ -1,6 +1,8 @@
 """Every method on a device that is not the CPU, with nothing in the library patched."""
 
 import pickle
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +37,16 @@ def text_backbone(tmp_path_factory):
 
 def test_the_whole_contract_by_its_public_name():
     streamcl.check_method("seq-lora", device=NAME)
+
+
+@pytest.mark.usefixtures("own_methods")
+def test_a_users_parts_read_the_losses_in_the_one_wait():
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "by_loss.py")
+    settings = {"watching": 0.0, "drift": False, "storage": "raw"}
+    learner = feed(make("by-loss", device=NAME, settings=settings), samples(100))
+    before, found = learner.usage.steps, waits_during(lambda: feed(learner, samples(30)))
+    assert found == ["download"] * (learner.usage.steps - before)
+    assert np.isfinite(engine_of(learner).memory.store.losses).sum() > 50
 
 
 @pytest.mark.parametrize("method", METHODS)

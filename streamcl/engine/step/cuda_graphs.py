@@ -40,6 +40,8 @@ class Forward:
     probed: Tensor | None
     #: The gradient at the vocabulary's outputs.
     at_wide: Tensor | None = None
+    #: Each sample's plain loss, for the recorder.
+    losses: Tensor | None = None
 
 
 class Recorder(Protocol):

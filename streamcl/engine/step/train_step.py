@@ -27,6 +27,7 @@ from streamcl.engine.monitor.novelty import Novelty
 from streamcl.engine.step.cuda_graphs import CudaRecorder, Feed, Forward, Graphs, TensorGroups
 from streamcl.engine.step.prices import UpdatePrices
 from streamcl.memory.episodic import Batch
+from streamcl.memory.recorder import Recorder
 from streamcl.rules.vocabulary import Found
 from streamcl.samples.kind import INPUTS, Fields
 
@@ -206,10 +207,13 @@ class TrainStep:
 
     def _forward(self, feed: Feed) -> Forward:
         probe, freezer, depth = self.parts.probe, self.parts.freezer, None
+        recorder, losses = self.parts.recorder, None
         with probe.recording() if probe else nullcontext() as probed:
             features = self.network.features(feed, training=True)
         with self.network.rng_scope.own(self.parts.draws):
-            loss = self._loss(features, feed)
+            loss = self._loss(logits := self._logits(features, feed), feed)
+            if recorder and recorder.reads_losses:
+                losses = self.context.target.loss(logits.detach(), feed["targets"], feed, "none")
             if freezer:
                 (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
                 depth = freezer.depth(gradient.square().sum(), feed["flops_by_depth"])
@@ -217,9 +221,9 @@ class TrainStep:
             at_wide = (
                 None if wide is None else torch.autograd.grad(loss, wide, retain_graph=True)[0]
             )
-        return Forward(feed, loss, features, depth, probed, at_wide)
+        return Forward(feed, loss, features, depth, probed, at_wide, losses)
 
-    def _loss(self, features: Tensor, feed: Feed) -> Tensor:
+    def _logits(self, features: Tensor, feed: Feed) -> Tensor:
         head, targets, active = self.network.head, feed["targets"], feed["active"]
         head.start_rows(features, targets)
         logits = head.padded(features, active)
@@ -227,6 +231,10 @@ class TrainStep:
             logits = logits + feed["wide"]
         if "moves" in feed:
             logits = logits + head.augment_logits(features, feed["moves"])
+        return logits
+
+    def _loss(self, logits: Tensor, feed: Feed) -> Tensor:
+        targets, active = feed["targets"], feed["active"]
         if not self.parts.objective:
             return self.context.target.loss(logits, targets, feed)
         batch = Batch(feed, targets, feed["slots"], self.memory.window)
@@ -240,7 +248,8 @@ class TrainStep:
         # A variance can overflow and leave the loss finite.
         variances = torch.cat(self._variances).sum() if self._variances else None
         embeddings = normalize(forward.features.detach()) if self.novelty else None
-        loss, variance, slots, chosen, seen, of, at_wide = download_all(
+        recorder = self.parts.recorder
+        loss, variance, slots, chosen, seen, of, at_wide, *records = download_all(
             forward.loss,
             variances,
             drawn,
@@ -248,6 +257,9 @@ class TrainStep:
             embeddings,
             labels if self.novelty else None,
             forward.at_wide,
+            forward.feed["slots"] if recorder else None,
+            forward.losses,
+            forward.features if recorder and recorder.reads_features else None,
         )
         if len(slots := slots.astype(np.int64)):
             self.parts.retriever.count_uses(self.memory.store, slots)
@@ -255,8 +267,16 @@ class TrainStep:
             return False, 0, slots, at_wide
         if self.novelty:
             self.novelty.observe(seen.reshape(len(of), -1).astype(np.float32), of.astype(np.int32))
+        if recorder:
+            self._record(recorder, records[0].astype(np.int64), *records[1:])
         depth = int(chosen.sum()) if self.forced_depth is None else self.forced_depth
         return True, depth, slots, at_wide
+
+    def _record(self, recorder: Recorder, slots: np.ndarray, *shown: np.ndarray) -> None:
+        recorder.record(store := self.memory.store, slots, *shown)
+        for part in (self.parts.retriever, self.parts.admission):
+            if part and part.reads:
+                part.replayed(store, np.unique(slots[slots >= 0]))
 
     def _backward(self, forward: Forward, depth: int, keep_graph: bool) -> None:
         parts, targets = self.parts, forward.feed["targets"]

@@ -184,7 +184,7 @@ def adapter_recipe(
         alter=with_pairs,
         resolve=_resolve,
         findings=FINDINGS,
-        replaceable=("retriever", "objective", "freezer", "adapter"),
+        replaceable=("retriever", "admission", "objective", "freezer", "adapter"),
         toy=toy.changed(kept_segments=3) if isinstance(settings, KeepingSettings) else toy,
     )
     return replace(usual, **changes)
