@@ -23,11 +23,10 @@ from streamcl.learner.public import Learner, session_of, several
 from streamcl.live.classes import ClassBook
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
-from streamcl.live.journal import Journal
 from streamcl.live.keeper import Keeper, Progress
 from streamcl.live.metrics import registry_of
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, read_or_refuse, shrunk
+from streamcl.live.records import Record, read_or_refuse
 from streamcl.live.signals import Stopper, exiting_on_sigterm
 from streamcl.live.snapshots import REQUESTED
 from streamcl.live.source import Source
@@ -107,7 +106,8 @@ class Runner:
             undo.callback(writer.thread.join)
             undo.callback(inbox.close)
             if folder:
-                self._replay(folder.journal)
+                folder.journal.adopt(dict(self._writer.progress.positions))
+                self._writer.catch_up(folder.journal)
             undo.pop_all()
         # Otherwise an exit would lose the queue, and end the writer inside torch, which aborts.
         atexit.register(self.close)
@@ -277,7 +277,7 @@ class Runner:
                 writer.raise_closed()
             if self._folder:
                 self._save_at_first()
-                record = self._folder.journal.append_quickly(shrunk(record, writer.session))
+                (record,) = writer.journalled([record])
             writer.inbox.put([record])
 
     def _save_at_first(self) -> None:
@@ -301,12 +301,6 @@ class Runner:
     def _command(self, command: Callable[[], str]) -> str:
         self._writer.put(Record(command=command, outcome=(outcome := Future[str]())))
         return self._writer.outcome(outcome)
-
-    def _replay(self, journal: Journal) -> None:
-        journal.adopt(positions := dict(self._writer.progress.positions))
-        for record in journal.replay(positions):
-            self._writer.put(record)
-        self._writer.flush()
 
     def _resume(self, keeper: Keeper, warn: bool) -> None:
         folder, writer = keeper.folder, self._writer

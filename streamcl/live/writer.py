@@ -4,7 +4,9 @@ import heapq
 import math
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -15,8 +17,9 @@ from streamcl.learner.public import Learner
 from streamcl.learner.session import Checked
 from streamcl.live.answerer import Answerer
 from streamcl.live.inbox import Inbox
+from streamcl.live.journal import Journal
 from streamcl.live.keeper import Keeper, Progress
-from streamcl.live.records import Record, rows_of
+from streamcl.live.records import Record, rows_of, shrunk
 from streamcl.live.snapshots import Erasure
 from streamcl.live.source import log
 from streamcl.live.timing import TimeBank
@@ -54,6 +57,27 @@ class Writer(Answerer):
         self.inbox.wait_for_room(None)
         if not self.inbox.put([record]):
             self.raise_closed()
+
+    def journalled(
+        self, records: Sequence[Record], checked: AbstractContextManager[None] | None = None
+    ) -> list[Record]:
+        """As they are to be queued.
+
+        Records that are `checked` while they are written will be acknowledged, and so are on the
+        disk when it returns. Others are refused only once their turn comes, and synced later.
+        """
+        assert self.keeper
+        journal, kept = self.keeper.folder.journal, [shrunk(r, self.session) for r in records]
+        if not checked:
+            return list(map(journal.append_quickly, kept))
+        with checked:
+            return journal.append(kept)
+
+    def catch_up(self, journal: Journal) -> None:
+        """Learn all that was journalled after the checkpoint."""
+        for record in journal.replay(dict(self.progress.positions)):
+            self.put(record)
+        self.flush()
 
     def flush(self) -> None:
         self.inbox.wait_until_empty()

@@ -11,7 +11,7 @@ from functools import partial
 
 from streamcl.core.errors import InvalidValueError
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, rows_of, shrunk, target_of
+from streamcl.live.records import Record, rows_of, target_of
 from streamcl.live.snapshots import REQUESTED
 from streamcl.live.wire import TooLargeError
 from streamcl.live.writer import Writer
@@ -42,9 +42,7 @@ class Intake:
             if not record.refusal:
                 self._reserve([record])
                 self._follow([record])
-        for record in journal.replay(positions):
-            writer.put(record)
-        writer.flush()
+        writer.catch_up(journal)
         #: By their spelling in JSON: those that are known or on their way, and perhaps some others.
         self.labels: dict[str, Label] = {}
         self._recount()
@@ -98,9 +96,7 @@ class Intake:
         return self.writer.outcome(outcome)
 
     def _journalled(self, records: Sequence[Record]) -> tuple[dict[str, Label], list[Record]]:
-        labels, kept = self._with_labels(records), [shrunk(r, self.writer.session) for r in records]
-        with self._reserving(records):
-            return labels, self.journal.append(kept)
+        return self._with_labels(records), self.writer.journalled(records, self._reserving(records))
 
     def _recount(self) -> None:
         """Just the labels that the learner has, or that a record still on its way may bring."""
