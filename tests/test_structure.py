@@ -30,8 +30,8 @@ def test_few_files_outside_the_kinds_ask_which_kind_they_have():
     kinds = "Images|Texts|Vectors|Dicts|Prompts|Classes|Numbers|Answers|Records|Words|LabelLists"
     flags = r"\.(classifies|generative|reader|has_amounts|index_field)\b(?!\()"
     asks = rf"""{flags}|target [=!]= ["']|is( not|\w+\(.*,)? ({kinds})\b"""
-    asking = {name for name in files_with(asks) if not name.startswith(("samples/", "compiled/"))}
-    assert len(asking - {"recipes/artihippo/bank.py"}) <= 21, asking  # It has `Prompts` of its own.
+    asking = {name for name in files_with(asks) if not name.startswith("samples/")}
+    assert len(asking) <= 12, asking
 
 
 def test_the_server_reads_no_private_field_of_another_object():

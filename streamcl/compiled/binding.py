@@ -16,7 +16,7 @@ from streamcl.rules.threshold import MAX_LABELS
 from streamcl.rules.vocabulary import Found
 from streamcl.samples.keys import MAX_KEY_NBYTES
 from streamcl.samples.kind import INPUTS
-from streamcl.samples.label_lists import INDICES, LabelLists
+from streamcl.samples.label_lists import INDICES
 from streamcl.samples.numbers import VALUE
 from streamcl.samples.sparse import SLOT_SHARE, TOKEN
 
@@ -115,10 +115,10 @@ class Binding:
             self.set(by_field=self.spare(len(vocabulary.gains), np.float64))
         if scale := target.scale_state():
             self.set(is_amount=1, scale=scale, targets=target.running.state(self.spare))
-        classes, has_lists = self.engine.network.head.classes, isinstance(target, LabelLists)
-        self.set(has_lists=has_lists, answer_width=max(0, classes - has_lists))
-        if has_lists:
-            self.set(threshold=target.threshold.state(), given_list=np.zeros(MAX_LABELS, np.int32))
+        classes, threshold = self.engine.network.head.classes, target.threshold_state()
+        self.set(has_lists=bool(threshold), answer_width=max(0, classes - bool(threshold)))
+        if threshold:
+            self.set(threshold=threshold, given_list=np.zeros(MAX_LABELS, np.int32))
             self.set(lists=self.engine.memory.store.fields[INDICES])
         if prior:
             self.set(has_prior=1, prior=prior.state(self.spare))

@@ -142,9 +142,9 @@ class Engine:
             with uninterrupted():
                 byte_budget.make_room_for_key(sample.key, reservation)
         group = byte_budget.labels.indices[sample.group]
-        if self.target.index_field:
-            indices = [byte_budget.labels.indices[label] for label in sample.more]
-            sample = sample._replace(fields=sample.fields | self.target.indexed(indices))
+        indices = [byte_budget.labels.indices[label] for label in sample.more]
+        if listed := self.target.indexed(indices):
+            sample = sample._replace(fields=sample.fields | listed)
             group = byte_budget.group_among(indices)
         with uninterrupted() if self.parts.segments else nullcontext():
             self.schedule.on_sample(group, sample.task, byte_budget, reservation)

@@ -52,7 +52,7 @@ class QuickReaders:
         for name in ("mixture", "window"):
             tables.pop(name, None)
         if rows:
-            kind = NumberMixture if target.has_amounts else ClassMixture
+            kind = NumberMixture if target.scale_state() else ClassMixture
             mixture = kind(Window(rows, self.width), target, self.context.prior == "even")
             mixture.grow(len(self.network.head.weight))
             tables |= {"mixture": mixture, "window": mixture.window}

@@ -86,7 +86,7 @@ class Correction:
     def targets(self, kind: TargetKind) -> list[Any]:
         """Its labels, as samples would bring them. The one that it gives comes last."""
         named = [label for label in (self.old, self.new) if label is not None]
-        return [(one,) for one in named] if kind.index_field and self.action != "relabel" else named
+        return named if self.action == "relabel" else list(map(kind.as_target, named))
 
     def check_method(self, state: LearnerState) -> None:
         """The refusals that no state can change."""

@@ -37,7 +37,5 @@ def _as_arrival(engine: Engine, slot: np.integer) -> Encoded:
     (fields,) = store.samples(np.array([slot]))
     key = engine.memory.key_of(store, int(slot))
     inputs = {INPUTS: engine.inputs.as_read(fields[INPUTS])}
-    if field := engine.target.index_field:
-        labels = engine.target.recalled(0, fields[field], engine.labels)
-        return engine.target.read(labels, None, "")._replace(fields=inputs, key=key)
-    return Encoded({**fields, **inputs}, engine.labels[store.labels[slot]], key=key)
+    target = engine.target.taught_again(fields, store.labels[slot], engine.labels)
+    return target._replace(fields=target.fields | inputs, key=key)

@@ -1,7 +1,7 @@
 """What a kind of input, or of target, must say. The engine never asks which kind it holds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead
 from streamcl.networks.trace import Trace, pool_features
 from streamcl.rules.columns import ScaleState
+from streamcl.rules.threshold import ThresholdState
 from streamcl.rules.vocabulary import Found
 from streamcl.samples.frames import from_frame
 from streamcl.samples.labels import Label
@@ -218,6 +219,28 @@ class InputKind(ABC):
         """What a budget in updates is priced at."""
         return trace
 
+    @classmethod
+    def require_images(cls, method: str) -> None:
+        if not cls.augments:
+            raise InvalidValueError(f"{method} takes images, not {cls.variant or cls.name}")
+
+    @property
+    def frozen_values(self) -> int | None:
+        """How many of a sample's first values a frozen backbone takes; None for all."""
+        return 0 if self.observes else None
+
+    def count_columns(self, feature_width: int) -> int:
+        """How many of these features are a table's columns."""
+        return feature_width * self.observes
+
+    def column_features(self, raw: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
+        """Those columns, from the values after the `frozen_values`."""
+        return network(raw)
+
+    def traced_parts(self, backbone: nn.Module, *given: Tensor) -> tuple[Tensor, Tensor] | None:
+        """For export, where a sample has both: its frozen features, and its columns."""
+        return None
+
     def features(self, backbone: nn.Module, batch: Fields) -> Tensor:
         with without_autocast():  # Inputs are prepared in fp32.
             prepared = self.prepare(batch[INPUTS])
@@ -251,6 +274,8 @@ class TargetKind(ABC):
     index_field: ClassVar[str | None] = None
     #: The name of the mean of `score`. An "accuracy" lies from 0 to 1.
     metric: ClassVar[str] = "accuracy"
+    #: In a stream's summary, the names of its score and of the last target's; None for classes.
+    score_names: ClassVar[tuple[str, str] | None] = None
     #: The formats that it exports as, the usual one first.
     exports: ClassVar[tuple[str, ...]]
 
@@ -349,6 +374,24 @@ class TargetKind(ABC):
         """The amounts' mean and spread."""
         return None
 
+    def threshold_state(self) -> ThresholdState | None:
+        """From what probability a label is given."""
+        return None
+
+    def as_target(self, label: Label) -> Any:
+        """The target of a sample with just this label."""
+        return label
+
+    def from_form(self, text: str, labels: Mapping[str, Label], parse: Callable[[str], Any]) -> Any:
+        """A target that came as text. `labels` are by their spelling, and `parse` reads JSON."""
+        return labels.get(text, text)
+
+    def taught_again(
+        self, fields: Mapping[str, np.ndarray], group: int, groups: Sequence[Label]
+    ) -> Encoded:
+        """A stored sample's target, as `read` gave it."""
+        return Encoded({name: fields[name] for name in self.fields}, groups[group])
+
     def classes(self, groups: Iterable[Any]) -> list[Label]:
         """Those of these groups, or targets, that are classes."""
         return []
@@ -366,6 +409,11 @@ class TargetKind(ABC):
     def card(self, groups: Sequence[Label], logit_scale: float) -> dict[str, Any]:
         """What an export must say of its output."""
         return {"labels": self.classes(groups), "logit_scale": logit_scale}
+
+    @classmethod
+    def stream_score(cls, answer: Any, truth: Any) -> float:
+        """As `score`, and a number even where there was no answer yet."""
+        return float(cls.score(answer, truth))
 
     @staticmethod
     @abstractmethod

@@ -1,7 +1,7 @@
 """Targets that are lists of labels. Each label is a row of the head, with a loss of its own."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.shape import Shape
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
-from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS
+from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS, ThresholdState
 from streamcl.samples.kind import Encoded, Fields, TargetKind
 from streamcl.samples.labels import Label, as_label
 from streamcl.samples.threshold import Threshold, sigmoid
@@ -53,6 +53,7 @@ def as_label_or_list(y: Any) -> Label | tuple[Label, ...]:
 class LabelLists(TargetKind):
     noun, subject, output = "list of labels", "a learner of several labels", "probabilities"
     exports, index_field = ("onnx",), INDICES
+    score_names = "sample_f1", "last_label_f1"
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
@@ -73,6 +74,20 @@ class LabelLists(TargetKind):
 
     def settle(self) -> None:
         self.threshold.settle()
+
+    def threshold_state(self) -> ThresholdState:
+        return self.threshold.state()
+
+    def as_target(self, label: Label) -> Any:
+        return (label,)
+
+    def from_form(self, text: str, labels: Mapping[str, Label], parse: Callable[[str], Any]) -> Any:
+        return parse(text) if text.startswith("[") else [text]
+
+    def taught_again(
+        self, fields: Mapping[str, np.ndarray], group: int, groups: Sequence[Label]
+    ) -> Encoded:
+        return self.read(self.recalled(group, fields[INDICES], groups), None, "")
 
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         return ZeroedHead(width)

@@ -50,6 +50,7 @@ class _Scale(Part):
 class Numbers(TargetKind):
     noun, subject, output, metric = "number", "a learner of numbers", "number", "mean_error"
     exports, has_amounts = ("onnx",), True
+    score_names = "mean_absolute_error", "last_value_error"
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
@@ -127,3 +128,7 @@ class Numbers(TargetKind):
     @staticmethod
     def score(answer: float | None, truth: float) -> float:
         return math.nan if answer is None else abs(answer - truth)
+
+    @classmethod
+    def stream_score(cls, answer: float | None, truth: float) -> float:
+        return abs((answer or 0) - truth)

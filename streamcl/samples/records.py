@@ -4,7 +4,7 @@ A sample is held as each text's token ids, and then the other fields' columns.
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -95,6 +95,20 @@ class Records(InputKind):
 
     def prediction_rows(self) -> int:
         return self._rows_for(self.max_tokens, 2**11, 2**15)
+
+    @property
+    def frozen_values(self) -> int:
+        return self.tokens
+
+    def count_columns(self, feature_width: int) -> int:
+        self.width = (feature_width - self.table.shape.height) // len(self.names)
+        return self.table.shape.height
+
+    def column_features(self, raw: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
+        return self.table.prepare(raw)
+
+    def traced_parts(self, backbone: nn.Module, *given: Tensor) -> tuple[Tensor, Tensor]:
+        return self.traced_features(backbone, *given), self.table.prepare(given[0])
 
     def prepare(self, batch: Tensor) -> Tensor:
         return self.table.prepare(batch[:, self.tokens :])

@@ -63,10 +63,8 @@ def from_uploads(
     pixels = MAX_PIXELS
     for number, file in enumerate(_within_batch(files)):
         given: dict[str, Any] = {name: c[number] for name, c in columns.items() if c[number]}
-        if "y" in given and target.index_field:
-            given["y"] = parse_json(given["y"]) if given["y"].startswith("[") else [given["y"]]
-        elif "y" in given:
-            given["y"] = labels.get(given["y"], given["y"])
+        if "y" in given:
+            given["y"] = target.from_form(given["y"], labels, parse_json)
         with _naming(number, len(files) > 1):
             record = validated(model, given, "field").record(x := decode_image(file, pixels))
         pixels -= _pixels(x)

@@ -42,7 +42,7 @@ class Prequential:
     ) -> None:
         """An input is None if it cannot be read."""
         readable = [x for x in inputs if x is not None]
-        chances = learner.predict_proba_many(readable) if target.classifies else None
+        chances = None if target.score_names else learner.predict_proba_many(readable)
         answers: list[Any] = (
             learner.predict_many(readable)
             if chances is None
@@ -51,7 +51,7 @@ class Prequential:
         found = zip_longest(answers, chances or ())
         for x, truth in zip(inputs, truths, strict=True):
             answer, shares = (None, None) if x is None else next(found)
-            self.waiting.append([_score(answer, truth, target)])
+            self.waiting.append([target.stream_score(answer, truth)])
             if shares:
                 self.waiting[-1].append(-math.log(max(shares.get(truth, 0), MIN_PROBABILITY)))
 
@@ -62,7 +62,7 @@ class Prequential:
         self.revealed.append(index)
         self.samples += 1
         self.correct += score
-        self.last_label_correct += _score(last, stream.target(index), target)
+        self.last_label_correct += target.stream_score(last, stream.target(index))
         self.with_chances += len(loss)
         self.log_loss += sum(loss)
         for table, amount in ((self.class_sizes, 1), (self.class_correct, score)):
@@ -71,10 +71,8 @@ class Prequential:
 
     def summary(self, horizon: int, target: type[TargetKind]) -> dict[str, Any]:
         own, last = self.correct / self.samples, self.last_label_correct / self.samples
-        if target.has_amounts:
-            return {"horizon": horizon, "mean_absolute_error": own, "last_value_error": last}
-        if target.index_field:
-            return {"horizon": horizon, "sample_f1": own, "last_label_f1": last}
+        if names := target.score_names:
+            return {"horizon": horizon, names[0]: own, names[1]: last}
         pairs = zip(self.class_correct, self.class_sizes, strict=True)
         recalls = [right / size for right, size in pairs if size]
         return {
@@ -85,7 +83,3 @@ class Prequential:
             "kappa": (own - last) / (1 - last) if last < 1 else None,
             "log_loss": self.log_loss / self.with_chances if self.with_chances else None,
         }
-
-
-def _score(answer: Any, truth: Any, target: type[TargetKind]) -> float:
-    return float(target.score(0 if answer is None and target.has_amounts else answer, truth))

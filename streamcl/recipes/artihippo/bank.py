@@ -14,7 +14,7 @@ from streamcl.core.state import State
 from streamcl.networks.low_rank import Form, LowRank
 from streamcl.networks.trace import Trace
 from streamcl.recipes.artihippo.costs import Use, measure
-from streamcl.recipes.artihippo.layers import PRETRAINED, SKIP, ExpertLayer, Gate, Path, Prompts
+from streamcl.recipes.artihippo.layers import PRETRAINED, SKIP, ExpertLayer, Gate, Path, TaskTokens
 
 
 class Bank:
@@ -25,7 +25,7 @@ class Bank:
         self.form = form
         self.layers = [m for m in backbone.modules() if isinstance(m, ExpertLayer)]
         self.gates = [m for m in backbone.modules() if isinstance(m, Gate)]
-        (self.prompts,) = (m for m in backbone.modules() if isinstance(m, Prompts))
+        (self.prompts,) = (m for m in backbone.modules() if isinstance(m, TaskTokens))
         self.costs = measure(backbone, trace, form.rank)
         for gate, block in zip(self.gates, self.costs.blocks, strict=True):
             gate.tuple_length = block.tuple_length

@@ -13,7 +13,7 @@ from streamcl.core.errors import InvalidValueError
 from streamcl.core.shape import Shape
 from streamcl.networks.operators import OperatorCounter
 from streamcl.networks.trace import Trace, first_that_runs, pool_features
-from streamcl.recipes.artihippo.layers import ExpertLayer, Gate, Prompts
+from streamcl.recipes.artihippo.layers import ExpertLayer, Gate, TaskTokens
 
 _ROWS = 2
 
@@ -84,7 +84,7 @@ def _measure(original: nn.Module, trace: Trace, rank: int, shape: Shape, device:
     module = copy.deepcopy(original).to(device)
     gates = [m for m in module.modules() if isinstance(m, Gate)]
     layers = [m for m in module.modules() if isinstance(m, ExpertLayer)]
-    first = next(m for m in module.modules() if isinstance(getattr(m, "prompts", None), Prompts))
+    first = next(m for m in module.modules() if isinstance(getattr(m, "prompts", None), TaskTokens))
     counter, started, passing = OperatorCounter(), {}, {}
 
     def enter(part: nn.Module, _: Any) -> None:

@@ -73,7 +73,7 @@ class Unfused(nn.Module):
         return torch.cat([part(x) for part in self.children()], -1)
 
 
-class Prompts(nn.Module):
+class TaskTokens(nn.Module):
     """For each task that has one, an offset to the first token as it enters the first block."""
 
     def __init__(self) -> None:

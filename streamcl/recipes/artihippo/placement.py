@@ -4,7 +4,7 @@ from torch import nn
 
 from streamcl.networks.low_rank import NothingToAdaptError, frozen_copy
 from streamcl.networks.structure import linear_layers
-from streamcl.recipes.artihippo.layers import ExpertLayer, Gate, Prompts, Unfused
+from streamcl.recipes.artihippo.layers import ExpertLayer, Gate, TaskTokens, Unfused
 
 PLACEMENTS = ("projection", "query", "key", "value", "mlp")
 _ATTENTION_NAMES = ("attn", "attention", "self_attn")
@@ -25,7 +25,7 @@ def with_experts(backbone: nn.Module, placement: str) -> nn.Module:
         layer = _plastic_layer(branch, placement)
         branch.set_submodule(layer, ExpertLayer(linear_layers(branch)[layer]))
         block.add_module(name, Gate(branch))
-    first, prompts = blocks[0][0], Prompts()
+    first, prompts = blocks[0][0], TaskTokens()
     first.add_module("prompts", prompts)
     first.register_forward_pre_hook(prompts.add_to)
     return module.eval()

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, StrictBool
 from torch import nn
 
-from streamcl.core.errors import InvalidValueError, check_integer
+from streamcl.core.errors import check_integer
 from streamcl.core.validation import Count, Positive, Share, one_of
 from streamcl.engine.augment import AUGMENTS
 from streamcl.engine.components import Optimization, Parts, TrainContext
@@ -35,7 +35,6 @@ from streamcl.recipes.settings import (
     SegmentSettings,
     TwoOrMore,
 )
-from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind
 
 
@@ -87,8 +86,7 @@ def _schedule(context: TrainContext, settings: GrowthSettings) -> Grower:
 
 
 def _alter(backbone: nn.Module, settings: GrowthSettings, kind: type[InputKind]) -> nn.Module:
-    if kind is not Images:
-        raise InvalidValueError(f"artihippo takes images, not {kind.variant or kind.name}")
+    kind.require_images("artihippo")
     return with_experts(backbone, settings.placement)
 
 

@@ -14,8 +14,7 @@ from streamcl.engine.components import TrainContext
 from streamcl.engine.predictor import Examined, Predictor, StorePredictor
 from streamcl.memory.store import Store
 from streamcl.recipes.kernel.local import LocalFit, held_points
-from streamcl.samples.kind import INPUTS, InputKind
-from streamcl.samples.records import Records
+from streamcl.samples.kind import INPUTS
 
 #: The field in which the store keeps a table's raw columns.
 COLUMNS = "raw_columns"
@@ -24,24 +23,13 @@ COLUMNS = "raw_columns"
 EVEN_VARIANCE, EARNED_VARIANCE = 0.15, 0.5
 
 
-def frozen_values(inputs: InputKind) -> int | None:
-    """How many of a sample's first values go through the frozen backbone; None for all."""
-    if isinstance(inputs, Records):
-        return inputs.tokens
-    return 0 if inputs.observes else None
-
-
 class Points(StorePredictor, Part):
     arrays = ("scales",)
 
     def __init__(self, context: TrainContext, fit: LocalFit) -> None:
         super().__init__(context)
         self.fit, self.inputs, width = fit, self.network.inputs, fit.trend.width
-        self.cut = frozen_values(self.inputs)
-        columns = 0 if self.cut is None else width
-        if isinstance(self.inputs, Records):
-            columns = self.inputs.table.shape.height
-            self.inputs.width = (width - columns) // len(self.inputs.names)
+        self.cut, columns = self.inputs.frozen_values, self.inputs.count_columns(width)
         self.scales, self.frozen_width = torch.zeros(columns), width - columns
         #: The last single input's digest and features. A sample that was just predicted on takes
         #: no second pass to be learned, though it is billed for one.
@@ -76,10 +64,8 @@ class Points(StorePredictor, Part):
         return self._joined(torch.stack([known[digest] for digest in digests]), batch)
 
     def traced(self, *given: Tensor) -> Tensor:
-        backbone, inputs = self.network.backbone, self.inputs
-        if isinstance(inputs, Records):
-            frozen = _on_the_sphere(inputs.traced_features(backbone, *given))
-            return torch.cat([frozen, inputs.table.prepare(given[0]) * self.scales], 1)
+        if parts := self.inputs.traced_parts(self.network.backbone, *given):
+            return torch.cat([_on_the_sphere(parts[0]), parts[1] * self.scales], 1)
         features = Predictor(self.context.weights, self.fit, self.fit.target).traced_features(
             *given
         )
@@ -148,9 +134,9 @@ class Points(StorePredictor, Part):
         return _on_the_sphere(self.network.features({INPUTS: batch}, training=False))
 
     def _columns(self, raw: Tensor) -> Tensor:
-        if isinstance(self.inputs, Records):
-            return self.inputs.table.prepare(raw)
-        return self.network.features({INPUTS: raw}, training=False)
+        return self.inputs.column_features(
+            raw, lambda batch: self.network.features({INPUTS: batch}, training=False)
+        )
 
     def _joined(self, frozen: Tensor | None, batch: Tensor | None) -> Tensor:
         parts = [] if frozen is None else [frozen]

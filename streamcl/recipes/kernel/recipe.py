@@ -16,7 +16,7 @@ from streamcl.networks.heads import ZeroedHead
 from streamcl.recipes.closed_form.frozen import WAITING_SLOTS
 from streamcl.recipes.closed_form.memory import FeatureMemory
 from streamcl.recipes.kernel.local import LocalFit
-from streamcl.recipes.kernel.points import COLUMNS, frozen_values
+from streamcl.recipes.kernel.points import COLUMNS
 from streamcl.recipes.kernel.schedule import KernelSchedule
 from streamcl.recipes.recipe import ModelSpec, Recipe, Toy
 from streamcl.recipes.settings import MonitorSettings, PriorSettings, Problem, Reasons
@@ -46,7 +46,7 @@ class KernelSettings(PriorSettings, MonitorSettings):
 def kernel(model: ModelSpec, settings: KernelSettings) -> Parts:
     inputs, target, width = model.inputs, model.target, model.trace.feature_width
     fields = {INPUTS: (torch.float32, Shape(width + 1, 1, 1)), **target.fields}
-    if (frozen := frozen_values(inputs)) is not None:
+    if (frozen := inputs.frozen_values) is not None:
         fields[COLUMNS] = inputs.dtype, Shape(inputs.shape.height - frozen, 1, 1)
     reads_names = settings.label_names and inputs.has_words and target.has_labels()
     return Parts(

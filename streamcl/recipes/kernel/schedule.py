@@ -54,7 +54,7 @@ class KernelSchedule(FrozenSchedule):
             kept = min(SCORED_ROWS, max(32, context.spare_nbytes // 4096))
             self.novelty = self.monitor.novelty = NearestNovelty(self.store, kept)
         #: Whether statistics of the columns or the targets go into the sums, and so outdate them.
-        self.moves = bool(len(self.points.scales)) or self.target.has_amounts
+        self.moves = bool(len(self.points.scales) or self.target.scale_state())
         #: The samples that have changed since the last solve, and since the last survey.
         self.progress = Counters("unsolved", "unsurveyed")
         self._byte_budget: ByteBudget | None = None
