@@ -23,6 +23,7 @@ from streamcl.learner.public import Learner, session_of, several
 from streamcl.live.classes import ClassBook
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
+from streamcl.live.journal import Journal
 from streamcl.live.keeper import Keeper, Progress
 from streamcl.live.metrics import registry_of
 from streamcl.live.pending import Pending
@@ -106,8 +107,7 @@ class Runner:
             undo.callback(writer.thread.join)
             undo.callback(inbox.close)
             if folder:
-                folder.journal.adopt(dict(self._writer.progress.positions))
-                self._writer.catch_up(folder.journal)
+                self._replay(folder.journal)
             undo.pop_all()
         # Otherwise an exit would lose the queue, and end the writer inside torch, which aborts.
         atexit.register(self.close)
@@ -286,6 +286,10 @@ class Runner:
             with self._writer.steady, suppress(OSError):  # The next checkpoint reports it.
                 self._keeper().save(even_if_unchanged=True)
             self._is_saved = True
+
+    def _replay(self, journal: Journal) -> None:
+        journal.adopt(dict(self._writer.progress.positions))
+        self._writer.catch_up(journal)
 
     def _sync(self) -> None:
         with self._order:

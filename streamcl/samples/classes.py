@@ -58,3 +58,8 @@ class Classes(TargetKind):
     @staticmethod
     def score(answer: Label | None, truth: Label) -> float:
         return answer == truth
+
+    @staticmethod
+    def asked(learner: Any, xs: list[Any]) -> tuple[list[Any], list[dict[Label, float]]]:
+        chances = learner.predict_proba_many(xs)
+        return [max(one, key=one.__getitem__, default=None) for one in chances], chances

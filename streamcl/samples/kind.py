@@ -410,6 +410,11 @@ class TargetKind(ABC):
         """What an export must say of its output."""
         return {"labels": self.classes(groups), "logit_scale": logit_scale}
 
+    @staticmethod
+    def asked(learner: Any, xs: list[Any]) -> tuple[list[Any], list[dict[Label, float]] | None]:
+        """A learner's answers and, for classes, their probabilities."""
+        return learner.predict_many(xs), None
+
     @classmethod
     def stream_score(cls, answer: Any, truth: Any) -> float:
         """As `score`, and a number even where there was no answer yet."""

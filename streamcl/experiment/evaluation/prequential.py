@@ -42,12 +42,7 @@ class Prequential:
     ) -> None:
         """An input is None if it cannot be read."""
         readable = [x for x in inputs if x is not None]
-        chances = None if target.score_names else learner.predict_proba_many(readable)
-        answers: list[Any] = (
-            learner.predict_many(readable)
-            if chances is None
-            else [max(one, key=one.__getitem__, default=None) for one in chances]
-        )
+        answers, chances = target.asked(learner, readable)
         found = zip_longest(answers, chances or ())
         for x, truth in zip(inputs, truths, strict=True):
             answer, shares = (None, None) if x is None else next(found)
