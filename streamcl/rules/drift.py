@@ -24,6 +24,8 @@ NEWEST_ERRORS = 16
 WRONG_BEYOND, ERROR_REACH = 2.5, 200
 #: What `detectors` holds for each class.
 _COUNT, _MEAN, _SUM, _LEAST, _SUSPICION, DETECTOR_VALUES = range(6)
+#: For a prediction: the detector's 12 operations, and its three replays as the log moves up.
+DETECT_FLOPS = 48
 NO_RISE = (-1, 0, 0, 0.0)
 
 

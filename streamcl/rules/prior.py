@@ -17,6 +17,8 @@ TREND = (0.08, 0.15)
 LATENESS, NEW_SAMPLES = (3.0, 6.0), 20
 #: The offsets are worked out again once the counts have grown by this share.
 GROWTH = 0.02
+#: For each class: the operations of settling, and of comparing one prediction with its label.
+SETTLE_FLOPS, COMPARE_FLOPS = 70, 18
 
 
 class BiasState(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import feed
+from helpers import feed, vectors
 
 import streamcl
 from streamcl.engine.prior import ClassPrior
@@ -77,3 +77,20 @@ def test_forgetting_samples_takes_them_out_of_the_shares():
 def test_a_prior_that_nothing_reads_is_refused(options):
     with pytest.raises(ValueError, match="prior"):
         streamcl.create(settings={"prior": "stream"}, **options)
+
+
+def test_the_prior_and_the_drift_test_are_billed():
+    def spent(**settings):
+        budget = streamcl.Budget(updates_per_sample=1)
+        learner = streamcl.create(budget=budget, settings={"watching": 0.9} | settings)
+        usage = feed(learner, vectors(100)[:20]).usage
+        after = feed(learner, vectors(100)[20:]).usage
+        assert after.steps - usage.steps == 80
+        return np.array(
+            [after.flops_by_item[n] - usage.flops_by_item[n] for n in ("statistics", "watching")]
+        )
+
+    plain = spent(prior="even", drift=False)
+    # 80 updates on a head of 16 rows, and 80 predictions among three classes.
+    assert (spent(prior="stream", drift=False) - plain).tolist() == [80 * 16 * 70, 80 * 3 * 18]
+    assert (spent(prior="even", drift=True) - plain).tolist() == [0, 80 * 48]

@@ -18,7 +18,8 @@ from streamcl.engine.predictor import StorePredictor
 from streamcl.engine.prior import ClassPrior
 from streamcl.memory.store import ARRIVED
 from streamcl.rules.arrays import flat
-from streamcl.rules.drift import judge_errors
+from streamcl.rules.drift import DETECT_FLOPS, judge_errors
+from streamcl.rules.prior import COMPARE_FLOPS
 
 #: The log has an entry for each this many spare bytes, within these limits.
 NBYTES_PER_ENTRY, MIN_ENTRIES, MAX_ENTRIES = 2048, 64, 4096
@@ -158,7 +159,8 @@ class PrequentialMonitor:
     def flops(self) -> int:
         """Of `observe`, for one sample."""
         classes = self.network.head.classes
-        return self.novelty.flops(classes) + self.calibration.flops(classes)
+        rules = COMPARE_FLOPS * classes * bool(self.prior) + DETECT_FLOPS * bool(self.drift)
+        return self.novelty.flops(classes) + self.calibration.flops(classes) + rules
 
     def _errors(self, outputs: np.ndarray, values: np.ndarray | None) -> np.ndarray:
         return np.abs(self.target.decode(outputs.astype(np.float64), 1) - values).ravel()

@@ -8,6 +8,7 @@ from streamcl.engine.model.optimizer import Optimizer
 from streamcl.memory.retrieval import POOL_BATCHES
 from streamcl.networks.trace import Trace
 from streamcl.rules.memory import POOL_SLOTS
+from streamcl.rules.prior import SETTLE_FLOPS
 from streamcl.samples.kind import Fields
 from streamcl.samples.vocabulary import FLOPS_PER_WEIGHT
 
@@ -28,7 +29,7 @@ class UpdatePrices:
             context.parts.objective if isinstance(context.parts.objective, Teacher) else None
         )
         #: Whether a monitor follows the features of each batch.
-        self.moves = not self.inputs.observes
+        self.moves, self.has_prior = not self.inputs.observes, context.prior == "stream"
         self.pooled = max(POOL_SLOTS, POOL_BATCHES * self.trace.rows)
         self.head = context.weights.network.head
         self._known: tuple[object, int] = None, 0
@@ -106,6 +107,7 @@ class UpdatePrices:
             "trials": selector.flops(trace, weights, parts.stream_rows) if selector else 0,
             "watching": 2 * rows**2 * trace.feature_width if parts.monitoring and self.moves else 0,
             "statistics": parts.readout.flops(rows, class_rows)
-            + (objective.flops(rows, class_rows) if objective else 0),
+            + (objective.flops(rows, class_rows) if objective else 0)
+            + SETTLE_FLOPS * class_rows * self.has_prior,
             "adapters": parts.adapter.flops(set(live)) if parts.adapter else 0,
         }

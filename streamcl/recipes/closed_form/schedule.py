@@ -18,6 +18,7 @@ from streamcl.recipes.closed_form.embedding import Embedder
 from streamcl.recipes.closed_form.frozen import EMBEDDING_PER_SOLVE, FrozenSchedule
 from streamcl.recipes.closed_form.heads import UNSOLVED_BIAS
 from streamcl.recipes.closed_form.memory import FeatureMemory
+from streamcl.rules.prior import SETTLE_FLOPS
 from streamcl.samples.kind import INPUTS
 
 #: A network over a table's columns has them standardised as this many first samples were.
@@ -176,4 +177,5 @@ class ClosedFormSchedule(FrozenSchedule):
 
     def _solve_flops(self) -> int:
         settling = self.monitor.novelty.settling_flops if self.monitor else 0
+        settling += SETTLE_FLOPS * len(self.prior.counts) if self.prior else 0
         return settling + self.form.solve_flops(max(1, int(np.count_nonzero(self.form.counts))))
