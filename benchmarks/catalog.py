@@ -8,7 +8,6 @@ from benchmarks.harness import Request, Results
 from benchmarks.studies import STUDIES
 
 _BY_MODULE = {
-    "averages": "averages",
     "chats": "chats create-time",
     "codec": "codec",
     "compiled": "table-speed table-growth first-answer",
@@ -16,7 +15,7 @@ _BY_MODULE = {
     "crashes": "crashes",
     "families": "families",
     "features": "tabular drift-rules drift-numbers calibration label-swap",
-    "generation": "gen-default gen-orders gen-causal gen-tuning",
+    "generation": "gen-default gen-orders gen-causal",
     "generation_costs": "gen-ledger gen-speed",
     "gpu": "gpu",
     "growth": "growth growth-paths",

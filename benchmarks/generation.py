@@ -15,28 +15,9 @@ ORDERS = (
     "concepts,fluency,antonym,question,change,fusion",
     "fusion,change,question,antonym,fluency,concepts",
 )
-_TUNING = {"validation": 0.15, "limit": 720, "seed": 101, "eval_every": 720}
 #: `tested` is how many of each task's test samples are used.
 _SHORT = {"limit": 900, "tested": 40, "eval_every": 900}
 _ONE_PASS = {"method": "seq-lora", "stream": "as-is", "shuffled": True, "updates_per_sample": "1/7"}
-TUNING = {
-    "default": _TUNING,
-    "default, layers=attention": _TUNING | {"settings": {"layers": "attention"}},
-    "default, learning_rate=3e-4": _TUNING | {"settings": {"learning_rate": 3e-4}},
-    "default, learning_rate=2e-3": _TUNING | {"settings": {"learning_rate": 2e-3}},
-    "default, rank=32": _TUNING | {"settings": {"rank": 32, "alpha": 128.0}},
-    **{
-        f"lb-cl, alpha={alpha}": _TUNING
-        | {"method": "lb-cl", "limit": 360, "settings": {"alpha": alpha}}
-        for alpha in (32, 320)
-    },
-    **{
-        f"tree-lora, penalty={penalty}": _TUNING
-        | {"method": "tree-lora", "stream": "tasks", "validation": 0.075}
-        | {"settings": {"penalty": penalty}}
-        for penalty in (1, 30, 300)
-    },
-}
 _IN_TASKS = _SHORT | {"stream": "tasks", "updates_per_sample": "1/6"}
 IN_ORDER = {
     f"{method}{name}": _IN_TASKS | {"method": method, "task_order": order}
@@ -79,4 +60,4 @@ def study(cases: dict[str, dict], request: Request) -> Results:
 
 
 gen_default, gen_orders = partial(study, WHOLE), partial(study, IN_ORDER)
-gen_causal, gen_tuning = partial(study, CAUSAL), partial(study, TUNING)
+gen_causal = partial(study, CAUSAL)

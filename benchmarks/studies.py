@@ -170,42 +170,6 @@ def text() -> dict[str, Case]:
     )
 
 
-def watching() -> dict[str, Case]:
-    """What watching for drift costs on streams that have none."""
-    return {
-        f"{stream}, {name}": Case(f"{TINY} {order} {options}")
-        for stream, order in (("gaussian", ""), ("disjoint", "--stream disjoint"))
-        for name, options in (("unwatched", UNWATCHED), ("default", ""))
-    }
-
-
-def lossless() -> dict[str, Case]:
-    """The codec on images that were never a JPEG. They do not all fit."""
-    base = "--budget cifar10-tiny --memory 2.5MiB --flops-per-sample 80M --backbone compact:16"
-    return _on(
-        "cifar100-small",
-        {name: Case(f"{base} --set storage={name}") for name in ("raw", "compressed")},
-    )
-
-
-def similarity() -> dict[str, Case]:
-    """SAR's similarity term on many classes, paired by seed."""
-    base = f"--budget cifar10-tiny --eval-every 800 --method sar {AVERAGED}"
-    base += " --set prior_adjusted=true"
-    return _on(
-        "cifar100-small",
-        {
-            f"{name}{title}": Case(f"{base} --set temperature={temperature} {tail}", TEST_SEEDS)
-            for title, tail in (("", ""), (", long tail", "--imbalance 10"))
-            for name, temperature in (
-                ("no similarity", 1e9),
-                ("T = 0.125", 0.125),
-                ("T = 0.03", 0.03),
-            )
-        },
-    )
-
-
 def _validated(base: str, changes: dict[str, str]) -> dict[str, Case]:
     return {
         name: Case(f"{base} {change} {VALIDATION}", VALIDATION_SEEDS)
@@ -226,83 +190,10 @@ def tune_default() -> dict[str, Case]:
     return _validated(TINY, changes)
 
 
-def tune_baselines() -> dict[str, Case]:
-    """The choices behind the baselines' settings."""
-    changes = {
-        "er": METHODS["er"],
-        "er, Adam 0.001": "--method er",
-        "er, Adam 0.005": f"{METHODS['er']} --set muon_rate=0 --set learning_rate=0.005",
-        **{
-            f"der++, logit_weight {x}": f"{METHODS['der++']} --set logit_weight={x}"
-            for x in (0.1, 0.5)
-        },
-        **{f"gdumb, epochs {x}": f"{METHODS['gdumb']} --set epochs={x}" for x in (2, 5)},
-        **{
-            f"icarl, segment {x}": f"{METHODS['icarl']} --set segment_samples={x}"
-            for x in (1500, 5000)
-        },
-        **{
-            f"mir, candidates {x}": f"--method mir {AVERAGED} --set candidates={x}"
-            for x in (24, 50)
-        },
-    }
-    return _validated(TINY, changes)
-
-
-def tune_sar() -> dict[str, Case]:
-    """al-sar on the small network, with the updates and slots that ResNet-32 gets."""
-    base = (
-        "--method al-sar --backbone small --budget cifar10-small --updates-per-sample 1/16 "
-        "--memory 4.53MiB"
-    )
-    changes = {
-        "al-sar": "",
-        "randaugment": "--set augment=randaugment",
-        "divided": "--set frequency=divided --set temperature=0.125",
-        "no similarity": "--set temperature=1e9",
-        # The slots that ResNet-32 gains by dropping its average.
-        "no average": "--set weight_average=0 --memory 6.08MiB",
-    }
-    return _validated(base, changes)
-
-
-#: DINOv2-small on 2,400 images of cifar100-small, at 56 pixels.
-SMALL_DINO = "--backbone hf:facebook/dinov2-small --image-size 56 --limit 2400 --memory 256MiB"
-
-
-def tune_adapters() -> dict[str, Case]:
-    """What the default should be on a pretrained backbone."""
-    base = f"{SMALL_DINO} --flops-per-sample 3G --holdout 0.1 --eval-every 600"
-    one = "--method seq-lora --set freezing=true --set weight_average=0.98"
-    changes = {
-        "tree-sar": "--method tree-sar",
-        "one LoRA, SAR's replay": f"{one} --set replay=sar",
-        "one LoRA, fresh replay": f"{one} --set replay=fresh",
-    }
-    return _on(
-        "cifar100-small",
-        {name: Case(f"{base} {change}", (101, 102, 103)) for name, change in changes.items()},
-    )
-
-
-def segments() -> dict[str, Case]:
-    """Finding boundaries with no task ids."""
-    base = f"{SMALL_DINO} --method o-lora --stream disjoint --tasks 4 --eval-every 600"
-    changes = {
-        "length": "",
-        "new-classes": "--set segments=new-classes --set segment_samples=200",
-    }
-    return _on(
-        "cifar100-small",
-        {name: Case(f"{base} {change}", TEST_SEEDS) for name, change in changes.items()},
-    )
-
-
 STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (
         *(headline, methods, scaling, ablation, paper, other_data, pretrained, adapters, text),
-        *(similarity, watching, lossless, segments),
-        *(tune_default, tune_baselines, tune_sar, tune_adapters),
+        tune_default,
     )
 }

@@ -57,15 +57,15 @@ def test_a_study_gives_only_settings_that_are_read(name):
 @pytest.mark.slow
 def test_a_run_is_stored_in_place_of_its_earlier_row(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(
-        STUDIES, "segments", lambda: {"toy": Case("--limit 60 --eval-every 60", data=None)}
+        STUDIES, "scaling", lambda: {"toy": Case("--limit 60 --eval-every 60", data=None)}
     )
     monkeypatch.setattr(harness, "RESULTS", tmp_path)
     monkeypatch.setattr("benchmarks.__main__.update_manual", lambda: None)
     monkeypatch.setattr("benchmarks.__main__.commit", lambda: "abc1234")
     for seed in (1, 2):
-        harness.store(Row("segments", "toy", seed, "old", "A CPU", {"steps": -1}))
-    monkeypatch.setattr(sys, "argv", ["", "segments", f"--out={tmp_path}"])
+        harness.store(Row("scaling", "toy", seed, "old", "A CPU", {"steps": -1}))
+    monkeypatch.setattr(sys, "argv", ["", "scaling", f"--out={tmp_path}"])
     harness_main()
-    found = [(row.seed, row.commit, row.figures["steps"] > 0) for row in stored("segments")]
+    found = [(row.seed, row.commit, row.figures["steps"] > 0) for row in stored("scaling")]
     assert found == [(1, "abc1234", True), (2, "old", False)]
     assert "| toy |" in capsys.readouterr().out
