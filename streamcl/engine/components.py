@@ -26,7 +26,8 @@ from streamcl.memory.recorder import Recorder
 from streamcl.memory.retrieval import Retriever, Uniform
 from streamcl.memory.store import ARRIVED, QUARANTINED, Store, StorePart
 from streamcl.networks.heads import GrowingHead
-from streamcl.samples.kind import INPUTS, InputKind, TargetKind
+from streamcl.samples.kind import INPUTS, InputKind
+from streamcl.samples.target_kind import TargetKind
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ from streamcl.engine.recent.mixture import Mixture, Slow
 from streamcl.memory.store import Store
 from streamcl.networks.folding import Folded
 from streamcl.networks.trace import pool_features
-from streamcl.samples.kind import INPUTS, Fields, TargetKind
+from streamcl.samples.kind import INPUTS, Fields
 from streamcl.samples.labels import Label
+from streamcl.samples.target_kind import TargetKind
 
 FOLDED_ROWS = 4
 NOT_FINITE_ANSWER = "the network's answer is not finite; lower its learning rate"

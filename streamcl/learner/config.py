@@ -16,11 +16,12 @@ from streamcl.recipes.recipe import Recipe
 from streamcl.recipes.registry import RECIPES
 from streamcl.recipes.settings import AUTO, BatchSettings, PriorSettings, Problem, Settings
 from streamcl.samples.images import Images
-from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.kind import InputKind
 from streamcl.samples.prompts import Prompts
 from streamcl.samples.records import Records
 from streamcl.samples.registry import FEATURE_KINDS, TARGET_KINDS
 from streamcl.samples.sparse import SparseDicts, Words
+from streamcl.samples.target_kind import TargetKind
 from streamcl.samples.texts import Texts
 from streamcl.samples.vectors import Dicts
 

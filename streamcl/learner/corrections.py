@@ -13,9 +13,9 @@ from streamcl.core.validation import field_names, validated
 from streamcl.engine.corrections import Corrections
 from streamcl.learner.state import LearnerState
 from streamcl.samples.keys import Key, as_key, packed_key
-from streamcl.samples.kind import TargetKind
 from streamcl.samples.label_lists import as_label_or_list
 from streamcl.samples.labels import Label, as_label
+from streamcl.samples.target_kind import TargetKind
 
 
 def _as_keys(keys: object) -> tuple[Key, ...]:

@@ -25,8 +25,9 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.recipes.registry import methods
 from streamcl.recipes.settings import Problem
-from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.kind import InputKind
 from streamcl.samples.registry import INPUT_KINDS, InputReader
+from streamcl.samples.target_kind import TargetKind
 
 if TYPE_CHECKING:
     from streamcl.compiled.path import CompiledPath

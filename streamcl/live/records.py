@@ -19,11 +19,11 @@ from streamcl.learner.session import ABSENT, Row, Session
 from streamcl.samples.features import is_features, plain_features, read_features
 from streamcl.samples.frames import from_row
 from streamcl.samples.keys import Key, as_key
-from streamcl.samples.kind import TargetKind
 from streamcl.samples.label_lists import as_label_or_list, as_labels
 from streamcl.samples.labels import Label, as_label, label_nbytes
 from streamcl.samples.numbers import as_number
 from streamcl.samples.pixels import as_pixels
+from streamcl.samples.target_kind import TargetKind
 
 FIELDS = ("x", "y", "id", "task", "key")
 #: The most of an unreadable input that a dead letter keeps, in characters.

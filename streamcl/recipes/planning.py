@@ -15,7 +15,8 @@ from streamcl.memory.transform import Tiling
 from streamcl.networks.builtin import Size, compact
 from streamcl.networks.trace import Trace
 from streamcl.recipes.settings import AUTO, BatchSettings, Settings, StepSettings, StorageSettings
-from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.kind import InputKind
+from streamcl.samples.target_kind import TargetKind
 
 WIDTHS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 #: The width for this many FLOPs a sample, and for budgets that are given in updates.

@@ -15,7 +15,8 @@ from streamcl.engine.schedule import Schedule, UpdateSchedule
 from streamcl.networks.trace import Trace
 from streamcl.recipes.planning import Plan
 from streamcl.recipes.settings import AUTO, Settings
-from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.kind import InputKind
+from streamcl.samples.target_kind import TargetKind
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ from streamcl.engine.segments import SEGMENTS
 from streamcl.memory.admission import ADMISSIONS
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.low_rank import MAX_RANK
-from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.kind import InputKind
+from streamcl.samples.target_kind import TargetKind
 
 AUTO: Auto = "auto"
 #: By setting, the reason that it has no effect.

@@ -18,9 +18,10 @@ from streamcl.core.prompt import Prompt
 from streamcl.core.shape import Shape
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, NoHead
-from streamcl.samples.kind import Encoded, Fields, TargetKind
+from streamcl.samples.kind import Encoded, Fields
 from streamcl.samples.labels import Label
 from streamcl.samples.prompts import ANSWER, NEXT, parts_of
+from streamcl.samples.target_kind import TargetKind
 
 #: Without task ids, prompts that open alike form a group, and there are at most this many.
 MAX_FOUND_GROUPS = 64

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from streamcl.networks.heads import LOGIT_SCALE, GrowingHead
-from streamcl.samples.kind import Encoded, Fields, TargetKind
+from streamcl.samples.kind import Encoded, Fields
 from streamcl.samples.labels import Label, as_label
+from streamcl.samples.target_kind import TargetKind
 
 
 class Classes(TargetKind):

@@ -15,8 +15,9 @@ from streamcl.core.shape import Shape
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
 from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS, ThresholdState
-from streamcl.samples.kind import Encoded, Fields, TargetKind
+from streamcl.samples.kind import Encoded, Fields
 from streamcl.samples.labels import Label, as_label
+from streamcl.samples.target_kind import TargetKind
 from streamcl.samples.threshold import Threshold, sigmoid
 
 INDICES = "label_indices"

@@ -21,8 +21,9 @@ from streamcl.rules.arrays import gathered
 from streamcl.rules.columns import OUTLIER_SPREADS, ScaleState, note_target, refresh_scale
 from streamcl.samples.columns import Columns
 from streamcl.samples.features import MAX_MAGNITUDE
-from streamcl.samples.kind import Encoded, Fields, TargetKind
+from streamcl.samples.kind import Encoded, Fields
 from streamcl.samples.labels import Label
+from streamcl.samples.target_kind import TargetKind
 
 VALUE, SCALE = "value", "scale"
 

@@ -10,10 +10,11 @@ from streamcl.samples.answers import Answers
 from streamcl.samples.classes import Classes
 from streamcl.samples.features import holds_plain_values, read_features
 from streamcl.samples.images import Images
-from streamcl.samples.kind import InputKind, TargetKind
+from streamcl.samples.kind import InputKind
 from streamcl.samples.label_lists import LabelLists
 from streamcl.samples.numbers import Numbers
 from streamcl.samples.prompts import Prompts
+from streamcl.samples.target_kind import TargetKind
 from streamcl.samples.texts import Texts
 from streamcl.samples.vectors import Dicts, Vectors
 

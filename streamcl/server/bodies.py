@@ -21,8 +21,8 @@ from streamcl.live.wire import (
     parse_json,
 )
 from streamcl.samples.features import MAX_FEATURES, is_features
-from streamcl.samples.kind import TargetKind
 from streamcl.samples.labels import Label
+from streamcl.samples.target_kind import TargetKind
 
 MAX_BODY_NBYTES = 16 * 2**20
 MAX_BATCH = 1000

@@ -17,7 +17,7 @@ from streamcl.rules.arrays import Spare, gathered
 from streamcl.rules.columns import ScaleState
 from streamcl.rules.mixture import RIDGE, LinearState, MixtureState, readers_flops, teach
 from streamcl.rules.window import Search, WindowState, search
-from streamcl.samples.kind import TargetKind
+from streamcl.samples.target_kind import TargetKind
 
 #: A correction teaches the linear reader again, from this many of the newest samples.
 RETAUGHT = 256

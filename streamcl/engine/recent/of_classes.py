@@ -16,7 +16,7 @@ from streamcl.rules.of_classes import (
     answer_class,
     observe_class,
 )
-from streamcl.samples.kind import TargetKind
+from streamcl.samples.target_kind import TargetKind
 
 #: The nearest samples' first weight, since a young network knows less than they do.
 FIRST_NEAREST = 1

@@ -7,7 +7,7 @@ from streamcl.engine.recent.mixture import Mixture, Slow
 from streamcl.engine.recent.window import Window
 from streamcl.rules.arrays import flat
 from streamcl.rules.of_numbers import FADINGS, answer_number, observe_number
-from streamcl.samples.kind import TargetKind
+from streamcl.samples.target_kind import TargetKind
 
 
 class NumberMixture(Mixture):

@@ -8,7 +8,7 @@ from typing import Any
 
 from streamcl.data.dataset import Dataset, Sample
 from streamcl.experiment.evaluation.examiner import Entrant
-from streamcl.samples.kind import TargetKind
+from streamcl.samples.target_kind import TargetKind
 
 #: No label counts as less likely than this, not even that of a class which has yet to come.
 MIN_PROBABILITY = 1e-6

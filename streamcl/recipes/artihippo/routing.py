@@ -15,8 +15,8 @@ from streamcl.recipes.artihippo.bank import Bank
 from streamcl.recipes.artihippo.layers import Path
 from streamcl.recipes.artihippo.router import Router
 from streamcl.recipes.artihippo.tasks import Task
-from streamcl.samples.kind import TargetKind
 from streamcl.samples.labels import Label
+from streamcl.samples.target_kind import TargetKind
 
 #: The second likeliest task's path runs too, if it is at least this share as likely as the first.
 CLOSE = 0.1

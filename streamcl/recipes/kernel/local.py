@@ -15,7 +15,8 @@ from streamcl.core.linalg import divided, nearest
 from streamcl.engine.interfaces import Readout
 from streamcl.memory.store import QUARANTINED, Store
 from streamcl.recipes.kernel.trend import Trend
-from streamcl.samples.kind import INPUTS, TargetKind
+from streamcl.samples.kind import INPUTS
+from streamcl.samples.target_kind import TargetKind
 
 #: The stored samples, and the labels' names, that one question is fitted on.
 NEIGHBOURS, NEAREST_NAMES = 80, 16
