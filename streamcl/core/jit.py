@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -79,13 +79,3 @@ def _on_arrays() -> Translator:
 def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For numpy's arrays. No index is checked, unless NUMBA_BOUNDSCHECK is set."""
     return _on_arrays().entry(function)
-
-
-def compiled_loop(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """For loops over arrays, which write their result into the last."""
-
-    @wraps(function)
-    def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> None:
-        compiled(function)(*arguments, **named)
-
-    return call

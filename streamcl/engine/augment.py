@@ -10,7 +10,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.devices import upload
-from streamcl.core.jit import compiled_loop
+from streamcl.core.jit import compiled
 
 
 class Augmented(NamedTuple):
@@ -32,7 +32,8 @@ def shift(images: Tensor, rng: Generator, reach: float, flip: bool) -> Augmented
     moves = np.hstack([mirrored, tops / max(1, down), lefts / max(1, across)], dtype=np.float32)
     if images.is_cpu:
         lines = images.reshape(count, height, -1).numpy()
-        _move(lines, channels, tops, lefts, mirrored, moved := np.zeros(lines.shape, np.uint8))
+        moved = np.zeros(lines.shape, np.uint8)
+        compiled(_move)(lines, channels, tops, lefts, mirrored, moved)
         return Augmented(torch.from_numpy(moved.reshape(images.shape)), moves)
     rows, columns = tops + np.arange(height), lefts + np.arange(width)
     columns = np.where(mirrored, columns[:, ::-1], columns)
@@ -45,7 +46,6 @@ def shift(images: Tensor, rng: Generator, reach: float, flip: bool) -> Augmented
     return Augmented(kept.view(count, height, -1).gather(2, index).view(images.shape), moves)
 
 
-@compiled_loop
 def _move(
     lines: np.ndarray,
     channels: int,

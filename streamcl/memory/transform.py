@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from streamcl.core.devices import upload
+from streamcl.core.jit import compiled
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.memory import transform_loops as loops
@@ -107,7 +108,7 @@ class TransformCode(Part, Codec):
     def encode(self, values: np.ndarray, shape: Shape) -> np.ndarray:
         scores = self._transformed(conform(values, shape)) / self.spreads
         codes = np.empty(self.held_shape(shape), np.uint8)
-        loops.quantise(scores, self.bands, self.band_sizes, self.order, self.steps, codes)
+        compiled(loops.quantise)(scores, self.bands, self.band_sizes, self.order, self.steps, codes)
         return codes
 
     def decode(self, held: Tensor, shape: Shape) -> Tensor:
@@ -121,7 +122,8 @@ class TransformCode(Part, Codec):
         grid = torch.bmm(colours, planes.view(tiles, channels, -1))
         grid = grid.view(-1, tiles_down, tiles_across, channels, height, width)
         if held.is_cpu:
-            loops.join_tiles(grid.numpy(), images := np.empty((len(held), *shape), np.uint8))
+            images = np.empty((len(held), *shape), np.uint8)
+            compiled(loops.join_tiles)(grid.numpy(), images)
             return torch.from_numpy(images)
         grid = grid.add_(128.5).clamp_(0, 255).to(torch.uint8)
         whole = torch.stack(grid.transpose(2, 4).unbind(3), -1).flatten(3, 4).flatten(1, 2)
@@ -130,7 +132,7 @@ class TransformCode(Part, Codec):
     def _spectra_on_host(self, codes: Tensor) -> Tensor:
         spectra = np.empty((len(codes), len(self.spreads)), np.float32)
         tables = self.bands, self.order, self.steps, self.levels, self.spreads
-        loops.dequantise(codes.numpy(), *tables, spectra)
+        compiled(loops.dequantise)(codes.numpy(), *tables, spectra)
         return torch.from_numpy(spectra)
 
     def _spectra(self, codes: Tensor) -> Tensor:
@@ -154,7 +156,7 @@ class TransformCode(Part, Codec):
         """A row of coefficients for each tile. The products are torch's, which counters see."""
         down, across, (height, width, channels) = self.tiling
         values = np.empty((channels, height, width, down, across), np.float32)
-        loops.split_tiles(np.array(image, order="C"), values)
+        compiled(loops.split_tiles)(np.array(image, order="C"), values)
         # Each product transforms the leading axis, and moves it to the end.
         for basis in (self.colours, self.down, self.across):
             factors = map(torch.from_numpy, (values.reshape(len(basis), -1).T, basis.T))

@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-from streamcl.core.jit import compiled_loop
-
 BANDS, HEADER_NBYTES = 16, 8
 #: Gains go in half octaves, and this one of the sixteen is 1.
 UNIT_GAIN = 10
@@ -14,7 +12,6 @@ GAINS = np.exp2((np.arange(16, dtype=np.float32) - UNIT_GAIN) / 2)
 ROOT = 256
 
 
-@compiled_loop
 def quantise(
     scores: np.ndarray,
     bands: np.ndarray,
@@ -54,7 +51,6 @@ def quantise(
             code[HEADER_NBYTES + byte] = packed
 
 
-@compiled_loop
 def dequantise(
     codes: np.ndarray,
     bands: np.ndarray,
@@ -83,7 +79,6 @@ def dequantise(
             spectrum[i] = gains[bands[i]] * levels[nodes[i] & (2 * ROOT - 1)] * spreads[i]
 
 
-@compiled_loop
 def join_tiles(grid: np.ndarray, images: np.ndarray) -> None:
     """From planes of values about 0, by image and tile, to pixels. What overhangs is dropped."""
     count, down, across, channels, height, width = grid.shape
@@ -97,7 +92,6 @@ def join_tiles(grid: np.ndarray, images: np.ndarray) -> None:
                 pixels[x, channel] = line[x]
 
 
-@compiled_loop
 def split_tiles(image: np.ndarray, grid: np.ndarray) -> None:
     """From pixels to values about 0, with the tiles last. What overhangs repeats the edge."""
     channels, height, width, down, across = grid.shape
