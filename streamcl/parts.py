@@ -40,8 +40,11 @@ class Admission(Balanced):
 
 
 _KINDS = {
-    **{"retriever": Retriever, "admission": Admission, "objective": Objective},
-    **{"freezer": Freezer, "adapter": Adapter},
+    "retriever": Retriever,
+    "admission": Admission,
+    "objective": Objective,
+    "freezer": Freezer,
+    "adapter": Adapter,
 }
 
 

@@ -132,13 +132,12 @@ class CompiledPath:
             if self._learn(self._values, self._target, count, sample.key, earns):
                 return
         engine.learn(sample, reservation, earns, spends=False, show=self._show)
-        self._revision = -1
         self._prepare(0)
         self._call(SPEND, 0, 0, 0)
 
     def _show(self, sample: Encoded, group: int) -> None:
         """As `QuickReaders.observe`, which would have the rules compiled a second time."""
-        self._revision, values = -1, sample.fields[INPUTS]
+        values = sample.fields[INPUTS]
         self._prepare(len(values))
         self._revision = -1  # The general engine has yet to store it.
         self._buffer[0] = self.engine.target.amount(sample) if self.has_amounts else group

@@ -92,9 +92,10 @@ class LearnerState:
         return state
 
     def with_engine(self, size: Size) -> Self:
-        config, backbone = resolve(self.config, self.backbone, size, self.device())
+        device = self.device()
+        config, backbone = resolve(self.config, self.backbone, size, device)
         state = replace(self, config=config, backbone=backbone)
-        return state.running(build(config, backbone, size, self.device()))
+        return state.running(build(config, backbone, size, device))
 
     def running(self, engine: Engine) -> Self:
         """With an engine that is ready for its next sample."""
