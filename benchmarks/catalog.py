@@ -8,15 +8,15 @@ from benchmarks.harness import Request, Results
 from benchmarks.studies import STUDIES
 
 _BY_MODULE = {
+    "addresses": "addresses",
     "chats": "chats create-time",
     "codec": "codec",
     "compiled": "table-speed table-growth first-answer",
     "concepts": "concepts",
     "crashes": "crashes",
-    "families": "families",
-    "features": "tabular drift-rules drift-numbers calibration label-swap",
-    "generation": "gen-default gen-orders gen-causal",
-    "generation_costs": "gen-ledger gen-speed",
+    "features": "drift-rules drift-numbers calibration label-swap",
+    "generation": "gen-default gen-orders",
+    "generation_costs": "gen-ledger",
     "gpu": "gpu",
     "growth": "growth growth-paths",
     "kills": "kills",
@@ -24,10 +24,9 @@ _BY_MODULE = {
     "live": "live-rate live-latency live-overload",
     "no_options": "no-options text-speed",
     "on_call": "durable-rate busy-latency bad-hour long-run",
-    "peak_memory": "peak-memory",
     "real": "real-streams rates held-out",
+    "release": "over-release",
     "speed": "speed",
-    "sweeps": "sweep-kills sweep-scale",
 }
 _MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}
 NAMES = [*STUDIES, *_MODULES]

@@ -1,9 +1,6 @@
 """The default on tables beside River's forest, on one thread; and the time to a first answer."""
 
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,13 +13,11 @@ import torch
 from river import datasets, forest
 
 import streamcl
-from benchmarks.harness import Measured, Request, Results
+from benchmarks.harness import ROOT, Measured, Request, Results
 from benchmarks.real import TABLES, cities
+from benchmarks.release import FIRST_ANSWER, seconds_of
 
 TURN_ROWS, TIMED_ROWS = 500, 10_000
-_FIRST_ANSWER = (
-    "import streamcl; x = {'a': 1.0}; c = streamcl.create(); c.learn_one(x, 1); c.predict_one(x)"
-)
 
 
 def loop(model: object, rows: list) -> int:
@@ -99,15 +94,9 @@ def table_growth(_: Request) -> Results:
 def first_answer(_: Request) -> Results:
     """From a new process to a prediction on a dict, over `import torch`."""
     with tempfile.TemporaryDirectory() as cache:
-
-        def seconds(code: str) -> float:
-            environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-            return timed(
-                partial(subprocess.run, [sys.executable, "-c", code], env=environment, check=True)
-            )[0]
-
-        cold = seconds(_FIRST_ANSWER)
-        turns = [(seconds(_FIRST_ANSWER), seconds("import torch")) for _ in range(3)]
+        seconds = partial(seconds_of, tree=ROOT, cache=cache)
+        cold = seconds(FIRST_ANSWER)
+        turns = [(seconds(FIRST_ANSWER), seconds("import torch")) for _ in range(3)]
     warm, bare = map(statistics.median, zip(*turns, strict=True))
     for name, found in (("Compiling", cold), ("From the cache", warm)):
         yield Measured(name, {"seconds": found, "ratio": found / bare})

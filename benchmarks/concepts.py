@@ -26,7 +26,6 @@ CASES = {
     "untouched": "seq-lora",
     "al-sar": "al-sar",
     "no replay": "seq-lora",
-    "plain replay": "balanced-er",
 }
 #: As in the paper, there is no weight average. On so short a stream it would lag by a whole group.
 SETTINGS = {"batch_size": 4, "learning_rate": 5e-4, "answer_tokens": 6, "max_images": 1}

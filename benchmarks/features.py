@@ -7,7 +7,7 @@ from itertools import chain, islice, product
 
 import numpy as np
 import torch
-from river import datasets, forest, preprocessing, tree
+from river import datasets, forest, preprocessing
 from river.datasets import synth
 
 import streamcl
@@ -47,17 +47,6 @@ def prequential(request: Request, streams: dict, models: dict):
                 answers.append(model.predict_one(x))
                 model.learn_one(x, y)
             yield case, seed, np.array(answers), np.array([y for _, y in stream])
-
-
-def tabular(request: Request) -> Results:
-    streams = {
-        "ImageSegments": lambda _: datasets.ImageSegments(),
-        "Phishing": lambda _: datasets.Phishing(),
-    }
-    # Its default waits 200 samples between tries to split, which is long for these streams.
-    eager = {"Hoeffding tree": lambda _: tree.HoeffdingTreeClassifier(grace_period=50, delta=1e-3)}
-    for case, seed, answers, truth in prequential(request, streams, CLASSIFIERS | eager):
-        yield Measured(case, {"accuracy": float(np.mean(answers[1:] == truth[1:]))}, seed)
 
 
 def changing(generator: type, argument: str, before: int, after: int, seed: int):

@@ -11,27 +11,14 @@ import streamcl
 from benchmarks.harness import Measured, Request, Results
 
 ADAPTERS = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora", "tree-sar")
-ORDERS = (
-    "concepts,fluency,antonym,question,change,fusion",
-    "fusion,change,question,antonym,fluency,concepts",
-)
+ORDER = "concepts,fluency,antonym,question,change,fusion"
 #: `tested` is how many of each task's test samples are used.
 _SHORT = {"limit": 900, "tested": 40, "eval_every": 900}
 _ONE_PASS = {"method": "seq-lora", "stream": "as-is", "shuffled": True, "updates_per_sample": "1/7"}
 _IN_TASKS = _SHORT | {"stream": "tasks", "updates_per_sample": "1/6"}
-IN_ORDER = {
-    f"{method}{name}": _IN_TASKS | {"method": method, "task_order": order}
-    for name, order in zip(("", ", reversed"), ORDERS, strict=True)
-    for method in ADAPTERS
-} | {"one shuffled pass": _SHORT | _ONE_PASS}
+IN_ORDER = {method: _IN_TASKS | {"method": method, "task_order": ORDER} for method in ADAPTERS}
+IN_ORDER["one shuffled pass"] = _SHORT | _ONE_PASS
 WHOLE = {"default": {"eval_every": 600}, "one shuffled pass": _ONE_PASS | {"eval_every": 2400}}
-CAUSAL = {
-    "default": {
-        "backbone": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
-        "settings": {"answer_tokens": 32},
-    }
-    | {"limit": 300, "tested": 20, "eval_every": 300, "updates_per_sample": "1/6"}
-}
 
 
 def read(path: Path, each: int | None = None) -> list[tuple[str, str, str]]:
@@ -60,4 +47,3 @@ def study(cases: dict[str, dict], request: Request) -> Results:
 
 
 gen_default, gen_orders = partial(study, WHOLE), partial(study, IN_ORDER)
-gen_causal = partial(study, CAUSAL)

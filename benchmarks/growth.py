@@ -22,7 +22,6 @@ CASES = {
     "artihippo": {},
     "a LoRA for each task": {"path": "adapt"},
     "a head for each task": {"path": "reuse"},
-    "uniform sampling": {"sampling": "uniform"},
 }
 Samples = list[tuple[np.ndarray, str, str]]
 Arrays = tuple[np.ndarray, np.ndarray]

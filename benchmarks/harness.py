@@ -14,8 +14,6 @@ FORMAT_VERSION = 2
 TEST_SEEDS = (1, 2, 3)
 #: Ends the name of a case that was measured with `--device cuda`.
 ON_A_GPU = ", on a GPU"
-#: Tuning never sees the test split, or a seed that is reported.
-VALIDATION_SEEDS = (101,)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.harness import TEST_SEEDS, VALIDATION_SEEDS
-
-VALIDATION = "--holdout 0.06 --eval-every 4700"
+from benchmarks.harness import TEST_SEEDS
 
 TINY = "--budget cifar10-tiny --eval-every 2500"
 #: The default's optimizer and batch, which serve the baselines better than their own.
@@ -117,16 +115,10 @@ def other_data() -> dict[str, Case]:
 
 def pretrained() -> dict[str, Case]:
     """Closed-form heads on frozen backbones."""
-    base = "--memory 256MiB --flops-per-sample 4G --eval-every 8000"
-    dino = f"{base} --backbone hf:facebook/dinov2-small --image-size 112"
-    resnet = f"{base} --backbone timm:resnet18.a1_in1k --image-size 64"
-    return _on(
-        "cifar100-small",
-        {
-            "slda, dinov2-small": Case(f"{dino} --method slda"),
-            **{f"{m}, resnet18": Case(f"{resnet} --method {m}") for m in ("slda", "ncm", "ridge")},
-        },
-    )
+    base = "--memory 256MiB --flops-per-sample 4G --eval-every 8000 --image-size 64"
+    base += " --backbone timm:resnet18.a1_in1k --method"
+    names = ("slda", "ncm", "ridge")
+    return _on("cifar100-small", {f"{m}, resnet18": Case(f"{base} {m}") for m in names})
 
 
 def adapters() -> dict[str, Case]:
@@ -152,48 +144,12 @@ def adapters() -> dict[str, Case]:
 
 def text() -> dict[str, Case]:
     """text4's tasks one after another, with no replay."""
-    first, second = "dbpedia,amazon,yelp,agnews", "yelp,agnews,amazon,dbpedia"
+    base = f"{TEXT} --task-order dbpedia,amazon,yelp,agnews --method"
     names = ("seq-lora", "inc-lora", "o-lora", "lb-cl", "tree-lora")
-    return _on(
-        "text4",
-        {
-            f"{method}{order}{head}": Case(
-                f"{TEXT} --method {method} --task-order {tasks}{readout}"
-            )
-            for order, tasks, head, readout in (
-                ("", first, "", ""),
-                (", second order", second, "", ""),
-                ("", first, ", trained head", " --set readout=head"),
-            )
-            for method in names
-        },
-    )
+    heads = {f"{m}, trained head": f"{m} --set readout=head" for m in ("seq-lora", "lb-cl")}
+    cases = {method: method for method in names} | heads
+    return _on("text4", {name: Case(f"{base} {method}") for name, method in cases.items()})
 
 
-def _validated(base: str, changes: dict[str, str]) -> dict[str, Case]:
-    return {
-        name: Case(f"{base} {change} {VALIDATION}", VALIDATION_SEEDS)
-        for name, change in changes.items()
-    }
-
-
-def tune_default() -> dict[str, Case]:
-    """The default with one thing changed."""
-    changes = {
-        "default": "",
-        "Adam alone": "--set muon_rate=0",
-        "no freshness": "--set freshness=0",
-        "no average": "--set weight_average=0",
-        "small network": "--backbone small",
-        "freshness 1.5": "--set freshness=1.5",
-    }
-    return _validated(TINY, changes)
-
-
-STUDIES = {
-    study.__name__.replace("_", "-"): study
-    for study in (
-        *(headline, methods, scaling, ablation, paper, other_data, pretrained, adapters, text),
-        tune_default,
-    )
-}
+_ALL = headline, methods, scaling, ablation, paper, other_data, pretrained, adapters, text
+STUDIES = {study.__name__.replace("_", "-"): study for study in _ALL}

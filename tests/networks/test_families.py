@@ -1,10 +1,12 @@
 """Every family of models against transformers' own results."""
 
+from pathlib import Path
+
 import pytest
+from conformance import conformance
 
 import streamcl
-from benchmarks.families import conformance
-from benchmarks.tiny_families import KINDS, save_family
+from benchmarks.tiny_families import FAMILIES, KINDS, save_family
 
 QUICK = ("longformer", "gpt2", "mixtral", "bart", "clip")
 
@@ -18,6 +20,12 @@ def test_a_family_conforms(family, tmp_path):
     found = conformance(family, tmp_path)
     assert [name for name, passed in found.items() if not passed] == []
     assert found["ran_over_billed"] == pytest.approx([1, 1], abs=0.01)
+
+
+def test_the_manual_lists_the_families_that_are_tested():
+    page = (Path(__file__).parents[2] / "docs/reference/models.md").read_text("utf-8")
+    for kind, families in FAMILIES.items():
+        assert f"| {kind} | {', '.join(families)} |" in page
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from conformance import FORMULAS
 from helpers import tiny_network, tiny_vit
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +14,6 @@ from timm.models import SwinTransformer
 from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
-from benchmarks.families import FORMULAS
 from streamcl.networks.huggingface import ImageEncoder
 from streamcl.networks.low_rank import Form
 from streamcl.networks.trace import trace_backbone

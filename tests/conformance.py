@@ -2,8 +2,6 @@
 
 import json
 import math
-import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,6 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 import streamcl
-from benchmarks.harness import Measured, Request, Results
 from benchmarks.tiny_families import AUTO_CLASSES, KINDS, save_family
 from streamcl.learner.public import session_of
 from streamcl.samples.prompts import NEXT
@@ -246,10 +243,3 @@ def conformance(family: str, home: Path, kind: str = "", **changes: Any) -> dict
                 subject.exports_alike(learner, models[f], home / f, short) for f in models
             ),
         }
-
-
-def families(request: Request) -> Results:
-    for family in filter(request.wants, KINDS):
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.filterwarnings("error", "these operators have no price")
-            yield Measured(family, conformance(family, Path(folder)))
