@@ -60,9 +60,8 @@ def entry(name, thing, whole):
         if not (key.startswith("_") or for_the_runner) and (
             callable(member) or isinstance(member, property)
         ):
-            yield f"### {name}.{key}"
-            yield from [call(key, member)] if callable(member) else []
-            yield prose(f"{name}.{key}", member)
+            words = " ".join(prose(f"{name}.{key}", member).split())
+            yield f"- {call(key, member) if callable(member) else f'`{key}`'}: {words}"
 
 
 def page():
