@@ -26,7 +26,7 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 def addresses(request: Request) -> Results:
     """The quick readers' work on a row. On arrays it is one loop, so no call hands them over."""
-    look, observe = compiled(search), compiled(observe_class)
+    look, observe = (compiled(rule).args[0] for rule in (search, observe_class))
 
     @njit(error_model="numpy")
     def on_arrays(asked, mixture, linear, window, found, embeddings, labels):

@@ -6,6 +6,8 @@ tests:
     input_series:
       - {series: 'streamcl_running{learner="well"}', values: 1x20}
       - {series: 'streamcl_running{learner="ill"}', values: 0x20}
+      - {series: 'streamcl_source_connected{learner="well"}', values: 1x20}
+      - {series: 'streamcl_source_connected{learner="ill"}', values: 0x20}
       - {series: 'streamcl_checkpoint_failures_total{learner="well"}', values: 0x20}
       - {series: 'streamcl_checkpoint_failures_total{learner="ill"}', values: 0+2x20}
       - {series: 'streamcl_checkpoint_age_seconds{learner="well"}', values: 12x20}
@@ -30,7 +32,7 @@ tests:
       - expr: count by (learner) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
-          - {labels: '{learner="ill"}', value: 8}
+          - {labels: '{learner="ill"}', value: 9}
   - name: a server that dies beside one that lives, for longer than an hour
     interval: 1m
     input_series:

@@ -14,6 +14,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "A runner, server or replica no longer answers its scrapes."}
+      - alert: StreamclBrokerLost
+        expr: streamcl_source_connected == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The broker does not answer, so nothing is being learned."}
       - alert: StreamclReplicaStale
         expr: streamcl_staleness_seconds > 600
         labels: {severity: warning}

@@ -14,9 +14,10 @@ from streamcl.memory.admission import Balanced
 from streamcl.memory.recorder import Recorder
 from streamcl.memory.retrieval import Weighted as Retriever
 from streamcl.memory.store import Store
+from streamcl.recipes.default import ADAPTING
 from streamcl.recipes.lora.adapter import Adapter, Incremental, Site, sites_of
-from streamcl.recipes.recipe import ModelSpec
-from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.recipe import ModelSpec, Recipe
+from streamcl.recipes.registry import ON_ADAPTERS, RECIPES
 from streamcl.recipes.settings import Settings
 
 __all__ = ["Adapter", "Admission", "Freezer", "Incremental", "Objective", "Retriever", "Setup"]
@@ -85,12 +86,22 @@ def register(
     if not (isinstance(name, str) and name.strip()) or name in _BUILT_IN:
         raise InvalidValueError(f"a method needs a name of its own, not {name!r}")
     check_choice("base", base, RECIPES)
-    recipe = RECIPES[base]
     given = zip(_KINDS, (retriever, admission, objective, freezer, adapter), strict=True)
     makers = {kind: maker for kind, maker in given if maker}
-    own_settings = _extended(recipe.settings, settings or {})
     _check_base(base, makers)
+    recipe = _changed(name, replace(RECIPES[base], base=base), makers, settings or {})
+    if recipe.when_picked:  # The kernel head has no parts, so adapters learn from replay.
+        lora, usual = RECIPES["seq-lora"], vars(RECIPES[base].settings)
+        lora = replace(lora, settings=lora.settings.updated(ADAPTING), base=base)
+        own = {key: value for key, value in (settings or {}).items() if key not in usual}
+        recipe = replace(recipe, when_picked=name + ON_ADAPTERS)
+        RECIPES[name + ON_ADAPTERS] = _changed(name, lora, makers, own)
+    RECIPES[name] = recipe
 
+
+def _changed(
+    name: str, recipe: Recipe, makers: Mapping[str, Maker], settings: Mapping[str, Any]
+) -> Recipe:
     def parts(model: ModelSpec, chosen: Any) -> Parts:
         usual = recipe.parts(model, chosen)
         setup = Setup(chosen, len(model.trace.blocks), sites_of(model), model.rng)
@@ -106,7 +117,8 @@ def register(
         probe = None if "retriever" in made else usual.probe  # It serves the replaced retriever.
         return replace(usual, **made, probe=probe, draws=usual.draws or bool(made))
 
-    RECIPES[name] = replace(recipe, parts=parts, settings=own_settings)
+    own = _extended(recipe.settings, settings)
+    return replace(recipe, parts=parts, settings=own, replaced=tuple(makers))
 
 
 def _check_base(base: str, makers: Mapping[str, Maker]) -> None:

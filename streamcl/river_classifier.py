@@ -85,8 +85,8 @@ class _Wrapped:
 
     def __getstate__(self) -> dict[str, Any]:
         """As a checkpoint, which is the same bytes for the same state, and outlives a release."""
-        saved = {"learner": session_of(self._learner).state.snapshot()}
-        return vars(self) | {"_learner": to_bytes(saved)}
+        with (session := session_of(self._learner)).turn:
+            return vars(self) | {"_learner": to_bytes({"learner": session.state.snapshot()})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrate_river_model(state))

@@ -15,6 +15,8 @@ import streamcl
 from streamcl.core import plugins
 from streamcl.parts import Admission, Freezer, Incremental, Objective, Retriever
 from streamcl.recipes.registry import RECIPES
+from streamcl.testing.contract import it_learns
+from streamcl.testing.subjects import Subject
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "my_method.py"
 pytestmark = pytest.mark.usefixtures("own_methods")
@@ -214,3 +216,28 @@ def test_an_admission_chooses_what_is_stored_and_what_leaves():
     Choosy.slot = -1
     with pytest.raises(ValueError, match="victim's slot must be from 0"):
         learner.learn_one(*stream[0])
+
+
+class Uniform(Retriever):
+    flops_per_slot = 1
+
+    def log_weights(self, pool, store):
+        return 0 * pool.uses
+
+
+@pytest.mark.parametrize("base", ["er", "balanced-er"])
+def test_a_plain_retriever_learns_the_contracts_lesson(base):
+    streamcl.register("uniform", base=base, retriever=lambda _: Uniform())
+    it_learns(Subject("uniform", {}))
+
+
+def test_a_method_on_the_default_learns_texts_on_the_pretrained_encoder(tiny_defaults, tmp_path):
+    streamcl.register("uniform", retriever=lambda _: Uniform(), settings={"power": 1})
+    learner = streamcl.create("uniform", settings={"power": 2}, device="cpu")
+    learner.learn_many(["red cat", "blue dog"] * 40, ["a", "b"] * 40)
+    assert learner.plan.startswith(f"uniform with adapters on {tiny_defaults[0]}")
+    assert (learner.settings["power"], learner.predict_one("blue dog")) == (2, "b")
+    assert isinstance(engine_of(learner).parts.retriever, Uniform)
+    learner.save(tmp_path / "saved")
+    assert streamcl.load(tmp_path / "saved").plan == learner.plan
+    assert "uniform with adapters" not in streamcl.methods()

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from streamcl.budget.units import format_flops, format_nbytes
 from streamcl.recipes.catalog import pictured
-from streamcl.report.results import is_rival
+from streamcl.report.results import decimals, is_rival
 
 Result = Mapping[str, Any]
 
@@ -36,17 +36,25 @@ def prequential_rows(result: Result) -> Iterator[tuple[str, str]]:
     found = result["prequential"]
     if "mean_absolute_error" in found:
         own, last = found["mean_absolute_error"], found["last_value_error"]
-        yield "Mean absolute error", f"{own:,.4g} (last value: {last:,.4g})"
+        yield (
+            "Mean absolute error",
+            f"{own:,.{decimals(own)}f} (last value: {last:,.{decimals(last)}f})",
+        )
         return
     if "sample_f1" in found:
         last = _percent(found["last_label_f1"])
         yield "Mean F1 of a sample", f"{_percent(found['sample_f1'])} (last labels: {last})"
         return
-    last = _percent(found["last_label_accuracy"])
-    yield "Accuracy", f"{_percent(found['accuracy'])} (last label: {last})"
+    yield "Accuracy", _beside_baselines(found)
     yield "Balanced accuracy", _percent(found["balanced_accuracy"])
     yield "Log loss", "undefined" if found["log_loss"] is None else f"{found['log_loss']:.3f}"
-    yield "Kappa", _percent(found["kappa"])
+    yield "Kappa-temporal", _percent(found["kappa"])
+
+
+def _beside_baselines(found: Result) -> str:
+    baselines = {"last label": "last_label_accuracy", "commonest class": "commonest_class_accuracy"}
+    told = (f"{name}: {_percent(found[key])}" for name, key in baselines.items() if key in found)
+    return f"{_percent(found['accuracy'])} ({'; '.join(told)})"
 
 
 def _rival_rows(result: Result) -> Iterator[tuple[str, str]]:
@@ -73,8 +81,7 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
     if generative:
         yield "Exact match", exact
     if prequential := result["prequential"]:
-        baseline = _percent(prequential["last_label_accuracy"])
-        yield "Prequential", f"{_percent(prequential['accuracy'])} (last label: {baseline})"
+        yield "Prequential", _beside_baselines(prequential)
     if section := result["tasks"]:
         if all(section["names"]):
             final = zip(section["names"], section["accuracy_matrix"][-1], strict=True)
@@ -112,7 +119,7 @@ def _usage_rows(result: Result) -> Iterator[tuple[str, str]]:
     if cut := result["cut_texts"]:
         limit = f"{result['learner']['input_size'][0]} tokens"
         limit = "max_tokens" if result["settings"]["text_fields"] else limit
-        limit = limit if result["score"] != "rouge_l" else "max_tokens or answer_tokens"
+        limit = limit if result["score"] != "rouge_l" else "max_tokens"
         yield "Cut", f"{cut:,} texts were longer than {limit}"
     yield "Compute", f"{format_flops(result['flops'])} of {format_flops(result['flop_budget'])}"
     yield "", _items(result["flops_by_item"], format_flops)

@@ -24,9 +24,17 @@ from streamcl.core.devices import asked_for, best_device
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.core.interrupts import handling
-from streamcl.experiment.config import CHECKPOINT, RESULT, RunConfig, data_option, write_result
+from streamcl.experiment.config import (
+    CHECKPOINT,
+    FAILED,
+    LOG,
+    RESULT,
+    RunConfig,
+    data_option,
+    write_result,
+)
 from streamcl.experiment.sweep.cluster import RayPool
-from streamcl.experiment.sweep.job import LOG, Job
+from streamcl.experiment.sweep.job import Job
 from streamcl.experiment.sweep.local import LocalPool
 from streamcl.experiment.sweep.preflight import Preflight
 from streamcl.experiment.sweep.study import Cell, Study, Table, read_study
@@ -103,16 +111,17 @@ class _Sweep:
     def _job(self, config: RunConfig) -> Job:
         how = (self.how[name] for name in ("device", "threads", "tensorboard"))
         device, threads, tensorboard = how
+        self.folder(config).mkdir(parents=True, exist_ok=True)
+        (self.folder(config) / LOG).touch()  # By this a report knows of a run that never started.
         return Job(config, self.folder(config), device, threads, tensorboard, (*plugins.loaded,))
 
     def _record(self, job: Job, outcome: dict[str, Any] | str) -> str:
         if isinstance(outcome, str):
             self.failures += 1
             cause, _, details = outcome.partition("\n")
-            job.folder.mkdir(parents=True, exist_ok=True)
             with (job.folder / LOG).open("a") as log:  # The run's own may be on another machine.
-                log.write(f"{cause}\n{details}\n")
-            return f"FAILED. {cause} (see {job.folder / LOG})"
+                log.write(f"{details}\n{FAILED}{cause}\n")
+            return f"{FAILED}{cause} (see {job.folder / LOG})"
         write_result(outcome, job.folder)
         if not self.how["keep_checkpoints"]:
             (job.folder / CHECKPOINT).unlink(missing_ok=True)

@@ -26,7 +26,7 @@ from numba.extending import (
 )
 
 from streamcl.compiled.layout import FIELDS, TENSORS, Layout, layout_of
-from streamcl.core.jit import Translator
+from streamcl.core.jit import Translator, mending
 
 LANES = 16
 _WORD, _INDEX = ir.IntType(64), ir.IntType(32)
@@ -318,4 +318,4 @@ def fused(run: Callable[..., int], substitutes: Mapping[Any, Any]) -> Callable[.
     parts = [layout_of(kind) for _, kind in FIELDS.values() if hasattr(kind, "_fields")]
     salt = Path(__file__).read_bytes() + repr((FIELDS, parts)).encode()
     entry = Translator(_for_callers, substitutes, salt).entry(run)
-    return entry.compile("int64(int64, int64, int64, int64, int64)")
+    return mending(entry, entry.compile, "int64(int64, int64, int64, int64, int64)")

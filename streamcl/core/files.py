@@ -12,21 +12,40 @@ from typing import Any
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write; it replaces `path` once it is safely on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Yield a scratch path to write; it replaces `path` once it is safely on disk.
+
+    A link is followed. A file that is there keeps its mode and, where that is allowed, its owner.
+    """
+    (path := Path(os.path.realpath(path))).parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    old = path.stat() if path.exists() else None
     try:
-        scratch.touch()
-        mode = scratch.stat().st_mode  # safetensors ignores the umask.
+        scratch.touch(0o600 if old else 0o666)
+        wanted = old or scratch.stat()  # safetensors ignores the umask.
         yield scratch
-        if scratch.stat().st_mode != mode:
-            scratch.chmod(mode)
         with scratch.open("rb+") as written:
             sync(written.fileno())
+        if old and os.name == "posix":
+            for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+                with suppress(OSError):
+                    os.chown(scratch, *owner)
+        if scratch.stat().st_mode != wanted.st_mode:
+            scratch.chmod(wanted.st_mode)
         scratch.replace(path)
         sync_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path, names: str) -> None:
+    """What a kill left of `replacing` a file whose name fits this pattern, and nothing else."""
+    for scratch in folder.glob(f".{names}.{'[0-9a-f]' * 8}.tmp"):
+        scratch.unlink()
+    for scratch in filter(Path.is_file, folder.glob(".tmp??????")):  # safetensors' own
+        with scratch.open("rb") as file:
+            start = file.read(64)
+        if b'{"__metadata__":{"streamcl"' in start or not any(start):
+            scratch.unlink()
 
 
 @contextmanager

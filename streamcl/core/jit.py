@@ -1,8 +1,9 @@
 """Compiling plain functions with numba, which is imported only when one is first called."""
 
 import hashlib
+import pickle
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -75,7 +76,17 @@ def _on_arrays() -> Translator:
     return Translator(njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True), {})
 
 
+def mending(dispatcher: Any, call: Callable[..., Result], *arguments: Any) -> Result:
+    """For the call that reads numba's cache, whose files a power cut can leave empty."""
+    try:
+        return call(*arguments)
+    except (EOFError, pickle.UnpicklingError):
+        dispatcher.recompile()  # It empties the cache's index first.
+        return call(*arguments)
+
+
 @cache
 def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For numpy's arrays. No index is checked, unless NUMBA_BOUNDSCHECK is set."""
-    return _on_arrays().entry(function)
+    dispatcher = _on_arrays().entry(function)
+    return partial(mending, dispatcher, dispatcher)

@@ -21,12 +21,17 @@ def with_length(points: Tensor) -> Tensor:
     return torch.cat([points, points.square().sum(1, keepdim=True)], 1)
 
 
+def squared_distances(points: Tensor, held: Tensor) -> Tensor:
+    """From each point to what is held `with_length`."""
+    lengths = points.square().sum(1, keepdim=True)
+    return torch.addmm(lengths, pad(-2 * points, (0, 1), value=1), held.T)
+
+
 def nearest(
     points: Tensor, held: Tensor, count: int, excluded: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """For each point, the least squared distances to what is held `with_length`, and their rows."""
-    lengths = points.square().sum(1, keepdim=True)
-    distances = torch.addmm(lengths, pad(-2 * points, (0, 1), value=1), held.T)
+    """For each point, the least `squared_distances`, and their rows."""
+    distances = squared_distances(points, held)
     if excluded is not None:
         distances.masked_fill_(excluded, torch.inf)
     return distances.topk(count, largest=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from streamcl.core.chat import Turn, as_turns
+from streamcl.core.chat import CALL, Turn, as_turns
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 
 _TURN_NBYTES = 128
@@ -36,8 +36,8 @@ class Prompt:
             )
         object.__setattr__(self, "images", tuple(self.images))
         object.__setattr__(self, "history", as_turns(self.history))
-        object.__setattr__(self, "role", as_turns([(self.role, "text")])[0][0])
-        if self.role == "assistant":
+        object.__setattr__(self, "role", as_turns([(self.role, self.text or "text")])[0][0])
+        if self.role in ("assistant", CALL):
             raise InvalidValueError(
                 "the messages end with the assistant's turn; give that as the answer, y"
             )

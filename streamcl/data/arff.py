@@ -9,8 +9,9 @@ from pathlib import Path
 import arff
 
 from streamcl.core.errors import DataError
-from streamcl.data.columns import Choice, label_columns, tidy
+from streamcl.data.columns import Choice, Name, label_columns
 from streamcl.data.dataset import Dataset
+from streamcl.data.opening import opened
 from streamcl.data.table import Rows, read_table
 
 ARFF_SUFFIXES = (".arff",)
@@ -19,23 +20,21 @@ _DATE = re.compile(r"""^(\s*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*""",
 
 
 def read_arff(paths: Sequence[Path], choice: Choice) -> Dataset:
-    names = list(next(_rows(paths[0]), (0, 0, [""]))[2])
+    names = list(next(arff_rows(paths[0], choice), (0, 0, [""]))[2])
     label = choice.label or (None if label_columns(names, None) else names[-1])
-    rows = (row for path in paths for row in _rows(path))
+    rows = (row for path in paths for row in arff_rows(path, choice))
     return choice.read(paths, rows, lambda: read_table(paths, rows, replace(choice, label=label)))
 
 
-def _rows(path: Path) -> Rows:
+def arff_rows(path: Path, choice: Choice) -> Rows:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with opened(path) as file:
             found = arff.load(lines := _Lines(file), return_type=arff.DENSE_GEN)
-            names = [tidy(name) for name, _ in found["attributes"]]
+            names = [Name(name) for name, _ in found["attributes"]]
             if twice := [name for name, count in Counter(names).items() if count > 1]:
                 raise DataError(f"{path} has more than one attribute called {twice[0]!r}")
             for number, cells in enumerate(found["data"], start=1):
                 yield path, f"row {number} of {path}", dict(zip(names, cells, strict=True))
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8; save the file as UTF-8") from error
     except arff.ArffException as error:
         error.line = lines.count  # The library counts only those of the header.
         raise DataError(f"cannot read {path} as ARFF: {error}") from error

@@ -1,8 +1,9 @@
 """What the cells of a table mean. A column is numbers or categories, and never a guess."""
 
+import datetime as dt
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from streamcl.core.errors import DataError
-from streamcl.data.columns import Row, cell_amount, cell_time, tidy
+from streamcl.data.columns import MAX_GAP_WORDS, Row, cell_amount, cell_time, tidy
 from streamcl.data.readings import looks_like_a_date, readings
+from streamcl.data.schema import Schema
 from streamcl.samples.labels import Label
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"))
@@ -27,6 +29,10 @@ _DOUBTS = {
     "day first": "whose day and month may stand either way round",
 }
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})(?:[.,]0+)?")
+#: Up to so many different integers beside short words, such as 10, 20 and AB, are codes.
+MAX_CODES, _CODE = 30, re.compile(r"\w{1,4}|\S*\d\S*")
+#: The spellings are counted of so many categories in a column, each at most so long.
+MAX_SPELLED, MAX_SPELLED_LENGTH = 100_000, 100
 
 
 @dataclass
@@ -35,18 +41,25 @@ class _Column:
 
     words: int = 0
     others: int = 0
+    #: Some of the different words, and of the different other cells.
+    kinds: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
     #: The conventions that all its numbers or dates fit; None before the first.
     fitting: set[str] | None = None
     examples: dict[str, tuple[object, str]] = field(default_factory=dict)
+    #: The last that may have narrowed them.
+    last: tuple[object, str] = "", ""
 
     def see(self, cell: str, example: tuple[object, str]) -> None:
         found = readings(cell)
         is_word = not (found or _DRESSED.fullmatch(cell) or looks_like_a_date(cell))
         self.words, self.others = self.words + is_word, self.others + (not is_word)
+        if len(kind := self.kinds[not is_word]) <= MAX_CODES:
+            kind.add(cell)
         if not found:
             problem = "among numbers" if is_word else "which is no plain number or full date"
             self.examples.setdefault(problem, example)
             return
+        self.last = example if {*found} != self.fitting else self.last
         self.fitting = {*found} if self.fitting is None else self.fitting & {*found}
         if not self.fitting:
             self.examples.setdefault("which is not written as those above it are", example)
@@ -54,17 +67,39 @@ class _Column:
         elif len({*found.values()}) > 1 and ("point" not in found or "," in cell):
             self.examples.setdefault(_DOUBTS["point" if "point" in found else "day first"], example)
 
-    def convention(self, name: object) -> str | None:
-        """None for categories."""
-        if self.words >= self.others:
+    @property
+    def holds_categories(self) -> bool:
+        """A few words such as "not measured" among many numbers are gaps, however common."""
+        words, others = self.kinds
+        if self.words >= self.others and len(words) >= min(len(others), MAX_GAP_WORDS + 1):
+            return True
+        are_codes = all(map(_CODE.fullmatch, words)) and all(map(str.isdigit, others))
+        recur = 2 * len(others) <= min(self.others, 2 * MAX_CODES) and self.words > len(words)
+        return are_codes and recur
+
+    def convention(self, name: object, settled: str | None = None) -> str | None:
+        """None for categories. Another split may have `settled` on one for numbers."""
+        if self.holds_categories and not settled:
             return None
+        if settled and settled not in (self.fitting or [settled]):
+            self.examples.setdefault("which is not written as in the training data", self.last)
+        fitting = {settled} if settled else self.fitting or set()
         for problem, (cell, place) in self.examples.items():
-            if problem not in _DOUBTS.values() or len(self.fitting or ()) > 1:
+            if problem not in _DOUBTS.values() or len(fitting) > 1:
                 raise DataError(
                     f"{place} has {cell!r:.40} in column {name!r}, {problem}; mend it, or leave "
                     "the column out of --columns"
                 )
-        return max(self.fitting or ())  # "point", where it fits
+        return max(fitting)  # "point", where it fits
+
+
+def as_text(cell: object) -> str:
+    """A typed cell, as a CSV file would have it."""
+    if isinstance(cell, float):
+        return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else repr(cell)
+    if isinstance(cell, dt.time | dt.timedelta):
+        return as_text(cell_time(cell, "a cell"))
+    return "" if cell is None else str(cell)
 
 
 def _spaced(cell: str) -> str:
@@ -78,9 +113,10 @@ def _tidied(cell: str) -> str:
 class TextCells:
     """Surveys every row, since any one of them can show that a column is not what it seemed."""
 
-    def __init__(self) -> None:
-        self.columns: defaultdict[Any, _Column] = defaultdict(_Column)
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self.columns = schema, defaultdict[Any, _Column](_Column)
         self.spellings: dict[str, str] = {}
+        self._written = defaultdict[Any, Counter[str]](Counter)
 
     def label(self, cell: str, place: str) -> str:
         if not (label := cell.strip()):
@@ -92,9 +128,11 @@ class TextCells:
 
     def typed_labels(self, labels: list[Any]) -> list[Label]:
         matches = {label: _INTEGER.fullmatch(label) for label in set(labels)}
-        if not all(matches.values()):
+        if self.schema.has_integers is None:
+            self.schema.has_integers = all(matches.values())
+        if not self.schema.has_integers:
             return labels
-        return [int(re.split("[.,]", label)[0]) for label in labels]
+        return [int(re.split("[.,]", y)[0]) if matches[y] else y for y in labels]
 
     def typed_lists(self, lists: list[tuple[Label, ...]]) -> list[tuple[Label, ...]]:
         typed = iter(self.typed_labels([label for labels in lists for label in labels]))
@@ -104,20 +142,34 @@ class TextCells:
         present = {}
         for name, raw in row.items():
             if (cell := _tidied(raw or "")) not in MISSING:
-                present[name] = cell
+                present[name], written = raw.strip(), self._written[name]
                 self.columns[name].see(cell, (raw, place))
+                is_short = len(cell) <= MAX_SPELLED_LENGTH and not readings(cell)
+                if is_short and (len(written) < MAX_SPELLED or present[name] in written):
+                    written[present[name]] += 1
         return present
 
     def converter(self) -> Callable[[Row], Row]:
-        chosen = {name: column.convention(name) for name, column in self.columns.items()}
-        return partial(_converted, {name: way for name, way in chosen.items() if way})
+        schema = self.schema
+        for name, column in self.columns.items():
+            if way := schema.conventions.get(name, True):
+                schema.conventions[name] = column.convention(name, None if way is True else way)
+        return self.spelling(_tidied)
+
+    def spelling(self, form: Callable[[str], str]) -> Callable[[Row], Row]:
+        """The converter, under which categories of one `form` are all spelled alike."""
+        for name, counts in self._written.items():
+            spellings = self.schema.spellings.setdefault(name, {})
+            for written, _ in counts.most_common():
+                spellings.setdefault(form(written), written)
+        return partial(_converted, self.schema, form)
 
 
 class TypedCells:
     """In JSON a string is a category or a date, so a number in quotes would pass for a category."""
 
-    def __init__(self) -> None:
-        self.strings = TextCells()
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self.strings = schema, TextCells(schema)
         self.numeric: set[object] = set()
         #: For each column, its first string, and its first that has a decimal point.
         self.first: dict[object, tuple[str, str]] = {}
@@ -125,29 +177,35 @@ class TypedCells:
         self.dated: set[object] = set()
 
     def survey(self, features: dict[Any, float | str], place: str) -> dict[Any, float | str]:
-        strings = {name: cell for name, cell in features.items() if isinstance(cell, str)}
+        # pandas writes the codes 10 and 20 as numbers, where a split happens to lack AB.
+        coded = {name for name in features if self.schema.conventions.get(name, True) is None}
+        strings = {n: as_text(c) for n, c in features.items() if isinstance(c, str) or n in coded}
         self.numeric |= features.keys() - strings.keys()
-        for name, cell in (present := self.strings.survey(strings, place)).items():
-            self.first.setdefault(name, (strings[name], place))
-            if "day first" in (found := readings(cell)) or looks_like_a_date(cell):
+        for name, written in (present := self.strings.survey(strings, place)).items():
+            self.first.setdefault(name, (written, place))
+            if "day first" in (found := readings(cell := _tidied(written))) or looks_like_a_date(
+                cell
+            ):
                 self.dated.add(name)
             elif "point" in found and "." in cell:
-                self.decimal.setdefault(name, (strings[name], place))
-        # They keep their case, as they would in a dict that is later predicted on.
-        kept = {name: _spaced(strings[name]) for name in present}
-        return {name: cell for name, cell in features.items() if name not in strings} | kept
+                self.decimal.setdefault(name, (written, place))
+        return {name: cell for name, cell in features.items() if name not in strings} | present
 
     def converter(self) -> Callable[[Any], Any]:
-        columns = self.strings.columns
-        quoted = {n: e for n, e in self.decimal.items() if not columns[n].words}
-        quoted |= {n: example for n, example in self.first.items() if n in self.numeric}
+        columns, settled = self.strings.columns, self.schema.conventions
+        numeric = self.numeric | {name for name in settled if settled[name]} - self.dated
+        quoted = {n: e for n, e in self.decimal.items() if not (columns[n].words or n in settled)}
+        quoted |= {n: example for n, example in self.first.items() if n in numeric}
         for name, (cell, place) in quoted.items():
             raise DataError(
                 f"{place} has the string {cell!r:.40} in {name!r}, which holds numbers; write "
                 "numbers without quotes, or leave it out of --columns"
             )
-        chosen = {name: columns[name].convention(name) for name in self.dated}
-        return partial(_converted, {name: way for name, way in chosen.items() if way})
+        for name in self.dated:
+            if settled.get(name, True):
+                settled[name] = columns[name].convention(name, settled.get(name))
+        settled |= dict.fromkeys(columns) | dict.fromkeys(self.numeric, "point") | settled
+        return self.strings.spelling(_spaced)
 
 
 class _Numbers:
@@ -193,7 +251,14 @@ class Times(_Numbers):
         return np.array(self.values()) if self.cells else None
 
 
-def _converted(conventions: dict[Any, str], row: Any) -> Any:
-    if not (conventions and isinstance(row, dict)):
+def _converted(schema: Schema, form: Callable[[str], str], row: Any) -> Any:
+    def value(name: Any, cell: Any) -> Any:
+        if not (isinstance(cell, str) and name in schema.conventions):
+            return cell
+        if way := schema.conventions[name]:
+            return readings(_tidied(cell))[way]
+        return form(cell) if schema.folds else schema.spellings.get(name, {}).get(form(cell), cell)
+
+    if not isinstance(row, dict):
         return row
-    return row | {n: readings(_tidied(row[n]))[conventions[n]] for n in row.keys() & conventions}
+    return {schema.names.get(name, name): value(name, cell) for name, cell in row.items()}

@@ -7,13 +7,14 @@ import re
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset
 from streamcl.data.folders import IMAGE_SUFFIXES
+from streamcl.data.schema import Schema
 from streamcl.samples.features import plain_features
 from streamcl.samples.label_lists import as_labels
 from streamcl.samples.labels import Label
@@ -25,6 +26,8 @@ LABEL_NAMES = (("label", "labels", "class"), ("y", "target"))
 BOOKKEEPING = ("task", "split", "id", "idx", "index", "", "unnamed: 0", "__index_level_0__")
 #: A column with this many words a cell holds prose, and no categories.
 PROSE_WORDS = 6
+#: Among numbers, up to so many different words stand for gaps.
+MAX_GAP_WORDS = 4
 Row = dict[str, Any]
 
 
@@ -41,6 +44,8 @@ class Choice:
     #: Whether they are lists of labels.
     lists: bool = False
     text_fields: tuple[str, ...] = ()
+    #: Shared by the splits of one data set.
+    schema: Schema = field(default_factory=Schema, compare=False)
 
     #: What the column of targets may be called.
     target_names: ClassVar[Sequence[Sequence[str]]] = LABEL_NAMES
@@ -58,6 +63,17 @@ class Choice:
 
 def tidy(name: str) -> str:
     return " ".join(name.split()).casefold()
+
+
+class Name(str):
+    """A column's tidied name. The learner gets it as it was `written`, as it would from a frame."""
+
+    written: str
+
+    def __new__(cls, written: str) -> Self:
+        name = super().__new__(cls, tidy(written))
+        name.written = written.strip()
+        return name
 
 
 def columns_named(columns: Sequence[str], *names: str) -> list[str]:
@@ -191,4 +207,7 @@ def _names_image(cell: object) -> bool:
 def _is_prose(cells: list[Any], alone: bool) -> bool:
     if not (cells and all(isinstance(cell, str) for cell in cells)):
         return False
+    words = {cell for cell in cells if any(map(str.isalpha, cell))}
+    if len(words) <= MAX_GAP_WORDS < len(cells) and not words.issuperset(cells):
+        return False  # They are numbers, with a phrase for the gaps.
     return statistics.mean(len(cell.split()) for cell in cells) >= (1.5 if alone else PROSE_WORDS)

@@ -1,21 +1,24 @@
 """A labelled data set whose samples are read only when they are asked for."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Protocol, Self
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 
-from streamcl.core.errors import DataError
+from streamcl.core.errors import DataError, SourceError
 from streamcl.core.prompt import Prompt
 from streamcl.samples.labels import Label
-from streamcl.samples.pixels import DECODE_ERRORS, as_pixels
+from streamcl.samples.pixels import DECODE_ERRORS, as_pixels, open_image
 
 Sample = np.ndarray | str | Prompt | dict[str, Any] | list[Any]
+_DIGESTED_ROWS = 32
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "test": ("test", "testing", "t10k"),
@@ -47,7 +50,7 @@ class ImageSource(ABC):
 
 def read_image(file: Path | IO[bytes], describe: Callable[[], str]) -> np.ndarray:
     try:
-        with Image.open(file) as image:
+        with open_image(file) as image:
             return as_pixels(image)
     except DECODE_ERRORS as error:
         cause = "not an image file" if isinstance(error, UnidentifiedImageError) else error
@@ -103,6 +106,18 @@ class Dataset:
 
     def sample(self, index: int) -> Sample:
         return self.source.read(int(self.rows[index]))
+
+    def digest(self) -> bytes:
+        """Of its targets, and of a table's cells or else of some of its inputs."""
+        answers = None if self.answers is None else self.answers.tolist()
+        digest = hashlib.sha256(ascii((self.names, answers)).encode() + self.classes.tobytes())
+        digest.update(whole := getattr(self.source, "digest", b""))
+        for index in range(0, 0 if whole else len(self), 1 + len(self) // _DIGESTED_ROWS):
+            with suppress(DataError, SourceError):
+                x: Any = self.sample(index)
+                x = x.turns if isinstance(x, Prompt) else x
+                digest.update(np.asarray(x).tobytes() if hasattr(x, "shape") else ascii(x).encode())
+        return digest.digest()
 
 
 def sample_nbytes(sample: Sample) -> int:

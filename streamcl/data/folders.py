@@ -1,7 +1,8 @@
 """A folder that holds one folder of images for each class."""
 
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,11 @@ from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset, ImageSource
 
 IMAGE_SUFFIXES = frozenset(
-    ".avif .bmp .gif .jfif .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp".split()
+    f".{suffix}"
+    for suffix in "avif bmp gif heic heif hif jfif jpeg jpg pbm pgm png ppm tif tiff webp".split()
 )
+#: What lies beside images, and is none.
+_NOTES = (".txt", ".json", ".xml", ".csv", ".md", ".db", ".ini", ".xmp", ".aae")
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,17 @@ def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
 def read_class_folders(root: Path) -> Dataset:
     files: list[str] = []
     labels: list[str] = []
+    left: list[Path] = []
     for top in subfolders(root):
-        found = [
+        listed = [
             os.path.join(inside, name)
             for folder, names in walk(top)
             for inside in [os.path.relpath(folder, root)]
-            for name in filter(is_image_name, names)
+            for name in names
         ]
+        found = list(filter(is_image_name, listed))
+        others = (name for name in listed if not is_image_name(name))
+        left += (root / name for name in others if not (found and name.lower().endswith(_NOTES)))
         files += sorted(found, key=lambda name: name.split(os.sep))
         labels += [top.name] * len(found)
     if not files:
@@ -68,7 +76,14 @@ def read_class_folders(root: Path) -> Dataset:
             f"{root} has no Parquet, CSV, JSON Lines, .npz or IDX files, nor class folders of "
             f"images, such as {root / 'cat' / '1.png'}"
         )
+    warn_of(left, "that are no images of a format that can be read")
     return Dataset.of(_Files(root, files), labels)
+
+
+def warn_of(left: Sequence[Path], cause: str) -> None:
+    if left:
+        named = ", ".join(map(str, left[:5])) + f" and {len(left) - 5:,} more" * (len(left) > 5)
+        warnings.warn(f"files {cause} are left out: {named}", stacklevel=2)
 
 
 def _refuse(error: OSError) -> None:
@@ -78,5 +93,5 @@ def _refuse(error: OSError) -> None:
 
 
 def _is_visible(name: str) -> bool:
-    """Archive tools and notebooks leave such folders beside the data."""
-    return not name.startswith(".") and name != "__MACOSX"
+    """Archive tools, notebooks and spreadsheets leave these beside the data."""
+    return not name.startswith((".", "~$")) and name != "__MACOSX"

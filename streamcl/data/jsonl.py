@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from streamcl.core.errors import DataError
-from streamcl.data.columns import Choice, Row, tidy
+from streamcl.data.columns import Choice, Name, Row
 from streamcl.data.dataset import Dataset
+from streamcl.data.opening import opened
 from streamcl.data.table import Rows, read_table
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
@@ -16,13 +17,13 @@ MAX_ARRAY_NBYTES = 2**30
 
 
 def read_jsonl(paths: Sequence[Path], choice: Choice) -> Dataset:
-    rows = (row for path in paths for row in _rows(path))
+    rows = (row for path in paths for row in json_rows(path, choice))
     return choice.read(paths, rows, lambda: read_table(paths, rows, choice))
 
 
-def _rows(path: Path) -> Rows:
+def json_rows(path: Path, choice: Choice) -> Rows:
     is_first = True
-    with path.open("rb") as file:
+    with opened(path, "rb") as file:
         for number, line in enumerate(file, start=1):
             place = f"line {number} of {path}"
             try:
@@ -44,12 +45,15 @@ def _rows(path: Path) -> Rows:
 
 
 def _array_rows(path: Path) -> Rows:
-    if path.stat().st_size > MAX_ARRAY_NBYTES:
+    with opened(path, "rb") as file:
+        is_too_large = path.stat().st_size > MAX_ARRAY_NBYTES
+        text = b"" if is_too_large else file.read(MAX_ARRAY_NBYTES + 1)
+    if is_too_large or len(text) > MAX_ARRAY_NBYTES:
         raise DataError(
             f"{path} is a JSON array of over 1 GiB; save it with one object on each line"
         )
     try:
-        rows = json.loads(path.read_bytes())
+        rows = json.loads(text)
     except json.JSONDecodeError as error:
         raise DataError(f"{path} is not one JSON array: {error}") from error
     for number, row in enumerate(rows, start=1):
@@ -62,7 +66,7 @@ def _array_rows(path: Path) -> Rows:
 def _tidied(row: Row, place: str) -> Row:
     cells: Row = {}
     for key, cell in row.items():
-        if (name := tidy(key)) in cells:
+        if (name := Name(key)) in cells:
             raise DataError(f"{place} has more than one {name}")
         cells[name] = cell
     return cells

@@ -2,35 +2,38 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from streamcl.core.errors import DataError
-from streamcl.data.arff import ARFF_SUFFIXES, read_arff
 from streamcl.data.arrays import npz_splits
 from streamcl.data.cifar import LAYOUTS, cifar_splits
 from streamcl.data.columns import Choice
 from streamcl.data.dataset import Dataset, split_named
-from streamcl.data.delimited import CSV_SUFFIXES, read_csv
-from streamcl.data.folders import is_image_name, read_class_folders, subfolders, walk
+from streamcl.data.folders import is_image_name, read_class_folders, subfolders, walk, warn_of
+from streamcl.data.formats import (
+    ARFF,
+    CSV,
+    JSON,
+    JSONL,
+    PARQUET,
+    SHEETS,
+    TABLES,
+    Format,
+    Read,
+    format_of,
+    read_files,
+    with_their_like,
+)
 from streamcl.data.idx import image_files, is_idx, read_idx
-from streamcl.data.jsonl import JSONL_SUFFIXES, read_jsonl
-from streamcl.data.parquet import read_parquet
 
 Readers = dict[str, Callable[[], Dataset]]
-Read = Callable[[Sequence[Path], Choice], Dataset]
-_TABLES: dict[Collection[str], Read] = {
-    (".parquet", ".parq", ".pq"): read_parquet,
-    JSONL_SUFFIXES: read_jsonl,
-    CSV_SUFFIXES: read_csv,
-    ARFF_SUFFIXES: read_arff,
-}
-_FORMATS = "CSV, ARFF, JSON, Parquet or .npz"
+_FORMATS = "CSV, spreadsheets, ARFF, JSON, Parquet or .npz"
 #: By suffixes: what such a file is, and what to do with it.
 _OTHERS = {
-    ".xls .xlsx .xlsm .xlsb .ods": "a spreadsheet; save it as CSV UTF-8",
+    ".numbers": "a spreadsheet of Apple's; export it as CSV",
     ".zip .gz .tar .tgz .bz2 .xz .zst .7z .rar": "an archive; unpack it",
     ".svm .libsvm .svmlight": "in LIBSVM's format; load it with sklearn.datasets."
     "load_svmlight_file, and save it as .npz with dense x and y",
@@ -67,13 +70,12 @@ def find_splits(path: Path, choice: Choice) -> Readers:
             contents.image_folders.add(Path(folder))
     # An earlier run's folder has a plot in it.
     contents.image_folders -= {path, *(f.parent for f in contents.with_suffix([".safetensors"]))}
-    parquet, jsonl, csv, arff = map(contents.with_suffix, _TABLES)
-    if parquet:
-        return _by_split(path, parquet, read_parquet, choice)
+    if found := _of_tables(path, contents, choice, PARQUET):
+        return found
     # Class folders often have a table of metadata beside them.
     if not _has_classes(path, contents) or choice != Choice():
-        if jsonl:
-            return _by_split(path, jsonl, read_jsonl, choice)
+        if found := _of_tables(path, contents, choice, JSONL):
+            return found
         idx = image_files(contents.files)
         cifar = sorted({file.parent for file in contents.files if file.parent.name in LAYOUTS})
         if cifar and len(homes := {*cifar, *(file.parent for file in idx)}) > 1:
@@ -85,35 +87,44 @@ def find_splits(path: Path, choice: Choice) -> Readers:
             return _by_split(path, idx, read_idx, choice)
         if npz := contents.with_suffix([".npz"]):
             return npz_splits(npz, choice)
-        if csv:
-            return _by_split(path, csv, read_csv, choice)
-        if arff:
-            return _by_split(path, arff, read_arff, choice)
-        if not contents.image_folders and (json := contents.with_suffix([".json"])):
-            return _by_split(path, json, read_jsonl, choice)
+        for one in (CSV, ARFF, SHEETS) + (JSON,) * (not contents.image_folders):
+            if found := _of_tables(path, contents, choice, one):
+                return found
         if not contents.image_folders and (others := contents.with_suffix(_REFUSALS)):
             return _of_file(others[0], choice)
     return _class_folders(path)
 
 
+def _of_tables(root: Path, contents: _Contents, choice: Choice, first: Format) -> Readers:
+    """Empty unless the folder has a file of the `first` format."""
+    if not (tables := sorted(filter(first.has, contents.files))):
+        return {}
+    # An earlier run's results may lie among the data.
+    runs = {
+        file.parent for file in contents.files if file.name in ("result.json", "leaderboard.tex")
+    }
+    files = sorted(file for file in contents.files if file.parent not in runs - {root})
+    others = [file for one in TABLES if one is not first for file in filter(one.has, files)]
+    taken = with_their_like(tables, others, choice)
+    refused = (file for file in files if file.suffix.lower() in {*_REFUSALS, ".npz"})
+    left = {*tables, *others, *refused}.difference(taken)
+    readers = _by_split(root, taken, read_files, choice)
+    warn_of(sorted(left), "that are copies, or have other columns or another format")
+    return readers
+
+
 def _of_file(path: Path, choice: Choice) -> Readers:
     if (suffix := path.suffix.lower()) == ".npz":
         return npz_splits([path], choice)
-    read = next((read for suffixes, read in _TABLES.items() if suffix in suffixes), None)
     if is_idx(path):
-        read = read_idx
-    elif suffix in _REFUSALS:
-        raise DataError(f"{path} is {_REFUSALS[suffix]}. The formats read are {_FORMATS}")
-    elif suffix == ".json":
-        read = read_jsonl
-    elif suffix in (".txt", ".data", ".dat"):
-        read = read_csv
-    elif not read:
+        return {"train": partial(read_idx, [path], choice)}
+    if not format_of(path):
+        if suffix in _REFUSALS:
+            raise DataError(f"{path} is {_REFUSALS[suffix]}. The formats read are {_FORMATS}")
         with path.open("rb") as file:
             if file.read(4) != b"PAR1":
                 raise DataError(f"cannot tell {path}'s format by its suffix; give {_FORMATS}")
-        read = read_parquet
-    return {"train": partial(read, [path], choice)}
+    return {"train": partial(read_files, [path], choice)}
 
 
 def _has_classes(path: Path, contents: _Contents) -> bool:

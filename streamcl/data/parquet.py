@@ -18,11 +18,13 @@ import pyarrow.parquet as pq
 from streamcl.core.errors import DataError, SourceError
 from streamcl.data.columns import (
     Choice,
+    Name,
     asked_column,
     cell_label,
     cell_labels,
     cell_time,
     find_label_column,
+    label_columns,
     tidy,
 )
 from streamcl.data.dataset import Dataset, ImageSource
@@ -76,6 +78,12 @@ def read_parquet(paths: Sequence[Path], choice: Choice) -> Dataset:
     return choice.read(paths, rows, lambda: _read_table(paths, choice))
 
 
+def parquet_rows(path: Path, choice: Choice) -> Rows:
+    with _opened(path) as file:
+        (label, *_) = *label_columns(file.schema_arrow.names, choice.label), None
+    return _rows(path, None if choice.amounts else label, choice.lists)
+
+
 def _read_table(paths: Sequence[Path], choice: Choice) -> Dataset:
     with _opened(paths[0]) as file:
         schema = file.schema_arrow
@@ -121,7 +129,9 @@ def _rows(path: Path, label: str | None, lists: bool = False) -> Rows:
     with _opened(path) as file:
         label = label and asked_column(path, file.schema_arrow.names, label)
         names = _class_names(file.schema_arrow).get(label or "")
-        coded = _coded_columns(file.schema_arrow)
+        coded, header = _coded_columns(file.schema_arrow), list(map(Name, file.schema_arrow.names))
+        if len(set(header)) < len(header):
+            raise DataError(f"{path} has two columns whose names differ only in case, if at all")
         rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
         for number, row in enumerate(rows):
             row |= {
@@ -129,7 +139,7 @@ def _rows(path: Path, label: str | None, lists: bool = False) -> Rows:
             }
             if label:
                 row[label] = (_labels if lists else _label)(row[label], names, path, number)
-            yield path, f"row {number} of {path}", {tidy(name): cell for name, cell in row.items()}
+            yield path, f"row {number} of {path}", dict(zip(header, row.values(), strict=True))
 
 
 def _read_shard(path: Path, choice: Choice) -> _Shard:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from streamcl.core.chat import Turn, as_turns, is_chat, split_answer
+from streamcl.core.chat import TOOLS, Turn, as_turns, is_chat, split_answer
 from streamcl.core.errors import DataError, InvalidValueError
 from streamcl.core.prompt import Prompt
 from streamcl.data.cells import Times
@@ -106,6 +106,8 @@ def _chat_of(row: Row, choice: Choice, place: str) -> tuple[list[Turn], str, tup
     system = next((name for name in SYSTEM_NAMES if _text(row.get(name))), None)
     if system and system not in columns and all(role != "system" for role, _ in turns[:1]):
         turns = [("system", _text(row[system])), *turns]
+    if tools := _decoded(row.get(TOOLS)):
+        turns = [*as_turns([(TOOLS, tools)]), *turns]
     return list(Prompt.of(turns).turns), answer, columns
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset, Sample
+from streamcl.data.opening import unpacked
 from streamcl.data.prompts import with_answers
 from streamcl.data.splits import Splits
 
@@ -39,6 +40,7 @@ def as_tasks(paths: Sequence[Path], opened: Sequence[Splits]) -> Splits:
         _joined(names, [splits.train for splits in opened]),
         _joined(names, [splits.test for splits in opened]),
         " or ".join(dict.fromkeys(origins)),
+        tuple(data for splits in opened for data in splits.whole),
     )
 
 
@@ -48,7 +50,12 @@ def _names(paths: Sequence[Path]) -> list[str]:
     for path in paths:
         # torchvision keeps every data set's IDX files in a folder called raw.
         named = path.parent if path.name == "raw" else path
-        stem = (named.name if path.is_dir() else named.stem).casefold().replace(",", " ").strip()
+        stem = (
+            (named.name if path.is_dir() else unpacked(named).stem)
+            .casefold()
+            .replace(",", " ")
+            .strip()
+        )
         numbered = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
         names.append(next(name for name in numbered if name not in names))
     return names

@@ -1,6 +1,7 @@
 """Finding a data set's training and test samples."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from streamcl.data.dataset import Dataset, split_named
 from streamcl.data.layouts import Readers, find_splits
 from streamcl.data.named import located
 from streamcl.data.prompts import PromptChoice
+from streamcl.data.schema import Schema
 
 BUNDLED = Path(__file__).with_name("fashion-mnist")
 DEFAULT_HOLDOUT = 0.1
@@ -23,6 +25,11 @@ class Splits:
     test: Dataset
     #: Where the test samples came from, in words.
     test_origin: str
+    #: What they were taken from, before any holding out.
+    whole: tuple[Dataset, ...] = ()
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(data.digest() for data in self.whole)).hexdigest()
 
 
 def open_splits(
@@ -38,10 +45,11 @@ def open_splits(
     tested: bool = True,
     lists: bool = False,
     text_fields: tuple[str, ...] = (),
+    folds: bool = False,
 ) -> Splits:
     """Without `tested`, there are no test samples."""
     choice = (PromptChoice if generative else Choice)(
-        label_column, columns, time_column, amounts, lists, text_fields
+        label_column, columns, time_column, amounts, lists, text_fields, Schema(folds)
     )
     splits = read_splits(find_splits(located(path), choice), path, holdout, seed, tested)
     if amounts and splits.train.answers is None:
@@ -65,9 +73,9 @@ def read_splits(
         train = readers["train"]()
     named = next((split for split in ("test", "validation") if split in readers), None)
     if not tested:
-        return Splits(train, train.take(np.zeros(0, np.int64)), "the stream itself")
+        return Splits(train, train.take(np.zeros(0, np.int64)), "the stream itself", (train,))
     if holdout is not None or named is None:
-        return hold_out(train, holdout or DEFAULT_HOLDOUT, seed)
+        return replace(hold_out(train, holdout or DEFAULT_HOLDOUT, seed), whole=(train,))
     test = readers[named]()
     if set(train.names).isdisjoint(test.names):
         raise DataError(
@@ -77,7 +85,7 @@ def read_splits(
     if test.source.kind != train.source.kind:
         raise DataError(f"the splits of {path} hold {train.source.kind} and {test.source.kind}")
     _refuse_near_misses(train, test)
-    return Splits(train, test, f"the {named} split")
+    return Splits(train, test, f"the {named} split", (train, test))
 
 
 def _by_column(data: Dataset, path: Path | str) -> Readers:

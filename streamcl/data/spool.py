@@ -1,5 +1,6 @@
 """Rows of bytes in a temporary file, for formats that cannot be read in random order."""
 
+import hashlib
 import tempfile
 import threading
 import weakref
@@ -13,10 +14,11 @@ class Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the data set)
         weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
-        self._lock = threading.Lock()
+        self._lock, self.hash = threading.Lock(), hashlib.sha256()
 
     def append(self, row: bytes) -> None:
         self._offsets.append(self._offsets[-1] + self._file.write(row))
+        self.hash.update(row)
 
     def __getitem__(self, row: int) -> bytes:
         with self._lock:

@@ -1,6 +1,7 @@
 """Rows of features, texts or image paths, whatever format they came in."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -33,6 +34,10 @@ class _Cells:
     def read(self, row: int) -> Sample:
         return self.convert(json.loads(self.spool[row]))
 
+    @property
+    def digest(self) -> bytes:
+        return self.spool.hash.digest()
+
 
 @dataclass(frozen=True)
 class _Paths(ImageSource):
@@ -45,18 +50,24 @@ class _Paths(ImageSource):
         return "{}, named in {}".format(*json.loads(self.spool[row]))
 
 
-def read_table(
-    paths: Sequence[Path], rows: Rows, choice: Choice, cells: TextCells | None = None
-) -> Dataset:
-    """One pass, which keeps the labels and spools the inputs. `cells` is for untyped formats."""
+def read_table(paths: Sequence[Path], rows: Rows, choice: Choice, is_typed: bool = True) -> Dataset:
+    """One pass, which keeps the labels and spools the inputs."""
+    schema = choice.schema
+    cells = None if is_typed else TextCells(schema)
     if not (first := list(islice(rows, FIRST_ROWS))):
         raise DataError(f"{paths[0]} has no rows")
     label = columns.find_label_column(first[0][1], list(first[0][2]), choice.label)
-    kind, names = columns.find_inputs(paths[0], [row for *_, row in first], label, choice)
+    kind, names = schema.inputs or columns.find_inputs(
+        paths[0], [row for *_, row in first], label, choice
+    )
+    files, sizes = defaultdict[Path, Counter[str]](Counter), Counter[Path]()
     time = choice.time and columns.asked_column(paths[0], list(first[0][2]), choice.time)
-    spool, times, typed = Spool(), Times(), TypedCells()
+    spool, times, typed = Spool(), Times(), TypedCells(schema)
     labels, amounts, lists = list[Label](), Amounts(label), list[tuple[Label, ...]]()
     texts = {columns.tidy(name): name for name in choice.text_fields}
+    schema.names |= texts
+    # A key may first appear after the rows that were looked at.
+    finds_more = kind == "features" and not choice.inputs
     marks: dict[str, list[str]] = {"task": [], "split": []}
     for count, (path, place, row) in enumerate(chain(first, rows), start=1):
         cell = row[
@@ -70,21 +81,28 @@ def read_table(
                 lists[-1] = tuple(cells.label(str(one), place) for one in lists[-1])
         else:
             labels.append(cells.label(cell, place) if cells else cell_label(cell, place))
+        given = [
+            n for n in row if n in names or (finds_more and columns.may_be_input(n, label, choice))
+        ]
+        files[path].update(given)
+        sizes[path] += 1
+        for name in given:
+            schema.names.setdefault(name, name if schema.folds else getattr(name, "written", name))
         if kind == "texts":
             inputs: object = _text(row, names, place)
         elif kind == "images":
             inputs = [str(image_path(path, row.get(names[0]))), place]
-        else:  # A key may first appear after the rows that were looked at.
-            wanted = [n for n in row if columns.may_be_input(n, label, choice)]
-            chosen = {name: row.get(name) for name in (names if choice.inputs else wanted)}
-            chosen = {name: cell for name, cell in chosen.items() if name not in texts}
+        else:
+            chosen = {name: row[name] for name in given if name not in texts}
             inputs = cells.survey(chosen, place) if cells else _features(chosen, place, typed)
-            if texts and isinstance(inputs, dict):  # As they were written, and named as typed.
-                inputs |= {given: _as_text(row.get(name)) for name, given in texts.items()}
+            if texts and isinstance(inputs, dict):  # They stay as they were written.
+                inputs |= {name: _as_text(row.get(name)) for name in texts}
         spool.append(json.dumps(inputs).encode())
         if time:
             times.add(row.get(time), place)
         note_marks(marks, row, place, count, label)
+    schema.compare(files, sizes)
+    schema.inputs = kind, names
     source: Source = _Paths(spool) if kind == "images" else _Cells(kind, spool)
     if kind == "features":
         source = _Cells(kind, spool, (cells or typed).converter())

@@ -18,5 +18,9 @@ class Biases(Part):
     def __init__(self) -> None:
         self.biases, self.information, self.predictions = np.zeros(0), np.zeros(0), np.zeros(())
 
+    def fade(self, kept: float) -> None:
+        self.biases *= kept
+        self.information *= kept
+
     def bias_state(self, spare: Spare) -> BiasState:
         return gathered(BiasState, self, tally=spare(2 * len(self.biases), np.float64))

@@ -119,3 +119,5 @@ class TrainContext:
     spare_nbytes: int
     #: "stream" or "even", for a method that learns as if its classes were even.
     prior: str | None = None
+    #: For a budget in FLOPs.
+    flops_per_sample: int | None = None

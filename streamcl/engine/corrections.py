@@ -1,6 +1,6 @@
 """Changing and removing what a learner was told. Each checks first, and then cannot fail."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from streamcl.memory.episodic import NOT_STORED
 from streamcl.memory.long_keys import alias
 from streamcl.memory.store import QUARANTINED, Store, StorePart
 from streamcl.samples.kind import INPUTS, Encoded
-from streamcl.samples.labels import Label, LabelMap, label_nbytes
+from streamcl.samples.labels import Label, LabelMap, label_hash, label_nbytes
 
 #: How many stored samples show what the loss of a class's mean does to the distances.
 PROBED_ROWS = 256
@@ -31,36 +31,46 @@ class Corrections:
         self.store, self.recent = memory.store, memory.recent
 
     def relabel(self, key: bytes, target: Encoded) -> int:
-        byte_budget = self.byte_budget
-        assert target.group is not None
+        """A number or an answer stays in its group."""
+        engine, byte_budget, group = self.engine, self.byte_budget, None
         if not self._holds([key]):
             return 0
-        if (asked := byte_budget.raised(Reservation(), [target])).labels:
-            byte_budget.check_room(footprint := byte_budget.footprint(asked))
-            byte_budget.make_room(footprint)
-            byte_budget.add_classes((target.group, *target.more))
-        indices = [byte_budget.labels.indices[label] for label in target.more]
-        group = byte_budget.group_among(indices) or byte_budget.labels.indices[target.group]
-        slots, positions = self._with_keys([key])
-        count = self._recount([key], slots, positions, group)
+        fields = dict(target.fields)
+        if engine.target.has_labels():
+            assert target.group is not None
+            if (asked := byte_budget.raised(Reservation(), [target])).labels:
+                byte_budget.check_room(footprint := byte_budget.footprint(asked))
+                byte_budget.make_room(footprint)
+                byte_budget.add_classes((target.group, *target.more))
+            indices = [byte_budget.labels.indices[label] for label in target.more]
+            group = byte_budget.group_among(indices) or byte_budget.labels.indices[target.group]
+            fields |= engine.target.indexed(indices)
+        (slots, positions), had = self._with_keys([key]), self._stored_classes()
+        count = self._recount([key], slots, positions, group or 0, engine.target.amount(target))
+        self._discount(slots, positions)
         self._withdraw(slots, positions)
         for store, places in ((self.store, slots), (self.recent, positions)):
-            store.relabel(places, group)
-            store.overwrite(places, self.engine.target.indexed(indices))
+            store.relabel(places, store.labels[places] if group is None else group)
+            store.overwrite(places, fields)
         self.unlearner.restore(slots)
-        self._finish(self.unlearner.withdrawal_flops(len(slots)))
+        self._erase_targets()
+        self._finish(had, self.unlearner.withdrawal_flops(len(slots)))
         return count
 
-    def forget(self, keys: Collection[bytes], label: Label | None) -> int:
-        slots, positions = self._with_keys(keys)
+    def forget(self, keys: Collection[bytes], label: Label | None, marks: Sequence[int]) -> int:
         index = None if label is None else self.byte_budget.labels.indices.get(label)
-        if index is not None and not self.engine.target.index_field:
-            slots = np.union1d(slots, np.flatnonzero(self.store.labels == index))
-            positions = np.union1d(positions, np.flatnonzero(self.recent.labels == index))
-        if index is None and not self._holds(keys):
+        whole = -1 if index is None or self.engine.target.index_field else index
+
+        def chosen(store: Store, keyed: np.ndarray) -> np.ndarray:
+            marked = np.isin(store.marks(), marks) if marks else False
+            return np.union1d(keyed, np.flatnonzero((store.labels == whole) | marked))
+
+        slots, positions = map(chosen, (self.store, self.recent), self._with_keys(keys))
+        if index is None and not (len(slots) or len(positions) or self._holds(keys)):
             return 0
-        count = self._recount(keys, slots, positions, None)
+        count, had = self._recount(keys, slots, positions, None), self._stored_classes()
         before = None if index is None else self._strangeness()
+        self._discount(slots, positions)
         self._withdraw(slots, positions)
         if self.engine.inputs.vocabulary and len(slots):
             self.engine.inputs.withdraw(self.store.read(slots))
@@ -68,9 +78,8 @@ class Corrections:
         self.memory.remove(slots, positions)
         self._erase_single_values()
         if index is not None:
-            count += self._drop(index, None)
-        self._finish()
-        self._keep_rejection_rate(before)
+            count += self._drop(index, None, before)
+        self._finish(had)
         return count
 
     def rename(self, old: Label, new: Label) -> None:
@@ -87,10 +96,8 @@ class Corrections:
             byte_budget.labels = LabelMap(new if label == old else label for label in labels.labels)
             self.unlearner.renamed(index)
             return
-        before = self._strangeness()
-        self._drop(index, into)
-        self._finish()
-        self._keep_rejection_rate(before)
+        self._drop(index, into, self._strangeness())
+        self._finish(set())
 
     def _with_keys(self, keys: Collection[bytes]) -> tuple[np.ndarray, np.ndarray]:
         forms = [*keys, *map(alias, keys)]
@@ -105,24 +112,44 @@ class Corrections:
         """Running statistics and the table of long keys may hold some of the forgotten ones."""
         inputs, stores = self.engine.inputs, (self.store, self.recent)
         self.memory.long_keys.collect(stores)
-        kept = [
-            {name: held[: store.size] for name, held in store.fields.items()} for store in stores
-        ]
-        erased = self.engine.target.erase(kept)
+        self._erase_targets()
         if inputs.observes:
-            columns = [inputs.columns_of(kept[1][INPUTS])] if self.recent.size else []
+            newest = self.recent.fields[INPUTS][: self.recent.size]
+            columns = [inputs.columns_of(newest)] if self.recent.size else []
             columns += [self.engine.schedule.stored.columns()] if self.store.size else []
             width = inputs.columns_of(torch.zeros(0, *inputs.shape)).shape[1]
-            erased |= inputs.erase(np.concatenate([np.zeros((0, width)), *map(download, columns)]))
-        if erased:
+            if inputs.erase(np.concatenate([np.zeros((0, width)), *map(download, columns)])):
+                self.unlearner.restandardised()
+
+    def _erase_targets(self) -> None:
+        if self.engine.target.erase([self.store.filled(), self.recent.filled()]):
             self.unlearner.restandardised()
+
+    def _stored_classes(self) -> set[Label]:
+        """Without a store, a class may have been learned from any number of samples."""
+        target, labels = self.engine.target, self.engine.labels
+        if not (self.memory.admission and target.has_labels()):
+            return set()
+        indices = (target.class_indices(s.labels, s.filled()) for s in (self.store, self.recent))
+        return {*target.classes(labels[index] for index in np.union1d(*indices))}
+
+    def _discount(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        """The monitor has scored these samples against targets that no longer hold."""
+        if monitor := self.engine.monitor:
+            places = slots if monitor.source is self.store else positions
+            self._spent(monitor.discount(places, self.engine.ledger.samples))
 
     def _count(self, slots: np.ndarray, positions: np.ndarray) -> int:
         """A sample that is in both the store and the window counts once."""
         return len(slots) + int(np.sum(self.recent.column("stored_at")[positions] == NOT_STORED))
 
     def _recount(
-        self, keys: Collection[bytes], slots: np.ndarray, positions: np.ndarray, label: int | None
+        self,
+        keys: Collection[bytes],
+        slots: np.ndarray,
+        positions: np.ndarray,
+        label: int | None,
+        amount: float = 0,
     ) -> int:
         """Move them to `label` in the prior and the quick readers, or else take them out."""
         schedule, count = self.engine.schedule, self._count(slots, positions)
@@ -133,7 +160,7 @@ class Corrections:
                     prior.observe(label, arrival)
         if not schedule.mixture:
             return count
-        read, flops = schedule.mixture.correct(keys, label, len(self.byte_budget.labels))
+        read, flops = schedule.mixture.correct(keys, label, amount, len(self.byte_budget.labels))
         self._spent(flops)
         return max(count, read)
 
@@ -144,8 +171,8 @@ class Corrections:
         self._spent(self.unlearner.withdrawal_flops(len(slots)))
         self._spent(self.unlearner.correcting(positions))
 
-    def _drop(self, index: int, into: int | None) -> int:
-        """Returns how many stored samples lost it from their lists."""
+    def _drop(self, index: int, into: int | None, before: np.ndarray | None) -> int:
+        """Returns how many stored samples lost it from their lists. `before` is `_strangeness`."""
         byte_budget, count = self.byte_budget, 0
         if self.engine.target.index_field:
             count = self._replace_in_lists(index, into)
@@ -162,6 +189,7 @@ class Corrections:
         )
         if self.engine.monitor and self.engine.monitor.drift:
             self.engine.monitor.drift.drop_class(index)
+        self._keep_rejection_rate(before)
         return count
 
     def _replace_in_lists(self, index: int, into: int | None) -> int:
@@ -202,9 +230,15 @@ class Corrections:
             assert isinstance(self.engine.monitor.novelty, NoveltyScore)
             self.engine.monitor.novelty.follow(before, after)
 
-    def _finish(self, flops: int = 0) -> None:
-        if self.engine.schedule.prior:
-            self.engine.schedule.prior.settle()
+    def _finish(self, had: set[Label], flops: int = 0) -> None:
+        """A class that `had` samples and has lost its last one, such as a typo, is dropped."""
+        engine = self.engine
+        emptied = had - self._stored_classes()
+        for label in [label for label in engine.labels if label in emptied]:
+            self._drop(self.byte_budget.labels.indices[label], None, self._strangeness())
+            engine.emptied.append(label_hash(label))
+        if engine.schedule.prior:
+            engine.schedule.prior.settle()
         self._spent(flops + self.unlearner.corrected())
 
     def _spent(self, flops: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -42,6 +43,8 @@ class Engine:
         self.schedule = schedule
         #: Counts the samples and the changes that it has been given, for whoever follows its state.
         self.revision = 0
+        #: The hashes of the last classes that corrections have left with no sample.
+        self.emptied = deque[int](maxlen=16)
         self.parts, self.weights, self.memory = context.parts, context.weights, context.memory
         self.network, self.inputs = schedule.network, schedule.network.inputs
         self.target, self.rng = context.target, context.rng
@@ -255,6 +258,7 @@ class Engine:
     def state_dict(self) -> State:
         return {
             "labels": self.labels,
+            "emptied": list(self.emptied),
             "rng": self.rng.bit_generator.state,
             "ledger": self.ledger.state_dict(),
             **self.weights.state_dict(),
@@ -271,6 +275,7 @@ class Engine:
         byte_budget.grow(len(state["network"]["head.weight"]))
         self.network.head.classes = len(byte_budget.labels)
         self.rng.bit_generator.state = state["rng"]
+        self.emptied += state["emptied"]
         self.ledger.load_state_dict(state["ledger"])
         self.schedule.load_state_dict(state)
         self.weights.load_state_dict(state)

@@ -18,6 +18,8 @@ from streamcl.core.validation import Count, Index, NonNegative, field_names, one
 from streamcl.recipes.catalog import METHODS
 
 CHECKPOINT, RESULT = "checkpoint.safetensors", "result.json"
+#: A sweep keeps one for each run. This opens the line that says why the run failed.
+LOG, FAILED = "log.txt", "FAILED. "
 PLOT = "accuracy.png"
 STREAMS = ("gaussian", "disjoint", "blurry", "tasks", "as-is")
 #: Before the name of a River model, as a method.

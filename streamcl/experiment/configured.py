@@ -5,8 +5,9 @@ import torch
 from streamcl.budget.spec import Budget, as_budget, overridden
 from streamcl.experiment.config import RunConfig
 from streamcl.learner.factory import create, recipe_for
-from streamcl.learner.picking import SHARED_SETTINGS, TEXT_MODEL
+from streamcl.learner.picking import TEXT_MODEL, kept_settings
 from streamcl.learner.public import Learner
+from streamcl.recipes.registry import RECIPES, methods
 from streamcl.recipes.settings import AUTO
 
 
@@ -35,8 +36,9 @@ def _usual_backbone(config: RunConfig, kind: str) -> str | None:
     """None leaves it to the method, or to the first sample."""
     if config.defaults.reads_prompts or config.text_fields:
         return None
-    if kind == "texts" and (
-        config.method != "default" or not {*config.method_settings} <= SHARED_SETTINGS
+    picks = config.method in methods() and RECIPES[config.method].when_picked
+    if kind == "texts" and not (
+        picks and {*config.method_settings} <= kept_settings(config.method)
     ):
         return TEXT_MODEL.name
     return AUTO if kind == "features" else None

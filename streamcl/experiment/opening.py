@@ -1,5 +1,6 @@
 """The data and the stream that a run's options describe."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from streamcl.data.streams import Stream, make_stream
 from streamcl.experiment.config import RunConfig
 
 
-def open_data(config: RunConfig) -> Splits:
+def open_data(config: RunConfig, folds: bool = False) -> Splits:
     paths = config.paths or [BUNDLED]
     named: dict[str, Any] = {"columns": config.columns, "time_column": config.time_column}
-    named["generative"] = config.defaults.reads_prompts
+    named |= {"generative": config.defaults.reads_prompts, "folds": folds}
     named |= {"amounts": config.defaults.reads_amounts, "tested": not config.horizon}
     named |= {"lists": config.defaults.reads_lists, "text_fields": tuple(config.text_names)}
     opened = [
@@ -28,7 +29,7 @@ def for_tuning(splits: Splits, config: RunConfig) -> Splits:
     """With `validation`, the test samples are set aside unseen, even if they were held out."""
     if config.validation is None:
         return splits
-    return hold_out(splits.train, config.validation, config.seed)
+    return replace(hold_out(splits.train, config.validation, config.seed), whole=splits.whole)
 
 
 def stream_of(splits: Splits, config: RunConfig) -> Stream:

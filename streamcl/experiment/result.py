@@ -50,6 +50,7 @@ def result_of(run: Run) -> dict[str, Any]:
             key: _with_task_names(run, run.session.finding(key) if run.session else None)
             for key in PICTURED
         },
+        "data_hash": run.splits.digest(),
         "stream_hash": run.stream.digest(),
         "versions": {
             "streamcl": VERSION,
@@ -65,6 +66,8 @@ def _learner(run: Run) -> dict[str, Any]:
     engine = state.engine if state else None
     return {
         "recipe": state.config.recipe if state else learner.plan,
+        "base": state.config.method.base if state else None,
+        "replaced": list(state.config.method.replaced) if state else [],
         "backbone": state.config.backbone if state else None,
         "input_size": list(engine.inputs.shape[:2]) if engine else None,
         "budget": as_arguments(learner.budget),

@@ -1,5 +1,6 @@
 """One learner on one stream: fed, evaluated, and able to stop and go on between any two chunks."""
 
+import heapq
 import math
 import time
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ from streamcl.experiment.opening import for_tuning, open_data, stream_of
 from streamcl.experiment.rival import Rival
 from streamcl.learner.checkpoint import write_checkpoint
 from streamcl.learner.public import Learner, session_of
-from streamcl.learner.session import Session
+from streamcl.learner.session import Row, Session
 from streamcl.learner.state import restore
 from streamcl.recipes.settings import AUTO
 from streamcl.samples.registry import TARGET_KINDS
@@ -51,7 +52,8 @@ class Run:
         self.config = config
         asked_for(device)  # A wrong name is refused before the data is read.
         path = ", ".join(map(str, config.paths)) or "the data"
-        self.splits = for_tuning(splits or open_data(config), config)
+        self.folds = bool(saved and saved["run"]["folds"])
+        self.splits = for_tuning(splits or open_data(config, self.folds), config)
         self.stream = stream_of(self.splits, config)
         self.kind = self.splits.train.source.kind
         self.target, self.horizon = TARGET_KINDS[config.target], config.horizon or 1
@@ -70,6 +72,7 @@ class Run:
         self.unreadable = Unreadable(**progress.get("unreadable", {}))
         if not saved:
             self.unreadable.search(self.splits.test)
+            self._check_longest_answers()
         for index in range(progress.get("rival_samples", 0)):  # No code is stored, so it relearns.
             self.learner.learn_many(
                 [self.inputs.sample(index)], [self.stream.samples.target(index)]
@@ -105,6 +108,7 @@ class Run:
         progress = {
             "config": asdict(self.config),
             "data": self._data_fingerprint(),
+            "folds": self.folds,
             "finished": self.finished,
             "evaluator": self.evaluator.state_dict(),
             "prequential": asdict(self.prequential),
@@ -171,6 +175,8 @@ class Run:
             )
             if is_new or nbytes > _CHUNK_NBYTES:
                 break
+        if first and self.session:  # Building the network is no part of its time to learn.
+            self.session.settle(self.session.check([Row(inputs[0], labels[0])]))
         if self.config.prequential:
             self._ask(inputs)
         with self._timed("train"):
@@ -215,6 +221,13 @@ class Run:
             f"the compute budget pays for no update in {self.length} samples: the first would "
             f"come after {samples_needed}. Give at least {minimum}"
         )
+
+    def _check_longest_answers(self) -> None:
+        """Now, and not hours into the stream."""
+        samples = self.stream.samples
+        if self.session and self.kind == "prompts" and samples.answers is not None:
+            for answer in heapq.nlargest(_CHUNK_SAMPLES, samples.answers, len):
+                self.session.state.target.read(answer, None, "")
 
     def _data_fingerprint(self) -> list[object]:
         return [self.stream.digest(), len(self.splits.test), self.splits.test.names]

@@ -55,7 +55,15 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
         batch = max(trace.rows, parts.stream_rows) * memory.recent.sample_nbytes(trace.input_shape)
         spare = max(0, budget.memory - fixed - 4 * trained - batch)
     context = TrainContext(
-        parts, Weights(network), memory, target, rng, depth, spare, config.prior(backbone)
+        parts,
+        Weights(network),
+        memory,
+        target,
+        rng,
+        depth,
+        spare,
+        config.prior(backbone),
+        budget.flops_per_sample,
     )
     return Engine(context, recipe.schedule(context, settings), budget, config.horizon)
 

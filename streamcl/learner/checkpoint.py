@@ -24,6 +24,8 @@ from streamcl.learner.migrations import CHECKPOINT_VERSION, migrate_checkpoint
 
 _HEADER_KEY = "streamcl"
 _TENSOR_MARK = "$tensor"
+#: The usual backend opens the path again to map it, and may then find another file.
+_ONE_OPENING = "pread"
 
 
 @default_torch_modes()
@@ -45,7 +47,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
     if Path(path).is_dir():
         raise CheckpointError(f"{path} is a folder, not a checkpoint file")
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend=_ONE_OPENING) as file:
             header = json.loads(file.metadata()[_HEADER_KEY])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         return _state(path, header, tensors)
@@ -59,11 +61,9 @@ def read_checkpoint(path: str | os.PathLike[str]) -> State:
 def read_part(path: Path, name: str) -> State:
     """One small part of the state, quickly, and so without the checksum or any migration."""
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend=_ONE_OPENING) as file:
             tree, names = json.loads(file.metadata()[_HEADER_KEY])["state"][name], file.keys()
-            return _join(
-                tree, {n: file.get_tensor(n).clone() for n in names if n.startswith(f"/{name}/")}
-            )
+            return _join(tree, {n: file.get_tensor(n) for n in names if n.startswith(f"/{name}/")})
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is corrupt, or holds no {name}") from error
 

@@ -13,8 +13,8 @@ from streamcl.core.validation import field_names, validated
 from streamcl.engine.corrections import Corrections
 from streamcl.learner.state import LearnerState
 from streamcl.samples.keys import Key, as_key, packed_key
-from streamcl.samples.label_lists import as_label_or_list
-from streamcl.samples.labels import Label, as_label
+from streamcl.samples.label_lists import as_any_target
+from streamcl.samples.labels import Label, as_label, label_hash
 from streamcl.samples.target_kind import TargetKind
 
 
@@ -28,8 +28,8 @@ _Key = Annotated[Key, PlainValidator(as_key, json_schema_input_type=Key)]
 _Keys = Annotated[tuple[Key, ...], PlainValidator(_as_keys, json_schema_input_type=list[Key])]
 _Label = Annotated[Label, PlainValidator(lambda y: as_label(y), json_schema_input_type=Label)]
 _Target = Annotated[
-    Label | tuple[Label, ...],
-    PlainValidator(as_label_or_list, json_schema_input_type=Label | list[Label]),
+    Label | float | tuple[Label, ...],
+    PlainValidator(as_any_target, json_schema_input_type=Label | float | list[Label]),
 ]
 
 
@@ -66,6 +66,8 @@ class Correction:
     #: The class that it names, and the one that it gives.
     old: Label | None = None
     new: Any = None
+    #: In a snapshot, it may also forget samples by `Store.marks`.
+    marks: tuple[int, ...] = ()
 
     @classmethod
     def checked(cls, action: str, given: Mapping[str, Any]) -> Self:
@@ -83,19 +85,18 @@ class Correction:
         values = (list(self.keys), self.old) if self.action == "forget" else (first, self.new)
         return dict(zip(field_names(ACTIONS[self.action]), values, strict=True))
 
-    def targets(self, kind: TargetKind) -> list[Any]:
-        """Its labels, as samples would bring them. The one that it gives comes last."""
-        named = [label for label in (self.old, self.new) if label is not None]
-        return named if self.action == "relabel" else list(map(kind.as_target, named))
+    def target(self, kind: TargetKind) -> Any:
+        """What it gives, as a sample would bring it; None for nothing."""
+        return kind.as_target(self.new) if self.action == "rename" else self.new
 
     def check_method(self, state: LearnerState) -> None:
         """The refusals that no state can change."""
-        if not state.target.has_labels() and (self.old is not None or self.new is not None):
-            state.target.require_classes(
-                f"and so none to {self.action}; forget a sample by its key, and teach it again"
-            )
-        for target in self.targets(state.target):
-            state.target.read(target, None, "")
+        if not state.target.has_labels() and self.old is not None:
+            state.target.require_classes(f"and so none to {self.action}; name a sample by its key")
+        if self.old is not None:
+            state.target.as_target(self.old)
+        if self.new is not None:
+            state.target.read(self.target(state.target), None, "")
         if self.action != "rename":
             _require_memory(state, self.action)
 
@@ -106,13 +107,15 @@ class Correction:
         engine, keys = state.engine, list(map(packed_key, self.keys))
         known = engine.byte_budget.labels.indices if engine else {}
         if self.action == "rename" and self.old not in known:
-            raise InvalidValueError(f"there is no class {shown(self.old)} to rename")
+            if not (engine and label_hash(self.old) in engine.emptied):
+                raise InvalidValueError(f"there is no class {shown(self.old)} to rename")
+            return 0
         if not (engine and known):
             return 0
         engine.revision += 1
         with uninterrupted(), ExactArithmetic(state.device()):
             if self.new is None:
-                return Corrections(engine).forget(keys, self.old)
+                return Corrections(engine).forget(keys, self.old, self.marks)
             if self.old is None:
                 return Corrections(engine).relabel(keys[0], state.target.read(self.new, None, ""))
             if self.new in known and self.new != self.old:

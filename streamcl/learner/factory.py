@@ -19,7 +19,13 @@ from streamcl.engine.byte_budget import Footprint
 from streamcl.engine.loop import Engine
 from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.learner.config import LearnerConfig
-from streamcl.learner.picking import SHARED_SETTINGS, TEXT_MODEL, may_pick, pretrained
+from streamcl.learner.picking import (
+    SHARED_SETTINGS,
+    TEXT_MODEL,
+    kept_settings,
+    may_pick,
+    pretrained,
+)
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Session
 from streamcl.learner.state import LearnerState, refuse_unused, restore
@@ -120,7 +126,7 @@ def create(
         config = replace(config, may_adapt=set(settings or ()) <= SHARED_SETTINGS)
     if recipe == PRETRAINED_DEFAULT:
         config = replace(config, picks=source == AUTO)
-    elif recipe == "default" and backbone is None and set(given) <= SHARED_SETTINGS:
+    elif usual.when_picked and backbone is None and set(given) <= kept_settings(recipe):
         config = replace(config, picks=may_pick(config))
     return Learner(Session(_begin(config, source, asked_for(device), tuple(given))))
 

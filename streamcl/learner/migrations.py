@@ -136,6 +136,20 @@ def _from_version_6(saved: State) -> None:
         state["tables"]["long_keys"] = {"rows": 0, "entries": torch.zeros(0, dtype=torch.uint8)}
 
 
+def _from_version_7(saved: State) -> None:
+    """A class was known by its name alone, and a merge kept no account of its samples.
+
+    A run read a table's names and categories in lower case.
+    """
+    if state := saved.get("learner", {}).get("state"):
+        state["emptied"] = []
+    if "run" in saved:
+        saved["run"]["folds"] = True
+    for part in ("live", "snapshot"):
+        if classes := saved.get(part, {}).get("classes"):
+            classes |= {"given_up": [], "branches": {}}
+
+
 def _extend_tables(tables: State) -> None:
     for columns in filter(None, map(tables.get, ("columns", "targets"))):
         # A value that is no longer kept is now infinite.
@@ -197,5 +211,6 @@ _STEPS: list[Callable[[State], None]] = [
     _from_version_4,
     _from_version_5,
     _from_version_6,
+    _from_version_7,
 ]
 CHECKPOINT_VERSION = len(_STEPS) + 1

@@ -45,6 +45,13 @@ TEXT_MODEL = Model("hf:sentence-transformers/all-MiniLM-L6-v2", 6, 384, 91)
 IMAGE_MODEL = Model("hf:facebook/dinov2-small", 12, 384, 88)
 
 
+def kept_settings(method: str) -> set[str]:
+    """Those that leave `default`, or a user's method on it, free to pick."""
+    return {*vars(RECIPES[method].settings)} - {
+        *vars(RECIPES["default"].settings)
+    } | SHARED_SETTINGS
+
+
 def may_pick(config: LearnerConfig) -> bool:
     """For `default`: whether any first sample could get a pretrained backbone."""
     side = config.image_size
@@ -76,10 +83,9 @@ def picked(
 
 
 def pretrained(config: LearnerConfig, model: Model, inputs: str) -> tuple[LearnerConfig, Backbone]:
-    if config.recipe != PRETRAINED_DEFAULT:
-        kept = {name: getattr(config.settings, name) for name in SHARED_SETTINGS}
-        settings = RECIPES[PRETRAINED_DEFAULT].settings.updated(kept)
-        config = replace(config, recipe=PRETRAINED_DEFAULT, settings=settings)
+    if recipe := config.method.when_picked:
+        kept = {name: getattr(config.settings, name) for name in kept_settings(config.recipe)}
+        config = replace(config, recipe=recipe, settings=RECIPES[recipe].settings.updated(kept))
     config = replace(config, backbone=model.name, picks=False)
     log.warning(
         "streamcl learns %s on %s, a download of %d MB unless it is in Hugging Face's cache.",

@@ -1,10 +1,11 @@
 """The public learner: a thin front on a session."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -28,13 +29,23 @@ from streamcl.samples.frames import as_list, one_column
 from streamcl.samples.keys import Key, as_key, packed_key
 from streamcl.samples.labels import Label, as_label
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _in_turn(method: Method) -> Method:
+    @wraps(method)
+    def locked(self: "Learner", *args: Any, **kwargs: Any) -> Any:
+        with self._session.turn:
+            return method(self, *args, **kwargs)
+
+    return cast(Method, locked)
+
 
 class Learner:
     """Learns from one sample at a time, within a budget. Made by `create` or `load`.
 
-    Calls must not overlap: a learner is not thread-safe. `task` is accepted everywhere, and
-    ignored by methods that need no task ids. `pickle` and `copy.deepcopy` give a learner that
-    goes on as this one does.
+    Calls from several threads take turns. `task` is accepted everywhere, and ignored by methods
+    that need no task ids.
     """
 
     def __init__(self, session: Session) -> None:
@@ -45,6 +56,7 @@ class Learner:
         device = state.device() if state.engine else state.named_device or "auto"
         return f"<Learner {self.plan} ({device}): {self.budget}>"
 
+    @_in_turn
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint, which outlives a release, and the user's module that one lacks."""
         state = self._session.state
@@ -89,11 +101,13 @@ class Learner:
         return self._session.state.config.horizon
 
     @property
+    @_in_turn
     def classes(self) -> list[Label]:
         """The labels seen so far, in order of first appearance. Numbers and answers are none."""
         return self._session.classes
 
     @property
+    @_in_turn
     def usage(self) -> Usage:
         """What it has spent and what it holds, item by item."""
         state = self._session.state
@@ -105,6 +119,7 @@ class Learner:
         )
 
     @property
+    @_in_turn
     def samples_until_update(self) -> int:
         """How many more samples the next update needs, counting the one that sets it off.
 
@@ -113,6 +128,7 @@ class Learner:
         engine = self._session.state.engine
         return engine.samples_until_change() if engine else 1
 
+    @_in_turn
     def learn_one(
         self, x: object, y: object, *, task: Label | None = None, key: Key | None = None
     ) -> None:
@@ -125,6 +141,7 @@ class Learner:
         if not (path and task is None and path.learn_plain(x, y, packed)):
             self._session.commit(self._session.check([Row(x, y, _as_task(task), key)]))
 
+    @_in_turn
     def learn_many(
         self,
         xs: Iterable[Any],
@@ -135,9 +152,14 @@ class Learner:
     ) -> None:
         """A loop over `learn_one`, except that one bad sample refuses them all."""
         task, noun = _as_task(task), self._session.state.kinds[0].noun
-        if isinstance(ys, str) or isinstance(keys, str):
-            name, item = ("ys", "label") if isinstance(ys, str) else ("keys", "key")
-            raise InvalidTypeError(f"{name} must hold a {item} for each sample, not be one string")
+        for name, item, given in (("ys", "label", ys), ("keys", "key", keys)):
+            if isinstance(given, str | bytes | Mapping | set | frozenset):
+                form = (
+                    "one string" if isinstance(given, str | bytes) else f"a {type(given).__name__}"
+                )
+                raise InvalidTypeError(f"{name} must list a {item} for each sample, not be {form}")
+        if isinstance(xs, set | frozenset):
+            raise InvalidTypeError(f"xs must list the {noun}s in order, and a set has none")
         labels = as_list(one_column(ys, "ys"))
         if keys is None and (table := as_table(xs)) and learn_table(self._session, table, labels):
             return
@@ -155,6 +177,7 @@ class Learner:
 
         self._session.commit(self._session.check(rows()))
 
+    @_in_turn
     def predict_one(
         self, x: object, *, task: Label | None = None, reject: float | None = None
     ) -> Any:
@@ -165,12 +188,14 @@ class Learner:
         """
         return self._session.answer_one(x, _as_task(task), reject)
 
+    @_in_turn
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """A probability for each label seen so far."""
         self._session.require_probabilities()
         rows = self._session.decode_one(x, _as_task(task))
         return {} if rows is None else dict(zip(self.classes, rows[0].tolist(), strict=True))
 
+    @_in_turn
     def predict_many(
         self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
     ) -> list[Any]:
@@ -186,6 +211,7 @@ class Learner:
         answers = self._session.answers(several(self._session, xs), _as_task(task), reject)
         return [answer.value for answer in answers]
 
+    @_in_turn
     def predict_proba_many(
         self, xs: Iterable[Any], *, task: Label | None = None
     ) -> list[dict[Label, float]]:
@@ -197,6 +223,7 @@ class Learner:
         answers = self._session.answers(several(self._session, xs), _as_task(task), None, True)
         return [answer.probabilities for answer in answers]
 
+    @_in_turn
     def wants_label(self, x: object, share: float = 0.1, *, task: Label | None = None) -> bool:
         """True for about that share of the samples asked about: those that it doubts the most.
 
@@ -204,10 +231,12 @@ class Learner:
         """
         return self._session.wants_label(x, _as_task(task), share)
 
-    def relabel(self, key: Key, label: Label | Collection[Label]) -> int:
-        """Give the stored samples with this key another label, or list. Returns their number."""
+    @_in_turn
+    def relabel(self, key: Key, label: Label | Collection[Label] | float) -> int:
+        """Give the stored samples with this key another target. Returns how many they are."""
         return self._correct("relabel", key=key, label=label)
 
+    @_in_turn
     def forget(self, *, keys: Iterable[Key] | None = None, label: Label | None = None) -> int:
         """Remove the stored samples with these keys, or a whole class. Returns how many they were.
 
@@ -216,14 +245,17 @@ class Learner:
         """
         return self._correct("forget", keys=keys, label=label)
 
+    @_in_turn
     def rename(self, old: Label, new: Label) -> None:
         """Give a class another label. If that one exists already, the two classes merge."""
         self._correct("rename", old=old, new=new)
 
+    @_in_turn
     def neighbours(self, x: object, count: int = 5) -> list[Neighbour]:
         """The most similar stored samples, the nearest first. It may run the network on all."""
         return neighbours(self._session, x, count)
 
+    @_in_turn
     def refit(self, *, backbone: nn.Module | None = None) -> "Learner":
         """A new learner, taught just the stored samples, so that forgotten ones have no influence.
 
@@ -231,10 +263,12 @@ class Learner:
         """
         return Learner(Session(refitted(self._session.state, backbone)))
 
+    @_in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one checkpoint file, replacing any old one atomically."""
         write_checkpoint(path, {"learner": self._session.state.snapshot()})
 
+    @_in_turn
     def export(self, folder: str | os.PathLike[str], *, format: str | None = None) -> None:
         """Write the model to a new folder: as "onnx" or, for adapters, as "peft" or "merged".
 
@@ -242,14 +276,17 @@ class Learner:
         """
         export(self._session.state, Path(folder), format)
 
+    @_in_turn
     def draw_tree(self) -> str:
         """The tree of stored segments as text, for `tree-lora` and `tree-sar`."""
         return self._finding("tree", "has no tree")
 
+    @_in_turn
     def grown_tasks(self) -> list[dict[str, Any]]:
         """For `artihippo`, each task's path and what it added. The last task is still open."""
         return self._finding("growth", "grows no network")
 
+    @_in_turn
     def draw_growth(self, path: str | os.PathLike[str]) -> None:
         """Save a picture of `grown_tasks`, in the format that the path's suffix names."""
         if not (tasks := self.grown_tasks()):

@@ -1,6 +1,7 @@
 """The one way in to a learner. What `check` accepts, `commit` cannot refuse."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -62,6 +63,8 @@ class Session:
         #: Set where samples are accepted some time before they are committed.
         self.reserved: Reservation | None = None
         self.lock: SharedLock | None = None
+        #: Held by each call of the public learner.
+        self.turn = threading.RLock()
 
     @property
     def classes(self) -> list[Label]:

@@ -23,7 +23,7 @@ from streamcl.learner.resolve import resolve
 from streamcl.learner.weight_names import adopt_stored, library_of
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.recipes.registry import methods
+from streamcl.recipes.registry import ON_ADAPTERS, methods
 from streamcl.recipes.settings import Problem
 from streamcl.samples.kind import InputKind
 from streamcl.samples.registry import INPUT_KINDS, InputReader
@@ -133,7 +133,7 @@ def restore(
     saved: State, device: torch.device | None, module: nn.Module | None = None
 ) -> LearnerState:
     """From a `snapshot` that has been through a file, and so shares nothing."""
-    if (recipe := saved["config"]["recipe"]) not in methods():
+    if (recipe := saved["config"]["recipe"].removesuffix(ON_ADAPTERS)) not in methods():
         raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
     config = LearnerConfig.from_data(saved["config"])
     source = config.backbone or module

@@ -1,10 +1,13 @@
 """A learner that many threads ask, while one thread changes it."""
 
 import time
+from collections import Counter
 from typing import Any
 
+from streamcl.budget.ledger import Usage
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.public import Learner, session_of
+from streamcl.learner.state import LearnerState
 from streamcl.live.batcher import PredictBatcher
 from streamcl.live.classes import ClassBook, stored_counts
 from streamcl.live.stats import RunnerStats
@@ -13,6 +16,7 @@ from streamcl.samples.labels import Label
 
 #: A search gives way while a prediction has been asked for within this time.
 BUSY_SECONDS = 1
+_TOTALS = "samples", "steps", "flops", "flop_budget", "rule_changes", "skipped_steps"
 
 
 class Answerer:
@@ -23,7 +27,16 @@ class Answerer:
         #: Taken before that one, by whatever changes the learner or needs it to stay as it is.
         self.steady = FairLock()
         self.stats, self.book = RunnerStats(name), ClassBook(self.session.state)
+        #: What rollbacks have taken from each total. Prometheus's counters must never fall.
+        self.undone = Counter[str]()
         self.batcher = PredictBatcher(self.session, self.lock, self.stats.latency["predict"])
+
+    def take_over(self, state: LearnerState, book: ClassBook) -> None:
+        """Another state answers from now on. The caller holds `lock`."""
+        before = self._totals()
+        self.session.state, self.book = state, book
+        for name, total in self._totals().items():
+            self.undone[name] += max(0, before[name] - total)
 
     def wants_label(self, x: object, share: float, task: Label | None) -> bool:
         with self.lock:
@@ -42,20 +55,21 @@ class Answerer:
         """docs/guides/live.md lists the keys."""
         with self.lock:
             usage, plan, classes = self.learner.usage, self.learner.plan, len(self.learner.classes)
+            undone = dict(self.undone)
         return {
             "plan": plan,
-            "samples": usage.samples,
-            "steps": usage.steps,
-            "frozen_blocks": sum(d * n for d, n in usage.steps_by_freeze_depth.items()),
+            **self._totals(usage),
+            "undone": undone,
             "classes": classes,
-            "flops": usage.flops,
-            "flop_budget": usage.flop_budget,
             "nbytes": usage.nbytes,
             "byte_budget": usage.byte_budget,
-            "rule_changes": usage.rule_changes,
-            "skipped_steps": usage.skipped_steps,
             "rejected": dict(self.stats.rejected),
         }
+
+    def _totals(self, usage: Usage | None = None) -> dict[str, int]:
+        usage = usage or self.learner.usage
+        frozen = sum(depth * steps for depth, steps in usage.steps_by_freeze_depth.items())
+        return {name: getattr(usage, name) for name in _TOTALS} | {"frozen_blocks": frozen}
 
     def _give_way(self, seconds: float) -> None:
         """A request needs the interpreter too, on its way to the lock and back."""

@@ -1,67 +1,84 @@
 """What a runner knows of each class: its samples, its recent answers, and its earlier names."""
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
 
 from streamcl.core.state import State
-from streamcl.engine.recent.window import key_hash
 from streamcl.learner.corrections import Correction
 from streamcl.learner.state import LearnerState
+from streamcl.live.lineage import Lineages
 from streamcl.live.records import labels_in, renamed
 from streamcl.samples.labels import Label
 
 RECENT_ANSWERS = 1000
+_NO_HISTORY: State = {"recent": [], "ancestors": [], "given_up": [], "branches": {}}
 
 
 def stored_counts(state: LearnerState) -> Counter[Label]:
     if not (engine := state.engine):
         return Counter()
     store = engine.memory.store if engine.memory.admission else engine.memory.recent
-    fields = {name: held[: store.size] for name, held in store.fields.items()}
-    indices = engine.target.class_indices(store.labels, fields)
+    indices = engine.target.class_indices(store.labels, store.filled())
     sizes = np.bincount(indices, minlength=len(engine.labels)).tolist()
     counts = dict(zip(engine.labels, sizes, strict=True))
     return Counter({label: counts[label] for label in engine.target.classes(engine.labels)})
 
 
+def marks_of(state: LearnerState, label: Label | None = None) -> np.ndarray:
+    """Of a class's stored samples, or of all. A list of labels is no one class's."""
+    if not (engine := state.engine) or engine.target.index_field:
+        return np.zeros(0, np.int64)
+    index = None if label is None else engine.byte_budget.labels.indices.get(label, -1)
+    stores = engine.memory.store, engine.memory.recent
+    return np.concatenate([s.marks()[(s.labels == index) | (index is None)] for s in stores])
+
+
 class ClassBook:
     def __init__(self, state: LearnerState, saved: State | None = None) -> None:
         """Of what a learner was taught before it had a book, only the stored samples count."""
-        saved = saved or {"counts": stored_counts(state).items(), "recent": [], "ancestors": []}
+        saved = saved or {"counts": stored_counts(state).items(), **_NO_HISTORY}
         self.counts = Counter[Label](dict(saved["counts"]))
         #: The labels given, those answered, and how many samples each pair stands for.
         self.recent = deque[Any](saved["recent"], RECENT_ANSWERS)
-        #: For a class that was renamed or merged: the hashes of the labels that it has had.
-        self._ancestors = {label: set(hashes) for label, hashes in saved["ancestors"]}
+        self.lineages = Lineages(saved)
 
     def note(self, truth: Any, answer: Any, weight: float) -> None:
         self.counts.update(labels_in(truth))
         if weight:
             self.recent.append((labels_in(truth), labels_in(answer), weight))
 
-    def lineage(self, label: Label) -> set[int]:
-        """Two classes share some of it if they may share samples, in any snapshots."""
-        return self._ancestors.get(label, set()) | {
-            key_hash(ascii(label + 0 if isinstance(label, bool) else label).encode())
-        }
-
     def apply(self, correction: Correction, state: LearnerState) -> int:
         """To the learner, and then to the book."""
         before, old, new = stored_counts(state), correction.old, correction.new
+        renames = correction.action == "rename" and old in before and old != new
+        merged = marks_of(state, old) if renames and new in before else None
         touched, after = correction.apply(state), stored_counts(state)
-        if correction.action == "rename" and old is not None:
-            self._ancestors[new] = self.lineage(old) | self._ancestors.get(new, set())
+        if renames and old is not None:
+            self.lineages.rename(old, new, merged)
             count = self.counts.pop(old, 0)
             self.counts[new] += count
         else:
             self.counts = Counter({k: max(0, self.counts[k] + after[k] - before[k]) for k in after})
-        if old not in (None, new):
-            self._ancestors.pop(old, None)
-            mended = ((renamed(t, old, new), renamed(a, old, new), w) for t, a, w in self.recent)
+        for gone in (label for label in before if label not in after):
+            if not renames:
+                self.lineages.end(gone)
+            into = new if renames else None
+            mended = (
+                (renamed(t, gone, into), renamed(a, gone, into), w) for t, a, w in self.recent
+            )
             self.recent = deque(mended, RECENT_ANSWERS)
+        if self.lineages.has_merges:
+            self.lineages.keep(marks_of(state))
         return touched
+
+    def erase(self, label: Label, lineage: Set[int], state: LearnerState) -> None:
+        """From an earlier state: what this class has of one that was forgotten later."""
+        marks = self.lineages.among(label, marks_of(state, label), lineage)
+        whole = Correction("forget", old=label)
+        self.apply(whole if marks is None else Correction("forget", marks=(*marks,)), state)
 
     def rows(self, stored: Counter[Label]) -> list[dict[str, Any]]:
         """It may be asked while another thread learns."""
@@ -97,5 +114,5 @@ class ClassBook:
         return {
             "counts": list(self.counts.items()),
             "recent": list(self.recent),
-            "ancestors": [[label, sorted(hashes)] for label, hashes in self._ancestors.items()],
+            **self.lineages.state_dict(),
         }

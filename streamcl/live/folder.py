@@ -1,11 +1,13 @@
 """A runner's state folder: its lock, checkpoint, journal, snapshots and dead letters."""
 
+import glob
 from contextlib import ExitStack, suppress
-from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from streamcl.core.errors import CheckpointError
+from streamcl.core.files import remove_scratch
 from streamcl.core.state import State
 from streamcl.learner.checkpoint import read_checkpoint, write_checkpoint
 from streamcl.live.dead_letters import DeadLetters
@@ -16,7 +18,6 @@ CHECKPOINT, DEAD_LETTERS = "checkpoint.safetensors", "dead-letters.jsonl"
 JOURNAL, SNAPSHOTS = "journal.sqlite", "snapshots"
 #: Its time is the last at which the checkpoint held all that was learned.
 CURRENT = "current"
-_SCRATCH = (f".{CHECKPOINT}.*.tmp", ".dead-letters.*.tmp", ".tmp??????")
 
 
 class StateFolder:
@@ -31,11 +32,15 @@ class StateFolder:
             raise BlockingIOError(f"another runner or server is using {path}") from error
         with ExitStack() as undo:
             undo.callback(self._lock.release)
-            # A kill during a save leaves these. safetensors writes by way of one of its own.
-            for scratch in chain(*map(path.glob, _SCRATCH)):
-                scratch.unlink()
+            for file in (path / CHECKPOINT, self.dead_letters.path, self.dead_letters.older):
+                remove_scratch((real := file.resolve()).parent, glob.escape(real.name))
             self.snapshots = Snapshots(path / SNAPSHOTS, snapshot_nbytes)
             self.journal = Journal(path / JOURNAL, skip_damaged)
+            undo.callback(self.journal.close)
+            if not self.has_checkpoint and self.journal.fact("trimmed") is not None:
+                raise CheckpointError(
+                    f"{path} has lost its {CHECKPOINT}; restore it, or use a new folder"
+                )
             undo.pop_all()
 
     @property

@@ -8,7 +8,7 @@ import json
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +19,8 @@ from streamcl.learner.migrations import JOURNAL_MIGRATIONS
 from streamcl.live.journal_tail import Tail
 from streamcl.live.records import Record
 from streamcl.live.source import Positions, log
+from streamcl.samples.keys import Key
+from streamcl.samples.labels import Label
 
 FORMAT_VERSION = 3
 #: The journal's name among a checkpoint's positions.
@@ -26,6 +28,8 @@ SOURCE = "journal"
 #: An id is remembered for this many records.
 REMEMBERED_RECORDS = 1_000_000
 _ROWS_AT_ONCE = 256
+#: How long it waits for another program.
+_READER_MILLISECONDS, _WRITER_MILLISECONDS = 50, 5000
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE records (number INTEGER PRIMARY KEY, packed BLOB NOT NULL, crc INTEGER);
@@ -54,6 +58,8 @@ class Journal:
         self._mark_path = path.with_name("acknowledged")
         self._lock = threading.Lock()
         self._last = 0
+        #: Whether the last try to empty the log failed.
+        self.is_held = False
         #: The first and the last number of each stretch of records that a rollback has undone.
         self.undone: list[list[int]] = []
         try:
@@ -118,7 +124,7 @@ class Journal:
         with self._transaction() as db:
             for record in records:
                 halves = _halves(record)
-                new = [half for half in halves if half not in seen and not self._is_known(db, half)]
+                new = [h for h in halves if h not in seen and not self._is_known(db, h, record)]
                 seen.update(new)
                 if new or not halves:
                     fresh.append(record)
@@ -153,6 +159,13 @@ class Journal:
         if last > self._acknowledged():
             self._note_acknowledged(last)
 
+    def note_forgotten(self, keys: Iterable[Key], label: Label | None, number: int) -> None:
+        """So that no rollback lets a retry bring back what the record of this number forgot."""
+        with self._transaction() as db:
+            if db.execute("SELECT 1 FROM ids").fetchone():
+                rows = [(name, number) for name in _names(keys, label)]
+                db.executemany("REPLACE INTO ids VALUES (?, ?)", rows)
+
     def adopt(self, positions: Positions) -> None:
         """A journal with nothing left to learn goes with any checkpoint."""
         with self._transaction() as db:
@@ -168,8 +181,19 @@ class Journal:
             db.execute("DELETE FROM records WHERE number <= ?", [number])
             db.execute("DELETE FROM ids WHERE number <= ?", [number - REMEMBERED_RECORDS])
             _set_fact(db, "trimmed", number)
-        with self._transaction() as db:  # The log would keep copies of what was just deleted.
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.empty_log()
+
+    def empty_log(self) -> None:
+        """It keeps copies of what was deleted. Another program that reads the journal holds it."""
+        with self._transaction() as db:
+            db.execute(f"PRAGMA busy_timeout = {_READER_MILLISECONDS}")
+            (is_held, *_) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            db.execute(f"PRAGMA busy_timeout = {_WRITER_MILLISECONDS}")
+        if is_held and not self.is_held:
+            log.warning(
+                "%s keeps what was forgotten until another program stops reading it", self.path
+            )
+        self.is_held = bool(is_held)
 
     def close(self) -> None:
         with self._lock:
@@ -182,9 +206,16 @@ class Journal:
             self._mark.seek(0)
             self._mark.write(b"%20d\n" % number)
 
-    def _is_known(self, db: sqlite3.Connection, half: bytes) -> bool:
-        row = db.execute("SELECT number FROM ids WHERE half = ?", [half]).fetchone()
-        return bool(row) and not any(first <= row[0] <= last for first, last in self.undone)
+    def _is_known(self, db: sqlite3.Connection, half: bytes, record: Record) -> bool:
+        def number_of(name: bytes) -> int:
+            return (db.execute("SELECT number FROM ids WHERE half = ?", [name]).fetchone() or [0])[
+                0
+            ]
+
+        number = number_of(half)
+        if any(first <= number <= last for first, last in self.undone):
+            return any(number_of(name) > number for name in _names([record.own_key], record.y))
+        return bool(number)
 
     def _acknowledged(self) -> int:
         text = self._mark_path.read_bytes().strip()
@@ -241,6 +272,13 @@ def _set_fact(db: sqlite3.Connection, name: str, value: object) -> None:
 def _digest(half: bytes) -> bytes:
     """An id may be a key that is to be forgotten."""
     return hashlib.blake2b(half, digest_size=16).digest()
+
+
+def _names(keys: Iterable[object], label: object) -> list[bytes]:
+    """Their digests, as they stand among the ids once they have been forgotten."""
+    label = int(label) if isinstance(label, bool | float) and label % 1 == 0 else label
+    names = [f"k{key}" for key in keys] + [f"c{label!a}"] * (label is not None)
+    return [_digest(name.encode(errors="surrogatepass")) for name in names]
 
 
 def _halves(record: Record) -> list[bytes]:

@@ -55,7 +55,7 @@ class Keeper:
         # By the wall clock, so that frequent restarts cannot put it off for ever.
         times = [datetime.fromisoformat(one["time"]) for one in folder.snapshots.listed()]
         self._snapshot_at = times[-1].timestamp() if times else time.time()
-        self._unerased: list[tuple[Correction, Erasure]] = []
+        self._unerased: list[tuple[Correction, Erasure, int]] = []
         self._erasing, self._erased_at = TimeBank(ERASING_SECONDS), -float("inf")
 
     def load_state_dict(self, live: State) -> None:
@@ -84,7 +84,7 @@ class Keeper:
 
     def note_forgotten(self, correction: Correction, erasure: Erasure) -> None:
         now = time.monotonic()
-        self._unerased.append((correction, erasure))
+        self._unerased.append((correction, erasure, self._position))
         self._erasing.add(ERASING_SHARE * (now - self._erased_at))
         self._erased_at, self.due = now, min(self.due, now - self._erasing.seconds / ERASING_SHARE)
 
@@ -92,14 +92,17 @@ class Keeper:
         started, erases = time.monotonic(), bool(self._unerased)
         try:
             if erases:
-                for correction, _ in self._unerased:
+                for correction, one, position in self._unerased:
                     self.folder.dead_letters.erase(correction)
+                    self.folder.journal.note_forgotten(one.keys, one.label, position)
                 self.folder.snapshots.erase(
-                    [one for _, one in self._unerased], self.owner.session.state
+                    [one for _, one, _ in self._unerased], self.owner.session.state
                 )
                 self._unerased.clear()
             if even_if_unchanged or self.progress.records != self._saved_records:
                 self._write(self.owner.session.state, self.owner.book, self.folder.journal.undone)
+            elif self.folder.journal.is_held:
+                self.folder.journal.empty_log()
         finally:
             self.due = time.monotonic() + self.checkpoint_seconds
             self._erasing.add(erases * (started - time.monotonic()))
@@ -120,11 +123,8 @@ class Keeper:
         try:
             self._write(earlier.state, earlier.book, undone)
             with owner.lock:
-                owner.session.state, owner.book, journal.undone = (
-                    earlier.state,
-                    earlier.book,
-                    undone,
-                )
+                owner.take_over(earlier.state, earlier.book)
+                journal.undone = undone
                 owner.session.share(owner.lock)
                 owner.stats.restart()
             owner.stats.history.mark("rollback", name)

@@ -12,7 +12,7 @@ from streamcl.live.stats import LATENCIES
 
 #: By key of `Runner.status`: the metric's name, and its help.
 _COUNTERS = {
-    "samples": ("samples", "Samples learned."),
+    "samples": ("samples", "Samples learned, with those that a rollback undid."),
     "steps": ("updates", "Optimizer steps."),
     "flops": ("flops", "FLOPs spent on learning."),
     "flop_budget": ("flop_budget", "FLOPs allowed so far."),
@@ -28,6 +28,8 @@ _COUNTERS = {
 }
 _GAUGES = {
     "running": ("running", "Whether the writer is at work."),
+    "connected": ("source_connected", "Whether the broker answers."),
+    "samples": ("learned_samples", "Samples in the learner, which a rollback lowers."),
     "nbytes": ("state_bytes", "Bytes of learner state that the budget counts."),
     "byte_budget": ("budget_bytes", "The cap on those bytes."),
     "classes": ("classes", "Classes seen."),
@@ -55,8 +57,10 @@ class _Runners(Collector):
 
     def collect(self) -> Iterator[core.Metric]:
         statuses = {name: writer.status() for name, writer in self.writers.items()}
-        yield from _plain(core.CounterMetricFamily, _COUNTERS, statuses)
         yield from _plain(core.GaugeMetricFamily, _GAUGES, statuses)
+        for status in statuses.values():
+            status |= {key: status[key] + lost for key, lost in status["undone"].items()}
+        yield from _plain(core.CounterMetricFamily, _COUNTERS, statuses)
         depth = core.SummaryMetricFamily(
             "streamcl_freeze_depth", "Blocks frozen in an update.", labels=_LEARNER
         )

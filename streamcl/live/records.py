@@ -19,9 +19,8 @@ from streamcl.learner.session import ABSENT, Row, Session
 from streamcl.samples.features import is_features, plain_features, read_features
 from streamcl.samples.frames import from_row
 from streamcl.samples.keys import Key, as_key
-from streamcl.samples.label_lists import as_label_or_list, as_labels
+from streamcl.samples.label_lists import as_any_target, as_labels
 from streamcl.samples.labels import Label, as_label, label_nbytes
-from streamcl.samples.numbers import as_number
 from streamcl.samples.pixels import as_pixels
 from streamcl.samples.target_kind import TargetKind
 
@@ -83,8 +82,10 @@ class Record:
     @classmethod
     def correcting(cls, action: str, given: Mapping[str, Any]) -> Self:
         correction = Correction.checked(action, given)
-        for label in labels_in(correction.new):
-            checked_name(label, "label")
+        if action == "relabel":  # `rows_of` checks a label, once it is known to be no answer.
+            _checked_target(correction.new)
+        else:
+            checked_name(correction.new, "label")
         return cls(correction=correction)
 
     @property
@@ -203,7 +204,7 @@ def shrunk(record: Record, session: Session) -> Record:
 
 def target_of(record: Record, kind: TargetKind) -> Any:
     if correction := record.correction:
-        return None if correction.new is None else correction.targets(kind)[-1]
+        return correction.target(kind)
     return record.y
 
 
@@ -284,9 +285,7 @@ def _checked_id(id: object) -> Key:
 
 
 def _checked_target(y: object) -> Any:
-    if isinstance(y, float | np.floating):
-        return as_number(y)
-    if isinstance(y := as_label_or_list(y), tuple):
+    if isinstance(y := as_any_target(y), tuple | float):
         return y
     return checked_name(y, "label or an answer", MAX_ANSWER_NBYTES)
 

@@ -8,10 +8,12 @@ from typing import Any
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.live.records import Record, read_or_refuse
-from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Positions, Source, log
+from streamcl.live.source import BATCH_RECORDS, POLL_SECONDS, Positions, Source
 from streamcl.live.wire import decode_message
 
 REQUEST_SECONDS = 10
+#: A clock may have been set back by so much. No id below the other is from a clock.
+CLOCK_SECONDS, _CLOCK_IDS = 3600, 10**12
 _CONSUMER = "streamcl"
 Fields = dict[bytes, bytes]
 
@@ -61,17 +63,15 @@ class RedisSource(Source):
 
     def read(self, after: Positions) -> Iterator[Record | None]:
         last, _, count = str(after.get(self._name, "0-0/0")).partition("/")
-        self._read, lost = int(count) if count else None, False
+        self._read = int(count) if count else None
         while True:
             try:
                 for last, fields in self._entries_after(last):  # noqa: B020
                     place = last if self._read is None else f"{last}/{self._read}"
                     yield read_or_refuse(fields, self._decode, (self._name, place))
-                lost = False
+                self.note_connected()
             except self._unreachable as error:
-                if not lost:
-                    log.warning("Redis is unavailable, and will be tried again: %s", error)
-                lost = True
+                self.note_connected(error)
                 time.sleep(POLL_SECONDS)
             except self._redis.RedisError as error:
                 raise ConnectionError(f"Redis: {error}") from error
@@ -87,13 +87,17 @@ class RedisSource(Source):
         self._client.close()
 
     def _join_group(self) -> None:
-        """A server at its memory limit refuses to make one. Reading needs none."""
+        """Reading needs none."""
         try:
             self._client.xgroup_create(self._stream, self._group, "0", mkstream=True)
         except self._redis.ResponseError as error:
-            is_full = isinstance(error, self._redis.exceptions.OutOfMemoryError)
-            if not (is_full or "BUSYGROUP" in str(error)):
+            if not (self._refuses_writes(error) or "BUSYGROUP" in str(error)):
                 raise
+
+    def _refuses_writes(self, error: Exception) -> bool:
+        """At its memory limit, after a failed save, or as a replica."""
+        kinds = self._redis.exceptions.OutOfMemoryError, self._redis.exceptions.ReadOnlyError
+        return isinstance(error, kinds) or bool(re.match("MISCONF|NOREPLICAS", str(error)))
 
     def _fetch(self, last: str) -> list[tuple[bytes, Fields]]:
         """Through the group, which is first put where the learner is, so that others can see."""
@@ -106,7 +110,8 @@ class RedisSource(Source):
             reply = client.xreadgroup(self._group, _CONSUMER, {self._stream: ">"}, *limits)
             self._group_at = reply[0][1][-1][0].decode() if reply else last
         except self._redis.ResponseError as error:
-            if not re.search("NOGROUP|UNBLOCKED|key to exist", str(error)):
+            is_gone = re.search("NOGROUP|UNBLOCKED|key to exist", str(error))
+            if not (is_gone or self._refuses_writes(error)):
                 raise
             reply = client.xread({self._stream: last}, *limits)
         return reply[0][1] if reply else []
@@ -120,10 +125,7 @@ class RedisSource(Source):
         except self._redis.ResponseError:  # It was deleted, and may be made again.
             return
         if _order(newest := about["last-generated-id"].decode()) < _order(last) and newest != "0-0":
-            raise ConnectionError(
-                f"Redis stream {stream!r} ends at {newest}, before the checkpoint's {last}; it was "
-                "made anew with lower ids, so give it another name or use a new state folder"
-            )
+            self._note_shortened(newest, last)
         first = about["first-entry"][0].decode() if about["first-entry"] else None
         if first and _order(first) > _order(last):  # All that was read has been trimmed.
             if entries and _order(first) > _order(entries[0][0].decode()):
@@ -133,6 +135,20 @@ class RedisSource(Source):
             if self._read is not None:
                 self._read += 1
             yield raw_id.decode(), fields
+
+    def _note_shortened(self, newest: str, last: str) -> None:
+        """A crash lost its last entries. Ids come from the server's clock, so later ones follow."""
+        if (
+            _order(last)[0] > 1000 * (self._client.time()[0] + CLOCK_SECONDS)
+            or _order(newest)[0] < _CLOCK_IDS
+        ):
+            raise ConnectionError(
+                f"Redis stream {self._stream!r} ends at {newest}, before the checkpoint's {last}; "
+                "it was made anew with lower ids, so give it another name"
+            )
+        if self._checked_at != last:
+            self.note_gap(None, f"Redis stream {self._stream!r} has lost what came after {newest}")
+        self._read, self._checked_at = None, last
 
     def _count_trimmed(self, about: dict[str, Any], last: str) -> None:
         """Servers before Redis 7 keep no count."""

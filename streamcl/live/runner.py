@@ -176,7 +176,7 @@ class Runner:
             self._folder.release()
         writer.raise_failure()
 
-    def relabel(self, key: Key, label: Label | Collection[Label]) -> int:
+    def relabel(self, key: Key, label: Label | Collection[Label] | float) -> int:
         """As the learner's, after all that was submitted before. It waits for that."""
         return self._correct("relabel", key=key, label=label)
 

@@ -1,8 +1,9 @@
 """Earlier states of a learner, each a checkpoint in the state folder. They forget what it does."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from streamcl.budget.units import format_nbytes
 from streamcl.core.errors import CheckpointError, InvalidValueError, shown
-from streamcl.core.files import sync_folder
+from streamcl.core.files import remove_scratch, sync_folder
 from streamcl.core.state import State
 from streamcl.engine.recent.window import key_hash
 from streamcl.learner.checkpoint import read_checkpoint, read_part, write_checkpoint
@@ -20,6 +21,7 @@ from streamcl.learner.state import LearnerState, restore
 from streamcl.live.classes import ClassBook
 from streamcl.live.source import log
 from streamcl.samples.keys import Key, packed_key
+from streamcl.samples.labels import Label
 
 FORMAT_VERSION = 1
 #: Each one makes forgetting take longer.
@@ -27,6 +29,7 @@ MAX_SNAPSHOTS = 48
 SCHEDULED, REQUESTED, BEFORE_ROLLBACK = "scheduled", "requested", "before a rollback"
 #: Scheduled snapshots make way first, down to this many.
 KEPT_SCHEDULED = 2
+_OWN_FILES = f"{'[0-9]' * 8}-{'[0-9]' * 6}-{'[0-9a-f]' * 4}.safetensors"
 #: A key's words are weighed by its powers. Stored snapshots depend on it.
 _ODD = 0x5851F42D4C957F2D
 
@@ -40,8 +43,10 @@ class Erasure:
     """What was forgotten, in terms that hold for an earlier state."""
 
     keys: tuple[Key, ...]
-    #: That of a class, as `ClassBook` gives it.
+    label: Label | None = None
+    #: That of the class, and those of all that are left, as `ClassBook` gives them.
     lineage: frozenset[int] = frozenset()
+    living: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,14 @@ class Snapshots:
         self.folder, self.max_nbytes = folder, max_nbytes
         #: By name, the oldest first. It is replaced whole, since other threads read it.
         self._known: dict[str, dict[str, Any]] = {}
-        for scratch in folder.glob(".*"):  # A kill during a write leaves these.
-            scratch.unlink()
-        for path in folder.glob("*.safetensors"):
+        remove_scratch(folder, _OWN_FILES)
+        for path in filter(Path.is_file, folder.glob("*.safetensors")):
             try:
                 self._note(path.stem, self._about(path.stem)["facts"])
             except CheckpointError as error:
-                log.error("%s; it is deleted, since nothing could be forgotten in it", error)
-                path.unlink()
+                if path.match(_OWN_FILES):  # Any other is the user's.
+                    log.error("%s; it is deleted, since nothing could be forgotten in it", error)
+                    path.unlink()
 
     def listed(self) -> list[dict[str, Any]]:
         return [{"name": name, **facts} for name, facts in self._known.items()]
@@ -111,22 +116,31 @@ class Snapshots:
         hashes = np.array(
             [*map(key_hash, packed), *_digests(np.array(packed, np.bytes_))], np.int64
         )
-        lineage = {one for erasure in erasures for one in erasure.lineage}
-        for name, facts in self._known.items():
-            try:
-                about = self._about(name)
-                labels = [label for label, own in about["lineages"] if lineage.intersection(own)]
-                if labels or np.isin(hashes, about["keys"].numpy()).any():
-                    snapshot, forget = self.read(name, like), Correction("forget")
-                    for one in (
-                        replace(forget, keys=keys),
-                        *(replace(forget, old=y) for y in labels),
-                    ):
-                        snapshot.book.apply(one, snapshot.state)
-                    self._write(name, snapshot, facts)
-            except (CheckpointError, FileNotFoundError) as error:
-                log.error("%s; it is deleted, since nothing can be forgotten in it", error)
-                self._delete(name)
+        abouts, lineage = {}, {one for erasure in erasures for one in erasure.lineage}
+        for name in self._known:
+            with self._or_deleted(name):
+                abouts[name] = self._about(name)
+        # A class that a rollback has undone is known only by its name.
+        for label, own in (pair for about in abouts.values() for pair in about["lineages"]):
+            if any(one.label == label and one.living.isdisjoint(own) for one in erasures):
+                lineage.update(own)
+        for name, about in abouts.items():
+            labels = [label for label, own in about["lineages"] if lineage.intersection(own)]
+            if labels or np.isin(hashes, about["keys"].numpy()).any():
+                with self._or_deleted(name):
+                    snapshot = self.read(name, like)
+                    snapshot.book.apply(Correction("forget", keys), snapshot.state)
+                    for label in labels:
+                        snapshot.book.erase(label, lineage, snapshot.state)
+                    self._write(name, snapshot, self._known[name])
+
+    @contextmanager
+    def _or_deleted(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (CheckpointError, FileNotFoundError) as error:
+            log.error("%s; it is deleted, since nothing can be forgotten in it", error)
+            self._delete(name)
 
     def _about(self, name: str) -> State:
         about = read_part(path := self._path(name), "snapshot")
@@ -148,7 +162,7 @@ class Snapshots:
             "undone": snapshot.undone,
             # By these two, `erase` passes over a snapshot without loading it.
             "keys": np.concatenate(hashes),
-            "lineages": [[label, sorted(book.lineage(label))] for label in labels],
+            "lineages": [[label, sorted(book.lineages.of(label))] for label in labels],
         }
         write_checkpoint(
             self._path(name), {"learner": snapshot.state.snapshot(), "snapshot": about}

@@ -18,6 +18,13 @@ class Source(ABC):
 
     #: The times that the next record was gone, and how many are known to have been.
     gaps = missed = 0
+    is_connected = True
+
+    def note_connected(self, problem: object = None) -> None:
+        """With a `problem`, it is not."""
+        if problem and self.is_connected:
+            log.warning("the broker is unavailable, and will be tried again: %s", problem)
+        self.is_connected = not problem
 
     def note_gap(self, missed: int | None, cause: str) -> None:
         self.gaps, self.missed = self.gaps + 1, self.missed + (missed or 0)

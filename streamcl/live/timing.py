@@ -1,8 +1,13 @@
 """Sharing time: between threads, and between the stream and the work done on it."""
 
+import logging
+import math
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+LOG_SECONDS = 60
 
 
 class FairLock:
@@ -38,3 +43,22 @@ class TimeBank:
 
     def add(self, seconds: float) -> None:
         self.seconds = min(self.seconds + seconds, self.max_saved)
+
+
+class SparseLog:
+    """A line for the first event, and then at most one a minute for those since."""
+
+    def __init__(self, level: int, event: str) -> None:
+        self.level, self.event = level, event
+        self._unsaid, self._cause, self._said_at = 0, "", -math.inf
+
+    def note(self, cause: str) -> None:
+        self._unsaid, self._cause = self._unsaid + 1, cause
+        if time.monotonic() - self._said_at >= LOG_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unsaid:
+            more = f" ({self._unsaid:,} since the last such line)" * (self._unsaid > 1)
+            logging.getLogger("streamcl").log(self.level, "%s%s: %s", self.event, more, self._cause)
+            self._unsaid, self._said_at = 0, time.monotonic()

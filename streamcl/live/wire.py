@@ -22,12 +22,16 @@ from pydantic import (
 from streamcl.core.chat import is_chat
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.prompt import Prompt
+from streamcl.core.shape import Shape
 from streamcl.core.validation import validated
 from streamcl.learner.corrections import ACTIONS
 from streamcl.live.records import Record, checked_name, plain_sample
-from streamcl.samples.pixels import DECODE_ERRORS, as_pixels
+from streamcl.samples import pixels
+from streamcl.samples.pixels import DECODE_ERRORS, as_pixels, open_image
 
 MAX_PIXELS = 16 * 2**20
+#: A photograph of more pixels is reduced, until its shorter side is near this one.
+LARGE_PIXELS, REDUCED_SIDE, PIXELS_PER_BYTE = 4 * 2**20, 640, 100
 #: Pillow would hand some other formats to outside programs.
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
@@ -93,7 +97,7 @@ class SampleRequest:
 @dataclass(frozen=True)
 class LearnRequest(SampleRequest):
     y: Annotated[
-        _Name | StrictBool | StrictFloat | list[_Name] | None,
+        _Name | StrictBool | StrictFloat | list[_Name] | dict[str, Any] | None,
         Field(description="The label, the list of labels, the number or the answer."),
     ] = None
 
@@ -162,16 +166,33 @@ def to_json(record: Record) -> dict[str, Any]:
 
 def decode_image(file: bytes, max_pixels: int = MAX_PIXELS) -> np.ndarray:
     try:
-        with Image.open(io.BytesIO(file), formats=IMAGE_FORMATS) as image:
-            if image.width * image.height <= max_pixels:
+        with open_image(io.BytesIO(file), IMAGE_FORMATS) as image:
+            if (reduced := _reduced(image, len(file))) is not None:
+                if math.prod(reduced.shape[:2]) <= max_pixels:
+                    return reduced
+            elif image.width * image.height <= max_pixels:
                 return as_pixels(image)
     except Image.DecompressionBombError:
         pass
     except UnidentifiedImageError as error:
-        raise InvalidValueError(f"the image is none of: {', '.join(IMAGE_FORMATS)}") from error
+        raise InvalidValueError(
+            f"the image is none of: {', '.join(IMAGE_FORMATS)}, HEIC"
+        ) from error
     except DECODE_ERRORS as error:
         raise InvalidValueError(f"cannot read the image: {error}") from error
     raise TooLargeError(f"a message holds at most {MAX_PIXELS:,} pixels")
+
+
+def _reduced(image: Image.Image, nbytes: int) -> np.ndarray | None:
+    """None for a small image, and for one that only unpacks huge."""
+    if not LARGE_PIXELS < image.width * image.height <= pixels.MAX_PIXELS:
+        return None
+    image.draft(None, (REDUCED_SIDE, REDUCED_SIDE))  # A JPEG is then decoded at a smaller size.
+    if image.width * image.height > PIXELS_PER_BYTE * nbytes:
+        return None
+    height, width, channels = (whole := as_pixels(image)).shape
+    step = max(1, min(height, width) // REDUCED_SIDE)
+    return pixels.conform(whole, Shape(height // step, width // step, channels))
 
 
 def _as_png(x: np.ndarray) -> str:
@@ -185,9 +206,9 @@ def _from_rows(rows: list[Any]) -> np.ndarray:
         'Send a batch as a list of records, [{"x": …}, {"x": …}]'
     )
     try:
-        pixels = np.array(rows)
+        levels = np.array(rows)
     except ValueError as error:
         raise problem from error
-    if pixels.dtype.kind != "i" or pixels.min() < 0 or pixels.max() > 255:
+    if levels.dtype.kind != "i" or levels.min() < 0 or levels.max() > 255:
         raise problem
-    return pixels.astype(np.uint8)
+    return levels.astype(np.uint8)

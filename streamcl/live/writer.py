@@ -1,6 +1,7 @@
 """The one thread that changes a live learner."""
 
 import heapq
+import logging
 import math
 import threading
 import time
@@ -22,7 +23,7 @@ from streamcl.live.keeper import Keeper, Progress
 from streamcl.live.records import Record, rows_of, shrunk
 from streamcl.live.snapshots import Erasure
 from streamcl.live.source import log
-from streamcl.live.timing import TimeBank
+from streamcl.live.timing import SparseLog, TimeBank
 from streamcl.samples.keys import unpacked_key
 
 #: A sample that waits keeps the probabilities of this many labels. The others share what is left.
@@ -47,6 +48,8 @@ class Writer(Answerer):
         self.keeper: Keeper | None = None
         self.failure: BaseException | None = None
         self._learning = TimeBank(max_saved=1)
+        self._refusals = SparseLog(logging.WARNING, "a record was refused")
+        self._losses = SparseLog(logging.ERROR, "a dead letter is lost")
 
     def start(self) -> None:
         self.session.share(self.lock)
@@ -117,6 +120,7 @@ class Writer(Answerer):
             "drift_alarms": stats.drift_alarms,
             "lost_letters": stats.lost_letters,
             "missed": source.missed if source else 0,
+            "connected": source and source.is_connected,
             "gaps": source.gaps if source else 0,
             "checkpoint_age": time.monotonic() - stats.saved_at if self.keeper else None,
             "checkpoint_failures": stats.checkpoint_failures,
@@ -130,6 +134,8 @@ class Writer(Answerer):
             self.failure = error
         finally:
             self.inbox.close(discard=True)
+            self._refusals.flush()
+            self._losses.flush()
             with self.lock:
                 self.session.share(None)
 
@@ -183,19 +189,21 @@ class Writer(Answerer):
         return count
 
     def _apply(self, correction: Correction) -> int:
+        rows_of([Record(correction=correction)], self.session)
         count = self.book.apply(correction, self.session.state)
         return count + sum(map(self._learn, self.pending.correct(correction)))
 
     def _forget(self, correction: Correction) -> int:
         """In a snapshot, a class's samples may still have the labels that they were first given."""
         engine, label, keys = self.session.state.engine, correction.old, correction.keys
-        lineage = frozenset(() if label is None else self.book.lineage(label))
+        lineage = frozenset(() if label is None else self.book.lineages.of(label))
         before = engine.memory.keys() if engine and lineage else set()
         count = self._apply(correction)
         gone = map(unpacked_key, before - engine.memory.keys() if engine and before else ())
         if self.keeper:
             keys += tuple(key for key in gone if key is not None)
-            self.keeper.note_forgotten(correction, Erasure(keys, lineage))
+            living = frozenset().union(*map(self.book.lineages.of, self.session.classes))
+            self.keeper.note_forgotten(correction, Erasure(keys, label, lineage, living))
         return count
 
     def _joined(self, record: Record) -> Record | None:
@@ -285,11 +293,11 @@ class Writer(Answerer):
 
     def _reject(self, record: Record, cause: str, reason: str = "invalid") -> None:
         self.stats.rejected[reason] += 1
+        self._refusals.note(cause)
         if not self.keeper:
-            log.warning("a record was refused: %s", cause)
             return
         try:
             self.keeper.folder.dead_letters.add(record, cause)
         except OSError as error:
             self.stats.lost_letters += 1
-            log.error("a record was refused (%s), and its dead letter is lost: %s", cause, error)
+            self._losses.note(f"{error}. It was refused, since {cause}")

@@ -1,5 +1,6 @@
 """Preallocated slots on the learner's device: each sample's fields, and numbers beside them."""
 
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -123,6 +124,13 @@ class Store(Part):
             return np.zeros(0, np.int64)
         return np.flatnonzero(np.isin(self.column(KEY), np.array(list(keys), np.bytes_)))
 
+    def marks(self) -> np.ndarray:
+        """A number for each sample that stays with it: when it arrived, or else its checksum."""
+        if ARRIVED in self.columns:
+            return self.column(ARRIVED).astype(np.int64)
+        inputs = download(self.fields[INPUTS][: self.size])
+        return np.array([zlib.crc32(values.tobytes()) for values in inputs], np.int64)
+
     def trusted(self) -> np.ndarray | None:
         """The slots that may be replayed; None for all of them."""
         if (
@@ -156,6 +164,10 @@ class Store(Part):
     def column(self, name: str) -> Any:
         return self.columns[name][: self.size]
 
+    def filled(self) -> Fields:
+        """As they are held."""
+        return {name: held[: self.size] for name, held in self.fields.items()}
+
     def write(self, slot: int, sample: Values, label: int) -> None:
         """Fill the next free slot, or overwrite a filled one."""
         self._put(self.fields, self.codecs, slot, sample, self.shape)
@@ -174,7 +186,7 @@ class Store(Part):
                 {name: self.fields[name] for name in values}, self.codecs, slot, values, self.shape
             )
 
-    def relabel(self, slots: np.ndarray, label: int) -> None:
+    def relabel(self, slots: np.ndarray, label: int | np.ndarray) -> None:
         """They count as unused, so that they are soon replayed."""
         for slot in slots.tolist():
             self._wipe(slot, self.columns.keys() - {KEY, ARRIVED, "stored_at", "learned"})
@@ -280,7 +292,7 @@ class Store(Part):
         return super().state_dict() | {
             "capacity": self.capacity,
             "shape": list(self.shape),
-            **{name: held[: self.size] for name, held in self.fields.items()},
+            **self.filled(),
             "columns": {name: self._savable(name) for name in self.columns},
         }
 

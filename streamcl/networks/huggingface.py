@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidValueError
-from streamcl.networks.pooling import Pooling, describe_pooling
+from streamcl.networks.pooling import Pooling, describe_pooling, prepared
+from streamcl.networks.revisions import pinned
 from streamcl.networks.text import TextEncoder
 
 USUAL_SIDE = 224
@@ -43,6 +45,7 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """The model's own pooling; or else a map, the class token or the mean token."""
+        images = images.flip(1) if self.pretrained_cfg.get("bgr") else images
         output = self.model(pixel_values=images, **self.options)
         if self.pools and (pooled := getattr(output, "pooler_output", None)) is not None:
             return pooled.flatten(1)
@@ -62,14 +65,25 @@ def describe(name: str) -> dict[str, Any]:
             config = config.vision_config
         if not hasattr(config, "num_channels"):
             return _describe_text_model(transformers, name, config)
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    normalises = getattr(processor, "do_normalize", False)
-    return {
-        "config": config.to_json_string(use_diff=False),
-        "mean": list(processor.image_mean) if normalises else [0.0],
-        "std": list(processor.image_std) if normalises else [1.0],
-        "pools": True,
-    }
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            name, trust_remote_code=False, **pinned(name)
+        )
+        pixels = describe_pixels(processor, config.num_channels)
+    return {"config": config.to_json_string(use_diff=False), **pixels, "pools": True}
+
+
+def describe_pixels(processor: Any, channels: int) -> dict[str, Any]:
+    """By what it makes of flat colours, since each processor has options of its own."""
+    size, mode = (USUAL_SIDE, USUAL_SIDE), "L" if channels == 1 else "RGB"
+    flats = [Image.new(mode, size, colour) for colour in ("black", "white", "red")]
+    values = processor(flats, return_tensors="pt")["pixel_values"].double()
+    black, white, red = values[:, :, values.shape[2] // 2, values.shape[3] // 2]
+    is_flipped = bool((red - black).abs().argmax() == 2)
+    mean, std = (
+        [round(value, 6) for value in part.tolist()][:: -1 if is_flipped else 1]
+        for part in (-black / (white - black), 1 / (white - black))
+    )
+    return {"mean": mean, "std": std, "bgr": is_flipped}
 
 
 def _describe_text_model(transformers: Any, name: str, config: Any) -> dict[str, Any]:
@@ -81,9 +95,9 @@ def _describe_text_model(transformers: Any, name: str, config: Any) -> dict[str,
     positions = max(0, getattr(text_config, "max_position_embeddings", None) or 0)
     return {
         "config": config.to_json_string(use_diff=False),
-        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "tokenizer": prepared(tokenizer.backend_tokenizer, name, pooling := describe_pooling(name)),
         "most_tokens": min(positions or tokenizer.model_max_length, tokenizer.model_max_length),
-        "pooling": describe_pooling(name),
+        "pooling": pooling,
     }
 
 
@@ -100,7 +114,7 @@ def build(name: str, description: dict[str, Any], download: bool) -> nn.Module:
     if isinstance(getattr(getattr(model, "pooler", None), "dense", None), nn.Linear):
         model.pooler = None
     if "tokenizer" not in description:
-        pixels = {"mean": description["mean"], "std": description["std"]}
+        pixels = {key: description.get(key) for key in ("mean", "std", "bgr")}
         return ImageEncoder(model, pixels, description.get("pools", False))
     encoder = TextEncoder(model, pooling)
     if download and encoder.reads_padding():
@@ -112,7 +126,7 @@ def build(name: str, description: dict[str, Any], download: bool) -> nn.Module:
 
 
 def read_config(transformers: Any, name: str) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **pinned(name))
     if hasattr(config, "mask_ratio"):  # A masked autoencoder would see a random part of an image.
         config.mask_ratio = 0.0
     # BigBird would switch to this for good at its first short text.
@@ -131,7 +145,9 @@ def stored_config(transformers: Any, description: dict[str, Any]) -> Any:
 
 
 def fast_tokenizer(transformers: Any, name: str, config: Any) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, trust_remote_code=False, **pinned(name)
+    )
     # Where its files are missing, transformers makes up a tokenizer of the special tokens.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InvalidValueError(f"this {config.model_type} model has no tokenizer.json")
@@ -147,7 +163,7 @@ def load_model(
         return auto.from_config(config, **options)
     # Kernels from the hub have no price, and a loaded checkpoint would not have them.
     options |= {"use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = auto.from_pretrained(name, config=config, **options)
+    model, report = auto.from_pretrained(name, config=config, **options, **pinned(name))
     lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     unused = dropped if config.is_encoder_decoder else ()
     if lacking := {key for key in lacking if not (_OPTIONAL.search(key) or key.startswith(unused))}:

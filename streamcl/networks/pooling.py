@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from streamcl.core.errors import InvalidValueError
+from streamcl.networks.revisions import pinned
 
 #: Each mode's flag in older files, in the order in which their features are joined.
 _FLAGS = {
@@ -43,6 +44,8 @@ class Pooling(nn.Module):
             linear.load_state_dict({k.partition(".")[2]: v for k, v in load_file(file).items()})  # type: ignore[has-type]
 
     def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
+        if skipped := self.description.get("skipped"):
+            real = real & (real.cumsum(1) > skipped)
         pooled = [_pooled(mode, hidden, real[..., None]) for mode in self.description["modes"]]
         features = self.dense(torch.cat(pooled, 1))
         return normalize(features) if self.description["normalise"] else features
@@ -60,6 +63,7 @@ def describe_pooling(name: str) -> dict[str, Any] | None:
             modes = config.get("pooling_mode") or [
                 mode for mode, flag in _FLAGS.items() if config.get(f"pooling_mode_{flag}")
             ]
+            found |= {} if config.get("include_prompt", True) else {"skipped": 0}
             found["modes"] = [modes] if isinstance(modes, str) else modes
             if not (modes and set(found["modes"]) <= _FLAGS.keys()):
                 raise InvalidValueError(f"its pooling, {modes}, is none of: {', '.join(_FLAGS)}")
@@ -74,6 +78,28 @@ def describe_pooling(name: str) -> dict[str, Any] | None:
         elif kind != "Transformer" or path:
             raise InvalidValueError(f"its module {kind} in {path or 'its folder'} is not supported")
     return found
+
+
+def prepared(tokenizer: Any, name: str, pooling: dict[str, Any] | None) -> str:
+    """As JSON, with a sentence encoder's own prompt and lower-casing built in."""
+    from tokenizers import normalizers
+
+    if pooling and not pinned(name):  # The pinned ones have neither.
+        files = (
+            _file(name, f)
+            for f in ("sentence_bert_config.json", "config_sentence_transformers.json")
+        )
+        options = {k: v for file in files if file for k, v in json.loads(file.read_bytes()).items()}
+        prompt = (options.get("prompts") or {}).get(options.get("default_prompt_name"))
+        if prompt and "skipped" in pooling:
+            pooling["skipped"] = len(tokenizer.encode(prompt)) - 1
+        steps: list[Any] = [normalizers.Prepend(prompt)] if prompt else []
+        steps += [normalizers.Lowercase()] if options.get("do_lower_case") else []
+        if steps:
+            tokenizer.normalizer = normalizers.Sequence(
+                [*steps, *filter(None, [tokenizer.normalizer])]
+            )
+    return tokenizer.to_str()
 
 
 def _pooled(mode: str, hidden: Tensor, real: Tensor) -> Tensor:
@@ -95,12 +121,20 @@ def _config(name: str, path: str) -> dict[str, Any]:
 
 
 def _file(name: str, path: str) -> Path | None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    """None only where the model is known to lack it."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     if Path(name).is_dir():
         return Path(name, path) if Path(name, path).is_file() else None
     try:
-        return Path(hf_hub_download(name, path))
-    except EntryNotFoundError:
+        return Path(hf_hub_download(name, path, **pinned(name)))
+    except RemoteEntryNotFoundError:
         return None
+    except LocalEntryNotFoundError as error:
+        if try_to_load_from_cache(name, path, **pinned(name)):  # It has noted the file's absence.
+            return None
+        raise OSError(
+            f"the hub is out of reach, and the cache does not say whether it has a {path}; load it "
+            "once with a network, or give its folder"
+        ) from error

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from streamcl.core.chat import Turn, as_one_text
+from streamcl.core.chat import CALL, CALL_MARK, TOOLS, Turn, as_one_text, as_turns
 from streamcl.core.errors import InvalidValueError, shown
-from streamcl.networks.chat_template import MARK, framed, mark
+from streamcl.networks.chat_template import MARK, framed, mark, written_call
 from streamcl.networks.text import MAX_CHARACTERS_PER_TOKEN, PADDING
 
 #: Breaks a special token's spelling in a user's text, so that it stays text.
@@ -20,6 +20,8 @@ _BREAK = "\u200b"
 #: How Idefics3 and SmolVLM mark an image that is not split into tiles.
 IMAGE, _IMAGE_FORM = "<image>", "<fake_token_around_image><global-img>{}<fake_token_around_image>"
 
+#: Their texts are JSON.
+_UNCUT = CALL, TOOLS
 #: Its tokenizer works on bytes, and so spells any text.
 SPELLING_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,12 +57,18 @@ class PromptReader:
         whole = [(role, self._plain(text)) for role, text in turns]
         reach = MAX_CHARACTERS_PER_TOKEN * self.max_tokens
         near_ends = [
-            (role, text if len(text) <= 2 * reach else f"{text[:reach]} {text[-reach:]}")
+            (
+                role,
+                text
+                if len(text) <= 2 * reach or role in _UNCUT
+                else f"{text[:reach]} {text[-reach:]}",
+            )
             for role, text in whole
         ]
         recent = self._most_recent(near_ends, images)
         spans = [
-            self.tokenizer.encode(text, add_special_tokens=False).offsets for _, text in recent
+            self.tokenizer.encode(text * (role not in _UNCUT), add_special_tokens=False).offsets
+            for role, text in recent
         ]
         room = min(max(map(len, spans)), self.max_tokens)
         while room > 0 or room == max(map(len, spans)):
@@ -74,9 +82,30 @@ class PromptReader:
             f"its turns need more than {self.max_tokens} tokens; raise max_tokens"
         )
 
-    def answer(self, text: str) -> tuple[np.ndarray, bool]:
-        """One that is cut has no end token, so that the model does not learn to stop there."""
-        text = self._plain(text)[: MAX_CHARACTERS_PER_TOKEN * self.answer_tokens]
+    def answer(self, text: str) -> np.ndarray:
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.answer_tokens:
+            self._refuse_long(text, f"{len(text):,} characters")
+        spell = self._call_ids if text.startswith(CALL_MARK) else self._text_ids
+        if (
+            len(ids := [*self.opening, *spell(self._plain(text)), self.form["end"]])
+            > self.answer_tokens
+        ):
+            self._refuse_long(text, f"{len(ids):,} tokens")
+        return _column(ids, self.answer_tokens)
+
+    def _refuse_long(self, text: str, length: str) -> None:
+        raise InvalidValueError(
+            f"the answer {shown(text)} has {length}, and the setting answer_tokens is "
+            f"{self.answer_tokens}; raise it, since the answer would be learned without its end"
+        )
+
+    def _call_ids(self, text: str) -> list[int]:
+        ((_, calls),) = as_turns([(CALL, text.removeprefix(CALL_MARK))])
+        written, end = written_call(self.form, calls), self.form["end"]
+        ids = [*self.tokenizer.encode(written, add_special_tokens=False).ids, end]
+        return ids[: ids.index(end)]
+
+    def _text_ids(self, text: str) -> list[int]:
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
         # A tokenizer may start a text with a space that it would not put after the prompt.
         context = self.form["around"][0][1] if "opening" in self.form else ""
@@ -88,8 +117,7 @@ class PromptReader:
                 f"this model's tokenizer cannot spell the answer {shown(text)}, and would learn "
                 f"{shown(written)}; take a model that spells any text, such as {SPELLING_MODEL}"
             )
-        ids = [*self.opening, *ids, self.form["end"]]
-        return _column(ids[: self.answer_tokens], self.answer_tokens), len(ids) > self.answer_tokens
+        return ids
 
     def text(self, ids: list[int]) -> str:
         written = self.tokenizer.decode(ids).replace(_BREAK, "").strip()
@@ -127,13 +155,13 @@ class PromptReader:
         return self._special.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
 
     def _framed(self, turns: Sequence[Turn], images: int) -> list[int]:
-        roles = [role for role, _ in turns]
-        if roles == ["user"]:
+        if [role for role, _ in turns] == ["user"]:
             frame = mark(0).join(self.form["around"][images])
         else:
-            frame = framed(self.form, roles, images)[0]
+            frame = framed(self.form, turns, images)[0]
         frame = frame.replace(IMAGE, self._picture) if images else frame
-        whole = MARK.sub(lambda found: turns[int(found[1])][1], frame)
+        texts = {mark(number): text for number, (_, text) in enumerate(turns)}
+        whole = MARK.sub(lambda found: texts.get(found[0], ""), frame)
         return self.tokenizer.encode(whole, add_special_tokens=not self.form["chat"]).ids
 
 

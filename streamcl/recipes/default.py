@@ -24,6 +24,9 @@ from streamcl.rules.memory import POOL_SLOTS
 PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "kernel", "tree-sar"
 #: What the default adds to the settings of the second.
 ADAPTER_CHANGES: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "augment_head": True}
+#: Those of `seq-lora`, where a user's method on this base picks a pretrained backbone.
+ADAPTING = ADAPTER_CHANGES | {"replay": "fresh", "admission": "balanced-fresh", "drift": True}
+ADAPTING |= {"weight_average": 0.98, "average_span": 0.2, "prior": "stream"}
 
 
 @dataclass(frozen=True)
@@ -61,4 +64,4 @@ _SETTINGS = DefaultSettings(
     drift=True,
     prior="stream",
 )
-RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True)}
+RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True, when_picked=PRETRAINED_DEFAULT)}

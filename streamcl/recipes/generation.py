@@ -7,7 +7,7 @@ from streamcl.budget.spec import Budget
 from streamcl.core.errors import InvalidValueError
 from streamcl.recipes.catalog import METHODS
 from streamcl.recipes.recipe import Recipe
-from streamcl.recipes.registry import RECIPES
+from streamcl.recipes.registry import RECIPES, methods
 
 BACKBONE = "hf:google/flan-t5-small"
 _SHARED = {"batch_size": 8, "learning_rate": 1e-3, "alpha": 32.0}
@@ -26,7 +26,7 @@ def for_generation(method: str) -> tuple[str, Recipe]:
     """The recipe's name, and the recipe with its defaults for text."""
     name = "seq-lora" if method in _OVER_ONE_LORA else method
     if "adapter" not in (recipe := RECIPES[name]).replaceable:
-        able = (m for m in RECIPES if m in _OVER_ONE_LORA or "adapter" in RECIPES[m].replaceable)
+        able = (m for m in methods() if m in _OVER_ONE_LORA or "adapter" in RECIPES[m].replaceable)
         raise InvalidValueError(f"{method} cannot generate text. Choose from: {', '.join(able)}")
     settings = recipe.settings
     if method in METHODS:  # A plugin keeps the defaults that it was given.

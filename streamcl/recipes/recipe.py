@@ -78,4 +78,9 @@ class Recipe:
     sparse: bool = False
     #: Its own defaults where the answers are texts.
     generative_settings: Mapping[str, Any] = field(default_factory=dict)
+    #: For a user's method: the one that it changes, and the parts that it replaces.
+    base: str | None = None
+    replaced: tuple[str, ...] = ()
+    #: The recipe that takes its place where the first sample picks a pretrained backbone.
+    when_picked: str | None = None
     toy: Toy = field(default_factory=Toy)

@@ -1,7 +1,8 @@
 """The report's figures. Each function draws one."""
 
-from collections.abc import Mapping, Sequence
-from itertools import cycle, product
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle, product, takewhile
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ def spending(group: Group, key: str, unit: str) -> Figure:
                 range(len(rows)), means, left=starts, fc=colour
             )
             starts += means
-    axes.set_yticks(range(len(rows)), map(_short, rows))
+    axes.set_yticks(range(len(rows)), _apart(rows))
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     axes.locator_params("x", nbins=4)  # More labels with a unit would overlap.
@@ -123,7 +124,7 @@ def schedule(result: Result) -> Figure:
     figure, (axes,) = _figure(WIDE, 1.0 + 0.17 * max(5, len(labels)))
     extent = 0, result["curve"][-1]["samples"], len(labels) - 0.5, -0.5
     image = axes.imshow(counts, "Blues", aspect="auto", extent=extent, interpolation="none", vmin=0)
-    axes.set_yticks(range(len(labels)), map(_short, labels))
+    axes.set_yticks(range(len(labels)), _apart(labels))
     axes.set_xlabel("Samples seen")
     axes.grid(False)
     figure.colorbar(image, label="Arrivals")
@@ -141,7 +142,7 @@ def by_layer(values: Mapping[str, float], title: str) -> Figure:
 
 
 def similarity(found: Mapping[str, Any]) -> Figure:
-    matrix, labels = np.array(found["matrix"]), [_short(label, 16) for label in found["labels"]]
+    matrix, labels = np.array(found["matrix"]), _apart(found["labels"], 16)
     figure, (axes,) = _figure(NARROW, 3.7)
     reach, size = np.abs(matrix).max() or 1, 8 if len(labels) < 16 else 5.5
     image = axes.imshow(matrix, "RdBu_r", vmin=-reach, vmax=reach, interpolation="none")
@@ -159,7 +160,7 @@ def _figure(width: float, height: float, columns: int = 1) -> tuple[Figure, list
 
 def _with_legend(figure: Figure, drawn: Mapping[str, Any], columns: int = 1) -> Figure:
     # Older matplotlib leaves out a label that starts with an underscore.
-    labels = [f" {_short(name, 36)}" for name in drawn]
+    labels = [f" {name}" for name in _apart(drawn, 36)]
     figure.legend(drawn.values(), labels, loc="outside right upper", frameon=False, ncols=columns)
     return figure
 
@@ -181,6 +182,20 @@ def _mean_depths(run: Result) -> np.ndarray:
 def _aligned(series: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     samples = series[0][0]
     return samples, np.array([np.interp(samples, *points) for points in series])
+
+
+def _apart(names: Iterable[object], maximum: int = 28) -> list[str]:
+    """Shortened. Those that would then look alike show where they differ."""
+    texts = list(map(printable, names))
+    found = [_short(text, maximum) for text in texts]
+    for places in by(found.__getitem__, range(len(found))).values():
+        columns = zip(*(texts[place] for place in places), strict=False)
+        start = len(list(takewhile(lambda marks: len(set(marks)) == 1, columns)))
+        for place in places if places[1:] else ():
+            word = re.search(r"\w{0,12}$", texts[place][:start])
+            rest = texts[place][word.start() if word else start :]
+            found[place] = _short(f"{texts[place][: maximum // 6]}…{rest}", maximum)
+    return [f"{text} ({n + 1})" if found.count(text) > 1 else text for n, text in enumerate(found)]
 
 
 def _short(text: object, maximum: int = 28) -> str:

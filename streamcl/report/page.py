@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 import matplotlib
@@ -17,6 +18,7 @@ import streamcl
 from streamcl.core.files import replacing
 from streamcl.recipes.catalog import pictured
 from streamcl.report import figures, tables
+from streamcl.report.latex import as_latex
 from streamcl.report.results import (
     Group,
     Result,
@@ -27,10 +29,12 @@ from streamcl.report.results import (
     is_rival,
     read_results,
     unfairness,
+    unfinished_runs,
 )
 
 #: Past these, the page has tables alone, so that it stays quick to write and to open.
 MAX_DRAWN_GROUPS, MAX_DRAWN_STREAMS, MAX_INSIDES = 12, 8, 16
+MAX_UNFINISHED = 20
 _STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -66,7 +70,12 @@ def files_folder(page: Path) -> Path:
 
 def write_report(folder: Path, page: Path) -> list[str]:
     """Returns the warnings."""
-    problems: list[str] = []
+    unfinished = unfinished_runs(folder)
+    problems = list(map(str, unfinished[:MAX_UNFINISHED]))
+    if more := unfinished[MAX_UNFINISHED:]:
+        problems.append(
+            f"{len(more):,} more runs did not finish; the leaderboard's files name them."
+        )
     results = read_results(folder, problems)
     split = by(lambda result: bool(result["settings"].get("validation")), results)
     reported = split.get(False) or split[True]
@@ -89,11 +98,13 @@ def write_report(folder: Path, page: Path) -> list[str]:
         warnings=problems,
         streams=streams,
         tuning=[(group.title, [row[:4] for row in tables.leaderboard(group)]) for group in tuned],
-        files=files_folder(page).name,
+        files=quote(files_folder(page).name),
         version=streamcl.__version__,
     )
-    texts = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": tables.as_latex}
-    files = {f"leaderboard.{kind}": write(groups).encode() for kind, write in texts.items()}
+    texts = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": as_latex}
+    files = {
+        f"leaderboard.{kind}": write(groups, unfinished).encode() for kind, write in texts.items()
+    }
     _write(page, html, files | gallery.pdfs)
     return problems
 
@@ -181,11 +192,22 @@ def _insides(groups: list[Group], maximum: int, gallery: _Gallery) -> Iterator[d
 
 
 def _choices(group: Group) -> list[list[str]]:
-    rows = [["Method", "Backbone", "Options given or tuned"]]
-    for name, row in group.rows.items():
-        run = next(iter(row.values()))
+    rows = [["Method", "Base", "Backbone", "Options given or tuned", "Settings that differ"]]
+    firsts = {name: next(iter(row.values())) for name, row in group.rows.items()}
+    settings = [run["learner"]["settings"] for run in firsts.values() if not is_rival(run)]
+    for name, run in firsts.items():
+        learner = run["learner"]
         given = (f"{key}={value}" for key, value in choices_of(run).items() if value is not None)
-        rows.append([name, run["learner"]["backbone"] or "", ", ".join(given)])
+        own = (
+            f"{key}={value}"
+            for key, value in learner["settings"].items()
+            if not is_rival(run) and any(other.get(key) != value for other in settings)
+        )
+        base = learner.get("base") or learner["recipe"]
+        base += (
+            f", with its own {' and '.join(parts)}" if (parts := learner.get("replaced")) else ""
+        )
+        rows.append([name, base, learner["backbone"] or "", ", ".join(given), ", ".join(own)])
     return rows
 
 

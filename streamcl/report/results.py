@@ -1,14 +1,15 @@
 """Finished runs, sorted into the groups within which a comparison is fair."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeVar
 
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import InvalidValueError
-from streamcl.experiment.config import RESULT, RIVER
+from streamcl.experiment.config import FAILED, LOG, RESULT, RIVER
 
 #: The newest format of `result.json` that this reads.
 FORMAT_VERSION = 1
@@ -34,7 +35,19 @@ Item = TypeVar("Item")
 class Metric(NamedTuple):
     title: str
     scale: float = 100
-    form: str = ".1f"
+    #: None for as many as give four digits.
+    decimals: int | None = 1
+
+
+class Unfinished(NamedTuple):
+    """A run that failed, was stopped or never started."""
+
+    name: str
+    cause: str
+    log: str
+
+    def __str__(self) -> str:
+        return f"{self.name} is left out: {self.cause.rstrip('.')}. Its log is {self.log}."
 
 
 ON_TEST = {"a_auc": Metric("A_AUC"), "a_last": Metric("A_last")}
@@ -49,10 +62,17 @@ SCORES = {
 OF_CLASSES = {
     "accuracy": Metric("Accuracy"),
     "balanced_accuracy": Metric("Balanced accuracy"),
-    "log_loss": Metric("Log loss", 1, ".3f"),
-    "kappa": Metric("Kappa"),
+    "log_loss": Metric("Log loss", 1, 3),
+    "kappa": Metric("Kappa-temporal"),
 }
-OF_NUMBERS = {"mean_absolute_error": Metric("Mean absolute error", 1, ".4g")}
+OF_NUMBERS = {"mean_absolute_error": Metric("Mean absolute error", 1, None)}
+#: What a method with a horizon has to beat, by its key among the prequential scores.
+BASELINES = {
+    "last_label_accuracy": "Repeating the last label",
+    "commonest_class_accuracy": "The commonest class",
+    "last_label_f1": "Repeating the last labels",
+    "last_value_error": "Repeating the last value",
+}
 
 
 @dataclass(frozen=True)
@@ -82,6 +102,23 @@ class Group:
         return [run for row in self.rows.values() for run in row.values()]
 
 
+def decimals(number: float) -> int:
+    return (
+        max(0, 3 - math.floor(math.log10(abs(number)))) if math.isfinite(number) and number else 0
+    )
+
+
+def unfinished_runs(folder: Path) -> list[Unfinished]:
+    found = []
+    for log in sorted(folder.rglob(LOG)):
+        if not log.with_name(RESULT).exists():
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            cause = "it did not finish" if last else "it never started"
+            cause = f"it failed with {last.removeprefix(FAILED):.300}" if FAILED in last else cause
+            found.append(Unfinished(log.parent.name, cause, str(log.relative_to(folder))))
+    return found
+
+
 def read_results(folder: Path, warnings: list[str]) -> list[Result]:
     results = []
     for path in sorted(folder.rglob(RESULT)):
@@ -101,7 +138,29 @@ def read_results(folder: Path, warnings: list[str]) -> list[Result]:
         raise InvalidValueError(
             " ".join([f"{folder} holds no {RESULT} of a finished run.", *warnings])
         )
+    _name_the_data(results)
     return results
+
+
+def _name_the_data(results: list[Result]) -> None:
+    """A data set is known by its content, and called by as much of its path as tells it apart."""
+
+    def paths(result: Result) -> tuple[str, ...]:
+        data = result["settings"]["data"] or "Fashion-MNIST subset"
+        return (data,) if isinstance(data, str) else tuple(data)
+
+    def name(runs: list[Result], parts: int) -> str:
+        return " + ".join(PurePath(*PurePath(p).parts[-parts:]).as_posix() for p in paths(runs[0]))
+
+    # A result from an earlier release has only its path.
+    hashes = {paths(run): run["data_hash"] for run in results if "data_hash" in run}
+    sets = by(lambda run: run.get("data_hash") or hashes.get(paths(run), paths(run)), results)
+    for content, runs in sets.items():
+        others = [other for other in sets.values() if other is not runs]
+        apart = (n for n in range(1, 9) if all(name(runs, n) != name(o, n) for o in others))
+        parts = next(apart, 0)
+        for run in runs:
+            run["data_name"] = name(runs, parts) if parts else f"{name(runs, 1)} ({content!s:.6})"
 
 
 def grouped(results: Iterable[Result], warnings: list[str]) -> list[Group]:
@@ -137,7 +196,10 @@ def unfairness(groups: Sequence[Group]) -> Iterable[str]:
         if any(len({run["stream_hash"] for run in runs}) > 1 for runs in seeds.values()):
             yield f"{group.title}: runs with one seed had unequal streams, and are not paired."
         if any(len(row) < len(seeds) for row in group.rows.values()):
-            yield f"{group.title}: the methods ran on different seeds, and so unequal streams."
+            yield (
+                f"{group.title}: the methods ran on different seeds. Each is ranked on the seeds "
+                "that it shares with the others, so compare the differences, and not the means."
+            )
     machines = (
         [run["hardware"][key] for key in ("cpu", "gpu", "threads")]
         for g in groups
@@ -156,15 +218,13 @@ def by(key: Callable[[Item], Any], items: Iterable[Item]) -> dict[Any, list[Item
 
 def stream_of(result: Result) -> str:
     settings = result["settings"]
-    data = settings["data"] or "Fashion-MNIST subset"
-    names = (PurePath(path).name for path in ([data] if isinstance(data, str) else data))
     options = [*_STREAM_OPTIONS.get(settings["stream"], ["tasks"]), *_DATA_OPTIONS]
     options += ["imbalance"] * (settings["imbalance"] != 1)
     told = (f"{key.replace('_', ' ')} {settings[key]}" for key in options if settings.get(key))
     scored = ["scored by ROUGE-L"] if settings.get("target") == "text" else []
     scored += ["lists of labels"] * (settings.get("target") == "labels")
     scored += ["numbers"] * is_error(result)
-    return ", ".join([" + ".join(names), f"{settings['stream']} stream", *told, *scored])
+    return ", ".join([result["data_name"], f"{settings['stream']} stream", *told, *scored])
 
 
 def is_rival(result: Mapping[str, Any]) -> bool:
@@ -202,8 +262,22 @@ def _rows(results: list[Result], warnings: list[str]) -> dict[str, dict[int, Res
             row = rows.setdefault(f"{name} ({told})" if told else name, {})
             if (first := row.setdefault(run["settings"]["seed"], run)) is not run:
                 warnings.append(f"{run['folder']} is left out: it repeats {first['folder']}.")
-    sign = 1 if is_error(results[0]) else -1
-    ranked = sorted(
-        rows, key=lambda n: sign * sum(r["a_auc"] for r in rows[n].values()) / len(rows[n])
-    )
-    return {name: dict(sorted(rows[name].items())) for name in ranked}
+    return {name: dict(sorted(rows[name].items())) for name in _ranked(rows, is_error(results[0]))}
+
+
+def _ranked(rows: dict[str, dict[int, Result]], is_lower_better: bool) -> list[str]:
+    """One that lacks a seed goes below every method that is as good on the seeds of both."""
+
+    def score(name: str, seeds: Collection[int]) -> float:
+        mean = sum(rows[name][seed]["a_auc"] for seed in seeds) / len(seeds)
+        return -mean if is_lower_better else mean
+
+    def is_as_good(one: str, other: str) -> bool:
+        shared = rows[one].keys() & rows[other].keys()
+        return score(one, shared or rows[one]) >= score(other, shared or rows[other])
+
+    ranked: list[str] = []
+    for name in sorted(rows, key=lambda name: -len(rows[name])):
+        above = [place for place, other in enumerate(ranked, start=1) if is_as_good(other, name)]
+        ranked.insert(max(above, default=0), name)
+    return ranked

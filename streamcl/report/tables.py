@@ -7,16 +7,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from streamcl.report.results import Group, Metric, Result, is_rival
+from streamcl.report.results import BASELINES, Group, Metric, Result, Unfinished, decimals, is_rival
 
 #: The page gives differences for this many of a table's metrics, where it has no more.
 MAX_DIFFERENCES = 2
-_LATEX = {
-    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
-    **{"±": r"$\pm$", "−": "$-$"},
-}
 
 
 @dataclass(frozen=True)
@@ -35,13 +29,12 @@ class Spread:
         return self.metric.scale * statistics.stdev(self.values) if len(self.values) > 1 else None
 
     def text(self, sign: str = "") -> str:
-        form = self.metric.form
-        mean = "" if self.mean is None else f"{self.mean:{sign}z{form}}".replace("-", "−")
-        return (
-            mean
-            if self.deviation is None
-            else f"{mean} ± {self.deviation:{form.replace('4g', '2g')}}"
-        )
+        if (mean := self.mean) is None:
+            return ""
+        places = self.metric.decimals
+        places = decimals(max(abs(mean), self.deviation or 0)) if places is None else places
+        spread = "" if self.deviation is None else f" ± {self.deviation:.{places}f}"
+        return f"{mean:{sign}z.{places}f}{spread}".replace("-", "−")
 
 
 @dataclass(frozen=True)
@@ -78,9 +71,11 @@ def leaderboard(group: Group, difference: str = "{} less the first") -> list[lis
     compared = list(metrics)[: 1 if len(metrics) > MAX_DIFFERENCES else None]
     header = ["Method", "Seeds", *(metric.title for metric in metrics.values())]
     header += [difference.format(metrics[key].title) for key in compared]
-    return [[*header, "TFLOPs", "Peak MiB", "Seconds"]] + [
+    header += ["TFLOPs", "Peak MiB", "Seconds"]
+    seeds = len({seed for row in group.rows.values() for seed in row})
+    rows = [
         [
-            *(line.name, str(len(line.runs))),
+            *(line.name, str(len(line.runs)) + f" of {seeds}" * (len(line.runs) < seeds)),
             *(spread.text() for spread in line.scores.values()),
             *(line.differences[key].text("+") for key in compared),
             "" if is_rival(line.runs[0]) else f"{line.mean('flops') / 1e12:.3g}",
@@ -89,16 +84,32 @@ def leaderboard(group: Group, difference: str = "{} less the first") -> list[lis
         ]
         for line in lines_of(group)
     ]
+    for key, spread in baselines(group).items():
+        rows.append([BASELINES[key], "", spread.text(), *[""] * (len(header) - 3)])
+    return [header, *rows]
 
 
-def as_csv(groups: Sequence[Group]) -> str:
-    """One table of plain numbers."""
+def baselines(group: Group) -> dict[str, Spread]:
+    """By the first of its metrics. Only runs with a horizon have them."""
+    runs, metric = (
+        {run["settings"]["seed"]: run for run in group.runs},
+        next(iter(group.metrics.values())),
+    )
+    found = {
+        key: [run[key] for run in runs.values() if run.get(key) is not None] for key in BASELINES
+    }
+    return {key: Spread(values, metric) for key, values in found.items() if values}
+
+
+def as_csv(groups: Sequence[Group], unfinished: Sequence[Unfinished]) -> str:
+    """One table of plain numbers. An unfinished run has a row with no seeds, and its `problem`."""
     keys = dict.fromkeys(key for group in groups for key in group.metrics)
     kinds = [f"{key}{kind}" for kind in ("", "_difference") for key in keys]
     costs = ["flops", "peak_nbytes", "train_seconds"]
+    beside = dict.fromkeys(key for group in groups for key in baselines(group))
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     spreads = (name for kind in kinds for name in (kind, f"{kind}_sd"))
-    writer.writerow(["stream", "budget", "method", "seeds", *spreads, *costs])
+    writer.writerow(["stream", "budget", "method", "seeds", *spreads, *costs, *beside, "problem"])
     for group in groups:
         for line in lines_of(group):
             found = [table.get(key) for table in (line.scores, line.differences) for key in keys]
@@ -109,11 +120,16 @@ def as_csv(groups: Sequence[Group]) -> str:
                 for key in costs
             ]
             texts = map(_no_formula, (group.stream, group.budget, line.name))
-            writer.writerow([*texts, len(line.runs), *figures, *spent])
+            own = baselines(group)
+            spent += [own[key].mean if key in own else None for key in beside]
+            writer.writerow([*texts, len(line.runs), *figures, *spent, ""])
+    blanks = [""] * (2 * len(kinds) + len(costs) + len(beside))
+    for run in unfinished:
+        writer.writerow(["", "", _no_formula(run.name), 0, *blanks, _no_formula(str(run))])
     return text.getvalue()
 
 
-def as_markdown(groups: Sequence[Group]) -> str:
+def as_markdown(groups: Sequence[Group], unfinished: Sequence[Unfinished]) -> str:
     def plain(text: str) -> str:
         return re.sub(r"[\\`*\[\]<>|&$~#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
@@ -124,24 +140,8 @@ def as_markdown(groups: Sequence[Group]) -> str:
         parts.append(
             f"## {plain(group.title)}\n\n" + "".join(f"| {' | '.join(r)} |\n" for r in table)
         )
-    return "\n".join(parts)
-
-
-def as_latex(groups: Sequence[Group]) -> str:
-    def plain(text: str) -> str:
-        return "".join(_LATEX.get(mark, mark) for mark in printable(text))
-
-    parts = ["% Needs \\usepackage{booktabs}.\n"]
-    for group in groups:
-        table = leaderboard(group, "diff. {}")
-        header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in table)
-        columns = "l" + "r" * (len(table[0]) - 1)
-        lines = [
-            *(r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{plain(group.title)}}}"),
-            *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows),
-            *(r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""),
-        ]
-        parts.append("\n".join(lines))
+    if unfinished:
+        parts.append("## Unfinished runs\n\n" + "".join(f"- {plain(str(r))}\n" for r in unfinished))
     return "\n".join(parts)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from streamcl.core.chat import as_answer
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.extras import import_extra
 from streamcl.core.prompt import Prompt
@@ -45,12 +46,12 @@ class Answers(TargetKind):
         self.fields[ANSWER] = torch.int32, Shape(self.reader.answer_tokens, 1, 1)
 
     def read(self, y: object, task: Label | None, x: object) -> Encoded:
-        if not isinstance(y, str):
+        if not isinstance(y := as_answer(y), str):
             raise InvalidTypeError(f"an answer must be a string, not {y!r:.80}")
         if not y.strip():
             raise InvalidValueError("the answer is empty")
-        ids, cut = self.reader.answer(y)
-        return Encoded({ANSWER: ids}, found_group(x) if task is None else task, task, cut)
+        group = found_group(x) if task is None else task
+        return Encoded({ANSWER: self.reader.answer(y)}, group, task)
 
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         return NoHead(0)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from streamcl.core.errors import InvalidValueError
 from streamcl.networks.heads import LOGIT_SCALE, GrowingHead
 from streamcl.samples.kind import Encoded, Fields
 from streamcl.samples.labels import Label, as_label
@@ -20,7 +21,9 @@ class Classes(TargetKind):
     exports = "peft", "merged", "onnx"
 
     def read(self, y: object, task: Label | None, x: object) -> Encoded:
-        return Encoded({}, as_label(y), task)
+        if isinstance(label := as_label(y), str) and not label.strip():
+            raise InvalidValueError("a label must not be empty")
+        return Encoded({}, label, task)
 
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         return preferred(width)

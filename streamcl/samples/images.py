@@ -28,6 +28,7 @@ class Images(InputKind):
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
         self.layout, self.normalisation = backbone.layout, backbone.normalisation
+        self.is_flipped = bool((backbone.description or {}).get("bgr"))
         self.mean, self.std = (
             255 * torch.tensor(values[: shape.channels], device=device).view(-1, 1, 1)
             for values in backbone.normalisation
@@ -77,7 +78,8 @@ class Images(InputKind):
 
     def card(self) -> dict[str, Any]:
         mean, std = self.normalisation
-        return {"image_size": self.shape[:2], "channels": self.shape[2], "mean": mean, "std": std}
+        pixels = {"mean": mean, "std": std} | ({"bgr": True} if self.is_flipped else {})
+        return {"image_size": self.shape[:2], "channels": self.shape[2], **pixels}
 
     def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
         height, width, _ = self.shape

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from streamcl.core.chat import as_answer
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.core.shape import Shape
 from streamcl.networks.catalog import Backbone
@@ -17,6 +19,7 @@ from streamcl.networks.heads import GrowingHead, ZeroedHead
 from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS, ThresholdState
 from streamcl.samples.kind import Encoded, Fields
 from streamcl.samples.labels import Label, as_label
+from streamcl.samples.numbers import as_number
 from streamcl.samples.target_kind import TargetKind
 from streamcl.samples.threshold import Threshold, sigmoid
 
@@ -38,15 +41,17 @@ def as_labels(y: Any) -> tuple[Label, ...]:
         is_flags = len(set(labels)) < len(labels) and set(labels) <= {0, 1}
         if is_flags or all(isinstance(label, bool) for label in labels):
             raise InvalidValueError(f"{shown(labels, 40)} is a row of flags; list the labels")
-    if UNLABELLED in labels:
+    if any(isinstance(label, str) and not label.strip() for label in labels):
         raise InvalidValueError("a label must not be empty; for none, give an empty list")
     if len(unique := set(labels)) > MAX_LABELS:
         raise InvalidValueError(f"a sample has at most {MAX_LABELS} labels, not {len(unique):,}")
     return tuple(sorted(unique, key=lambda label: (isinstance(label, str), label)))
 
 
-def as_label_or_list(y: Any) -> Label | tuple[Label, ...]:
-    """Where it is not yet known which of the two a learner takes."""
+def as_any_target(y: Any) -> Label | float | tuple[Label, ...]:
+    """Where it is not yet known which kind a learner takes."""
+    if isinstance(y := as_answer(y), float | np.floating | Decimal):
+        return as_number(y)
     is_list = isinstance(y, list | tuple | set | frozenset | Mapping) or getattr(y, "ndim", 0) == 1
     return as_labels(y) if is_list else as_label(y)
 
@@ -73,6 +78,9 @@ class LabelLists(TargetKind):
         assert values is not None
         self.threshold.observe(outputs, values)
 
+    def fade(self, kept: float) -> None:
+        self.threshold.fade(kept)
+
     def settle(self) -> None:
         self.threshold.settle()
 
@@ -80,7 +88,7 @@ class LabelLists(TargetKind):
         return self.threshold.state()
 
     def as_target(self, label: Label) -> Any:
-        return (label,)
+        return as_labels([label])
 
     def from_form(self, text: str, labels: Mapping[str, Label], parse: Callable[[str], Any]) -> Any:
         return parse(text) if text.startswith("[") else [text]

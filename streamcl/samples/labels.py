@@ -1,5 +1,6 @@
 """Labels as users give them, and their class indices."""
 
+import hashlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -25,14 +26,25 @@ def as_label(value: object, role: str = "label") -> Label:
         return int(value)
     if isinstance(value, str):
         return str.__str__(value)  # str() would give an enum member's name
+    # pandas turns a column of integers into floats, once it has had a gap.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
     hint = ""
-    if role == "label" and isinstance(value, float):
+    if isinstance(value, float) and value != value:
+        hint = ". It is missing"
+    elif role == "label" and isinstance(value, float):
         hint = '. For amounts, use target="number"'
     elif role == "label" and isinstance(value, list | set | frozenset | tuple):
         hint = '. For several a sample, use target="labels"'
     raise InvalidTypeError(
         f"a {role} must be a string, an integer or a bool, not {shown(value)}{hint}"
     )
+
+
+def label_hash(label: object) -> int:
+    """For remembering one that must not be spelled out. 1 and True have the same."""
+    text = ascii(label + 0 if isinstance(label, bool) else label)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def label_nbytes(label: Label) -> int:

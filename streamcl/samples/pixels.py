@@ -1,11 +1,12 @@
 """Images as users give them, turned into what a viewer would show: uint8 H×W×C, grey or colour."""
 
 import struct
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
@@ -28,6 +29,21 @@ _ROUNDING_SLACK = 1e-3
 _PALE = 224
 #: An image is pale if the pixels that would show are less than this share of it, and of its ground.
 _SHOWING_SHARE = 0.1
+
+
+def open_image(file: Path | IO[bytes], formats: tuple[str, ...] | None = None) -> Image.Image:
+    """Not yet decoded. Registering HEIC with Pillow would change it for the whole process."""
+    try:
+        return Image.open(file, formats=formats)
+    except UnidentifiedImageError as error:
+        from pillow_heif import HeifImageFile
+
+        if not isinstance(file, Path):
+            file.seek(0)
+        try:
+            return HeifImageFile(file)
+        except SyntaxError:
+            raise error from None
 
 
 def as_pixels(image: object) -> np.ndarray:

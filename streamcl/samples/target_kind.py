@@ -65,6 +65,9 @@ class TargetKind(ABC):
     def watch(self, outputs: np.ndarray, values: np.ndarray | None) -> None:  # noqa: B027
         """See the head's outputs for samples that it has yet to learn, and their `values`."""
 
+    def fade(self, kept: float) -> None:  # noqa: B027
+        """Keep just this share of what `watch` has seen."""
+
     def settle(self) -> None:  # noqa: B027
         """Answer by what `watch` has seen. It is called only as the weights change."""
 

@@ -39,5 +39,11 @@ class Threshold(Part):
         flat = outputs.astype(np.float64).ravel(), lists.astype(np.int32).ravel()
         compiled(count_logits)(self.state(), *flat, *outputs.shape)
 
+    def fade(self, kept: float) -> None:
+        self.hits *= kept
+        self.totals *= kept
+        self.line[:] = kept * self.line + (1 - kept) * np.array([1, 0])
+        self.edge *= kept
+
     def settle(self) -> None:
         compiled(settle_threshold)(self.state())

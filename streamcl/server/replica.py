@@ -48,7 +48,7 @@ class Replica(Answerer):
             state = restore(saved["learner"], self.session.state.named_device)
             book = ClassBook(state, saved.get("live", {}).get("classes"))
             with self.steady, self.lock:
-                self.session.state, self.book = state, book
+                self.take_over(state, book)
             self._loaded, self.problem = found, None
         self._current_at = max(
             (one[0] / 1e9 for one in (vouched, found) if one), default=self._current_at
@@ -64,7 +64,7 @@ class Replica(Answerer):
             try:
                 found = _identity(self.folder / CHECKPOINT)
                 self.refresh()
-            except (StreamclError, OSError) as error:
+            except Exception as error:  # No failed load may end the thread, and with it the server.
                 if str(error) != self.problem:
                     log.error("the last checkpoint still answers: %s", error)
                 self.problem = str(error)

@@ -71,8 +71,10 @@ class Subject:
 
     def taught(self) -> tuple[Learner, list[Any], list[str]]:
         """After a plain lesson, with questions on it and their answers."""
-        learner = feed(self.make(Budget(updates_per_sample=1)), samples(100) * 3)
         rng = np.random.default_rng(5)
+        # The last class is rare in the first part, and an unbalanced memory would neglect it.
+        even = [(image_of(count % 4, rng), f"c{count % 4}") for count in range(200)]
+        learner = feed(self.make(Budget(updates_per_sample=1)), [*samples(100), *even])
         return learner, [image_of(index, rng) for index in range(4)], ["c0", "c1", "c2", "c3"]
 
     def countable(self) -> AbstractContextManager[object]:

@@ -28,7 +28,7 @@ def read(tmp_path, name, text, **options):
 @pytest.mark.parametrize("text", [ARFF, "\ufeff" + ARFF.replace(",\n", "\r\n\r\n")])
 def test_arff_has_typed_columns_and_its_label_last(text, tmp_path):
     assert read(tmp_path, "a.ARFF", text) == [
-        ({"size": 1.5, "the shop": "2", "when": 86_400}, "UP"),
+        ({"Size": 1.5, "the shop": "2", "when": 86_400}, "UP"),
         ({"the shop": "3", "when": 60}, "DOWN"),
     ]
 
@@ -48,7 +48,8 @@ def test_sparse_arff_and_arff_of_numbers(tmp_path):
         ("a.arff", "a,label\n1,2\n", "as ARFF"),
         ("a.libsvm", "1 3:0.5\n", "LIBSVM"),
         ("a.xlsx", "", "spreadsheet"),
-        ("a.arff.gz", "", "unpack"),
+        ("a.tar.gz", "", "unpack"),
+        ("a.csv.gz", "plain", "Not a gzipped file"),
         ("a.pkl", "", "pickle"),
         ("a.unheard", "words", "cannot tell"),
     ],

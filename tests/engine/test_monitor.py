@@ -187,3 +187,20 @@ def test_a_backbone_in_training_must_take_a_class_for_another_more_than_for_itse
     phases = (600, before), (600, {(0, 0): 0.5 - taken, (0, 1): taken, (1, 1): 0.5})
     assert first_rise(*phases)
     assert bool(first_rise(*phases, unsteady=True)) == alarms
+
+
+@pytest.mark.parametrize(
+    "centres", [5 * np.eye(4), 5 * np.indices((2, 2)).reshape(2, 4).T], ids=["4", "2"]
+)
+def test_five_wrong_labels_and_some_stray_errors_never_cost_a_quiet_class(centres):
+    def blobs(classes, count):
+        ys = rng.choice(classes, count)
+        return centres[ys] + rng.normal(size=(count, centres.shape[1])), ys
+
+    for seed in range(20):
+        rng, learner = np.random.default_rng(seed), streamcl.create(seed=seed)
+        learner.learn_many(*blobs(4, 1200)), learner.learn_many(*blobs([1, 2, 3], 200))
+        learner.learn_many(blobs([0], 5)[0], [1] * 5)
+        for count in (15, 15, 20, 50, 100, 200, 600):
+            learner.learn_many(*blobs([1, 2, 3], count))
+            assert learner.predict_many(blobs([0], 100)[0]).count(0) > 70, seed

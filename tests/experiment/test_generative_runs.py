@@ -166,7 +166,7 @@ def test_a_sweep_prices_its_runs(tmp_path):
 
 def test_the_runner_and_the_server_learn_prompts_with_images(precision, tmp_path):
     images = [image for image, _ in samples(6)]
-    stream = [(streamcl.Prompt("red", [image]), "one two " * 100) for image in images]
+    stream = [(streamcl.Prompt("red", [image]), "one two" + " " * 300) for image in images]
     options = {"target": "text", "backbone": tiny_language_model("idefics3"), "seed": 1}
     bare = streamcl.create(**options, settings=SETTINGS, device="cpu")
     untouched, expected = bare.predict_one(stream[0][0]), state_of(feed(bare, stream))

@@ -50,6 +50,7 @@ def test_the_scores_are_those_of_a_plain_loop(horizon):
         "horizon": horizon,
         "accuracy": right.mean(),
         "last_label_accuracy": last,
+        "commonest_class_accuracy": np.mean(truth == "low"),
         "balanced_accuracy": np.mean([right[truth == y].mean() for y in ("low", "high")]),
         "kappa": (right.mean() - last) / (1 - last),
         "log_loss": np.mean(losses),

@@ -89,19 +89,21 @@ def test_a_study_survives_a_killed_worker_and_a_failure_here_and_on_ray(study):
     output = sweep(study, "--workers 1", status=1)
     assert output.count("FAILED. RuntimeError: out of luck") == 2
     assert "Chose er, as-is, 1M 1MiB, learning_rate=0.01" in output
-    assert starts(out) == [1] * 7 + [2]
+    assert starts(out) == [1] * 9 + [2]
+    told = CliRunner().invoke(main, ["report", str(out)]).output
+    assert told.count("is left out: it failed with RuntimeError: out of luck") == 2
 
     (folder / "mended").touch()
-    assert "8 runs, of which 6 are finished" in sweep(study, "--workers 2")
-    assert "8 are finished" in sweep(study)
-    assert starts(out) == [1] * 5 + [2] * 3
+    assert "10 runs, of which 8 are finished" in sweep(study, "--workers 2")
+    assert "10 are finished" in sweep(study)
+    assert starts(out) == [1] * 7 + [2] * 3
     assert not list(out.rglob("*.safetensors"))
 
     # Without seed 1's kill and with another, so each run is also compared with an unbroken one.
     study.write_text(STUDY.replace("[1, 2]", "[2, 1]"))
     (folder / "armed").touch()
     sweep(study, "--ray --workers 1", out="ray")
-    assert starts(folder / "ray") == [1] * 7 + [2]
+    assert starts(folder / "ray") == [1] * 9 + [2]
     assert results(folder / "ray") == results(out)
 
 
@@ -109,7 +111,9 @@ def test_a_dry_run_lists_the_flops_and_writes_nothing(study):
     lines = sweep(study, "--dry-run").splitlines()
     assert lines[0].split()[:4] == ["tune", "162", "MFLOPs", "er,"]
     assert lines[2].split()[:3] == ["run", "180", "MFLOPs"]
-    assert "The other 8 may spend 1.404 GFLOPs" in lines[-1]
+    assert "The other 10 may spend 1.764 GFLOPs" in lines[-1]
+    # The two plugins share one control.
+    assert [line.split()[3] for line in lines[-3:-1]] == ["default,"] * 2
     assert not (study.parent / "out").exists()
 
 

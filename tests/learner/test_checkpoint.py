@@ -3,8 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import feed, make, samples, state_of, tiny_network
+from safetensors import safe_open
 from torch import nn
 
 import streamcl
@@ -78,3 +80,27 @@ def test_tied_weights_are_saved(tmp_path):
     learner.save(tmp_path / "saved")
     loaded = streamcl.load(tmp_path / "saved", backbone=nn.Sequential(layer, layer), device="cpu")
     assert state_of(loaded) == state_of(learner)
+
+
+def test_saving_keeps_a_files_mode_and_writes_through_a_link(tmp_path):
+    learner = streamcl.create()
+    learner.learn_many([[1.0], [2.0]], ["a", "b"], keys=["a-secret-key", "other"])
+    learner.save(real := tmp_path / "real")
+    real.chmod(0o600)
+    (link := tmp_path / "link").symlink_to("real")
+    learner.forget(keys=["a-secret-key"])
+    learner.save(link)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    assert b"a-secret-key" not in real.read_bytes()
+
+
+def test_a_file_that_is_replaced_during_a_load_is_read_whole(tmp_path, monkeypatch):
+    checkpoint.write_checkpoint(path := tmp_path / "saved", {"learner": {"a": np.arange(9999)}})
+
+    def racing(*arguments, **options):
+        file = safe_open(*arguments, **options)
+        checkpoint.write_checkpoint(path, {"learner": {"a": np.zeros(1)}})
+        return file
+
+    monkeypatch.setattr(checkpoint, "safe_open", racing)
+    assert checkpoint.read_checkpoint(path)["learner"]["a"].tolist() == list(range(9999))

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from helpers import CLOSED_FORM, events, feed, make, network_for, samples, state_of
+from helpers import CLOSED_FORM, engine_of, events, feed, make, network_for, samples, state_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,7 +35,8 @@ def test_every_method_takes_every_correction_and_goes_on(method, tmp_path):
     assert learner.forget(label="c1") > 0
     learner.rename("c0", "first")
     learner.rename("c2", "c3")
-    assert learner.classes == ["first", "c3", "mended"]
+    # With no memory, it cannot know that "mended" has lost its only sample.
+    assert learner.classes == ["first", "c3"] + ["mended"] * (not learner.usage.memory_slots)
     assert list(learner.predict_proba_one(image)) == learner.classes
     saved = state_of(learner)
     assert not any(gone in saved for gone in (image.tobytes(), b"key-47", b'\\"c1\\"'))
@@ -206,3 +207,47 @@ def test_keys_of_any_lengths_are_found_saved_and_counted(lengths, method):
     assert {one.key for one in learner.neighbours([0], 99)} == {*keys[:11], *keys[15:]}
     assert not any(key.encode() in state_of(learner) for key in keys[11:15] if len(key) > 6)
     assert tensor_nbytes(learner) <= learner.usage.nbytes <= 128 * 1024
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"horizon": 1}, {"target": "labels"}, {"method": "kernel", "backbone": "linear"}],
+    ids=str,
+)
+def test_a_typo_that_is_relabelled_back_leaves_no_class(options):
+    xs, ys = zip(*events(400), strict=True)
+    form = (lambda y: [y]) if "target" in options else str
+    learner = streamcl.create(**options)
+    learner.learn_many(xs, list(map(form, ys)), keys=range(400))
+    classes, before = learner.classes, learner.predict_many(xs)
+    learner.relabel(200, form("typo")), learner.relabel(200, form(ys[200]))
+    learner.rename("typo", "low")  # It is gone already.
+    assert learner.classes == classes
+    assert sum(a == b for a, b in zip(learner.predict_many(xs), before, strict=True)) > 385
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"horizon": 1}, {"method": "kernel", "backbone": "linear"}], ids=str
+)
+def test_a_relabelled_number_is_learned(options):
+    learner, xs = streamcl.create(target="number", **options), np.linspace(0, 1, 40)[:, None]
+    learner.learn_many(xs, [*(10 * xs[:30, 0]), *[-50.0] * 10], keys=range(40))
+    assert [learner.relabel(key, 10 * xs[key, 0]) for key in range(30, 40)] == [1] * 10
+    learner.learn_many(np.tile(xs[:20], (20, 1)), np.tile(10 * xs[:20, 0], 20))
+    assert learner.predict_one([0.9]) == pytest.approx(9, abs=1.5)
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_forgetting_wrong_labels_lifts_their_quarantine_and_their_mark_on_the_calibration(
+    one_by_one,
+):
+    xs, ys = zip(*events(700), strict=True)
+    learner = streamcl.create()
+    learner.learn_many(xs[:600], ys[:600])
+    monitor, flipped = engine_of(learner).monitor, {"low": "high", "high": "low"}
+    learner.learn_many(xs[600:640], map(flipped.get, ys[600:640]), keys=range(40))
+    assert engine_of(learner).memory.store.drawable < 600
+    for keys in [[key] for key in range(40)] if one_by_one else [range(40)]:
+        learner.forget(keys=keys)
+    assert engine_of(learner).memory.store.drawable == 600
+    assert monitor.calibration.factor > 0.6

@@ -228,3 +228,21 @@ def test_a_result_has_every_key_of_version_1():
 def test_built_in_networks_keep_their_weights_names_and_shapes(name, digest):
     layout = [(key, list(tensor.shape)) for key, tensor in BUILT_IN[name]().state_dict().items()]
     assert hashlib.sha256(repr(layout).encode()).hexdigest()[:12] == digest
+
+
+def test_a_run_that_read_its_table_in_lower_case_resumes_so(tmp_path):
+    shutil.copy(FIXTURES / "run-v7.safetensors", tmp_path / "checkpoint.safetensors")
+    rows = (f"{x['tiny']},{x['kind'].upper()},{y}\n" for x, y in events(200))
+    (data := tmp_path / "events.csv").write_text("Tiny,Kind,label\n" + "".join(rows))
+    outcome = CliRunner().invoke(main, ["run", "--resume", f"--out={tmp_path}", f"--data={data}"])
+    assert outcome.exit_code == 0, outcome.output
+    learner = streamcl.load(tmp_path / "checkpoint.safetensors")
+    assert engine_of(learner).inputs.columns.taken == 3  # one number and two categories
+
+
+def test_a_folder_keeps_its_account_of_a_merge(tmp_path):
+    """It has ten samples of a and of b, a snapshot of their merge, and a rollback to before it."""
+    with streamcl.Runner(state=shutil.copytree(FIXTURES / "merged-v8", tmp_path / "a")) as runner:
+        runner.forget(label="a")
+        runner.rollback(runner.snapshots()[1]["name"])
+    assert (runner.learner.classes, runner.learner.usage.stored_samples) == (["b"], 10)

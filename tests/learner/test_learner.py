@@ -2,11 +2,12 @@ import enum
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from helpers import feed, image_of, make, samples, state_of, tiny_network
+from helpers import events, feed, image_of, make, samples, state_of, tiny_network
 from PIL import Image
 from torch import nn
 
@@ -179,3 +180,43 @@ learner.learn_one(numpy.zeros((8, 8), "uint8"), "works")
 print(learner.predict_one(numpy.zeros((8, 8), "uint8")))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "works\n"
+
+
+def test_overlapping_calls_take_turns():
+    stream = events(300)
+    xs, learner = [x for x, _ in stream], feed(streamcl.create(), stream)
+    expected = list(map(learner.predict_proba_one, xs))
+
+    def ask(step):
+        return [learner.predict_proba_one(x) for x in xs[::step] * 20]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, (1, -1))) == [expected * 20, expected[::-1] * 20]
+        calls = [lambda: feed(learner, stream), lambda: ask(7), lambda: pickle.dumps(learner)] * 3
+        list(pool.map(lambda call: call(), calls))
+    assert (learner.usage.samples, learner.usage.stored_samples) == (1200, 1200)
+
+
+def test_whole_floats_are_labels():
+    learner = streamcl.create()
+    learner.learn_many(np.eye(2), np.array([1.0, 0.0]))
+    learner.learn_one([1, 0], np.float32(1))
+    assert [(label, type(label)) for label in learner.classes] == [(1, int), (0, int)]
+
+
+@pytest.mark.parametrize(
+    ("ys", "cause"),
+    [
+        ({0: "a", 1: "b"}, "not be a dict"),
+        ({"a", "b"}, "not be a set"),
+        (b"ab", "one string"),
+        (["a", ""], "must not be empty"),
+        (["a", " "], "must not be empty"),
+        ([1.0, float("nan")], "It is missing"),
+    ],
+)
+def test_labels_that_would_be_misread_are_refused(ys, cause):
+    learner = streamcl.create()
+    with pytest.raises((TypeError, ValueError), match=cause):
+        learner.learn_many(np.eye(2), ys)
+    assert learner.usage.samples == 0

@@ -5,16 +5,23 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import confluent_kafka as kafka
 import pytest
 import redis
 from helpers import events, feed, free_port, needs, small_learner, started, state_of, until
+from hypothesis import given
+from hypothesis import strategies as st
 
 import streamcl
+from streamcl.learner.corrections import Correction
+from streamcl.live.partitions import Partitions
+from streamcl.live.records import Record
 
 STREAM = events(90)
 MESSAGES = [json.dumps({"x": x, "y": y}) for x, y in STREAM]
@@ -225,3 +232,71 @@ def test_records_that_kafka_has_dropped_are_counted_while_it_reads(cluster):
             break
     source.close()
     assert source.missed == 41 - taken > 0
+
+
+def test_a_correction_does_not_overtake_its_sample_on_another_partition(cluster, tmp_path):
+    servers, _ = cluster
+    producer = kafka.Producer({"bootstrap.servers": servers})
+    backlog = [*MESSAGES * 8, json.dumps({"x": STREAM[0][0], "y": "secret", "key": "k"})]
+    for partition, messages in enumerate((backlog, ['{"forget": {"keys": ["k"]}}', *MESSAGES])):
+        for message in messages:
+            producer.produce("events", message, partition=partition)
+        assert producer.flush(30) == 0
+    with consuming(tmp_path, streamcl.KafkaSource(servers, "events"), 812) as runner:
+        assert "secret" not in runner.learner.classes
+    assert committed(servers) == [721, 91, 0, 0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=20), st.randoms())
+def test_every_record_that_was_sent_before_a_correction_comes_before_it(sent, rng):
+    logs = {n: [when for when, (own, _) in enumerate(sent) if own == n] for n in range(3)}
+    (partitions := Partitions()).reached = dict.fromkeys(logs, 0)
+    order = []
+    while behind := [n for n in logs if partitions.reached[n] < len(logs[n])]:
+        when = logs[number := rng.choice(behind)][offset := partitions.reached[number]]
+        correction = Correction("forget") if sent[when][1] else None
+        partitions.add(number, offset, when, Record(id=when, correction=correction))
+        partitions.note_ends({n: len(log) for n, log in logs.items()})
+        order += [record.id for record in partitions.released()]
+    assert sorted(order) == list(range(len(sent)))
+    for place, when in enumerate(order):
+        assert not sent[when][1] or set(order[:place]) >= set(range(when))
+
+
+def test_a_kafka_broker_that_does_not_answer_shows_in_the_status(cluster, tmp_path, monkeypatch):
+    servers, send = cluster
+    send(MESSAGES)
+    monkeypatch.setattr("streamcl.live.kafka.QUIET_SECONDS", 0)
+    with consuming(tmp_path, source := streamcl.KafkaSource(servers, "events"), 90) as runner:
+        real = source._consumer
+        source._consumer = mock.Mock(wraps=real, get_watermark_offsets=lambda *_: None)
+        until(lambda: runner.status()["connected"] is False)
+        assert 'streamcl_source_connected{learner="default"} 0.0' in runner.metrics()
+        source._consumer = real
+        until(lambda: runner.status()["connected"])
+
+
+@needs("redis-server")
+def test_redis_is_read_on_after_a_crash_and_while_it_refuses_writes(redis_url, tmp_path):
+    client = redis.Redis.from_url(redis_url)
+    added(client, MESSAGES[:30])
+    with consuming(tmp_path / "state", streamcl.RedisSource(redis_url, "events"), 30) as runner:
+        saved = client.xrange("events", count=20)
+        with client.pipeline() as crash:
+            crash.delete("events")
+            for entry, fields in saved:
+                crash.xadd("events", fields, entry)
+            crash.execute()
+        until(lambda: runner.status()["gaps"] == 1)
+        time.sleep(0.002)  # An id is the server's time in milliseconds.
+        added(client, MESSAGES[30:40])
+        until(lambda: runner.status()["records"] == 40)
+    added(client, MESSAGES[40:50])
+    (tmp_path / "dump.rdb").mkdir()  # So that a save fails.
+    client.bgsave()
+    until(lambda: client.info()["rdb_last_bgsave_status"] == "err")
+    with pytest.raises(redis.ResponseError, match="MISCONF"):
+        client.set("a", 1)
+    with consuming(tmp_path / "state", streamcl.RedisSource(redis_url, "events"), 50) as runner:
+        assert (runner.status()["samples"], runner.status()["connected"]) == (50, True)
+    client.config_set("save", "")

@@ -1,7 +1,9 @@
 """A runner's journal, snapshots and rollbacks. A copy of an open folder stands for a kill."""
 
 import multiprocessing
+import re
 import shutil
+import sqlite3
 import threading
 from contextlib import closing
 from unittest import mock
@@ -178,7 +180,7 @@ def test_an_undone_merge_does_not_shelter_a_forgotten_class(tmp_path):
         undo = runner.rollback(name)
         runner.forget(label="a")
         runner.rollback(undo)
-        assert runner.learner.classes == ["c"]
+        assert [(row["label"], row["stored"]) for row in runner.classes()] == [("b", 1), ("c", 1)]
         runner.rollback(name)
         assert runner.learner.classes == ["b", "c"]
 
@@ -285,3 +287,129 @@ def test_a_forked_child_is_told_so_and_leaves_the_runner_alone(tmp_path):
         process.join(60)
         submit(runner, [0])
     assert (process.exitcode, runner.status()["samples"]) == (0, 1)
+
+
+def stored(runner):
+    return {row["label"]: row["stored"] for row in runner.classes()}
+
+
+def test_a_new_class_of_an_old_name_is_forgotten_alone(tmp_path):
+    with runner_in(tmp_path) as runner:
+        submit(runner, range(30), "misc")
+        first = runner.snapshot()
+        runner.rename("misc", "billing")
+        second = runner.snapshot()
+        submit(runner, [30], "misc")
+        third = runner.snapshot()
+    with runner_in(tmp_path) as runner:
+        runner.forget(label="misc")
+        for name, label in ((first, "misc"), (second, "billing"), (third, "billing")):
+            runner.rollback(name)
+            assert stored(runner) == {label: 30}
+
+
+@pytest.mark.parametrize("method", ["default", "er"])
+@pytest.mark.parametrize(("forgotten", "left"), [("a", 25), ("b", 15)])
+def test_a_snapshot_of_an_undone_merge_loses_just_the_forgotten_part(
+    forgotten, left, method, tmp_path
+):
+    def teach(numbers, label):
+        for number in numbers:
+            runner.submit(STREAM[number][0], label)
+
+    with streamcl.Runner(small_learner(method=method), tmp_path) as runner:
+        teach(range(10), "a"), teach(range(10, 30), "b")
+        apart = runner.snapshot()
+        teach(range(30, 35), "a")
+        runner.rename("a", "b")
+        teach(range(35, 40), "b")
+        merged = runner.rollback(apart)
+        runner.forget(label=forgotten)
+        runner.rollback(merged)
+        assert stored(runner) == {"b": left}
+
+
+def test_a_class_that_a_rollback_undid_is_forgotten_under_its_earlier_name_too(tmp_path):
+    with runner_in(tmp_path) as runner:
+        submit(runner, range(5), "kept")
+        start = runner.snapshot()
+        submit(runner, range(5, 9), "early")
+        early = runner.snapshot()
+        runner.rename("early", "late")
+        runner.rollback(start)
+        runner.forget(label="late")
+        runner.rollback(early)
+        assert stored(runner) == {"kept": 5}
+
+
+def test_the_users_own_files_are_left_alone(tmp_path):
+    (tmp_path / "snapshots/.git").mkdir(parents=True)
+    own = [
+        "snapshots/epoch-10.safetensors",
+        "snapshots/.notes",
+        ".tmpbackup",
+        ".dead-letters.a.tmp",
+    ]
+    for name in own:
+        (tmp_path / name).write_text("mine")
+    with runner_in(tmp_path) as runner:
+        submit(runner, range(5))
+        runner.snapshot(), runner.forget(keys=[1])
+    with runner_in(tmp_path) as runner:
+        assert len(runner.snapshots()) == 1
+    assert [(tmp_path / name).read_text() for name in own] == ["mine"] * 4
+
+
+def test_a_folder_that_has_lost_its_checkpoint_is_refused(tmp_path):
+    with runner_in(tmp_path) as runner:
+        submit(runner, range(5))
+    (tmp_path / folder.CHECKPOINT).unlink()
+    for _ in range(2):
+        with pytest.raises(streamcl.CheckpointError, match="has lost its checkpoint"):
+            runner_in(tmp_path)
+
+
+def test_a_forgotten_value_leaves_the_log_once_a_reader_has(tmp_path, caplog):
+    with runner_in(tmp_path, checkpoint_seconds=0.05) as runner:
+        submit(runner, [0])
+        runner.flush()
+        with closing(sqlite3.connect(tmp_path / folder.JOURNAL)) as reader:
+            reader.execute("BEGIN"), reader.execute("SELECT * FROM facts").fetchall()
+            runner.submit({"kind": "a-secret"}, "low", id=1)
+            runner.forget(keys=[1])
+            until(lambda: "until another program stops reading it" in caplog.text)
+            assert files_holding(tmp_path, b"a-secret")
+        until(lambda: not files_holding(tmp_path, b"a-secret"))
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_refusals_are_logged_at_a_bounded_rate(has_folder, tmp_path, caplog):
+    with runner_in(tmp_path if has_folder else None) as runner:
+        for x, _ in STREAM[:100]:
+            runner.submit(x, 0.5)
+    first, last = caplog.messages
+    assert first.startswith("a record was refused: a label must be")
+    assert last.startswith("a record was refused (99 since the last such line)")
+
+
+def test_counters_do_not_fall_with_a_rollback(tmp_path):
+    def metrics():
+        lines = (line.split() for line in runner.metrics().splitlines() if line[0] != "#")
+        return {name: float(value) for name, value in lines}
+
+    with runner_in(tmp_path) as runner:
+        submit(runner, range(50))
+        name = runner.snapshot()
+        submit(runner, range(50, 110))
+        runner.flush()
+        before = metrics()
+        runner.rollback(name)
+        submit(runner, [111])
+        runner.flush()
+        after = metrics()
+    assert all(after[name] >= before[name] for name in before if re.search("_total|_count", name))
+    names = (
+        'streamcl_samples_total{learner="default"}',
+        'streamcl_learned_samples{learner="default"}',
+    )
+    assert [after[name] for name in names] == [111, 51]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tiny_models import texts
 
 import streamcl
+from streamcl.networks.heads import LOGIT_SCALE
 from streamcl.recipes.kernel import local, trend
 from streamcl.recipes.kernel.schedule import words_of
 
@@ -117,3 +118,84 @@ def test_the_trend_takes_out_exactly_what_it_took_in(seed, rows):
         table.add(taken, taken[:, :2].abs())
     twice.add(points[3:], points[3:, :2].abs(), -1)
     torch.testing.assert_close(once.solve(), twice.solve())
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_held_out_estimate_is_that_of_a_fit_without_the_sample(copies):
+    stream = samples(25)
+    engine = engine_of(feed(frozen(), stream * copies))
+    engine.schedule.corrected()
+    with torch.no_grad():
+        logits, is_fair = engine.parts.readout.held_out(engine.network.head, np.arange(25))
+    points = local.held_points(engine.memory.store)[:, :-1].double().numpy()
+    hot, variance = (
+        np.eye(4)[engine.memory.store.labels],
+        float(engine.parts.readout.trend.variance),
+    )
+    for place in range(25):
+        kept = np.arange(len(points)) % 25 != place
+        centre, mean = points[kept].mean(0), hot[kept].mean(0)
+        rows, asked = points[kept] - centre, points[place] - centre
+        ridge = trend.RIDGE * variance * np.eye(len(centre))
+        weights = np.linalg.solve(rows.T @ rows + ridge, rows.T @ hot[kept])
+        both = np.vstack([asked, rows])
+        kernel = np.exp(-local.SHARPNESS * ((both[:, None] - rows) ** 2).sum(2) / variance)
+        left = np.linalg.solve(
+            kernel[1:] + local.NOISE * np.eye(len(rows)), hot[kept] - mean - rows @ weights
+        )
+        wanted = asked @ weights + mean + kernel[0] @ left
+        np.testing.assert_allclose(logits[place] / LOGIT_SCALE, wanted, atol=2e-3)
+        assert is_fair[place] == (hot[kept] @ hot[place]).any()
+
+
+def clusters(count, classes, seed=0, noise=0.8):
+    """Images on which a flattening backbone gives wide features, as an encoder does."""
+    centres, rng = (
+        np.random.default_rng(9).normal(size=(classes, 8, 8)),
+        np.random.default_rng(seed),
+    )
+    ys = np.arange(count) % classes
+    xs = 128 + 25 * (centres[ys] + noise * rng.normal(size=(count, 8, 8)))
+    return list(xs.clip(0, 255).astype(np.uint8)), ys.tolist()
+
+
+def flat(**options):
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1, bias=False), torch.nn.Flatten())
+    torch.nn.init.ones_(backbone[0].weight)
+    return streamcl.create(backbone=backbone.requires_grad_(False), device="cpu", **options)
+
+
+def confidence(learner, xs):
+    return np.mean([max(chances.values()) for chances in learner.predict_proba_many(xs)])
+
+
+@pytest.mark.parametrize("action", ["forget", "relabel"])
+@pytest.mark.parametrize("target", ["class", "labels"])
+def test_corrected_labels_leave_the_calibration_and_the_threshold(target, action):
+    (xs, ys), (asked, _) = clusters(90, 5, noise=1.5), clusters(200, 5, seed=1, noise=1.5)
+    learner, form = flat(target=target), (lambda y: [y]) if target == "labels" else int
+    learner.learn_many(xs[:70], map(form, ys[:70]))
+    before, answers = confidence(learner, asked), learner.predict_many(asked)
+    learner.learn_many(xs[70:], [form((y + 1) % 5) for y in ys[70:]], keys=range(70, 90))
+    assert confidence(learner, asked) < before - 0.1
+    for key in range(70, 90):
+        learner.forget(keys=[key]) if action == "forget" else learner.relabel(key, form(ys[key]))
+    assert confidence(learner, asked) == pytest.approx(before, abs=0.04)
+    assert sum(a == b for a, b in zip(learner.predict_many(asked), answers, strict=True)) > 180
+
+
+@pytest.mark.parametrize("each", [1, 3])
+def test_few_samples_a_class_are_calibrated_in_any_order(each):
+    (xs, ys), (asked, truth) = clusters(20 * each, 20, noise=1), clusters(300, 20, seed=1, noise=1)
+    for order in (np.arange(len(ys)), np.argsort(ys)):
+        (learner := flat()).learn_many([xs[n] for n in order], [ys[n] for n in order])
+        accuracy = np.mean(np.array(learner.predict_many(asked)) == truth)
+        assert confidence(learner, asked) == pytest.approx(accuracy, abs=0.15 / each)
+
+
+@pytest.mark.parametrize("change", [0, 2])
+def test_samples_that_are_taught_again_do_not_narrow_the_limit_for_strangeness(change):
+    (xs, ys), learner = clusters(60, 3), flat()
+    for turn in range(4):
+        learner.learn_many([x + change * turn for x in xs], ys)
+    assert 0 < learner.predict_many(clusters(400, 3, seed=1)[0], reject=0.05).count(None) < 48

@@ -30,6 +30,8 @@ TURNS = ("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user"
 MESSAGES = [{"role": role, "content": text} for role, text in TURNS]
 WHOLE = [*MESSAGES, {"role": "assistant", "content": "Yes"}]
 SHARED = {"system": "system", "user": "human", "assistant": "gpt"}
+CALL = {"name": "add", "arguments": {"a": 4}}
+CALLING = {"role": "assistant", "content": None, "tool_calls": [{"function": CALL}]}
 THOUGHT = "<think>\n\n</think>\n\n"
 TURN = "<|turn|>{{ m.role[0] }}\n%s{{ m.content }}</s>"
 LOOP = "{%% for m in messages %%}%s{%% endfor %%}"
@@ -140,7 +142,8 @@ def test_a_long_chat_loses_its_oldest_exchanges_and_then_its_middles(llama):
     [
         (CHAT, WHOLE, "end with the assistant's turn"),
         (CHAT, [{"role": "user", "content": None}], "must have a role"),
-        (CHAT, [{"role": "assistant", "tool_calls": [1]}, MESSAGES[1]], "calls a tool"),
+        (CHAT, [{"role": "assistant", "tool_calls": [1]}, MESSAGES[1]], "must have a name"),
+        (CHAT, [MESSAGES[1], CALLING, {"role": "tool", "content": "9"}], "no form for tools"),
         (
             CHAT.replace("in messages", "in messages if turn.role != 'system'"),
             MESSAGES,
@@ -207,7 +210,7 @@ def test_an_answers_first_token_is_that_of_the_whole_text():
     tokenizer = transformers.TokenizersBackend(tokenizer_object=inner, eos_token="</s>")
     form = describe_form(tokenizer, transformers.LlamaConfig(), 0)
     reader = PromptReader({"tokenizer": inner.to_str(), "form": form}, 8, 3, 0)
-    assert reader.answer("a a")[0].ravel().tolist() == [2, 4, 0]
+    assert reader.answer("a a").ravel().tolist() == [2, 4, 0]
 
 
 def test_a_towers_large_outputs_are_stored_finite():
@@ -243,3 +246,38 @@ WORDS = st.lists(st.sampled_from("Running runs a_b it's 3.5 CATS cat -".split())
 def test_english_scores_are_the_librarys(answer, truth):
     usual = RougeScorer(["rougeL"], use_stemmer=True).score(f"{truth} x", answer)["rougeL"]
     assert Answers.score(answer, f"{truth} x") == pytest.approx(usual.fmeasure)
+
+
+def test_calls_of_tools_go_through_the_models_own_template(tmp_path):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
+    template = "{{ tools | tojson if tools }}" + LOOP % (TURN % calls, "")
+    save_family("llama", tmp_path / "model", template=template)
+    tools, answered = [{"name": "add"}], {"role": "tool", "content": "9"}
+    # OpenAI's form has the arguments as a string.
+    theirs = CALLING | {"tool_calls": [{"id": "x", "function": CALL | {"arguments": '{"a": 4}'}}]}
+    rows = [[MESSAGES[1], theirs, answered, WHOLE[-1]], [MESSAGES[1], theirs]]
+    lines = (json.dumps({"messages": row, "tools": tools}) + "\n" for row in rows)
+    (path := tmp_path / "chats.jsonl").write_text("".join(lines))
+    data = open_splits(path, generative=True, tested=False).train
+    options = {"max_tokens": 200, "settings": {"answer_tokens": 60}}
+    learner = streamcl.create(target="text", backbone=f"hf:{tmp_path / 'model'}", **options)
+    learner.learn_many(map(data.sample, (0, 1)), data.answers)
+    learner.learn_one("Hi", theirs)
+    wanted = transformers.AutoTokenizer.from_pretrained(tmp_path / "model").apply_chat_template(
+        [MESSAGES[1], CALLING | {"content": ""}, answered],
+        tools,
+        tokenize=False,
+        add_generation_prompt=True,
+    )
+    assert seen_by(learner, data.sample(0)) == (wanted, False)
+    reader, stored = engine_of(learner).inputs.reader, engine_of(learner).memory.store.filled()
+    learned = [reader.text(ids[ids >= 0].tolist()) for ids in stored["answer"]]
+    assert learned == ["Yes", json.dumps(CALL), json.dumps(CALL)]
+
+
+def test_a_written_answer_is_corrected_by_relabel(llama):
+    learner = writer(llama, max_tokens=32)
+    learner.learn_many(["Cat?"] * 2, ["No"] * 2, keys=[1, 1])
+    assert learner.relabel(1, "Yes") == 2
+    reader, stored = engine_of(learner).inputs.reader, engine_of(learner).memory.store.filled()
+    assert [reader.text(ids[ids >= 0].tolist()) for ids in stored["answer"]] == ["Yes"] * 2

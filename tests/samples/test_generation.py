@@ -224,12 +224,14 @@ def _reader():
 
 
 def test_cuts_are_counted_and_bad_input_changes_nothing():
-    learner = feed(writer(), [("red " * 9, "one"), ("red", "one " * 4), ("red " * 8, "one " * 3)])
-    assert learner.usage.cut_texts == 2
+    learner = feed(writer(), [("red " * 9, "one"), ("red " * 8, "one " * 3)])
+    assert learner.usage.cut_texts == 1
     before = state_of(learner)
     for x, y, cause in [
         ("red", 3, "must be a string"),
         ("red", " ", "answer is empty"),
+        ("red", "one " * 4, "has 5 tokens, and the setting answer_tokens is 4"),
+        ("red", "one " * 10**6, "4,000,000 characters"),
         ("", "one", "prompt is empty"),
         (IMAGES[0], "one", "a prompt is a string"),
         (Prompt("red", IMAGES[:1]), "one", "takes no images"),

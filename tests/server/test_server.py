@@ -2,6 +2,7 @@
 
 import base64
 import gc
+import io
 import json
 import os
 import re
@@ -29,10 +30,12 @@ from helpers import (
     state_of,
     until,
 )
+from PIL import Image
 
 import streamcl
 from streamcl.command.cli import main
 from streamcl.live import journal
+from streamcl.live.wire import decode_image
 from streamcl.server import bodies
 from streamcl.server.app import make_app
 from streamcl.server.replica import Replica
@@ -216,7 +219,10 @@ def test_a_checkpoint_trims_the_journal_and_old_ids(tmp_path, monkeypatch):
     ):
         pass
     (tmp_path / "checkpoint.safetensors").unlink()
-    with pytest.raises(streamcl.CheckpointError, match="from record 90"), serving(tmp_path):
+    with (
+        pytest.raises(streamcl.CheckpointError, match="has lost its checkpoint"),
+        serving(tmp_path),
+    ):
         pass
 
 
@@ -489,3 +495,40 @@ def test_a_replica_follows_checkpoints_erasures_and_rollbacks_and_refuses_writes
     assert "streamcl_staleness_seconds{" in copy.get("/metrics").text
     assert copy.get("/status").json()["problem"] is None
     replica.stopped.set()
+
+
+@pytest.mark.parametrize("forget", [{"keys": [15]}, {"keys": ["own"]}, {"label": "rare"}])
+def test_a_retry_after_a_rollback_does_not_bring_back_what_was_forgotten(forget, tmp_path):
+    odd = {"y": "rare"} | ({"key": "own"} if forget == {"keys": ["own"]} else {})
+    batch = [record | (odd if record["id"] == 15 else {}) for record in RECORDS[10:20]]
+    with serving(tmp_path) as client:
+        client.post("/learn", json=RECORDS[:10])
+        name = client.runner.snapshot()
+        client.post("/learn", json=batch)
+        assert client.post("/forget", json=forget).json() == {"samples": 1}
+        client.post("/rollback", json={"snapshot": name})
+    with serving(tmp_path) as client:
+        assert client.post("/learn", json=batch).json() == {"accepted": 9, "duplicates": 1}
+        assert client.post("/learn", json=batch[5] | {"id": "new"}).json()["accepted"] == 1
+
+
+def test_a_number_is_corrected_by_relabel(tmp_path):
+    with serving(tmp_path, SMALL | {"target": "number"}) as client:
+        client.post("/learn", json=[record | {"y": 1.5} for record in RECORDS[:9]])
+        assert client.post("/relabel", json={"key": 3, "label": 2.25}).json() == {"samples": 1}
+        assert client.post("/relabel", json={"key": 3, "label": "a"}).status_code == 422
+        assert client.runner.neighbours(RECORDS[3]["x"], 1)[0].label == 2.25
+
+
+def test_phones_photographs_are_reduced_and_a_file_that_only_unpacks_huge_is_refused(tmp_path):
+    (exif := Image.Exif())[274] = 6  # It was held upright.
+    photograph = Image.fromarray(samples(1, side=200)[0][0]).resize((6000, 4000))
+    photograph.save(file := io.BytesIO(), "JPEG", quality=30, exif=exif)
+    reduced = decode_image(file.getvalue())
+    assert reduced.shape == (1500, 1000, 3)
+    np.testing.assert_allclose(reduced.mean((0, 1)), np.mean(photograph, (0, 1)), atol=3)
+    with serving(tmp_path, {"image_size": 8}) as client:
+        form = [("image", file.getvalue())] * 3
+        assert client.post("/learn", files=form, data={"y": ["a"] * 3}).json()["accepted"] == 3
+        bomb = encoded(np.zeros((4000, 6000), np.uint8))
+        assert client.post("/predict", files=[("image", bomb)]).status_code == 413

@@ -29,6 +29,14 @@ class Calibration(Part):
         offsets = np.zeros(classes) if prior is None else prior
         compiled(calibrate)(self.state(classes), logits.ravel(), offsets, labels, rows, classes)
 
+    def fade(self, kept: float) -> None:
+        self.losses *= kept
+        self.settle()
+
+    def restart(self, likeliest: float, trust: float) -> None:
+        """With no evidence but a belief, worth so many nats for each factor of e."""
+        self.losses[:] = trust * np.abs(np.log(FACTORS / likeliest)) - DISTRUST
+
     def settle(self) -> None:
         compiled(settle_factor)(self.state(0))
 

@@ -21,6 +21,7 @@ from streamcl.engine.monitor.novelty import squared_distances
 from streamcl.engine.predictor import StorePredictor
 from streamcl.engine.recent.mixture import Mixture
 from streamcl.memory.store import ARRIVED, QUARANTINED
+from streamcl.rules.drift import MIN_ERRORS
 
 #: The samples that one trial of a rise looks at: new ones, and old ones of each of its classes.
 NEW_ROWS, OLD_ROWS = 128, 64
@@ -89,6 +90,20 @@ class DriftAdapter:
         for tried in (state.tried_label, state.tried_guess):
             tried[...] = -2 if tried == index else tried - (tried > index)
 
+    def discount(self, slots: np.ndarray) -> int:
+        """These are being corrected, and may be what raised an alarm. Returns the FLOPs."""
+        store, state, arrived = self.store, self.state, self.store.column(ARRIVED)
+        self.error_log.remove(arrived[slots])
+        state.start[...] *= not (arrived[slots] >= state.start).any()
+        raised = (arrived >= state.changed_at) & (arrived <= state.alarm_at)
+        raised &= store.labels == state.tried_label
+        if (
+            not (state.review_at and raised[slots].any())
+            or raised.sum() - raised[slots].sum() >= MIN_ERRORS
+        ):
+            return 0
+        return sum(sum(bill.price.values()) for bill in self._lift())
+
     def max_flops(self, samples: int) -> int:
         """Of the next `resolve`."""
         if self.state.start:
@@ -110,7 +125,7 @@ class DriftAdapter:
             label, guess, start = map(int, (state.label, state.guess, state.start))
             rise = Rise(label, guess, start, int(state.permille) / 1000)
             state.start[...] = 0
-            if (yield from self._is_a_new_rule(rise)):
+            if (yield from self._is_a_new_rule(rise, samples)):
                 yield from self._quarantine(rise, samples)
             else:
                 errors = np.count_nonzero(self.error_log.since(rise.start, rise.guess)[1])
@@ -124,7 +139,7 @@ class DriftAdapter:
             state.review_at[...] = samples + max(pause, MIN_PAUSE)
             yield from self._review(samples, judge)
 
-    def _is_a_new_rule(self, rise: Rise) -> Generator[Bill, None, bool]:
+    def _is_a_new_rule(self, rise: Rise, samples: int) -> Generator[Bill, None, bool]:
         store, classifies = self.store, rise.guess >= 0
         arrived, trusted = store.column(ARRIVED), ~store.column(QUARANTINED)
         arrivals, wrong = self.error_log.since(rise.start, rise.guess if classifies else None)
@@ -136,6 +151,11 @@ class DriftAdapter:
         errors = np.flatnonzero(wrong & (store.labels[new] == rise.label))
         if len(errors) < 3 or len(old) < 10:
             return False
+        # A class that has fallen quiet would be lost, so its errors must be seen to go on.
+        if classifies and self._is_quiet(rise.guess, rise.start):
+            goes_on = arrived[new[errors]] > (rise.start + samples) / 2
+            if np.count_nonzero(goes_on) < MIN_ERRORS:
+                return False
         yield Bill({"watching": self._price(len(new) + len(old) + len(own))})
         embeddings, outputs, _ = self.stored.examine(store, np.concatenate([new, old, own]))
         new_embeddings, old_embeddings, _ = np.split(embeddings, [len(new), len(new) + len(old)])
@@ -156,6 +176,9 @@ class DriftAdapter:
         chance = len(errors) / len(new)
         spread = np.sqrt(chance * (1 - chance) * 2 / nearest.size)  # Most pairs count twice.
         return bool(agreement >= min(MIN_AGREEMENT, chance + MIN_SPREADS * spread))
+
+    def _is_quiet(self, label: int, since: int) -> bool:
+        return not (self.store.labels[self.store.column(ARRIVED) >= since] == label).any()
 
     def _quarantine(self, rise: Rise, samples: int) -> Iterator[Bill]:
         store, classes = self.store, sorted({rise.label, rise.guess} - {-1})
@@ -208,7 +231,7 @@ class DriftAdapter:
         return newer & is_doubted.take(store.labels)
 
     def _hear(self, samples: int) -> Iterator[Bill]:
-        store, state = self.store, self.state
+        state = self.state
         classes = sorted({int(state.tried_label), int(state.tried_guess)} - {-1})
         if min(classes) >= 0 and (yield from self._still_holds(samples)):
             state.hearings -= 1
@@ -219,6 +242,10 @@ class DriftAdapter:
                     window = self.mixture.window
                     window.keep(~window.muted[: window.size])
             return
+        yield from self._lift()
+
+    def _lift(self) -> Iterator[Bill]:
+        store, state = self.store, self.state
         slots = np.flatnonzero(store.column(QUARANTINED))
         yield Bill({"watching": self.unlearner.withdrawal_flops(len(slots))})
         store.column(QUARANTINED)[slots] = False
@@ -256,7 +283,9 @@ class DriftAdapter:
             np.mean(against[of_group == n]) if len(groups[n]) else 0 for n in range(3)
         )
         # Where neighbours cannot tell the two rules apart, the alarm's own evidence stands.
-        return bool(at_first - usual < 0.25 or now - usual >= STILL_HOLDS * (at_first - usual))
+        is_quiet = self._is_quiet(int(state.tried_guess), int(state.changed_at))
+        stands = at_first - usual < 0.25 and not (is_quiet and usual < 0.1)
+        return bool(stands or now - usual >= STILL_HOLDS * max(at_first - usual, 0.1))
 
     def _review(self, samples: int, judge: Contradicted) -> Iterator[Bill]:
         store, state = self.store, self.state

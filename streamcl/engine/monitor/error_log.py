@@ -69,6 +69,9 @@ class ErrorLog(Part):
         self._keep(~np.isin(self._entries()[0], classes))
         self.patience[classes] = 0
 
+    def remove(self, arrivals: np.ndarray) -> None:
+        self._keep(~np.isin(self._entries()[2], arrivals))
+
     def drop_class(self, index: int, into: int | None) -> None:
         super().drop_class(index, into)
         self._keep(np.zeros(self.logged, np.bool_))

@@ -1,5 +1,6 @@
 """Prequential monitoring: predicting on arrivals before they are learned."""
 
+import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 
@@ -18,6 +19,7 @@ from streamcl.engine.predictor import StorePredictor
 from streamcl.engine.prior import ClassPrior
 from streamcl.memory.store import ARRIVED
 from streamcl.rules.arrays import flat
+from streamcl.rules.calibration import MAX_REACH, MIN_REACH, NEWEST_SHARE
 from streamcl.rules.drift import DETECT_FLOPS, judge_errors
 from streamcl.rules.prior import COMPARE_FLOPS
 
@@ -25,6 +27,12 @@ from streamcl.rules.prior import COMPARE_FLOPS
 NBYTES_PER_ENTRY, MIN_ENTRIES, MAX_ENTRIES = 2048, 64, 4096
 #: A covariance and its factor may take this share of them, and have this many rows.
 COVARIANCE_SHARE, MAX_WHITENED = 1 / 16, 1024
+#: The evidence falls to 1/e where one part in this many of it was corrected.
+DISTRUST = 20
+#: With one sample a class, none can be held out. The best factor then grows so with the classes.
+CLASSES_POWER, TRUST = 0.12, 3
+#: Enough for Platt scaling to converge.
+NEWTON_STEPS = 12
 
 
 class _Newest(Part):
@@ -119,8 +127,12 @@ class PrequentialMonitor:
         labels: np.ndarray,
         values: np.ndarray | None,
         arrivals: np.ndarray,
+        could_be_right: bool = True,
     ) -> None:
-        """Take predictions that were made before their samples were learned."""
+        """Take predictions that were made before their samples were learned.
+
+        A miss on a class's first sample says nothing of how sure the head should be.
+        """
         if not np.isfinite(outputs.sum() + embeddings.sum()):
             return
         self.novelty.score(embeddings, labels)
@@ -128,8 +140,10 @@ class PrequentialMonitor:
             self.novelty.observe(embeddings, labels)
         if self.target.classifies:
             outputs = outputs.astype(np.float64)
-            self.calibration.observe(outputs, labels, self.prior.offsets if self.prior else None)
-            if self.prior:
+            if could_be_right:
+                offsets = self.prior.offsets if self.prior else None
+                self.calibration.observe(outputs, labels, offsets)
+            if self.prior and could_be_right:
                 self.prior.compare_logits(outputs, float(self.calibration.factor), labels)
             guesses = outputs.argmax(1)
         elif not self.target.has_amounts:
@@ -141,6 +155,33 @@ class PrequentialMonitor:
             compiled(judge_errors)(errors, len(errors), flat(newest.usual_error), judged, guesses)
         if self.drift and (rise := self.drift.error_log.observe(labels, guesses, arrivals)):
             self.drift.suspect(rise)
+
+    def recalibrate(
+        self, outputs: np.ndarray, labels: np.ndarray, values: np.ndarray | None
+    ) -> None:
+        """By these held-out predictions alone."""
+        self.calibration.restart((self.network.head.classes / 4) ** CLASSES_POWER, TRUST)
+        self.target.fade(0)
+        if len(labels) and self.target.classifies:
+            self.calibration.observe(outputs.astype(np.float64), labels)
+        elif len(labels):
+            self.target.watch(outputs, values)
+        self.calibration.settle()
+        for _ in range(NEWTON_STEPS):
+            self.target.settle()
+
+    def discount(self, slots: np.ndarray, samples: int) -> int:
+        """These were scored against targets that no longer hold. Returns the FLOPs that it took.
+
+        Their part in the evidence is not kept, so all of it fades, the more the newer they are.
+        """
+        arrivals = self.source.column(ARRIVED)[slots]
+        reach = np.clip(NEWEST_SHARE * samples, MIN_REACH, MAX_REACH)
+        share = np.exp((arrivals.astype(np.int64) - samples) % -(2**32) / reach).sum() / reach
+        for part in (self.calibration, self.prior, self.target):
+            if part:
+                part.fade(math.exp(-DISTRUST * share))
+        return self.drift.discount(slots) if self.drift else 0
 
     def settle(self) -> None:
         """Called only as the weights change, so that predictions hold in between."""

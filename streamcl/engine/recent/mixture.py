@@ -95,7 +95,9 @@ class Mixture(Part, ABC):
         )
         return mixture, linear, window.state(), window.room_to_search(spare)
 
-    def correct(self, keys: Collection[bytes], label: int | None, outputs: int) -> tuple[int, int]:
+    def correct(
+        self, keys: Collection[bytes], label: int | None, amount: float, outputs: int
+    ) -> tuple[int, int]:
         """Relabel or else remove these samples. Returns how many they are, and the FLOPs."""
         window = self.window
         if not (found := window.with_keys(keys)).any():
@@ -104,6 +106,7 @@ class Mixture(Part, ABC):
             window.keep(~found)
         else:
             window.labels[: window.size][found] = label
+            window.amounts[0, : window.size][found] = amount
         self.linear[:], self.delayed[:], self.behind[...] = 0, 0, 0
         places = range(max(0, int(window.size) - RETAUGHT), int(window.size))
         _, linear, state, _ = self.states(outputs)

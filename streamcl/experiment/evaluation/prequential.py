@@ -74,6 +74,7 @@ class Prequential:
             "horizon": horizon,
             "accuracy": own,
             "last_label_accuracy": last,
+            "commonest_class_accuracy": max(self.class_sizes, default=0) / self.samples or None,
             "balanced_accuracy": sum(recalls) / len(recalls) if recalls else None,
             "kappa": (own - last) / (1 - last) if last < 1 else None,
             "log_loss": self.log_loss / self.with_chances if self.with_chances else None,

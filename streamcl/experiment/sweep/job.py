@@ -15,15 +15,16 @@ import torch
 from filelock import FileLock
 
 from streamcl.core.plugins import load_plugin
-from streamcl.experiment.config import CHECKPOINT, RunConfig
+from streamcl.experiment.config import CHECKPOINT, LOG, RunConfig
 from streamcl.experiment.driving import drive
 from streamcl.experiment.result import result_of
 from streamcl.experiment.run import Run
 from streamcl.learner.checkpoint import read_checkpoint
 
-LOG = "log.txt"
 #: How often a run whose worker died is started again.
 RETRIES = 2
+WARM_UP_UPDATES, WARM_UP_SAMPLES = 4, 256
+_warmed: set[object] = set()
 #: A result, or why there is none.
 Outcome = dict[str, Any] | str
 
@@ -69,12 +70,26 @@ def execute(job: Job) -> Outcome:
             return f"{type(error).__name__}: {error}"
 
 
+def _warm_up(run: Run, device: str) -> None:
+    """A twin takes a method's first updates in this process, which import and load its code."""
+    config = run.config
+    if (kind := (config.method, config.backbone, config.horizon, run.kind)) in _warmed:
+        return
+    _warmed.add(kind)
+    twin = Run(replace(config, validation=None, eval_every=run.length), device, splits=run.splits)
+    while twin.learner.usage.steps < WARM_UP_UPDATES and twin.position < WARM_UP_SAMPLES:
+        if twin.evaluates_next or twin.finished:
+            return
+        twin.advance()
+
+
 def _run(job: Job) -> Outcome:
     for plugin in job.plugins:
         load_plugin(plugin)
     torch.set_num_threads(job.threads)
     checkpoint = job.folder / CHECKPOINT
     run = Run(job.config, job.device, read_checkpoint(checkpoint) if checkpoint.exists() else None)
+    _warm_up(run, job.device)
     drive(run, job.folder, job.tensorboard)
     if not run.finished:  # It was told to stop, and has saved. Its pool sees a worker that died.
         raise SystemExit

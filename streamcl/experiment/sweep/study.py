@@ -18,7 +18,7 @@ from streamcl.core.errors import (
 )
 from streamcl.core.plugins import load_plugin
 from streamcl.experiment.config import OPTIONS, RIVER, RunConfig, checked_options, option_name
-from streamcl.recipes.registry import methods
+from streamcl.recipes.registry import RECIPES, methods
 
 FORMAT_VERSION = 1
 MAX_RUNS = 100_000
@@ -89,6 +89,7 @@ def _study(raw: Table, beside: Path, data: str | list[str] | None) -> Study:
         _cell(shared, name, tables.get(name, {}), [{"stream": stream}, _budget(budget)], beside)
         for stream, budget, name in product(streams, budgets, map(str, names))
     ]
+    cells += _controls(cells)
     _check_size(sum(len(seeds) + len(cell.candidates) * len(tuning_seeds) for cell in cells))
     if any(cell.candidates for cell in cells) and set(seeds) & set(tuning_seeds):
         raise InvalidValueError("the seeds under [tuning] must differ from those that are reported")
@@ -119,6 +120,26 @@ def _cell(shared: Table, name: str, raw: object, axes: list[Table], beside: Path
             f"{name} has a grid, and a run with a horizon holds nothing out to tune on"
         )
     return Cell(config, list(_combinations(grid)) if grid else [])
+
+
+def _controls(cells: list[Cell]) -> list[Cell]:
+    """A user's method may owe its lead to its base, which thus runs with the same options."""
+    known, controls = [replace(cell.config, name=None) for cell in cells], []
+    for cell in cells:
+        if not (base := cell.config.method in RECIPES and RECIPES[cell.config.method].base):
+            continue
+        given, usual = cell.config.method_settings, vars(RECIPES[base].settings)
+        shared = {name: value for name, value in given.items() if name in usual}
+        config = replace(cell.config, method=base, method_settings=shared, name=None)
+        if config not in known:
+            known.append(config)
+            grid = {
+                repr(own): own
+                for one in cell.candidates
+                if (own := {n: one[n] for n in one if n in usual})
+            }
+            controls.append(Cell(config, list(grid.values())))
+    return controls
 
 
 def _combinations(grid: Table) -> Iterator[Table]:

@@ -48,8 +48,8 @@ class FrozenSchedule(Schedule, Unlearner, ABC):
         """Rare classes go first, so a short budget cannot fall into step with the labels."""
         return int(waiting[counts[self.memory.recent.labels[waiting]].argmin()])
 
-    def _show(self, examined: Examined, position: int) -> None:
-        """A prediction from before its sample was learned."""
+    def _show(self, examined: Examined, position: int, counts: np.ndarray) -> None:
+        """A prediction from before its sample was learned. `counts` are of those that were."""
         embeddings, outputs, values = examined
         columns, labels = self.memory.recent.columns, self.memory.recent.labels[[position]]
         if self.mixture:
@@ -57,7 +57,14 @@ class FrozenSchedule(Schedule, Unlearner, ABC):
             key = self.memory.key_of(self.memory.recent, position)
             self.mixture.observe(slow, labels.item(), 0 if values is None else values.item(), key)
         if self.monitor:
-            self.monitor.observe(embeddings, outputs, labels, values, columns[ARRIVED][[position]])
+            self.monitor.observe(
+                embeddings,
+                outputs,
+                labels,
+                values,
+                columns[ARRIVED][[position]],
+                bool(counts[labels.item()]),
+            )
 
     @abstractmethod
     def _count_in(self, slots: np.ndarray, sign: int) -> None:

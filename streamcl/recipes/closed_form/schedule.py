@@ -114,7 +114,7 @@ class ClosedFormSchedule(FrozenSchedule):
             features, label = self.embedder.features(sample), int(recent.labels[position])
             lifted = self.form.lift(features)
         if self.monitor or self.mixture:
-            self._show(self.embedder.examined(features, lifted), position)
+            self._show(self.embedder.examined(features, lifted), position, self.form.counts)
         self.form.observe(lifted[0].double(), label)
         if self.form.counts[label] in OUTGROWN_AT and label in self.form.solved:
             self.form.solved = self.form.solved - {label}

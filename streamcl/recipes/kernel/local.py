@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.core.devices import download, upload
-from streamcl.core.linalg import divided, nearest
+from streamcl.core.linalg import divided, nearest, squared_distances
 from streamcl.engine.interfaces import Readout
 from streamcl.memory.store import QUARANTINED, Store
 from streamcl.recipes.kernel.trend import Trend
@@ -25,10 +25,16 @@ SHARPNESS, NOISE = 1.5, 0.2
 #: What is known of a label's name.
 UNREAD, NO_WORD, EMBEDDED = range(3)
 _ROWS_AT_ONCE = 128
+#: Points within this share of the variance are copies of one sample, but for rounding.
+COPY_SHARE = 1e-4
 
 
 def held_points(store: Store) -> Tensor:
     return store.fields[INPUTS][: store.size].flatten(1)
+
+
+def is_copy(points: Tensor, held: Tensor, radius: Tensor) -> Tensor:
+    return squared_distances(points, held) <= radius
 
 
 class LocalFit(Readout):
@@ -63,21 +69,50 @@ class LocalFit(Readout):
                 pools.append((held, targets - head(held[:, :-1]), min(count, len(held))))
         return _Exported(pools, self.trend.variance, self.target)
 
+    def held_out(self, head: Any, slots: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Stored samples' logits, as if neither they nor their copies had been learned.
+
+        Also whether another sample is then left to speak for each one's target.
+        """
+        held, trusted = held_points(self.store), upload(self._is_trusted(), self.store.device)
+        points, own = held[upload(slots, held.device), :-1], self._targets(slots, head.classes)
+        copies = is_copy(points, held, self.trend.variance * COPY_SHARE) & trusted
+        distances, near, targets = self._nearest(points, head.classes, copies)
+        estimates, left, mass = self._fitted(head, points, distances, near, targets)
+        count = copies.sum(1, keepdim=True).clamp(min=1)
+        leverage, influence = self.trend.influences(points, left, mass)
+        errors = count * (own - head(points)) / (1 - count * leverage).clamp(min=1e-3)
+        others = self.trend.masses[: head.classes] - count * own
+        logits = self.target.from_estimates(estimates - influence * errors)
+        return logits, ((others >= own / 2) | (own == 0)).all(1)
+
+    def held_out_flops(self, rows: int) -> int:
+        width = self.trend.width
+        each = self.logits_flops() + 2 * width * (self.store.size + width + 2 * len(self.naming))
+        return rows * each + width**3 // 3
+
     def _estimates(self, head: Any, points: Tensor) -> Tensor:
-        if not (pools := self._nearest(points, head.classes)):
-            return head(points)
-        distances, near, targets = (torch.cat(part, 1) for part in zip(*pools, strict=True))
+        pool = self._nearest(points, head.classes)
+        return self._fitted(head, points, *pool)[0] if pool else head(points)
+
+    def _fitted(
+        self, head: Any, points: Tensor, distances: Tensor, near: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The estimates; and what the neighbours leave of each point, and of its weight of 1."""
         kernel, similarities = _kernels(distances, near, self.trend.variance)
         weights = divided(similarities.mT, kernel, NOISE)
         # The trend is linear, so it is applied once, and not to each neighbour.
-        left = points - (weights @ near)[:, 0, :-1]
-        return head(left) - weights.sum(2) * head.bias[: head.classes] + (weights @ targets)[:, 0]
+        left, taken = points - (weights @ near)[:, 0, :-1], weights.sum(2)
+        estimates = head(left) - taken * head.bias[: head.classes] + (weights @ targets)[:, 0]
+        return estimates, left, 1 - taken
 
-    def _nearest(self, points: Tensor, outputs: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+    def _nearest(self, points: Tensor, outputs: int, without: Tensor | None = None) -> list[Tensor]:
         """Of the samples and of the names: their distances, points and targets."""
         pools, device, trusted = [], points.device, self._is_trusted()
         if count := min(NEIGHBOURS, int(trusted.sum())):
-            excluded = None if trusted.all() else upload(~trusted, device)
+            excluded = without if trusted.all() else upload(~trusted, device)
+            if without is not None and excluded is not None:
+                excluded = excluded | without
             distances, slots = nearest(points, held := held_points(self.store), count, excluded)
             near = held.index_select(0, slots.flatten()).unflatten(0, slots.shape)
             targets = self._targets(download(slots).ravel(), outputs)
@@ -89,7 +124,7 @@ class LocalFit(Readout):
             targets = classes[rows][..., None] == torch.arange(outputs, device=device)
             near = held.index_select(0, rows.flatten()).unflatten(0, rows.shape)
             pools.append((distances, near, targets.float()))
-        return pools
+        return [torch.cat(part, 1) for part in zip(*pools, strict=True)]
 
     def _targets(self, slots: np.ndarray, outputs: int) -> Tensor:
         store = self.store
@@ -137,4 +172,7 @@ def _kernels(distances: Tensor, near: Tensor, variance: Tensor) -> tuple[Tensor,
     """Among each point's neighbours, and from the point to them."""
     rate, lengths, points = -SHARPNESS / variance, near[..., -1:], near[..., :-1]
     among = torch.baddbmm(lengths + lengths.mT, points, points.mT, alpha=-2).clamp(min=0)
-    return (among * rate).exp(), (distances.clamp(min=0) * rate).exp()[..., None]
+    is_in = distances.isfinite()[..., None]
+    return (among * rate).exp() * (is_in & is_in.mT), (distances.clamp(min=0) * rate).exp()[
+        ..., None
+    ]

@@ -1,7 +1,7 @@
 """How strange a point is: its distance to the nearest stored ones (Sun et al., 2022).
 
-The limit comes from stored samples, each measured without itself. So it depends neither on the
-labels nor on the stream's order.
+The limit comes from stored samples, each measured without itself or its copies. So it
+depends neither on the labels, nor on the stream's order, nor on how often a sample was taught.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.devices import download, upload
-from streamcl.core.linalg import nearest
+from streamcl.core.linalg import squared_distances
 from streamcl.engine.monitor.novelty import MIN_SCORES, Novelty
 from streamcl.memory.store import Store
 from streamcl.recipes.kernel.local import held_points
@@ -18,6 +18,8 @@ from streamcl.recipes.kernel.local import held_points
 #: The mean is over this many, so that a copy of a stored sample hides little.
 NEAREST = 3
 SCORED_ROWS = 512
+#: The score of a sample that has only copies beside it.
+_FAR = 1e30
 
 
 class NearestNovelty(Novelty):
@@ -28,28 +30,32 @@ class NearestNovelty(Novelty):
         self.scores, self.scored = np.zeros(kept, np.float32), np.zeros((), np.int64)
 
     def distances(self, embeddings: np.ndarray) -> np.ndarray:
-        return self._distances(upload(embeddings, self.store.device), 0)
+        return self._distances(upload(embeddings, self.store.device), None)
 
     def limit(self, share: float) -> float:
         if (count := int(self.scored)) < MIN_SCORES:
             return np.inf
         return float(np.quantile(self.scores[:count], 1 - share, method="higher"))
 
-    def rescore(self, rng: Generator) -> None:
+    def rescore(self, rng: Generator, radius: Tensor) -> None:
+        """Within the squared `radius`, a sample's neighbours count as its copies."""
         store = self.store
         slots = rng.choice(store.size, count := min(len(self.scores), store.size), replace=False)
         self.scores[:], self.scored[...] = 0, count
         self.scores[:count] = self._distances(
-            held_points(store)[upload(slots, store.device), :-1], 1
+            held_points(store)[upload(slots, store.device), :-1], radius
         )
 
     def rescore_flops(self) -> int:
         return 2 * min(len(self.scores), self.store.size) * held_points(self.store).numel()
 
-    def _distances(self, points: Tensor, skipped: int) -> np.ndarray:
+    def _distances(self, points: Tensor, radius: Tensor | None) -> np.ndarray:
         if self.store.size <= NEAREST:
             return np.zeros(len(points), np.float32)
         held, found = held_points(self.store), []
         for some in points.split(64):
-            found.append(nearest(some, held, NEAREST + skipped)[0][:, skipped:].mean(1))
-        return download(torch.cat(found))
+            distances = squared_distances(some, held)
+            if radius is not None:
+                distances.masked_fill_(distances <= radius, torch.inf)
+            found.append(distances.topk(NEAREST, largest=False)[0].mean(1))
+        return download(torch.cat(found).clamp(max=_FAR))

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from streamcl.budget.ledger import Bill, Work
-from streamcl.core.devices import upload
+from streamcl.core.devices import download, upload
 from streamcl.core.linalg import with_length
 from streamcl.core.state import Counters, Part
 from streamcl.engine.byte_budget import ByteBudget, Reservation
@@ -21,7 +22,7 @@ from streamcl.memory.store import QUARANTINED, Store
 from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.frozen import EMBEDDING_PER_SOLVE, FrozenSchedule
 from streamcl.recipes.closed_form.memory import FeatureMemory
-from streamcl.recipes.kernel.local import EMBEDDED, NO_WORD, UNREAD, LocalFit
+from streamcl.recipes.kernel.local import COPY_SHARE, EMBEDDED, NO_WORD, UNREAD, LocalFit
 from streamcl.recipes.kernel.novelty import SCORED_ROWS, NearestNovelty
 from streamcl.recipes.kernel.points import COLUMNS, PointPredictor, Points
 from streamcl.samples.kind import INPUTS, Fields
@@ -34,6 +35,10 @@ SAMPLES_PER_UPDATE = 4
 SOLVE_SHARE, MAX_UNSOLVED = 0.05, 250
 #: After this share, the store is surveyed: for the limit of strangeness, and for any scales.
 SURVEY_SHARE = 0.15
+#: Within this share of a backbone's variance, a sample is another with a trifle changed.
+REPHRASED_SHARE = 0.1
+#: A budget that would spend more than this share on held-out estimates goes by its predictions.
+CALIBRATION_SHARE = 0.25
 _ROWS_AT_ONCE = 1024
 
 
@@ -124,7 +129,8 @@ class KernelSchedule(FrozenSchedule):
     def corrected(self) -> int:
         self.points.forget_last()
         is_due = self.store.size and self.progress.unsurveyed >= SURVEY_SHARE * self.store.size
-        return sum(sum(bill.price.values()) for bill in (self._survey if is_due else self._solve)())
+        bills = self._survey() if is_due else chain(self._solve(), self._calibrate())
+        return sum(sum(bill.price.values()) for bill in bills)
 
     @torch.no_grad()
     def _embed(self, waiting: np.ndarray, watches: bool) -> Iterator[Bill]:
@@ -135,7 +141,11 @@ class KernelSchedule(FrozenSchedule):
         with self.weights.unobserved():
             point = self.points.of_one(sample[INPUTS])
         if watches and (self.monitor or self.mixture):
-            self._show(self.points.examined(point, self.target.values(sample)), position)
+            self._show(
+                self.points.examined(point, self.target.values(sample)),
+                position,
+                self.admission.seen,
+            )
         self.trend.add(point, self._targets(recent, np.array([position]), sample))
         fields = {
             **sample,
@@ -176,7 +186,13 @@ class KernelSchedule(FrozenSchedule):
 
     @torch.no_grad()
     def _survey(self) -> Iterator[Bill]:
-        yield Bill({"statistics": self._survey_flops() - self.trend.solve_flops()})
+        yield Bill(
+            {
+                "statistics": self._survey_flops()
+                - self.trend.solve_flops()
+                - self._calibration_flops()
+            }
+        )
         if self.moves:
             self.target.refresh()
             if len(self.points.scales):
@@ -184,15 +200,53 @@ class KernelSchedule(FrozenSchedule):
                 kept = {name: fields[name][: self.store.size] for name in self.target.fields}
                 self.points.rescale(self._targets(self.store, slots, kept))
             self._sum_again()
-        if self.novelty:
-            self.novelty.rescore(self.rng)
         self.progress.unsurveyed[...] = 0
         yield from self._solve()
+        if self.novelty:
+            share = REPHRASED_SHARE if self.points.frozen_width else COPY_SHARE
+            self.novelty.rescore(self.rng, share * self.trend.variance)
+        yield from self._calibrate()
+
+    @torch.no_grad()
+    def _calibrate(self) -> Iterator[Bill]:
+        """Afresh, by the stored samples, so that neither their order nor a corrected one counts."""
+        store = self.store
+        trusted = np.arange(store.size) if (some := store.trusted()) is None else some
+        if not (self.monitor and (rows := min(self._calibrated_rows(), len(trusted)))):
+            return
+        yield Bill({"watching": self._calibration_flops()})
+        slots = trusted[np.linspace(0, len(trusted) - 1, rows).round().astype(np.int64)]
+        found = self.fit.held_out(self.network.head, slots)
+        outputs, is_fair = map(download, found)
+        values = self.target.values(store.read(slots := slots[is_fair]))
+        self.monitor.recalibrate(
+            outputs[is_fair], store.labels[slots], None if values is None else download(values)
+        )
+
+    def _calibrated_rows(self) -> int:
+        if not (self.novelty and self.target.has_labels()):
+            return 0
+        rows, rate = (
+            min(self.store.size, len(self.novelty.scores) // 2),
+            self.points.context.flops_per_sample,
+        )
+        allowances = max(1, CALIBRATION_SHARE * SURVEY_SHARE * self.store.size)
+        return 0 if rate and self.fit.held_out_flops(rows) > allowances * rate else rows
+
+    def _calibration_flops(self) -> int:
+        rows = self._calibrated_rows()
+        return (
+            rows and self.fit.held_out_flops(rows) + rows * self.monitor.flops()
+            if self.monitor
+            else 0
+        )
 
     def _survey_flops(self) -> int:
         each = self.moves * (self.points.rescale_flops() + self.trend.add_flops())
         scoring = self.novelty.rescore_flops() if self.novelty else 0
-        return self.store.size * each + scoring + self.trend.solve_flops()
+        return (
+            self.store.size * each + scoring + self.trend.solve_flops() + self._calibration_flops()
+        )
 
     def _sum_again(self) -> None:
         store = self.store

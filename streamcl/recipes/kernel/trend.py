@@ -52,14 +52,27 @@ class Trend(Part):
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The head's weights and biases."""
-        centre = self.total / (count := max(1, int(self.count)))
-        scatter = torch.addr(self.products, self.total, centre, alpha=-1)
-        # One imagined sample, of the variance of random unit vectors, for when there are few.
-        variance = (scatter.trace().clamp(min=0) + 1) / count
+        centre, scatter, variance = self._moments()
         self.variance.copy_(variance)
         covariances = torch.addr(self.sums, self.masses, centre, alpha=-1)
         weights = divided(covariances, scatter, RIDGE * variance)
-        return weights, self.masses / count - (weights * centre).sum(1)
+        return weights, self.masses / max(1, int(self.count)) - (weights * centre).sum(1)
+
+    def influences(self, points: Tensor, asked: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
+        """How much of each point's target is in its own estimate, and in that of an `asked` one.
+
+        That is a weighted sum of points, and `masses` are the sums of its weights.
+        """
+        (centre, scatter, variance), count = self._moments(), max(1, int(self.count))
+        pulls = divided(own := points.double() - centre, scatter, RIDGE * variance)
+        of_asked = (pulls * (asked - masses * centre)).sum(1, keepdim=True) + masses / count
+        return ((pulls * own).sum(1, keepdim=True) + 1 / count).float(), of_asked.float()
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        centre = self.total / (count := max(1, int(self.count)))
+        scatter = torch.addr(self.products, self.total, centre, alpha=-1)
+        # One imagined sample, of the variance of random unit vectors, for when there are few.
+        return centre, scatter, (scatter.trace().clamp(min=0) + 1) / count
 
     def solve_flops(self) -> int:
         return self.width**3 // 3 + (2 * self.width + 4) * self.width * (len(self.sums) + 1)
