@@ -14,6 +14,7 @@ _BY_MODULE = {
     "compiled": "table-speed table-growth first-answer",
     "concepts": "concepts",
     "crashes": "crashes",
+    "doubts": "doubts",
     "features": "drift-rules drift-numbers calibration label-swap",
     "generation": "gen-default gen-orders",
     "generation_costs": "gen-ledger",

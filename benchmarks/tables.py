@@ -32,6 +32,8 @@ FIGURES = {
     "a_auc": _percent("A_AUC"),
     "a_last": _percent("A_last"),
     "accuracy": _percent("Accuracy"),
+    "confidence": _percent("Mean confidence"),
+    "as_before": _percent("Answers as before"),
     "rival": _percent("Ten lines"),
     "unnamed": _percent("Without the labels' names"),
     "macro_f1": _percent("Macro-F1"),

@@ -28,10 +28,15 @@ def squared_distances(points: Tensor, held: Tensor) -> Tensor:
 
 
 def nearest(
-    points: Tensor, held: Tensor, count: int, excluded: Tensor | None = None
+    points: Tensor,
+    held: Tensor,
+    count: int,
+    excluded: Tensor | None = None,
+    beyond: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """For each point, the least `squared_distances`, and their rows."""
     distances = squared_distances(points, held)
-    if excluded is not None:
-        distances.masked_fill_(excluded, torch.inf)
+    for mask in (excluded, None if beyond is None else distances <= beyond):
+        if mask is not None:
+            distances.masked_fill_(mask, torch.inf)
     return distances.topk(count, largest=False)

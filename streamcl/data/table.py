@@ -80,7 +80,8 @@ def read_table(paths: Sequence[Path], rows: Rows, choice: Choice, is_typed: bool
             if cells:
                 lists[-1] = tuple(cells.label(str(one), place) for one in lists[-1])
         else:
-            labels.append(cells.label(cell, place) if cells else cell_label(cell, place))
+            y = cell_label(cell, place)
+            labels.append((cells or typed.strings).label(y, place) if isinstance(y, str) else y)
         given = [
             n for n in row if n in names or (finds_more and columns.may_be_input(n, label, choice))
         ]

@@ -99,6 +99,14 @@ class Corrections:
         self._drop(index, into, self._strangeness())
         self._finish(set())
 
+    def marks(self, label: Label | None) -> np.ndarray:
+        """Of a class's stored samples, or of all. A list of labels is no one class's."""
+        index = None if label is None else self.byte_budget.labels.indices.get(label, -1)
+        found = [
+            s.marks()[(s.labels == index) | (index is None)] for s in (self.store, self.recent)
+        ]
+        return np.concatenate(found)[: 0 if self.engine.target.index_field else None]
+
     def _with_keys(self, keys: Collection[bytes]) -> tuple[np.ndarray, np.ndarray]:
         forms = [*keys, *map(alias, keys)]
         return self.store.with_keys(forms), self.recent.with_keys(forms)

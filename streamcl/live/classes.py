@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamcl.core.state import State
+from streamcl.engine.corrections import Corrections
 from streamcl.learner.corrections import Correction
 from streamcl.learner.state import LearnerState
 from streamcl.live.lineage import Lineages
@@ -28,12 +29,7 @@ def stored_counts(state: LearnerState) -> Counter[Label]:
 
 
 def marks_of(state: LearnerState, label: Label | None = None) -> np.ndarray:
-    """Of a class's stored samples, or of all. A list of labels is no one class's."""
-    if not (engine := state.engine) or engine.target.index_field:
-        return np.zeros(0, np.int64)
-    index = None if label is None else engine.byte_budget.labels.indices.get(label, -1)
-    stores = engine.memory.store, engine.memory.recent
-    return np.concatenate([s.marks()[(s.labels == index) | (index is None)] for s in stores])
+    return Corrections(state.engine).marks(label) if state.engine else np.zeros(0, np.int64)
 
 
 class ClassBook:

@@ -168,3 +168,9 @@ def test_heic_is_read_with_no_change_to_pillow_and_other_files_are_named(tmp_pat
     assert (pixels.shape, label) == ((48, 64, 3), "phone")
     np.testing.assert_allclose(pixels[0, 0], [255, 0, 0], atol=4)
     assert ".heic" not in Image.registered_extensions()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "xlsx"])
+def test_labels_that_differ_only_in_case_are_refused(suffix, tmp_path):
+    with pytest.raises(DataError, match="label 'Good', which is 'good' further up"):
+        read(save(FRAME.assign(label=["good ", "Good"]), tmp_path / f"a.{suffix}"))

@@ -33,10 +33,6 @@ def held_points(store: Store) -> Tensor:
     return store.fields[INPUTS][: store.size].flatten(1)
 
 
-def is_copy(points: Tensor, held: Tensor, radius: Tensor) -> Tensor:
-    return squared_distances(points, held) <= radius
-
-
 class LocalFit(Readout):
     class_arrays = ("names", "naming")
     store: Store
@@ -76,7 +72,7 @@ class LocalFit(Readout):
         """
         held, trusted = held_points(self.store), upload(self._is_trusted(), self.store.device)
         points, own = held[upload(slots, held.device), :-1], self._targets(slots, head.classes)
-        copies = is_copy(points, held, self.trend.variance * COPY_SHARE) & trusted
+        copies = (squared_distances(points, held) <= self.trend.variance * COPY_SHARE) & trusted
         distances, near, targets = self._nearest(points, head.classes, copies)
         estimates, left, mass = self._fitted(head, points, distances, near, targets)
         count = copies.sum(1, keepdim=True).clamp(min=1)

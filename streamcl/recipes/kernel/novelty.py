@@ -10,7 +10,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.devices import download, upload
-from streamcl.core.linalg import squared_distances
+from streamcl.core.linalg import nearest
 from streamcl.engine.monitor.novelty import MIN_SCORES, Novelty
 from streamcl.memory.store import Store
 from streamcl.recipes.kernel.local import held_points
@@ -52,10 +52,6 @@ class NearestNovelty(Novelty):
     def _distances(self, points: Tensor, radius: Tensor | None) -> np.ndarray:
         if self.store.size <= NEAREST:
             return np.zeros(len(points), np.float32)
-        held, found = held_points(self.store), []
-        for some in points.split(64):
-            distances = squared_distances(some, held)
-            if radius is not None:
-                distances.masked_fill_(distances <= radius, torch.inf)
-            found.append(distances.topk(NEAREST, largest=False)[0].mean(1))
-        return download(torch.cat(found).clamp(max=_FAR))
+        held = held_points(self.store)
+        found = [nearest(some, held, NEAREST, beyond=radius)[0] for some in points.split(64)]
+        return download(torch.cat(found).mean(1).clamp(max=_FAR))
