@@ -132,7 +132,9 @@ def _file(name: str, path: str) -> Path | None:
     except RemoteEntryNotFoundError:
         return None
     except LocalEntryNotFoundError as error:
-        if try_to_load_from_cache(name, path, **pinned(name)):  # It has noted the file's absence.
+        # A mirror's 404 lacks the hub's own code, and the cache may have noted an earlier one.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status == 404 or try_to_load_from_cache(name, path, **pinned(name)):
             return None
         raise OSError(
             f"the hub is out of reach, and the cache does not say whether it has a {path}; load it "

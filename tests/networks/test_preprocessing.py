@@ -1,6 +1,8 @@
 """A model gets its inputs as its own library would give them."""
 
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -76,3 +78,16 @@ def test_offline_a_file_is_absent_only_where_the_cache_says_so(tmp_path, monkeyp
         pooling.describe_pooling("a/b")
     (model / f".no_exist/{commit}/modules.json").touch()
     assert pooling.describe_pooling("a/b") is None
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_mirrors_bare_404_means_that_a_file_is_absent(tmp_path, monkeypatch, status):
+    def download(*_, **__):
+        cause = OSError()
+        cause.response = SimpleNamespace(status_code=status)
+        raise huggingface_hub.errors.LocalEntryNotFoundError("not found") from cause
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with nullcontext() if status == 404 else pytest.raises(OSError, match="out of reach"):
+        assert pooling.describe_pooling("a/b") is None
