@@ -23,6 +23,7 @@ _BY_MODULE = {
     "kills": "kills",
     "ledger": "ledger",
     "live": "live-rate live-latency live-overload",
+    "long_texts": "long-texts",
     "no_options": "no-options text-speed",
     "on_call": "durable-rate busy-latency bad-hour long-run",
     "real": "real-streams rates held-out",

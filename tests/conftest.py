@@ -6,7 +6,7 @@ from hypothesis import settings
 from tiny_models import save_image_model, save_text_model
 
 import streamcl.core.devices
-from streamcl.learner import picking
+from streamcl.learner import choice
 from streamcl.recipes.registry import RECIPES
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -79,6 +79,6 @@ def text_model(tmp_path_factory):
 def tiny_defaults(monkeypatch, text_model, tmp_path_factory):
     """Tiny random models, in place of those that a first sample would download."""
     image_model = save_image_model(tmp_path_factory.mktemp("viewer"))
-    for model, name in ((picking.TEXT_MODEL, text_model), (picking.IMAGE_MODEL, image_model)):
+    for model, name in ((choice.TEXT_MODEL, text_model), (choice.IMAGE_MODEL, image_model)):
         monkeypatch.setattr(model, "name", name)
     return text_model, image_model

@@ -22,7 +22,7 @@ import streamcl
 from streamcl.budget.spec import as_budget
 from streamcl.core.shape import Shape
 from streamcl.experiment.rival import Rival
-from streamcl.learner.factory import recipe_for
+from streamcl.learner.choice import recipe_for
 from streamcl.learner.public import session_of
 from streamcl.memory.codecs import Raw
 from streamcl.memory.store import Store

@@ -135,7 +135,9 @@ class RunConfig:
     image_size: Count | None = _learner_option(
         None, "N", "The network's input side.  [default: the first image's size]"
     )
-    max_tokens: Count | None = _learner_option(None, "N", "Where texts are cut.  [default: 128]")
+    max_tokens: Count | None = _learner_option(
+        None, "N", "Where texts are cut.  [default: 2,048 or 128]"
+    )
     text_fields: _Names | None = _learner_option(
         None, "A,B", "The fields that hold texts, to be learned beside the other fields."
     )

@@ -1,5 +1,6 @@
 """Everything that a learner was created with."""
 
+import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
@@ -100,7 +101,9 @@ class LearnerConfig:
             return make_language_model(source, chosen, self.seed, description)
         if source == AUTO:
             return UNCHOSEN
-        backbone = make_backbone(source, size, self.seed, not saved, description, self.max_tokens)
+        flops = (self.budget.flops_per_sample or math.inf) / max(1, len(self.text_fields))
+        reading = self.max_tokens, flops if self.method.reads_whole and not saved else None
+        backbone = make_backbone(source, size, self.seed, not saved, description, *reading)
         if self.text_fields and not backbone.reader:
             raise InvalidValueError("text_fields needs a backbone of texts, or none")
         return replace(backbone, text_fields=self.text_fields)
@@ -160,7 +163,7 @@ class LearnerConfig:
         rows, tracer = _TRACE_ROWS if rows == AUTO else int(rows), self.input_kind(trainable).trace
         # An `hf:` name may be a folder, whose contents can change.
         config = trainable.description and [
-            trainable.description.get(part) for part in ("config", "pooling")
+            trainable.description.get(part) for part in ("config", "pooling", "windows")
         ]
         trained = (name for name, p in trainable.module.named_parameters() if p.requires_grad)
         altered = self.method.alter and (self.method.alter, self.target, self.settings, *trained)

@@ -11,35 +11,23 @@ from torch import nn
 from streamcl.budget.ledger import Ledger
 from streamcl.budget.spec import Budget, BudgetLike, as_budget
 from streamcl.core.devices import CPU, asked_for
-from streamcl.core.errors import CheckpointError, InvalidValueError, check_choice, check_integer
+from streamcl.core.errors import CheckpointError, check_integer
 from streamcl.core.host import default_torch_modes
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
 from streamcl.engine.byte_budget import Footprint
 from streamcl.engine.loop import Engine
 from streamcl.learner.checkpoint import read_checkpoint
+from streamcl.learner.choice import TEXT_MODEL, left_open, pretrained, recipe_for
 from streamcl.learner.config import LearnerConfig
-from streamcl.learner.picking import (
-    SHARED_SETTINGS,
-    TEXT_MODEL,
-    kept_settings,
-    may_pick,
-    pretrained,
-)
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Session
 from streamcl.learner.state import LearnerState, refuse_unused, restore
-from streamcl.networks.catalog import is_pretrained
-from streamcl.recipes.default import PRETRAINED_DEFAULT
-from streamcl.recipes.generation import for_generation
-from streamcl.recipes.recipe import Recipe
-from streamcl.recipes.registry import RECIPES, methods
 from streamcl.recipes.settings import AUTO, Settings
 from streamcl.samples.columns import MIN_COLUMNS
 from streamcl.samples.features import MAX_FEATURES
 from streamcl.samples.images import MAX_INPUT_SIDE
 from streamcl.samples.records import as_text_fields
-from streamcl.samples.registry import TARGET_KINDS
 
 
 @default_torch_modes()
@@ -75,7 +63,8 @@ def create(
             registered. "auto" takes a CUDA GPU, except for the built-in networks for features.
         settings: changes to the method's settings, such as `{"augment": "none"}`. One that
             nothing would read is refused.
-        max_tokens: for a text backbone, where longer texts are cut. The default is 128.
+        max_tokens: for a text backbone, where longer texts are cut. The default is 2,048 for the
+            kernel head, and otherwise 128.
         max_features: for feature dicts, the network's inputs. Without it, the first dict sets
             the number. `default` learns the keys beyond them too, and other methods hash them.
         target: "class"; "labels", for a list of them; "number"; or "text", for a language model
@@ -87,15 +76,7 @@ def create(
             beside its other fields.
     """
     fields = () if text_fields is None else as_text_fields(text_fields)
-    is_of_texts = bool(fields or max_tokens is not None)
-    recipe, usual = recipe_for(
-        method, TEXT_MODEL.name if is_of_texts and backbone is None else backbone, target
-    )
-    if fields and recipe != PRETRAINED_DEFAULT:
-        raise InvalidValueError(
-            f"text_fields needs the method default or {PRETRAINED_DEFAULT}, a backbone of texts or "
-            "none, and a target other than text"
-        )
+    recipe, usual = recipe_for(method, backbone, target, settings, fields, max_tokens)
     source = usual.backbone if backbone is None else backbone
     if image_size is not None:
         image_size = check_integer("image_size", image_size, 1, MAX_INPUT_SIDE)
@@ -121,13 +102,7 @@ def create(
     arguments = {"freeze_depth": freeze_depth, "max_features": max_features}
     given = [name for name, value in arguments.items() if value is not None]
     given += _asked_for(settings or {}, usual.settings)
-    # A budget in updates would mean thirty times the FLOPs, and the head's own settings ask for it.
-    if recipe == PRETRAINED_DEFAULT != method and config.budget.flops_per_sample:
-        config = replace(config, may_adapt=set(settings or ()) <= SHARED_SETTINGS)
-    if recipe == PRETRAINED_DEFAULT:
-        config = replace(config, picks=source == AUTO)
-    elif usual.when_picked and backbone is None and set(given) <= kept_settings(recipe):
-        config = replace(config, picks=may_pick(config))
+    config = left_open(config, method, backbone is not None, given, settings or {})
     return Learner(Session(_begin(config, source, asked_for(device), tuple(given))))
 
 
@@ -167,17 +142,6 @@ def _begin(
         return unbuilt
     refuse_unused(state.config, given, state.kinds, state.backbone)
     return state
-
-
-def recipe_for(method: str, backbone: object, target: str) -> tuple[str, Recipe]:
-    """What a method stands for, with the defaults that it then takes."""
-    check_choice("method", method, methods())
-    check_choice("target", target, TARGET_KINDS)
-    if TARGET_KINDS[target].generative:
-        return for_generation(method)
-    if method != "default" or not is_pretrained(backbone):
-        return method, RECIPES[method]
-    return PRETRAINED_DEFAULT, RECIPES[PRETRAINED_DEFAULT]
 
 
 def load(

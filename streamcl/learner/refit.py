@@ -24,6 +24,8 @@ def refitted(state: LearnerState, module: nn.Module | None) -> LearnerState:
         raise InvalidValueError("a prompt's images are not stored, so it cannot be taught again")
     if (source := config.backbone or module) is None:
         raise InvalidValueError("pass your own module, as it was at first, as backbone=")
+    if module is not None and module != source:
+        raise InvalidValueError(f"a refit keeps the backbone {source!r}; leave out backbone=")
     size = old.inputs.shape[:2]
     backbone = config.make_backbone(source, size)
     engine = build(config, backbone, size, state.device())

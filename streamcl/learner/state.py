@@ -17,8 +17,8 @@ from streamcl.core.host import default_torch_modes
 from streamcl.core.state import State, load_module
 from streamcl.engine.loop import Engine
 from streamcl.learner.build import build
+from streamcl.learner.choice import picked
 from streamcl.learner.config import LearnerConfig
-from streamcl.learner.picking import picked
 from streamcl.learner.resolve import resolve
 from streamcl.learner.weight_names import adopt_stored, library_of
 from streamcl.networks.builtin import Size

@@ -15,12 +15,13 @@ from streamcl.core.rng import seeded
 from streamcl.networks import huggingface
 from streamcl.networks.builtin import BUILT_IN, Size, compact, mlp
 from streamcl.networks.prompt_tokens import PromptReader
-from streamcl.networks.text import TextReader
+from streamcl.networks.text import TextReader, read_whole
+from streamcl.networks.tokens import DEFAULT_TOKENS, MAX_TOKENS, MIN_TOKENS
+from streamcl.networks.windows import Windows
 
 MAX_COMPACT_WIDTH, MAX_MLP_WIDTH = 256, 4096
 #: The backbone that leaves features as they are, so that the head alone learns.
 LINEAR = "linear"
-DEFAULT_TOKENS, MIN_TOKENS, MAX_TOKENS = 128, 8, 8192
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,12 @@ def make_backbone(
     download: bool = True,
     description: dict[str, Any] | None = None,
     max_tokens: int | None = None,
+    text_flops: float | None = None,
 ) -> Backbone:
-    """`download=False` skips pretrained weights that a checkpoint is about to replace."""
+    """`download=False` skips pretrained weights that a checkpoint is about to replace.
+
+    With `text_flops`, a text is read whole, as far as they pay.
+    """
     if isinstance(source, nn.Module):
         if any(nn.parameter.is_lazy(parameter) for parameter in source.parameters()):
             raise InvalidValueError("the backbone has lazy layers; run one batch through it first")
@@ -94,11 +99,18 @@ def make_backbone(
         name = source.removeprefix("hf:")
         description = description or huggingface.describe(name)
         with seeded(seed):
-            module = huggingface.build(name, description, download)
+            module: Any = huggingface.build(name, description, download)
         if "tokenizer" not in description:
             return Backbone(module, None, channels_last=False, description=description)
+        if text_flops:
+            if max_tokens is not None:
+                check_integer("max_tokens", max_tokens, MIN_TOKENS, MAX_TOKENS)
+            description = read_whole(description, max_tokens, text_flops / module.token_flops())
+        if "windows" in description:
+            module.windows = Windows(*description["windows"])
         maximum = min(description["most_tokens"], MAX_TOKENS)
-        tokens = min(DEFAULT_TOKENS, maximum) if max_tokens is None else max_tokens
+        usual = min(description.get("tokens", DEFAULT_TOKENS), maximum)
+        tokens = usual if max_tokens is None else max_tokens
         tokens = check_integer("max_tokens", tokens, MIN_TOKENS, maximum)
         reader = TextReader(description["tokenizer"], tokens)
         return Backbone(module, (tokens, 1), False, description=description, reader=reader)

@@ -14,7 +14,7 @@ from streamcl.core.rng import seeded
 from streamcl.core.shape import Shape
 from streamcl.core.torch_private import without_autocast, without_dispatch_modes
 from streamcl.networks.operators import OperatorCounter
-from streamcl.networks.text import PADDING
+from streamcl.networks.tokens import PADDING
 from streamcl.networks.trace import TEXT_LENGTHS, AsOnRealTensors, Trace, copied, trace_module
 
 #: Up to this many weights, short passes are quicker on real tensors than on meta ones.
@@ -86,10 +86,9 @@ class LengthTracer:
                 ) from error
 
 
-def trace_text_backbone(module: nn.Module, size: tuple[int, int], rows: int) -> Trace:
-    tracer = LengthTracer(module, rows)
+def trace_text_backbone(module: Any, size: tuple[int, int], rows: int) -> Trace:
+    tracer, longest = LengthTracer(module, rows), module.windows.size if module.windows else size[0]
     short = tuple(map(tracer.trace, TEXT_LENGTHS))
-    trace = replace(short[0], short=short).at(size[0])
-    if tracer.agrees(trace, size[0]):
-        return trace
-    return replace(trace, exact=cache(tracer.trace)).at(size[0])
+    trace = replace(short[0], short=short, windows=module.windows)
+    is_quadratic = tracer.agrees(trace.at(longest), longest)
+    return (trace if is_quadratic else replace(trace, exact=cache(tracer.trace))).at(size[0])

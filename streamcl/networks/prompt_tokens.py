@@ -13,7 +13,7 @@ import numpy as np
 from streamcl.core.chat import CALL, CALL_MARK, TOOLS, Turn, as_one_text, as_turns
 from streamcl.core.errors import InvalidValueError, shown
 from streamcl.networks.chat_template import MARK, framed, mark, written_call
-from streamcl.networks.text import MAX_CHARACTERS_PER_TOKEN, PADDING
+from streamcl.networks.tokens import MAX_CHARACTERS_PER_TOKEN, PADDING
 
 #: Breaks a special token's spelling in a user's text, so that it stays text.
 _BREAK = "\u200b"

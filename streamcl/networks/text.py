@@ -10,11 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.networks.markup import skip_markup
 from streamcl.networks.pooling import Pooling
+from streamcl.networks.tokens import (
+    DEFAULT_TOKENS,
+    MAX_CHARACTERS_PER_TOKEN,
+    MAX_TOKENS,
+    PADDING,
+    WHOLE_TOKENS,
+)
+from streamcl.networks.windows import Windows
 
-PADDING = -1
-#: No tokenizer gets more characters than this for each token that is kept.
-MAX_CHARACTERS_PER_TOKEN = 100
 #: How far padding may move a model's outputs, as a share of their length.
 MAX_LEAK = 0.05
 
@@ -54,6 +60,8 @@ class TextReader:
 
 
 class TextEncoder(nn.Module):
+    windows: Windows | None = None
+
     def __init__(self, model: Any, pooling: Pooling) -> None:
         super().__init__()
         self.model, self.pooling = model.train(), pooling
@@ -82,12 +90,41 @@ class TextEncoder(nn.Module):
             return numbered[0]
         return ".".join(weight.split(".")[: 3 if self.model.config.is_encoder_decoder else 2])
 
+    def token_flops(self) -> float:
+        """Roughly, in a full window, and with a tenth more for the head."""
+        tables = {layer.weight for layer in self.modules() if isinstance(layer, nn.Embedding)}
+        weights, config = {*self.parameters()} - tables, self.model.config.get_text_config()
+        width, layers = (getattr(config, name, 0) for name in ("hidden_size", "num_hidden_layers"))
+        return 2.2 * (sum(map(torch.numel, weights)) + 2 * DEFAULT_TOKENS * width * layers)
+
     def forward(self, ids: Tensor) -> Tensor:
+        return self.windows.pooled(self._encode, ids) if self.windows else self._encode(ids)
+
+    def _encode(self, ids: Tensor) -> Tensor:
         config, real = self.model.config, ids != PADDING
         ids = ids.where(real, max(0, getattr(config, "pad_token_id", None) or 0))  # It may be -1.
         encoder = self.model.encoder if config.is_encoder_decoder else self.model
         hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return self.pooling(hidden.float(), real)
+
+
+def read_whole(
+    description: dict[str, Any], max_tokens: int | None, affordable: float
+) -> dict[str, Any]:
+    """With no markup and, unless one pass reaches `max_tokens`, with windows.
+
+    Without a `max_tokens`, there are only as many as the `affordable` tokens fill.
+    """
+    from tokenizers import Tokenizer
+
+    skip_markup(tokenizer := Tokenizer.from_str(description["tokenizer"]))
+    description, most = description | {"tokenizer": tokenizer.to_str()}, description["most_tokens"]
+    tokenizer.no_padding()
+    windows = Windows.of(tokenizer, min(DEFAULT_TOKENS, most))
+    tokens = min(WHOLE_TOKENS, windows.tokens_in(int(min(affordable, MAX_TOKENS) // windows.size)))
+    if tokens <= windows.size if max_tokens is None else max_tokens <= most:
+        return description
+    return description | {"windows": list(windows), "tokens": tokens, "most_tokens": MAX_TOKENS}
 
 
 def unadapted_layers(model: Any, *others: nn.Module) -> tuple[str, ...]:

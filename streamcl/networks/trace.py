@@ -27,6 +27,7 @@ from streamcl.networks.blocks import Block, split_blocks
 from streamcl.networks.builtin import Mlp
 from streamcl.networks.folding import foldable_pairs
 from streamcl.networks.operators import OperatorCounter
+from streamcl.networks.windows import Windows
 
 #: A transformer's costs are quadratic in the length, so three evenly spaced lengths fix them.
 TEXT_LENGTHS = (2, 4, 6)
@@ -62,11 +63,17 @@ class Trace:
     exact: Callable[..., "Trace"] | None = None
     #: Whether it uses reentrant gradient checkpointing.
     reenters: bool = False
+    #: Where a frozen encoder reads a long text in these.
+    windows: Windows | None = None
 
     def at(self, length: int) -> "Trace":
         """For a batch of texts padded to `length` tokens. An image's trace is its own."""
         if not self.short:
             return self
+        if self.windows and length > self.windows.size:
+            before, rest = self.windows.lengths(length)
+            passes = [self.at(self.windows.size)] * before + [self.at(rest)]
+            return replace(self.of_passes(passes), input_shape=Shape(length, 1, 1))
         if self.exact:
             return self.priced_as(self.exact(length))
         steps = Fraction(length - TEXT_LENGTHS[0], TEXT_LENGTHS[1] - TEXT_LENGTHS[0])
@@ -83,6 +90,14 @@ class Trace:
             forward_by_block=list(map(fit, *(trace.forward_by_block for trace in traces))),
             backward_by_depth=list(map(fit, *(trace.backward_by_depth for trace in traces))),
             probeable={n: fit(*(trace.probeable[n] for trace in traces)) for n in self.probeable},
+        )
+
+    def of_passes(self, passes: Sequence["Trace"]) -> "Trace":
+        """For a frozen encoder that makes all of these."""
+        return replace(
+            self,
+            forward_flops=sum(one.forward_flops for one in passes),
+            fixed_forward_flops=sum(one.fixed_forward_flops for one in passes),
         )
 
     def priced_as(self, other: "Trace") -> "Trace":

@@ -20,9 +20,7 @@ from streamcl.recipes.settings import (
 )
 from streamcl.rules.memory import POOL_SLOTS
 
-#: What it stands for on a pretrained backbone: on a short budget, and on one that pays for updates.
-PRETRAINED_DEFAULT, ADAPTER_DEFAULT = "kernel", "tree-sar"
-#: What the default adds to the settings of the second.
+#: What the default adds to an adapter method's settings.
 ADAPTER_CHANGES: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "augment_head": True}
 #: Those of `seq-lora`, where a user's method on this base picks a pretrained backbone.
 ADAPTING = ADAPTER_CHANGES | {"replay": "fresh", "admission": "balanced-fresh", "drift": True}
@@ -64,4 +62,4 @@ _SETTINGS = DefaultSettings(
     drift=True,
     prior="stream",
 )
-RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True, when_picked=PRETRAINED_DEFAULT)}
+RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True, when_picked="kernel")}

@@ -76,6 +76,8 @@ class Recipe:
     correctable: bool = True
     #: Whether a vocabulary takes the keys of a dict that the network has no input for.
     sparse: bool = False
+    #: Whether it reads a long text in windows, and passes over markup.
+    reads_whole: bool = False
     #: Its own defaults where the answers are texts.
     generative_settings: Mapping[str, Any] = field(default_factory=dict)
     #: For a user's method: the one that it changes, and the parts that it replaces.

@@ -25,7 +25,7 @@ from streamcl.networks.generation.prices import (
     without_padding,
 )
 from streamcl.networks.prompt_tokens import PromptReader
-from streamcl.networks.text import PADDING
+from streamcl.networks.tokens import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind

@@ -16,13 +16,13 @@ from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.shape import Shape
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.networks.text import PADDING
+from streamcl.networks.tokens import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.samples.columns import columns_for
 from streamcl.samples.features import ENTRY, plain_features, read_features
 from streamcl.samples.frames import from_row
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
-from streamcl.samples.texts import Texts, trimmed
+from streamcl.samples.texts import Reach, Texts, trimmed
 from streamcl.samples.vectors import Dicts
 
 #: The kind of an entry whose key is a token's id.
@@ -39,6 +39,7 @@ class Records(InputKind):
         super().__init__(backbone, shape, device)
         assert backbone.native_size
         self.names, self.max_tokens = backbone.text_fields, backbone.native_size[0]
+        self.reach = Reach.of(backbone)
         #: How many of a sample's values are token ids.
         self.tokens = len(self.names) * self.max_tokens
         self.table = Dicts(backbone, Shape(shape.height - self.tokens, 1, 1), device)
@@ -81,20 +82,20 @@ class Records(InputKind):
         assert backbone.native_size
         one, texts = Texts.trace(backbone, backbone.native_size, rows), len(backbone.text_fields)
         return replace(
-            _of_all(one, [one] * texts),
+            one.of_passes([one] * texts),
             input_shape=Shape(*size, 1),
             feature_width=texts * (one.feature_width - one.input_shape.height) + size[0],
         )
 
     def priced(self, trace: Trace, batch: Fields) -> Trace:
         texts = (trimmed(ids) for ids in self._texts(batch[INPUTS]) if (ids != PADDING).any())
-        return _of_all(trace, [trace.at(ids.shape[1]) for ids in texts])
+        return trace.of_passes([trace.at(ids.shape[1]) for ids in texts])
 
     def describe(self, shape: Shape) -> str:
         return f"records of {len(self.names)} texts and {self.table.shape.height} features"
 
     def prediction_rows(self) -> int:
-        return self._rows_for(self.max_tokens, 2**11, 2**15)
+        return self._rows_for(self.reach.one_pass, 2**11, 2**15)
 
     @property
     def frozen_values(self) -> int:
@@ -127,7 +128,7 @@ class Records(InputKind):
         return self.table.card() | {"text_fields": self.names, "max_tokens": self.max_tokens}
 
     def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
-        ids, examples = torch.ones(2, min(self.max_tokens, 6), dtype=torch.int64), {}
+        ids, examples = self.reach.example(), {}
         for place in range(len(self.names)):
             examples[f"input_ids_{place}"] = ids.clone(), 2
             examples[f"attention_mask_{place}"] = ids.clone(), 2
@@ -183,11 +184,3 @@ def as_text_fields(names: object) -> tuple[str, ...]:
 
 def _joined(ids: np.ndarray, placed: np.ndarray) -> np.ndarray:
     return np.concatenate([ids["key"].reshape(-1, 1, 1), placed], dtype=np.float64)
-
-
-def _of_all(trace: Trace, passes: list[Trace]) -> Trace:
-    return replace(
-        trace,
-        forward_flops=sum(one.forward_flops for one in passes),
-        fixed_forward_flops=sum(one.fixed_forward_flops for one in passes),
-    )

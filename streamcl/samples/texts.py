@@ -1,7 +1,7 @@
 """Texts, held as a column of token ids and then padding."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from streamcl.core.shape import Shape
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.lengths import trace_text_backbone
-from streamcl.networks.text import PADDING, TextReader
+from streamcl.networks.text import TextReader
+from streamcl.networks.tokens import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Fields, InputKind
@@ -22,13 +23,31 @@ LENGTH_STEP, GPU_LENGTH_STEP = 8, 64
 Tokens = TypeVar("Tokens", np.ndarray, Tensor)
 
 
+class Reach(NamedTuple):
+    """The most tokens of a text, and of one pass."""
+
+    whole: int
+    one_pass: int
+
+    @classmethod
+    def of(cls, backbone: Backbone) -> Self:
+        assert backbone.native_size
+        whole, windows = backbone.native_size[0], getattr(backbone.module, "windows", None)
+        return cls(whole, windows.size if windows else whole)
+
+    def example(self) -> Tensor:
+        """For an export. A graph that is traced on one window would never make a second."""
+        length = 3 * self.one_pass if self.whole > self.one_pass else 6
+        return torch.ones(2, min(self.whole, length), dtype=torch.int64)
+
+
 class Texts(InputKind):
     name, noun, dtype, fixed_shapes = "texts", "text", torch.int32, False
     has_words = True
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
-        self.reader = backbone.reader
+        self.reader, self.reach = backbone.reader, Reach.of(backbone)
 
     def of_words(self, words: str) -> np.ndarray:
         assert isinstance(self.reader, TextReader)
@@ -55,7 +74,7 @@ class Texts(InputKind):
         return f"texts of {self.shape.height} tokens"
 
     def prediction_rows(self) -> int:
-        return self._rows_for(self.shape.height, 2**13, 2**15)
+        return self._rows_for(self.reach.one_pass, 2**13, 2**15)
 
     def prepare(self, batch: Tensor) -> Tensor:
         return batch.flatten(1).long()
@@ -64,7 +83,7 @@ class Texts(InputKind):
         return {"max_tokens": self.shape.height}
 
     def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
-        ids = torch.ones(2, min(self.shape.height, 6), dtype=torch.int64)
+        ids = self.reach.example()
         return {"input_ids": (ids, 2), "attention_mask": (ids.clone(), 2)}
 
     def from_onnx(self, *given: Tensor) -> Tensor:

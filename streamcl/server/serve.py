@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import uvicorn
 
 from streamcl.core.errors import InvalidValueError, UnusedSettingError
 from streamcl.core.interrupts import STOP_SIGNALS, handling
 from streamcl.experiment.config import RunConfig, check_unchanged
 from streamcl.experiment.configured import learner_for
+from streamcl.learner.choice import served_side
 from streamcl.learner.factory import create
 from streamcl.learner.migrations import migrate_options
 from streamcl.learner.public import session_of
@@ -31,8 +31,6 @@ from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
 from streamcl.server.replica import Replica
 
-#: With no image size given, a first image with a longer side than the first gets the second.
-PHOTO_SIDE, PHOTO_INPUT = 256, 224
 SHUTDOWN_SECONDS = 10
 
 
@@ -181,8 +179,7 @@ def _config(journal: Journal, given: dict[str, Any], has_records: bool, device: 
 
 
 def _first_learner(config: RunConfig, device: str, x: object) -> LearnerState:
-    if isinstance(x, np.ndarray) and x.ndim == 3 and max(x.shape) > PHOTO_SIDE:
-        config = replace(config, image_size=config.image_size or PHOTO_INPUT)
+    config = replace(config, image_size=config.image_size or served_side(x))
     return session_of(learner_for(config, kind_of(x).name, device)).state
 
 

@@ -44,10 +44,12 @@ def test_images_of_any_size_and_grey_ones(method, tmp_path):
     assert found == pytest.approx(own_answers(learner, xs), abs=0.02)
 
 
-def test_texts(tmp_path):
+@pytest.mark.parametrize("limit", [8, None])
+def test_texts(limit, tmp_path):
     stream = texts(40, np.random.default_rng(0))
-    learner = streamcl.create(backbone=save_text_model("distilbert", tmp_path), max_tokens=8)
-    xs = [x for x, _ in stream[:4]] + [" ".join(x for x, _ in stream)]
+    learner = streamcl.create(backbone=save_text_model("distilbert", tmp_path), max_tokens=limit)
+    xs = [x for x, _ in stream[:4]] + [" ".join(x for x, _ in stream), "<p>red</p>"]
+    xs += ["red " * 128 + "cat " * count for count in (1, 100, 3000)]
     found = exported_answers(feed(learner, stream), xs, tmp_path / "model")
     assert found == pytest.approx(own_answers(learner, xs), abs=0.02)
 

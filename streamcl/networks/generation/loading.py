@@ -10,7 +10,7 @@ from torch import nn
 from streamcl.core.errors import InvalidValueError, check_integer
 from streamcl.core.rng import seeded
 from streamcl.core.torch_private import without_dispatch_modes
-from streamcl.networks.catalog import DEFAULT_TOKENS, MAX_TOKENS, MIN_TOKENS, Backbone
+from streamcl.networks.catalog import Backbone
 from streamcl.networks.chat_template import describe_form
 from streamcl.networks.generation.model import LanguageModel
 from streamcl.networks.huggingface import (
@@ -21,6 +21,7 @@ from streamcl.networks.huggingface import (
     transformers_for,
 )
 from streamcl.networks.prompt_tokens import PromptReader
+from streamcl.networks.tokens import DEFAULT_TOKENS, MAX_TOKENS, MIN_TOKENS
 
 SEEING_TYPES = ("idefics3", "smolvlm")
 #: The default of `max_tokens` for a chat model, whose prompts may have several turns.

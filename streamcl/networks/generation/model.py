@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from streamcl.networks.generation.padding import RealTokensOnly
 from streamcl.networks.low_rank import AdaptedLinear
-from streamcl.networks.text import MAX_LEAK, PADDING, unadapted_layers
+from streamcl.networks.text import MAX_LEAK, unadapted_layers
+from streamcl.networks.tokens import PADDING
 
 
 class LanguageModel(nn.Module):

@@ -76,6 +76,7 @@ RECIPES = {
         replaceable=(),
         freezes=False,
         fits_any_target=True,
+        reads_whole=True,
         toy=Toy({}, 60_000),
     )
 }

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tiny_models import save_text_model, texts
 
 import streamcl
-from streamcl.learner import picking
+from streamcl.learner import choice
 from streamcl.networks.catalog import make_backbone
 
 PHOTO, TEXTS = np.zeros((90, 1300, 3), np.uint8), texts(150, np.random.default_rng(0))
@@ -25,9 +25,10 @@ def plan(x, **options):
 
 def test_the_first_sample_picks_the_backbone_and_one_line_says_so(tiny_defaults, caplog):
     text, image = (f"kernel on {name}" for name in tiny_defaults)
-    assert plan("red") == (text, 128)
+    assert plan("red") == (text, 2048)
     assert [tiny_defaults[0] in line for line in caplog.messages] == [True]
     assert plan("red", max_tokens=16) == (text, 16)
+    assert plan("red", settings={"label_names": False}) == (text, 2048)
     assert plan(PHOTO) == (image, 224)
     assert plan(PHOTO, image_size=112) == plan(PHOTO, budget=streamcl.Budget("4G")) == (image, 112)
     assert plan(PHOTO[:8, :8], method="kernel") == (image, 224)
@@ -103,11 +104,12 @@ def test_a_sentence_encoder_is_pooled_as_its_files_say(config, pool, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "x", "tokens"), [(picking.TEXT_MODEL, "red", 128), (picking.IMAGE_MODEL, PHOTO, 257)]
+    ("model", "x", "tokens"), [(choice.TEXT_MODEL, "red", 128), (choice.IMAGE_MODEL, PHOTO, 257)]
 )
 def test_what_is_assumed_before_a_download_holds(model, x, tokens):
     from_hub(model.name.removeprefix("hf:"))
-    usage = feed(streamcl.create(device="cpu"), [(x, "a")]).usage
+    limit = tokens if isinstance(x, str) else None
+    usage = feed(streamcl.create(device="cpu", max_tokens=limit), [(x, "a")]).usage
     assert usage.nbytes_by_item["weights"] == pytest.approx(model.megabytes * 1e6, rel=0.01)
     enough = [streamcl.Budget(round(share * usage.flops_per_prediction)) for share in (1.15, 1)]
     assert [model.is_affordable(budget, tokens) for budget in enough] == [True, False]
