@@ -79,7 +79,6 @@ FIGURES = {
     "seconds": Figure("Seconds", 1, ",.1f"),
     "flops_per_second": Figure("GFLOP/s", 1e-9),
     "resident": Figure("Resident MiB"),
-    "resident_ratio": Figure("Ratio of resident memory", 1, ".2f"),
     "resident_before": Figure("Resident MiB before"),
     "device_mebibytes": Figure("GPU MiB"),
     "rate": Figure("Samples a second"),
@@ -99,15 +98,6 @@ FIGURES = {
     "as_at_snapshot": Figure("Probabilities as at the snapshot"),
     "records": Figure("Records"),
     "disk": Figure("Most MiB on disk", 2**-20, ".1f"),
-    "kind": Figure("Kind"),
-    "adapted": Figure("Adapted layers"),
-    "as_own": Figure("As the model's own"),
-    "learns": Figure("Learns"),
-    "ran_over_billed": Figure("Run over billed", 1, ".3f"),
-    "resumes": Figure("Resumes"),
-    "exports": Figure("Exports"),
-    "runs": Figure("Runs"),
-    "starts": Figure("Starts"),
     "same": Figure("Equal to an unbroken run"),
 }
 _PLACE = re.compile(r"(<!-- rows: ([^\n]*) -->\n).*?(<!-- end -->)", re.S)

@@ -139,6 +139,18 @@ def test_it_learns_predicts_and_resumes_on(kind, method, text_backbone, tmp_path
     assert state_of(feed(resumed, stream[33:])) == state
 
 
+def test_long_texts_are_read_in_windows_as_on_the_cpu(text_backbone):
+    stream = texts(20, np.random.default_rng(0), longest=400)
+    options = {"backbone": text_backbone, "settings": {"precision": "fp32"}}
+    found, on_cpu = (
+        feed(streamcl.create(device=name, **options), stream[:12]).predict_proba_many(
+            x for x, _ in stream[12:]
+        )
+        for name in (NAME, "cpu")
+    )
+    assert found == [pytest.approx(row, abs=0.01) for row in on_cpu]
+
+
 @pytest.mark.parametrize("method", ["default", "slda", "lb-cl", "artihippo"])
 def test_a_whole_run(method):
     options = {"backbone": "timm:test_vit", "image_size": 16, "stream": "tasks", "tasks": 2}
