@@ -128,7 +128,6 @@ class Learner:
         engine = self._session.state.engine
         return engine.samples_until_change() if engine else 1
 
-    @_in_turn
     def learn_one(
         self, x: object, y: object, *, task: Label | None = None, key: Key | None = None
     ) -> None:
@@ -136,10 +135,12 @@ class Learner:
 
         A `key` is a string or an integer to correct it by. Several samples may share one.
         """
-        path, key = self._session.state.compiled, _as_key(key)
+        session, key = self._session, _as_key(key)
         packed = b"" if key is None else packed_key(key)
-        if not (path and task is None and path.learn_plain(x, y, packed)):
-            self._session.commit(self._session.check([Row(x, y, _as_task(task), key)]))
+        with session.turn:  # `_in_turn` would add to a table's microseconds.
+            path = session.state.compiled
+            if not (path and task is None and path.learn_plain(x, y, packed)):
+                session.commit(session.check([Row(x, y, _as_task(task), key)]))
 
     @_in_turn
     def learn_many(
@@ -177,7 +178,6 @@ class Learner:
 
         self._session.commit(self._session.check(rows()))
 
-    @_in_turn
     def predict_one(
         self, x: object, *, task: Label | None = None, reject: float | None = None
     ) -> Any:
@@ -186,14 +186,16 @@ class Learner:
         For `target="labels"` it is a list, the likeliest first, and empty before any learning.
         With `reject=0.05`, it is None for a sample stranger than all but 5% of the recent ones.
         """
-        return self._session.answer_one(x, _as_task(task), reject)
+        with self._session.turn:
+            return self._session.answer_one(x, _as_task(task), reject)
 
     @_in_turn
     def predict_proba_one(self, x: object, *, task: Label | None = None) -> dict[Label, float]:
         """A probability for each label seen so far."""
         self._session.require_probabilities()
         rows = self._session.decode_one(x, _as_task(task))
-        return {} if rows is None else dict(zip(self.classes, rows[0].tolist(), strict=True))
+        classes = self._session.classes
+        return {} if rows is None else dict(zip(classes, rows[0].tolist(), strict=True))
 
     @_in_turn
     def predict_many(
