@@ -99,7 +99,7 @@ def test_sizes_of_the_wrong_kind_are_refused(backbones):
         streamcl.create(backbone=backbones["distilbert"], image_size=32)
     with pytest.raises(ValueError, match="max_tokens must be from 8 to 512"):
         streamcl.create("ncm", backbone=backbones["distilbert"], max_tokens=513)
-    with pytest.raises(ValueError, match="max_tokens must be from 8 to 8,?192"):
+    with pytest.raises(ValueError, match=r"max_tokens must be from 8 to 8,?192"):
         streamcl.create(backbone=backbones["distilbert"], max_tokens=8193)
     with pytest.raises(ValueError, match="max_tokens is for text backbones"):
         streamcl.create(backbone="small", max_tokens=32)
