@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from streamcl.budget.spec import AUTO_SAMPLE_NBYTES, Budget
+from streamcl.budget.spec import Budget
 from streamcl.budget.units import format_nbytes
 from streamcl.core.errors import BudgetError
 
@@ -147,9 +147,9 @@ class Ledger:
     def counted(self, held: Items) -> int:
         return sum(nbytes for item, nbytes in held.items() if item not in self.budget.exempt)
 
-    def size_auto_cap(self, minimum: Items) -> None:
+    def size_auto_cap(self, minimum: Items, more: int) -> None:
         if self.budget.memory == "auto":
-            self.byte_cap = self.counted(minimum) + AUTO_SAMPLE_NBYTES
+            self.byte_cap = self.counted(minimum) + more
 
     def fits(self, held: Items) -> bool:
         return self.byte_cap is None or self.counted(held) <= self.byte_cap

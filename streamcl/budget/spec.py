@@ -25,7 +25,7 @@ class Budget:
     Args:
         flops_per_sample: such as 414e6 or "414M". One multiply-add is 2 FLOPs.
         memory: bytes, such as "16MiB"; None or "unlimited" for no cap; or "auto" for what
-            the model needs plus 32 MiB.
+            the model needs plus 32 MiB, or 64 MiB where inputs are kept beside their features.
         updates_per_sample: compute as a multiple of one unfrozen update, in place of
             `flops_per_sample`. With neither, it is 1/4.
         exempt: state left out of the cap: "optimizer", "slot_metadata" or both.
@@ -62,7 +62,7 @@ class Budget:
         flops = self.flops_per_sample
         compute = format_flops(flops) if flops else f"{self.updates_per_sample} updates"
         if self.memory == "auto":
-            cap = f"the model's bytes plus {format_nbytes(AUTO_SAMPLE_NBYTES)}"
+            cap = "an automatic cap"
         else:
             cap = "unlimited bytes" if self.memory is None else format_nbytes(self.memory)
         exempt = f" (exempt: {', '.join(self.exempt)})" if self.exempt else ""

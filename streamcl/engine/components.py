@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -16,6 +17,7 @@ from streamcl.engine.interfaces import (
     Probe,
     Readout,
 )
+from streamcl.engine.model.network import Network
 from streamcl.engine.model.optimizer import Rates
 from streamcl.engine.model.weights import Weights
 from streamcl.engine.segments import Segments
@@ -26,7 +28,7 @@ from streamcl.memory.recorder import Recorder
 from streamcl.memory.retrieval import Retriever, Uniform
 from streamcl.memory.store import ARRIVED, QUARANTINED, Store, StorePart
 from streamcl.networks.heads import GrowingHead
-from streamcl.samples.kind import INPUTS, InputKind
+from streamcl.samples.kind import INPUTS, InputKind, KeptKind
 from streamcl.samples.target_kind import TargetKind
 
 
@@ -104,6 +106,17 @@ class Parts:
         return memory
 
 
+class Adapted(NamedTuple):
+    """A twin of a frozen backbone, with adapters."""
+
+    #: It trains on excerpts, under a head of its own.
+    network: Network
+    #: What reads a whole input for it.
+    inputs: KeptKind
+    #: Whether there are bytes for a copy of the adapted layers, with an adapter merged in.
+    merges: bool
+
+
 @dataclass(frozen=True)
 class TrainContext:
     """All that a schedule works on. It pays for nothing: the engine does."""
@@ -121,3 +134,4 @@ class TrainContext:
     prior: str | None = None
     #: For a budget in FLOPs.
     flops_per_sample: int | None = None
+    adapted: Adapted | None = None

@@ -173,11 +173,11 @@ class Corrections:
         return max(count, read)
 
     def _withdraw(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        self._spent(self.unlearner.correcting(positions))  # It may sum up the whole store again.
         if QUARANTINED in self.store.columns:  # Those are out already.
             slots = slots[~self.store.column(QUARANTINED)[slots]]
         self.unlearner.withdraw(slots)
         self._spent(self.unlearner.withdrawal_flops(len(slots)))
-        self._spent(self.unlearner.correcting(positions))
 
     def _drop(self, index: int, into: int | None, before: np.ndarray | None) -> int:
         """Returns how many stored samples lost it from their lists. `before` is `_strangeness`."""

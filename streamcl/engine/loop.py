@@ -67,7 +67,7 @@ class Engine:
         self.readers = QuickReaders(context, schedule, self.byte_budget)
         if horizon:
             self.readers.set_horizon(horizon)
-        self.ledger.size_auto_cap(self.byte_budget.min_nbytes(first))
+        self.ledger.size_auto_cap(self.byte_budget.min_nbytes(first), self.memory.auto_nbytes)
 
     @property
     def labels(self) -> list[Label]:
@@ -177,7 +177,8 @@ class Engine:
             self.schedule.prior.observe(group, self.ledger.samples + 1)
         arrival = (self.ledger.samples + 1) % 2**32
         key = self.memory.long_keys.held_as(sample.key, self.memory.store.key_width)
-        slot = self.memory.offer(values, group, self.rng, {KEY: key, ARRIVED: arrival})
+        notes = {KEY: key, ARRIVED: arrival, **self.schedule.notes(sample, values)}
+        slot = self.memory.offer(values, group, self.rng, notes)
         if self.monitor and slot is not None:
             self.monitor.note(slot, arrival)
 
@@ -234,7 +235,7 @@ class Engine:
         return self.monitor.max_flops(self.ledger.samples) if self.monitor and in_flops else 0
 
     def on_top(self, bills: Iterator[Bill]) -> Iterator[Bill]:
-        """The monitor's. A budget in updates is raised by each."""
+        """Those of work that is no update. A budget in updates is raised by each."""
         for bill in bills:
             if self.ledger.budget.updates_per_sample:
                 self.ledger.advance(sum(bill.price.values()))
@@ -284,6 +285,7 @@ class Engine:
             self.compression.load_state_dict(state["packing"], shape)
         for name, table in byte_budget.tables.items():
             table.load_state_dict(state["tables"][name])
+        self.schedule.loaded()
         self._fit_the_cap()
 
     def _fit_the_cap(self) -> None:

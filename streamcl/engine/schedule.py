@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from streamcl.budget.ledger import Work
+from streamcl.budget.ledger import Ledger, Work
 from streamcl.core.state import Part, State
 from streamcl.engine.byte_budget import ByteBudget, Reservation
 from streamcl.engine.components import TrainContext
@@ -14,7 +14,26 @@ from streamcl.engine.predictor import Predictor, StorePredictor
 from streamcl.engine.prior import ClassPrior
 from streamcl.engine.recent.mixture import Mixture
 from streamcl.engine.step.train_step import TrainStep
+from streamcl.memory.episodic import Notes
+from streamcl.memory.store import Values
+from streamcl.samples.kind import Encoded
 from streamcl.samples.labels import Label, TaskIds
+
+
+class Standing(NamedTuple):
+    is_adapted: bool
+    #: Whether most of the FLOPs that were allowed so far have gone unused.
+    is_idle: bool
+    #: Within how many samples every adapter that trained on a forgotten one is gone, or None.
+    owed_within: int | None
+
+    @property
+    def encoder(self) -> str:
+        return "adapted" if self.is_adapted else "frozen"
+
+    def __str__(self) -> str:
+        idle = ", with most of its budget unused" * self.is_idle
+        return self.encoder + idle + ", and forgetting is owed" * (self.owed_within is not None)
 
 
 class Schedule(ABC):
@@ -63,6 +82,14 @@ class Schedule(ABC):
     ) -> None:
         """Hear of a sample just before it is stored."""
 
+    def notes(self, sample: Encoded, values: Values) -> Notes:
+        """For the columns of a sample that is about to be stored, with these `values`."""
+        return {}
+
+    def standing(self, ledger: Ledger) -> Standing | None:
+        """For a schedule that may change its encoder."""
+        return None
+
     def predictor(self, task: Label | None) -> Predictor:
         scale = float(self.monitor.calibration.factor) if self.monitor else 1.0
         offsets = self.prior.offsets if self.prior else None
@@ -87,6 +114,9 @@ class Schedule(ABC):
 
     def load_state_dict(self, state: State) -> None:  # noqa: B027
         pass
+
+    def loaded(self) -> None:  # noqa: B027
+        """The weights and the tables have been loaded too."""
 
 
 class TaskIncremental(ABC):

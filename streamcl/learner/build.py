@@ -13,6 +13,7 @@ from streamcl.engine.components import Parts, TrainContext
 from streamcl.engine.loop import Engine
 from streamcl.engine.model.network import Network
 from streamcl.engine.model.weights import Weights
+from streamcl.learner.adapting import adapted_twin
 from streamcl.learner.config import LearnerConfig
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
@@ -30,8 +31,6 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
     recipe, settings, budget = config.method, config.settings, config.budget
     target, backbone = config.target_kind(backbone), config.trainable(backbone)
     trace = config.trace(backbone, size)
-    if (depth := config.freeze_depth if recipe.freezes else None) is not None:
-        check_integer("freeze_depth", depth, 0, len(trace.blocks))
     if trace.unpriced:
         warnings.warn(
             f"these operators have no price, and go unbilled: {', '.join(trace.unpriced)}",
@@ -41,11 +40,16 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
     rng, module = np.random.default_rng(config.seed), backbone.module
     module.to(device, memory_format=backbone.layout)  # type: ignore[call-overload]
     inputs = config.input_kind(backbone)(backbone, trace.input_shape, device)
-    parts = _parts(config, ModelSpec(module, trace, rng, inputs, target))
+    bf16 = uses_bf16(settings.precision, device)
+    adapted = adapted_twin(config, backbone, inputs, target, bf16)
+    if (depth := config.freeze_depth if recipe.freezes else None) is not None:
+        blocks = (adapted.network.trace if adapted else trace).blocks
+        check_integer("freeze_depth", depth, 0, len(blocks))
+    parts = _parts(config, ModelSpec(module, trace, rng, inputs, target, adapted))
     head = target.head(parts.head, parts.readout.head_width(trace.feature_width))
     if parts.optimization.augment_head:
         head.add_augment_head()
-    network = Network(module, head, trace, inputs, uses_bf16(settings.precision, device))
+    network = Network(module, head, trace, inputs, bf16)
     is_small = inputs.fixed_shapes and trace.forward_flops_of(1) <= MAX_FP32_FLOPS
     is_free = settings.precision == AUTO and isinstance(settings, StepSettings)
     network.answers_in_fp32 = is_small and is_free and device.type == "cpu"
@@ -64,6 +68,7 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
         spare,
         config.prior(backbone),
         budget.flops_per_sample,
+        adapted,
     )
     return Engine(context, recipe.schedule(context, settings), budget, config.horizon)
 

@@ -81,6 +81,13 @@ def from_bytes(data: bytes) -> State:
     return _state("the pickled learner", json.loads(metadata[_HEADER_KEY]), load(data))
 
 
+def as_loaded(node: Any) -> Any:
+    """A state with its arrays as tensors, as it would come from a file. Nothing is copied."""
+    if isinstance(node, dict):
+        return {key: as_loaded(value) for key, value in node.items()}
+    return torch.from_numpy(node) if isinstance(node, np.ndarray) else node
+
+
 def _contents(state: State) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors: dict[str, Tensor] = {}
     tree = _split(state, "", tensors)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import nn
 
@@ -33,6 +33,14 @@ _TRACE_ROWS = 2
 _traces_by_name: dict[object, Trace] = {}
 
 
+class Adapting(NamedTuple):
+    rank: int
+    #: The adapters' input: an image, or one window of a text.
+    height: int
+    width: int
+    merges: bool
+
+
 @dataclass(frozen=True)
 class LearnerConfig:
     """Once resolved it holds no `auto` choice, so a checkpoint outlives a change of defaults."""
@@ -46,8 +54,6 @@ class LearnerConfig:
     seed: int
     settings: Settings
     max_tokens: int | None = None
-    #: Whether resolving may still exchange the closed-form recipe for one with adapters.
-    may_adapt: bool = False
     max_features: int | None = None
     #: The `variant` of the first sample's kind, where it has one.
     features: str | None = None
@@ -56,6 +62,12 @@ class LearnerConfig:
     #: Whether the first sample may still exchange `auto` for a pretrained backbone.
     picks: bool = False
     text_fields: tuple[str, ...] = ()
+    #: Whether a small first image is learned from scratch, where it might pick a backbone.
+    small_from_scratch: bool = False
+    #: Whether the backbone was picked for texts, so that later ones may exchange it.
+    switches: bool = False
+    #: For a recipe that `keeps_inputs`, where the backbone and the budget allow adapters.
+    adapting: Adapting | None = None
 
     @property
     def method(self) -> Recipe:
@@ -158,14 +170,14 @@ class LearnerConfig:
         module = alter(backbone.module, self.settings, self.input_kind(backbone))
         return replace(backbone, module=module)
 
-    def trace(self, trainable: Backbone, size: Size) -> Trace:
+    def trace(self, trainable: Backbone, size: Size, usual_rows: int = _TRACE_ROWS) -> Trace:
         rows = self.settings.batch_size if isinstance(self.settings, BatchSettings) else AUTO
-        rows, tracer = _TRACE_ROWS if rows == AUTO else int(rows), self.input_kind(trainable).trace
+        rows, tracer = usual_rows if rows == AUTO else int(rows), self.input_kind(trainable).trace
         # An `hf:` name may be a folder, whose contents can change.
         config = trainable.description and [
             trainable.description.get(part) for part in ("config", "pooling", "windows")
         ]
-        trained = (name for name, p in trainable.module.named_parameters() if p.requires_grad)
+        trained = ((n, p.shape) for n, p in trainable.module.named_parameters() if p.requires_grad)
         altered = self.method.alter and (self.method.alter, self.target, self.settings, *trained)
         key = self.backbone, repr(config), altered, size, rows, self.text_fields, self.max_tokens
         trace = (self.backbone and _traces_by_name.get(key)) or tracer(trainable, size, rows)
@@ -174,12 +186,13 @@ class LearnerConfig:
         return trace.in_order(trainable.stored_order) if trainable.stored_order else trace
 
     def as_data(self) -> dict[str, Any]:
-        return vars(self) | {"budget": as_arguments(self.budget), "settings": asdict(self.settings)}
+        plain = {"budget": as_arguments(self.budget), "settings": asdict(self.settings)}
+        return vars(self) | plain
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         settings = RECIPES[data["recipe"]].settings.updated(data["settings"])
         config, budget = cls(**data), Budget(**data["budget"])
-        return replace(
-            config, budget=budget, settings=settings, text_fields=tuple(config.text_fields)
-        )
+        adapting = config.adapting and Adapting(*config.adapting)
+        config = replace(config, adapting=adapting, text_fields=tuple(config.text_fields))
+        return replace(config, budget=budget, settings=settings)

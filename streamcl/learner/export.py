@@ -62,7 +62,7 @@ def export(state: LearnerState, folder: Path, kind: str | None) -> None:
             card["logit_offsets"] = prior.offsets[: len(engine.labels)].tolist()
         if pooling := (backbone.description or {}).get("pooling"):
             card["pooling"] = pooling
-        _write_json(card | engine.inputs.card(), scratch / "streamcl.json")
+        _write_json(card | engine.weights.serving_network.inputs.card(), scratch / "streamcl.json")
         if backbone.reader:
             backbone.reader.save(scratch)
 

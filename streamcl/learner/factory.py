@@ -23,6 +23,7 @@ from streamcl.learner.config import LearnerConfig
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Session
 from streamcl.learner.state import LearnerState, refuse_unused, restore
+from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.settings import AUTO, Settings
 from streamcl.samples.columns import MIN_COLUMNS
 from streamcl.samples.features import MAX_FEATURES
@@ -53,7 +54,7 @@ def create(
         method: one of `methods()`.
         backbone: "auto", "compact:WIDTH", "small", "resnet32", "timm:NAME", "hf:NAME", for
             vectors and dicts "mlp:WIDTH" or "linear", or a module that gives features, which is
-            copied. Without one, `default` takes a pretrained model for a text or a photograph,
+            copied. Without one, `default` takes a pretrained model for a text or an image,
             and otherwise "auto", which trains from scratch. Other methods have their own.
         budget: a `Budget`, a preset's name or a TOML file's path. The default is the method's.
         image_size: the side of the network's input. Without it, the first image sets the size.
@@ -102,7 +103,7 @@ def create(
     arguments = {"freeze_depth": freeze_depth, "max_features": max_features}
     given = [name for name, value in arguments.items() if value is not None]
     given += _asked_for(settings or {}, usual.settings)
-    config = left_open(config, method, backbone is not None, given, settings or {})
+    config = left_open(config, backbone is not None, given)
     return Learner(Session(_begin(config, source, asked_for(device), tuple(given))))
 
 
@@ -168,11 +169,12 @@ def restore_into(session: Session, saved: State) -> list[str]:
     session.state = restore(saved, session.state.named_device, own)
     if given.horizon and kept.takes_a_horizon:
         session.set_horizon(given.horizon)
+    is_open = given.picks or given.recipe == ADAPTIVE
     same = {
-        "method": given.recipe == kept.recipe or given.may_adapt or given.picks,
-        "backbone": given.backbone in (AUTO, kept.backbone),
+        "method": given.recipe in (kept.recipe, ADAPTIVE) or given.picks,
+        "backbone": given.backbone in (AUTO, kept.backbone) or (given.switches and kept.switches),
         "budget": given.budget == kept.budget,
-        "image_size": given.image_size == kept.image_size or (given.picks and not given.image_size),
+        "image_size": given.image_size == kept.image_size or (is_open and not given.image_size),
         "text_fields": given.text_fields == kept.text_fields,
         "seed": given.seed == kept.seed,
         "target": given.target == kept.target,

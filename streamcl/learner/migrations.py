@@ -11,6 +11,7 @@ import torch
 
 from streamcl.core.state import State
 from streamcl.engine.active import KEPT_DOUBTS
+from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.registry import RECIPES, methods
 from streamcl.rules.columns import FIRST_VALUES, OUTLIER_SPREADS
 
@@ -150,6 +151,14 @@ def _from_version_7(saved: State) -> None:
             classes |= {"given_up": [], "branches": {}}
 
 
+def _from_version_8(saved: State) -> None:
+    """Small images were learned from scratch, and a large budget could exchange the recipe."""
+    if config := saved.get("learner", {}).get("config"):
+        config["small_from_scratch"] = True
+        if config.pop("may_adapt", False) and "state" not in saved["learner"]:
+            config["recipe"] = ADAPTIVE
+
+
 def _extend_tables(tables: State) -> None:
     for columns in filter(None, map(tables.get, ("columns", "targets"))):
         # A value that is no longer kept is now infinite.
@@ -212,5 +221,6 @@ _STEPS: list[Callable[[State], None]] = [
     _from_version_5,
     _from_version_6,
     _from_version_7,
+    _from_version_8,
 ]
 CHECKPOINT_VERSION = len(_STEPS) + 1

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from streamcl.core.devices import download
 from streamcl.core.errors import check_integer
 from streamcl.core.host import default_torch_modes
 from streamcl.learner.session import Session
-from streamcl.memory.episodic import NOT_STORED
-from streamcl.samples.keys import Key, unpacked_key
+from streamcl.learner.stored import described, input_at
+from streamcl.samples.keys import Key
 from streamcl.samples.labels import Label
 
 SLICE_SECONDS = 0.0006
@@ -27,6 +27,8 @@ class Neighbour:
     label: Label | list[Label] | float
     #: 1 for the same sample, and less for others.
     similarity: float
+    #: Its input, as `Learner.samples` gives it. None where the learner stores none.
+    x: Any = field(default=None, compare=False, repr=False)
 
 
 @default_torch_modes()
@@ -39,10 +41,12 @@ def neighbours(
     values = session.read(x)
     if not ((engine := state.engine) and (current := session.predictor())):
         return []
-    (place,), memory = current.examined([engine.inputs.reduced(values)]).embeddings, engine.memory
-    unstored = np.flatnonzero(memory.recent.column("stored_at") == NOT_STORED)
+    (place,), memory = (
+        current.examined([current.network.inputs.reduced(values)]).embeddings,
+        engine.memory,
+    )
     found, most = list[Neighbour](), engine.inputs.prediction_rows()
-    for store, slots in ((memory.store, np.arange(memory.store.size)), (memory.recent, unstored)):
+    for store, slots in memory.held():
         distances, rows = np.zeros(0), 1 if pause else most
         while len(batch := slots[len(distances) : len(distances) + rows]):
             started = time.perf_counter()
@@ -55,8 +59,6 @@ def neighbours(
         nearest = np.argsort(distances, kind="stable")[:count]
         similarities = engine.inputs.similarities(distances[nearest]).tolist()
         for slot, similarity in zip(slots[nearest].tolist(), similarities, strict=True):
-            own = engine.target.values({name: held[slot] for name, held in store.fields.items()})
-            values_of = None if own is None else download(own)
-            target = engine.target.recalled(store.labels[slot], values_of, engine.labels)
-            found.append(Neighbour(unpacked_key(memory.key_of(store, slot)), target, similarity))
+            target, key = described(engine, store, slot)
+            found.append(Neighbour(key, target, similarity, input_at(state, store, slot)))
     return sorted(found, key=lambda neighbour: -neighbour.similarity)[:count]

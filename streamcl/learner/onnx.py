@@ -28,7 +28,7 @@ def write_onnx(engine: Engine, path: Path) -> None:
         import_extra(module, "onnx")
     predictor, examples = (
         engine.schedule.predictor(None).for_export(),
-        engine.inputs.onnx_examples(),
+        engine.weights.serving_network.inputs.onnx_examples(),
     )
     given = tuple(example for example, _ in examples.values())
     axes = tuple(dict.fromkeys(range(free), torch.export.Dim.AUTO) for _, free in examples.values())

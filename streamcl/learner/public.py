@@ -12,17 +12,19 @@ from PIL import Image
 from torch import nn
 
 from streamcl.budget.ledger import Ledger, Usage
-from streamcl.budget.spec import Budget
+from streamcl.budget.spec import Budget, BudgetLike
 from streamcl.core.devices import unpickled_device
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.files import save_figure
 from streamcl.learner.checkpoint import from_bytes, to_bytes, write_checkpoint
+from streamcl.learner.choice import KERNEL
 from streamcl.learner.corrections import Correction
 from streamcl.learner.export import export
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.refit import refitted
 from streamcl.learner.session import Row, Session
 from streamcl.learner.state import restore
+from streamcl.learner.stored import samples
 from streamcl.learner.tables import as_table, decode_table, learn_table
 from streamcl.recipes.catalog import PICTURED, module
 from streamcl.samples.frames import as_list, one_column
@@ -79,11 +81,15 @@ class Learner:
 
     @property
     def plan(self) -> str:
-        """The recipe, network and batch, in words. `auto` is settled once the input size is."""
-        config = self._session.state.config
-        backbone = config.backbone or type(self._session.state.backbone.module).__name__
+        """What answers now, in words. `auto` is settled once the input size is."""
+        state = self._session.state
+        config, standing = state.config, state.standing()
+        backbone = config.backbone or type(state.backbone.module).__name__
         rows = getattr(config.settings, "batch_size", None)
-        return f"{config.recipe} on {backbone}" + (f", batch {rows}" if rows else "")
+        words = f"{KERNEL if config.method.keeps_inputs else config.recipe} on {backbone}"
+        return ", ".join(
+            filter(None, [words, rows and f"batch {rows}", standing and str(standing)])
+        )
 
     @property
     def budget(self) -> Budget:
@@ -242,8 +248,9 @@ class Learner:
     def forget(self, *, keys: Iterable[Key] | None = None, label: Label | None = None) -> int:
         """Remove the stored samples with these keys, or a whole class. Returns how many they were.
 
-        Trained weights keep their influence. A class is never predicted again, until it is taught.
-        Samples with lists of labels just lose that label.
+        An adapter of the default that trained on them is replaced soon; other trained weights keep
+        their influence. A class is never predicted again, until it is taught. Samples with lists
+        of labels just lose that label.
         """
         return self._correct("forget", keys=keys, label=label)
 
@@ -258,12 +265,27 @@ class Learner:
         return neighbours(self._session, x, count)
 
     @_in_turn
-    def refit(self, *, backbone: nn.Module | None = None) -> "Learner":
+    def samples(self) -> Iterator[tuple[Any, Any, Key | None]]:
+        """The stored samples as `(x, y, key)`, in a form that `learn_one` takes.
+
+        A text comes word for word, and an image as a uint8 array no larger than the network's input.
+        """
+        return samples(self._session.state)
+
+    @_in_turn
+    def refit(
+        self,
+        *,
+        backbone: str | nn.Module | None = None,
+        budget: BudgetLike = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> "Learner":
         """A new learner, taught just the stored samples, so that forgotten ones have no influence.
 
-        Each brings its usual FLOPs. Your own `backbone` must be passed again.
+        Each brings the budget's FLOPs. What is left out stays as it is, but your own module must be
+        passed again.
         """
-        return Learner(Session(refitted(self._session.state, backbone)))
+        return Learner(refitted(self._session.state, backbone, budget, settings))
 
     @_in_turn
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from streamcl.learner.choice import adapting_if_it_pays
+from streamcl.learner.adapting import planned
+from streamcl.learner.choice import for_kind
 from streamcl.learner.config import LearnerConfig
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
@@ -16,8 +17,7 @@ def resolve(
     config: LearnerConfig, backbone: Backbone, size: Size, device: torch.device
 ) -> tuple[LearnerConfig, Backbone]:
     backbone = backbone.for_size(size)
-    if config.may_adapt:
-        config = adapting_if_it_pays(config, backbone, size)
+    config = for_kind(config, config.input_kind(backbone))
     if config.backbone == AUTO:
         config = replace(config, backbone=(name := _choose_network(config, size)))
         backbone = make_backbone(name, size, config.seed)
@@ -39,7 +39,9 @@ def resolve(
     settings = resolved(config.settings, plan)
     if own := config.method.resolve:
         settings = own(settings, plan)
-    return replace(config, settings=settings), backbone
+    config = replace(config, settings=settings)
+    adapting = planned(config, backbone, size) if config.method.keeps_inputs else None
+    return replace(config, adapting=adapting), backbone
 
 
 def _choose_network(config: LearnerConfig, size: Size) -> str:

@@ -19,10 +19,11 @@ from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.loop import NOTHING_RESERVED, Engine
 from streamcl.engine.model.weights import SharedLock
 from streamcl.engine.predictor import Predictor
+from streamcl.learner import switching
 from streamcl.learner.state import LearnerState
 from streamcl.recipes.settings import MonitorSettings
 from streamcl.samples.keys import Key, packed_key
-from streamcl.samples.kind import INPUTS, Encoded
+from streamcl.samples.kind import INPUTS, Encoded, KeptKind
 from streamcl.samples.labels import Label
 
 #: In place of an input or a target that is still to come.
@@ -109,16 +110,28 @@ class Session:
 
     def commit(self, checked: Checked, earns: bool = True) -> None:
         self.settle(checked)
-        engine = self.state.engine
         with default_torch_modes():
             for sample in checked.samples:
+                engine = self.state.engine
                 assert engine
+                if self.state.backbone is not checked.state.backbone:
+                    sample = self._read_again(sample)
                 classes = len(engine.byte_budget.labels)
                 (self.state.compiled or engine).learn(
                     sample, self.reserved or checked.reservation, earns
                 )
                 if classes + 1 == len(engine.byte_budget.labels) == MANY_LABELS:
                     _warn_of_numbers(engine)
+                if self.state.config.switches:
+                    self.state = switching.after(self.state, sample)
+                    self.share(self.lock)
+
+    def _read_again(self, sample: Encoded) -> Encoded:
+        """By the tokenizer of the encoder that has taken over since it was checked."""
+        (kind,) = self.state.kinds
+        assert issubclass(kind, KeptKind)
+        values, cut = kind.read(kind.unpacked(sample.source), self.state.backbone)
+        return sample._replace(fields=sample.fields | {INPUTS: values}, cut=cut)
 
     @contextmanager
     def reserving(self, rows: Iterable[Row], lock: SharedLock) -> Iterator[None]:
@@ -126,10 +139,12 @@ class Session:
 
         Another thread commits meanwhile, holding the lock `lock`. Few samples need to wait for it.
         """
-        before = self.state, self.reserved
-        state, _, reservation = self._draft(rows, self.reserved or Reservation(queued=True))
-        if state.engine and (state is not self.state or reservation is not self.reserved):
+        before, reserved = self.state, self.reserved
+        state, _, reservation = self._draft(rows, reserved or Reservation(queued=True))
+        if state.engine and not (before.engine and reservation is self.reserved):
             with lock:
+                state = self.state if before.engine else state  # It may have switched its encoder.
+                assert state.engine
                 state.engine.check_room(reservation)
                 self.state, self.reserved = state, reservation
                 self.share(self.lock)
@@ -137,7 +152,7 @@ class Session:
             yield
         except BaseException:
             with lock:
-                self.state, self.reserved = before
+                self.state, self.reserved = self.state if before.engine else before, reserved
             raise
 
     def predictor(self, task: Label | None = None) -> Predictor | None:
@@ -264,21 +279,22 @@ class Session:
         """Every refusal but that for room."""
         state, samples, firsts = self.state, [], dict[str, Any]()
         for x, y, task, key in rows:
-            fields, cut = {}, False
+            fields, cut, source = {}, False, b""
             if x is not ABSENT:
                 if not (state.engine or firsts):
                     state = (self.choose(x) if self.choose else state).for_first(x)
                 kind, fields[INPUTS], cut = state.inputs.read(x)
                 firsts.setdefault(kind.name, (kind, fields[INPUTS]))
-            samples.append(
-                (fields, cut, x if isinstance(x, str | Prompt) or is_chat(x) else "", y, task, key)
-            )
+                if state.config.method.keeps_inputs and issubclass(kind, KeptKind):
+                    source = kind.source(x)
+            text = x if isinstance(x, str | Prompt) or is_chat(x) else ""
+            samples.append((fields, cut, source, text, y, task, key))
         encoded = []
-        for fields, cut, text, y, task, key in samples:  # The first input may choose their reader.
+        for fields, cut, source, text, y, task, key in samples:  # The first may pick their reader.
             read = Encoded({}, None) if y is ABSENT else state.target.read(y, task, text)
             packed = b"" if key is None else packed_key(key)
             fields, cut = fields | read.fields, cut or read.cut
-            encoded.append(Encoded(fields, read.group, task, cut, packed, read.more))
+            encoded.append(Encoded(fields, read.group, task, cut, packed, read.more, source))
         if len(firsts) > 1:
             raise InvalidTypeError(
                 f"a learner takes {' or '.join(firsts)}, and these samples hold both"

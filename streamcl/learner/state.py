@@ -16,6 +16,7 @@ from streamcl.core.errors import CheckpointError, UnusedSettingError
 from streamcl.core.host import default_torch_modes
 from streamcl.core.state import State, load_module
 from streamcl.engine.loop import Engine
+from streamcl.engine.schedule import Standing
 from streamcl.learner.build import build
 from streamcl.learner.choice import picked
 from streamcl.learner.config import LearnerConfig
@@ -23,6 +24,7 @@ from streamcl.learner.resolve import resolve
 from streamcl.learner.weight_names import adopt_stored, library_of
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
+from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.registry import ON_ADAPTERS, methods
 from streamcl.recipes.settings import Problem
 from streamcl.samples.kind import InputKind
@@ -74,9 +76,9 @@ class LearnerState:
     @default_torch_modes()
     def for_first(self, x: object) -> Self:
         """With the backbone that this first input picks."""
-        if not self.config.picks:
+        if not (self.config.picks or self.config.method.keeps_inputs):
             return self
-        config, backbone = picked(self.config, *self.inputs.read(x)[:2])
+        config, backbone = picked(self.config, self.backbone, x, *self.inputs.read(x)[:2])
         return replace(self, config=config, backbone=backbone or self.backbone)
 
     @default_torch_modes()
@@ -101,6 +103,9 @@ class LearnerState:
         """With an engine that is ready for its next sample."""
         return replace(self, engine=engine, compiled=_compiled(engine))
 
+    def standing(self) -> Standing | None:
+        return self.engine.schedule.standing(self.engine.ledger) if self.engine else None
+
     def snapshot(self) -> State:
         """What a checkpoint holds. It shares tensors with the live learner."""
         saved: State = {"config": self.config.as_data()}
@@ -120,7 +125,7 @@ def refuse_unused(
     """Refuse whatever was given and, as far as is known yet, would not be read."""
     problem = Problem(inputs, config.target_kind, config.budget, backbone)
     reasons = config.settings.without_effect(problem)
-    if not (config.method.freezes or config.may_adapt):
+    if not config.method.freezes:
         reasons["freeze_depth"] = "it freezes no blocks by depth"
     if config.features == "vectors":
         reasons["max_features"] = "a vector's length is its width"
@@ -133,7 +138,10 @@ def restore(
     saved: State, device: torch.device | None, module: nn.Module | None = None
 ) -> LearnerState:
     """From a `snapshot` that has been through a file, and so shares nothing."""
-    if (recipe := saved["config"]["recipe"].removesuffix(ON_ADAPTERS)) not in methods():
+    if (recipe := saved["config"]["recipe"].removesuffix(ON_ADAPTERS)) not in (
+        *methods(),
+        ADAPTIVE,
+    ):
         raise CheckpointError(f"this learner's method is {recipe!r}; load its plugin first")
     config = LearnerConfig.from_data(saved["config"])
     source = config.backbone or module

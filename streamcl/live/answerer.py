@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from streamcl.budget.ledger import Usage
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.state import LearnerState
+from streamcl.learner.stored import Sample
 from streamcl.live.batcher import PredictBatcher
 from streamcl.live.classes import ClassBook, stored_counts
 from streamcl.live.stats import RunnerStats
@@ -46,6 +48,10 @@ class Answerer:
         with self.steady, self.lock:
             return neighbours(self.session, x, count, self._give_way)
 
+    def samples(self) -> Iterator[Sample]:
+        with self.steady, self.lock:
+            return self.learner.samples()
+
     def classes(self) -> list[dict[str, Any]]:
         with self.lock:
             book, stored = self.book, stored_counts(self.session.state)
@@ -55,9 +61,12 @@ class Answerer:
         """docs/guides/live.md lists the keys."""
         with self.lock:
             usage, plan, classes = self.learner.usage, self.learner.plan, len(self.learner.classes)
-            undone = dict(self.undone)
+            undone, standing = dict(self.undone), self.session.state.standing()
         return {
             "plan": plan,
+            "encoder": standing and standing.encoder,
+            "budget_unused": bool(standing and standing.is_idle),
+            "forgetting_owed": (standing and standing.owed_within) or 0,
             **self._totals(usage),
             "undone": undone,
             "classes": classes,

@@ -226,6 +226,10 @@ class Runner:
         """As the learner's. Learning pauses meanwhile, and predictions go on."""
         return self._writer.neighbours(x, count)
 
+    def samples(self) -> Iterator[tuple[Any, Any, Key | None]]:
+        """As the learner's."""
+        return self._writer.samples()
+
     def classes(self) -> list[dict[str, Any]]:
         """Each label's counts, recent precision and recall, and commonest confusion."""
         return self._writer.classes()

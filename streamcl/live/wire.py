@@ -164,6 +164,14 @@ def to_json(record: Record) -> dict[str, Any]:
     return {name: value for name, value in data.items() if value is not None}
 
 
+def input_as_json(x: Any) -> Any:
+    """A stored input, as the `x` of a request."""
+    if isinstance(x, np.ndarray) and x.ndim == 1:
+        return [None if math.isnan(value) else value for value in x.tolist()]
+    data = to_json(Record(x))
+    return f"data:image/png;base64,{data['image']}" if "image" in data else data.get("x")
+
+
 def decode_image(file: bytes, max_pixels: int = MAX_PIXELS) -> np.ndarray:
     try:
         with open_image(io.BytesIO(file), IMAGE_FORMATS) as image:

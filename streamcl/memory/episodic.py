@@ -9,6 +9,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from streamcl.budget.spec import AUTO_SAMPLE_NBYTES
 from streamcl.core.devices import upload
 from streamcl.core.shape import Shape
 from streamcl.memory.admission import Admission
@@ -57,6 +58,8 @@ class Memory:
     replays = True
     #: Whether single samples can be found by key, changed and removed.
     correctable = True
+    #: What an automatic cap leaves it.
+    auto_nbytes = AUTO_SAMPLE_NBYTES
 
     def __init__(self, admission: Admission | None, window: int, store: Store) -> None:
         self.admission = admission
@@ -135,6 +138,11 @@ class Memory:
         )
         keep[slots[slots < size]] = np.setdiff1d(last, slots)
         self.store.move_down(self._followed(keep))
+
+    def held(self) -> list[tuple[Store, np.ndarray]]:
+        """Where its samples lie. One that is in both the store and the window is listed once."""
+        unstored = np.flatnonzero(self.recent.column("stored_at") == NOT_STORED)
+        return [(self.store, np.arange(self.store.size)), (self.recent, unstored)]
 
     def newest(self) -> Batch:
         """The window, repeated if it is not yet full."""

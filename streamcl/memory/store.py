@@ -24,6 +24,8 @@ Values = Mapping[str, np.ndarray]
 KEY, ARRIVED = "key", "arrived"
 #: A column for samples that a change of rule may have outdated. They are not replayed.
 QUARANTINED = "doubted"
+#: A column of bytes objects: each sample's input as its kind packs it, or 0 for none.
+SOURCE = "source"
 #: Columns for what a sample's latest replay has shown.
 LOSS, FEATURES = "latest_loss", "latest_features"
 
@@ -70,12 +72,19 @@ class Store(Part):
         self.capacity, self.shape = 0, Shape(1, 1, 1)
         self.fields = self._allocate(0, self.shape, codecs)
         self.columns: dict[str, Any] = {"label": np.zeros(0, np.int32)}
+        #: The columns that a new label leaves as they are.
+        self.lasting = {KEY, ARRIVED, "stored_at", "learned"}
+        self.add_columns(columns)
+        self.columns |= {name: torch.zeros(0, 0, device=device) for name in class_columns}
+
+    def add_columns(self, columns: Columns, lasting: bool = False) -> None:
+        """While it has no slots."""
         for name, dtype in columns.items():
             if isinstance(dtype, torch.dtype):
-                self.columns[name] = torch.zeros(0, dtype=dtype, device=device)
+                self.columns[name] = torch.zeros(0, dtype=dtype, device=self.device)
             else:
                 self.columns[name] = np.zeros(0, dtype)
-        self.columns |= {name: torch.zeros(0, 0, device=device) for name in class_columns}
+        self.lasting.update(columns if lasting else ())
 
     @property
     def labels(self) -> np.ndarray:
@@ -189,7 +198,7 @@ class Store(Part):
     def relabel(self, slots: np.ndarray, label: int | np.ndarray) -> None:
         """They count as unused, so that they are soon replayed."""
         for slot in slots.tolist():
-            self._wipe(slot, self.columns.keys() - {KEY, ARRIVED, "stored_at", "learned"})
+            self._wipe(slot, self.columns.keys() - self.lasting)
         self.labels[slots] = label
         self.recount()
 
@@ -307,9 +316,20 @@ class Store(Part):
             self.widen_keys(state["columns"][KEY].shape[1])
         for name, column in self.columns.items():
             self.columns[name] = with_rows(column[:0], self.capacity)
-            copy_saved(self._savable(name), state["columns"][name], name)
+            if name == SOURCE:
+                self.column(name)[:] = _split_sources(**state["columns"][name])
+            else:
+                copy_saved(self._savable(name), state["columns"][name], name)
 
     def _savable(self, name: str) -> Any:
         column = self.column(name)
+        if name == SOURCE:
+            sources = [source or b"" for source in column]
+            ends = np.cumsum(list(map(len, sources)), dtype=np.int64)
+            return {"ends": ends, "data": np.frombuffer(bytearray().join(sources), np.uint8)}
         is_packed = isinstance(column, np.ndarray) and column.dtype.kind in "SV"
         return column.view(np.uint8).reshape(-1, column.itemsize) if is_packed else column
+
+
+def _split_sources(ends: Tensor, data: Tensor) -> list[bytes | int]:
+    return [part.tobytes() or 0 for part in np.split(data.numpy(), ends.numpy())[:-1]]

@@ -112,7 +112,7 @@ def make_backbone(
         usual = min(description.get("tokens", DEFAULT_TOKENS), maximum)
         tokens = usual if max_tokens is None else max_tokens
         tokens = check_integer("max_tokens", tokens, MIN_TOKENS, maximum)
-        reader = TextReader(description["tokenizer"], tokens)
+        reader = TextReader(description["tokenizer"], tokens, description.get("unknown"))
         return Backbone(module, (tokens, 1), False, description=description, reader=reader)
     if source.startswith("compact:"):
         return _compact(_width(source, MAX_COMPACT_WIDTH), seed, size or (32, 32))

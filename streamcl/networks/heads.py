@@ -13,6 +13,7 @@ from streamcl.core.state import drop_row
 LOGIT_SCALE = 20
 #: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
 _SPARE_LOGIT = -1e9
+_RADIUS = 4
 #: The mirror, two offsets, and the mirror times each.
 _MOVE_TERMS = 5
 
@@ -74,6 +75,13 @@ class GrowingHead(nn.Module):
 class ZeroedHead(GrowingHead):
     def add_class(self, rng: Generator) -> None:
         self.classes += 1
+
+
+class SphereHead(ZeroedHead):
+    """For training on features of any length. At unit length, its steps would be too short."""
+
+    def padded(self, features: Tensor, active: Tensor) -> Tensor:
+        return super().padded(_RADIUS * normalize(features), active)
 
 
 class CosineHead(GrowingHead):

@@ -1,6 +1,8 @@
 """Texts as token ids, and their features from an encoder, an encoder-decoder or a causal model."""
 
+import json
 import re
+import unicodedata
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,10 +36,11 @@ def checked_text(text: object) -> str:
 
 
 class TextReader:
-    def __init__(self, tokenizer_json: str, max_tokens: int) -> None:
+    def __init__(self, tokenizer_json: str, max_tokens: int, unknown: int | None = None) -> None:
+        """With the id of the `unknown` token, what the vocabulary lacks is spelled out."""
         from tokenizers import Tokenizer
 
-        self.max_tokens = max_tokens
+        self.max_tokens, self.unknown = max_tokens, unknown
         self.tokenizer = Tokenizer.from_str(tokenizer_json)
         self.tokenizer.no_padding()
         self.tokenizer.enable_truncation(max_tokens)
@@ -48,12 +51,33 @@ class TextReader:
         text = checked_text(text)
         start = text[: MAX_CHARACTERS_PER_TOKEN * self.max_tokens]
         # Half an emoji, as left by a careless cut, is a character that tokenizers refuses.
-        encoding = self.tokenizer.encode(start.encode(errors="replace").decode())
+        encoding = self.tokenizer.encode(start := start.encode(errors="replace").decode())
+        if self.unknown in encoding.ids:
+            encoding = self.tokenizer.encode(self._spelled(start, encoding))
         if not encoding.ids:
             raise InvalidValueError("the text is empty")
         ids = np.full((self.max_tokens, 1, 1), PADDING, np.int32)
         ids[: len(encoding.ids), 0, 0] = encoding.ids
         return ids, bool(encoding.overflowing) or len(start) < len(text)
+
+    def _spelled(self, text: str, encoding: Any) -> str:
+        """An unknown character becomes its Unicode name, and a word that is too long, letters."""
+        spans = {
+            span
+            for id, span in zip(encoding.ids, encoding.offsets, strict=True)
+            if id == self.unknown
+        }
+        signs = {sign for start, end in spans for sign in text[start:end]}
+        names = {
+            ord(sign): f" {unicodedata.name(sign, hex(ord(sign))).lower()} "
+            for sign in signs
+            if self.unknown in self.tokenizer.encode(sign).ids
+        }
+        for start, end in sorted(spans, reverse=True):
+            if (word := text[start:end].translate(names)) == text[start:end]:
+                word = " ".join(word)
+            text = text[:start] + word + text[end:]
+        return text
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save(str(folder / "tokenizer.json"))
@@ -111,7 +135,7 @@ class TextEncoder(nn.Module):
 def read_whole(
     description: dict[str, Any], max_tokens: int | None, affordable: float
 ) -> dict[str, Any]:
-    """With no markup and, unless one pass reaches `max_tokens`, with windows.
+    """With no markup, no unknown characters and, unless one pass reaches `max_tokens`, with windows.
 
     Without a `max_tokens`, there are only as many as the `affordable` tokens fill.
     """
@@ -119,6 +143,10 @@ def read_whole(
 
     skip_markup(tokenizer := Tokenizer.from_str(description["tokenizer"]))
     description, most = description | {"tokenizer": tokenizer.to_str()}, description["most_tokens"]
+    model = json.loads(description["tokenizer"])["model"]
+    description["unknown"] = model.get("unk_id") or tokenizer.token_to_id(
+        model.get("unk_token") or ""
+    )
     tokenizer.no_padding()
     windows = Windows.of(tokenizer, min(DEFAULT_TOKENS, most))
     tokens = min(WHOLE_TOKENS, windows.tokens_in(int(min(affordable, MAX_TOKENS) // windows.size)))

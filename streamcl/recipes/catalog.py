@@ -23,6 +23,8 @@ METHODS = {
     **dict.fromkeys(("tree-lora", "tree-sar"), "lora.tree_lora.recipe"),
     "artihippo": "artihippo.recipe",
 }
+#: What `default` stands for on a pretrained backbone. No user names it.
+ADAPTIVE = "adaptive"
 #: Findings with a key of their own in a result. Each module has `CAPTION`, `figure` and `summary`.
 PICTURED = {"growth": "artihippo.picture"}
 

@@ -6,6 +6,7 @@ from typing import Any
 from streamcl.core.validation import NonNegative, Share
 from streamcl.engine.components import Parts
 from streamcl.memory.retrieval import FreshFirst
+from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.planning import AUTO_STEPS
 from streamcl.recipes.priors import PriorAdjusted
 from streamcl.recipes.recipe import ModelSpec, Recipe
@@ -20,10 +21,9 @@ from streamcl.recipes.settings import (
 )
 from streamcl.rules.memory import POOL_SLOTS
 
-#: What the default adds to an adapter method's settings.
-ADAPTER_CHANGES: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "augment_head": True}
 #: Those of `seq-lora`, where a user's method on this base picks a pretrained backbone.
-ADAPTING = ADAPTER_CHANGES | {"replay": "fresh", "admission": "balanced-fresh", "drift": True}
+ADAPTING: dict[str, Any] = {"watching": AUTO_STEPS["watching"], "augment_head": True}
+ADAPTING |= {"replay": "fresh", "admission": "balanced-fresh", "drift": True}
 ADAPTING |= {"weight_average": 0.98, "average_span": 0.2, "prior": "stream"}
 
 
@@ -62,4 +62,4 @@ _SETTINGS = DefaultSettings(
     drift=True,
     prior="stream",
 )
-RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True, when_picked="kernel")}
+RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True, when_picked=ADAPTIVE)}

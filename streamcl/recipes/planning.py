@@ -32,10 +32,6 @@ FEATURE_BATCH_SIZE = 32
 MUON_SHARE = 0.1
 #: The most of the byte cap that one batch's images may be.
 BATCH_SHARE = 0.125
-#: Adapters take over from a closed-form head once each sample pays for this many training rows.
-ADAPTER_ROWS_PER_SAMPLE = 1.5
-#: They also need room for this many copies of their weights, and for this many samples.
-ADAPTER_COPIES, ADAPTER_SLOTS = 16, 256
 #: The most of a sample's FLOPs that encoding it may take.
 CODEC_SHARE = 0.05
 #: The plan expects a stream at least this long, whose oldest classes live on in the memory.
@@ -153,15 +149,6 @@ def choose_augment(budget: Budget, trace: Trace, settings: Settings) -> str:
         slots = (ratio or 1) * budget.memory / math.prod(trace.input_shape)
         replays *= max(1, PLANNED_SAMPLES / slots)
     return next(name for minimum, name in AUGMENT_BY_REPLAYS if replays >= minimum)
-
-
-def pays_for_adapters(budget: Budget, trace: Trace, adapted: nn.Module) -> bool:
-    if isinstance(budget.memory, int):
-        fixed, trained = weight_nbytes(adapted)
-        minimum = fixed + ADAPTER_COPIES * trained + ADAPTER_SLOTS * math.prod(trace.input_shape)
-        if budget.memory < minimum:
-            return False
-    return (budget.flops_per_sample or 0) >= ADAPTER_ROWS_PER_SAMPLE * _row_flops(trace)
 
 
 def weight_nbytes(module: nn.Module) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from streamcl.budget.spec import Budget
 from streamcl.core.errors import check_integer
-from streamcl.engine.components import Parts, TrainContext
+from streamcl.engine.components import Adapted, Parts, TrainContext
 from streamcl.engine.loop import Engine
 from streamcl.engine.schedule import Schedule, UpdateSchedule
 from streamcl.networks.trace import Trace
@@ -28,6 +28,7 @@ class ModelSpec:
     rng: Generator
     inputs: InputKind
     target: TargetKind
+    adapted: Adapted | None = None
 
     def one_part_in(self, parts: int) -> int:
         """That share of a batch's rows."""
@@ -78,6 +79,8 @@ class Recipe:
     sparse: bool = False
     #: Whether it reads a long text in windows, and passes over markup.
     reads_whole: bool = False
+    #: Whether it keeps inputs beside their features, and may adapt a twin of its backbone.
+    keeps_inputs: bool = False
     #: Its own defaults where the answers are texts.
     generative_settings: Mapping[str, Any] = field(default_factory=dict)
     #: For a user's method: the one that it changes, and the parts that it replaces.

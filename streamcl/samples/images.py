@@ -1,9 +1,12 @@
 """Images as a kind of input."""
 
+import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -14,16 +17,20 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.trace import Trace, trace_backbone
 from streamcl.samples.features import is_features
-from streamcl.samples.kind import InputKind
+from streamcl.samples.kind import INPUTS, Encoded, InputKind, KeptKind
 from streamcl.samples.pixels import as_pixels, conform, on_a_ground
 
 MAX_INPUT_SIDE = 1024
 #: ITU-R 601, as Pillow has it.
 _LUMA = (0.299, 0.587, 0.114)
+#: A kept image of up to this many pixels will be enlarged, and any flaw of its compression with it.
+_FINE_PIXELS = 128 * 128
+_FINE, _USUAL = {"quality": 95, "subsampling": "4:4:4"}, {"quality": 88}
 
 
-class Images(InputKind):
+class Images(KeptKind):
     name, noun, dtype, augments, compresses = "images", "image", torch.uint8, True, True
+    lost = None
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
@@ -70,7 +77,8 @@ class Images(InputKind):
     def prepare(self, batch: Tensor) -> Tensor:
         x, size = batch.permute(0, 3, 1, 2).float(), self.shape[:2]
         if x.shape[2:] != size:
-            x = interpolate(x, size, mode="bicubic").clamp_(0, 255)
+            shrinks = x.shape[2] > size[0] or x.shape[3] > size[1]
+            x = interpolate(x, size, mode="bicubic", antialias=shrinks).clamp_(0, 255)
         if x.shape[1] == 1:
             # Not contiguous(), which leaves a grey batch with strides that pass for either layout.
             x = x.expand(-1, self.shape.channels, -1, -1).clone(memory_format=self.layout)
@@ -108,3 +116,21 @@ class Images(InputKind):
 
     def shrunk(self, x: Any) -> Any:
         return self.reduced(x)
+
+    def packed(self, sample: Encoded) -> bytes:
+        """A JPEG of the pixels alone, no larger than the network's input."""
+        pixels = self.reduced(sample.fields[INPUTS])
+        image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+        options = _FINE if image.width * image.height <= _FINE_PIXELS else _USUAL
+        image.save(file := io.BytesIO(), "JPEG", **options)
+        return file.getvalue()
+
+    @staticmethod
+    def unpacked(packed: bytes) -> np.ndarray:
+        return np.atleast_3d(np.array(Image.open(io.BytesIO(packed), formats=["JPEG"])))
+
+    def batch_of(self, packed: Sequence[bytes]) -> np.ndarray:
+        return np.array([conform(self.unpacked(one), self.shape) for one in packed])
+
+    def for_adapters(self, backbone: Backbone, shape: Shape) -> tuple[InputKind, KeptKind]:
+        return (resized := Images(backbone, shape, self.device)), resized

@@ -1,11 +1,12 @@
 """What a kind of input must say. The engine never asks which kind it holds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
@@ -40,6 +41,8 @@ class Encoded(NamedTuple):
     key: bytes = b""
     #: The classes that it has beside its group, for a target with an `index_field`.
     more: tuple[Label, ...] = ()
+    #: For a learner that keeps its inputs: what `KeptKind.source` gave.
+    source: bytes = b""
 
 
 class InputKind(ABC):
@@ -65,6 +68,8 @@ class InputKind(ABC):
     has_words: ClassVar[bool] = False
     #: Whether an input that is smaller than its slot is padded, and not resized.
     pads: ClassVar[bool] = False
+    #: Why `as_read` does not give what a user could have given; None where it does.
+    lost: ClassVar[str | None] = "it keeps their tokens alone"
     #: For a sparse kind: a linear model on its tokens, whose outputs are added to the head's.
     vocabulary: Vocabulary | None = None
 
@@ -207,6 +212,11 @@ class InputKind(ABC):
         """`trace` is for the longest inputs, and a collated batch pays for its own length."""
         return trace.at(batch[INPUTS].shape[1])
 
+    def flops(self, trace: Trace, batch: np.ndarray) -> int:
+        """Of the forward pass on a batch that is on the host."""
+        fields = {} if self.fixed_shapes else self.collated({INPUTS: torch.tensor(batch)})
+        return (self.priced(trace, fields) if fields else trace).forward_flops_of(len(batch))
+
     def longest(self, trace: Trace) -> Trace:
         """The most that a batch of the samples so far can cost."""
         return trace
@@ -252,3 +262,37 @@ class InputKind(ABC):
 
     def _rows_for(self, values: int, on_cpu: int, elsewhere: int) -> int:
         return max(1, (on_cpu if self.device.type == "cpu" else elsewhere) // values)
+
+
+class KeptKind(InputKind, ABC):
+    """Its inputs can be packed into bytes, and so be kept beside an encoder's features."""
+
+    @staticmethod
+    def source(x: object) -> bytes:
+        """What `read` loses of an input that it has accepted."""
+        return b""
+
+    def packed(self, sample: Encoded) -> bytes:
+        return sample.source
+
+    @staticmethod
+    @abstractmethod
+    def unpacked(packed: bytes) -> Any:
+        """In a form that `read` takes."""
+
+    @abstractmethod
+    def batch_of(self, packed: Sequence[bytes]) -> np.ndarray:
+        """As `features` takes them."""
+
+    def excerpts(self, packed: Sequence[bytes], rng: Generator) -> np.ndarray:
+        """A batch to train on, in which each row takes one pass."""
+        return self.batch_of(packed)
+
+    def for_adapters(self, backbone: Backbone, shape: Shape) -> tuple[InputKind, "KeptKind"]:
+        """The kinds of its `excerpts`, and of whole inputs, for adapters that take this shape."""
+        raise NotImplementedError
+
+    @staticmethod
+    def prose(x: Any, backbone: Backbone) -> str:
+        """What a text encoder would read of an input that `read` has accepted."""
+        return ""

@@ -3,13 +3,15 @@
 A sample is held as each text's token ids, and then the other fields' columns.
 """
 
+import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
@@ -20,9 +22,9 @@ from streamcl.networks.tokens import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.samples.columns import columns_for
 from streamcl.samples.features import ENTRY, plain_features, read_features
-from streamcl.samples.frames import from_row
-from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind
-from streamcl.samples.texts import Reach, Texts, trimmed
+from streamcl.samples.frames import Code, from_row
+from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind, KeptKind
+from streamcl.samples.texts import Texts, trimmed
 from streamcl.samples.vectors import Dicts
 
 #: The kind of an entry whose key is a token's id.
@@ -31,7 +33,7 @@ TOKEN = -1
 CHECKED_AFTER = 100
 
 
-class Records(InputKind):
+class Records(KeptKind):
     name, noun, variant, observes = "features", "record", "records", True
     dtype, fixed_shapes = torch.float64, False
 
@@ -39,7 +41,8 @@ class Records(InputKind):
         super().__init__(backbone, shape, device)
         assert backbone.native_size
         self.names, self.max_tokens = backbone.text_fields, backbone.native_size[0]
-        self.reach = Reach.of(backbone)
+        self.texts = Texts(backbone, Shape(self.max_tokens, 1, 1), device)
+        self.reach = self.texts.reach
         #: How many of a sample's values are token ids.
         self.tokens = len(self.names) * self.max_tokens
         self.table = Dicts(backbone, Shape(shape.height - self.tokens, 1, 1), device)
@@ -65,8 +68,7 @@ class Records(InputKind):
         tokens = np.zeros((len(backbone.text_fields), backbone.native_size[0]), ENTRY)
         tokens["key"], tokens["kind"] = PADDING, TOKEN
         for row, name in zip(tokens, backbone.text_fields, strict=True):
-            text = others.pop(name, "")  # pandas makes a number of a title such as 1984.
-            if (text := text if isinstance(text, str) else f"{text:.17g}").strip():
+            if text := _as_text(others.pop(name, "")):
                 ids, is_cut = Texts.read(text, backbone)
                 row["key"], cut = ids.ravel(), cut or is_cut
         return np.concatenate([tokens.ravel(), read_features(others)]), cut
@@ -168,6 +170,44 @@ class Records(InputKind):
     def refresh(self) -> None:
         self.table.refresh()
 
+    @staticmethod
+    def source(x: object) -> bytes:
+        fields = plain_features(from_row(x)).items()
+        rows = [[key, [value] if type(value) is Code else value] for key, value in fields]
+        return Texts.source(json.dumps(rows, ensure_ascii=False, separators=(",", ":")))
+
+    @staticmethod
+    def unpacked(packed: bytes) -> dict[Any, Any]:
+        rows = json.loads(Texts.unpacked(packed))
+        return {_as_key(k): Code(*value) if isinstance(value, list) else value for k, value in rows}
+
+    @staticmethod
+    def prose(x: Any, backbone: Backbone) -> str:
+        fields = plain_features(from_row(x))
+        return max((_as_text(fields.get(name, "")) for name in backbone.text_fields), key=len)
+
+    def batch_of(self, packed: Sequence[bytes]) -> np.ndarray:
+        return np.array([np.concatenate(self._ids(one)) for one in packed])
+
+    def excerpts(self, packed: Sequence[bytes], rng: Generator) -> np.ndarray:
+        """Of one of each record's texts, the longer the likelier. One with none gets a blank."""
+        rows = []
+        for texts in map(self._ids, packed):
+            lengths = np.array([np.count_nonzero(ids != PADDING) for ids in texts])
+            ids = (
+                texts[rng.choice(len(texts), p=lengths / lengths.sum())] if lengths.any() else None
+            )
+            rows.append(self.texts.excerpt(self.texts.of_words(".") if ids is None else ids, rng))
+        return np.array(rows)
+
+    def for_adapters(self, backbone: Backbone, shape: Shape) -> tuple[InputKind, KeptKind]:
+        return self.texts.for_adapters(backbone, shape)[0], self
+
+    def _ids(self, packed: bytes) -> list[np.ndarray]:
+        fields, blank = self.unpacked(packed), np.full(self.texts.shape, PADDING, np.int32)
+        texts = (_as_text(fields.get(name, "")) for name in self.names)
+        return [self.texts.of_words(text) if text else blank for text in texts]
+
     def _texts(self, batch: Tensor) -> tuple[Tensor, ...]:
         return batch[:, : self.tokens].flatten(1).long().split(self.max_tokens, 1)
 
@@ -180,6 +220,15 @@ def as_text_fields(names: object) -> tuple[str, ...]:
     if len(set(names)) < len(names):
         raise InvalidValueError(f"text_fields names a field twice: {', '.join(names):.200}")
     return tuple(names)
+
+
+def _as_text(value: float | str) -> str:
+    """pandas makes a number of a title such as 1984."""
+    return (value if isinstance(value, str) else f"{value:.17g}").strip()
+
+
+def _as_key(key: Any) -> Any:
+    return tuple(map(_as_key, key)) if isinstance(key, list) else key
 
 
 def _joined(ids: np.ndarray, placed: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
 """Texts, held as a column of token ids and then padding."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from streamcl.core.shape import Shape
@@ -15,7 +16,7 @@ from streamcl.networks.text import TextReader
 from streamcl.networks.tokens import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.samples.frames import from_frame, from_row
-from streamcl.samples.kind import INPUTS, Fields, InputKind
+from streamcl.samples.kind import INPUTS, Fields, InputKind, KeptKind
 
 #: Texts are predicted in groups of one length, rounded up to this. A GPU takes about as long for a
 #: pass whatever its length, so it gets fewer groups.
@@ -41,13 +42,14 @@ class Reach(NamedTuple):
         return torch.ones(2, min(self.whole, length), dtype=torch.int64)
 
 
-class Texts(InputKind):
+class Texts(KeptKind):
     name, noun, dtype, fixed_shapes = "texts", "text", torch.int32, False
     has_words = True
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
         self.reader, self.reach = backbone.reader, Reach.of(backbone)
+        self.windows = getattr(backbone.module, "windows", None)
 
     def of_words(self, words: str) -> np.ndarray:
         assert isinstance(self.reader, TextReader)
@@ -96,6 +98,46 @@ class Texts(InputKind):
 
     def collated(self, batch: Fields) -> Fields:
         return {**batch, INPUTS: trimmed(batch[INPUTS])}
+
+    @staticmethod
+    def source(x: object) -> bytes:
+        return from_row(x, of_text=True).encode(errors="surrogatepass")
+
+    @staticmethod
+    def unpacked(packed: bytes) -> str:
+        return packed.decode(errors="surrogatepass")
+
+    @staticmethod
+    def prose(x: Any, backbone: Backbone) -> str:
+        return from_row(x, of_text=True)
+
+    def batch_of(self, packed: Sequence[bytes]) -> np.ndarray:
+        return trimmed(np.array([self.of_words(self.unpacked(one)) for one in packed]))
+
+    def excerpts(self, packed: Sequence[bytes], rng: Generator) -> np.ndarray:
+        return np.array([self.excerpt(self.of_words(self.unpacked(one)), rng) for one in packed])
+
+    def excerpt(self, ids: np.ndarray, rng: Generator) -> np.ndarray:
+        """Of a long text, one window's worth from anywhere in it."""
+        size, length = self.reach.one_pass, np.count_nonzero(ids != PADDING)
+        if length <= size:
+            return ids[:size]
+        assert self.windows
+        _, lead, tail = self.windows
+        body = ids[lead + rng.integers(length - size + 1) :][: self.windows.body]
+        return np.concatenate([ids[:lead], body, ids[length - tail : length]])
+
+    def for_adapters(self, backbone: Backbone, shape: Shape) -> tuple[InputKind, KeptKind]:
+        return Excerpts(backbone, shape, self.device), self
+
+
+class Excerpts(Texts):
+    """What adapters train on. A batch holds texts of like length, so that little is padding."""
+
+    buckets = 4
+
+    def lengths(self, batch: Fields) -> Tensor:
+        return (batch[INPUTS].flatten(1) != PADDING).sum(1)
 
 
 def trimmed(batch: Tokens, step: int = 1) -> Tokens:

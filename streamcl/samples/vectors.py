@@ -26,6 +26,7 @@ class Vectors(InputKind):
     #: float32 would round a time to two minutes.
     dtype, has_cheap_passes = torch.float64, True
     columns_kind: ClassVar[type[Columns]] = Columns
+    lost: ClassVar[str | None] = None
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
@@ -110,6 +111,7 @@ class Vectors(InputKind):
 
 class Dicts(Vectors):
     variant, columns_kind = "dicts", KeyedColumns
+    lost = "it keeps their keys, categories and words as hashes"
     columns: KeyedColumns
     #: A word's amount is the number of its sample's words, to this power.
     word_power: ClassVar[float] = 0

@@ -11,10 +11,12 @@ from prometheus_client import generate_latest
 from streamcl.core.validation import validated
 from streamcl.core.version import VERSION
 from streamcl.learner.corrections import ACTIONS
+from streamcl.learner.neighbours import Neighbour
+from streamcl.learner.stored import require_inputs
 from streamcl.live.answerer import Answerer
 from streamcl.live.metrics import registry_of
 from streamcl.live.records import Record
-from streamcl.live.wire import LearnRequest, PredictRequest
+from streamcl.live.wire import LearnRequest, PredictRequest, input_as_json
 from streamcl.server import schema
 from streamcl.server.access import check_origin, check_parameters, token_check
 from streamcl.server.intake import Intake, json_key
@@ -102,17 +104,20 @@ def _add_questions(routes: APIRouter, answerer: Answerer, intake: Intake | None)
         """
         return await predicting.serve(request, questions, partial(answer, reject, wants_label))
 
-    def find(count: int, records: list[Record], batch: bool) -> object:
+    def find(count: int, inputs: bool, records: list[Record], batch: bool) -> object:
+        if inputs:
+            require_inputs(answerer.session.state)
         known = answerer.session.state.engine
-        found = [answerer.neighbours(r.x, count) if known else [] for r in records]
+        nearest = (answerer.neighbours(r.x, count) if known else [] for r in records)
+        found = [[_shown(one, inputs) for one in some] for some in nearest]
         return found if batch else found[0]
 
     @routes.post("/neighbours", openapi_extra=schema.NEIGHBOURS)
     async def neighbours(
-        request: Request, count: Annotated[int, Query(ge=1, le=1000)] = 5
+        request: Request, count: Annotated[int, Query(ge=1, le=1000)] = 5, inputs: bool = False
     ) -> Response:
-        """The most similar stored samples, the nearest first."""
-        return await searching.serve(request, questions, partial(find, count))
+        """The most similar stored samples, the nearest first. With `inputs`, each has its `x`."""
+        return await searching.serve(request, questions, partial(find, count, inputs))
 
 
 def _add_changes(routes: APIRouter, answerer: Answerer, intake: Intake | None) -> None:
@@ -199,6 +204,11 @@ def _add_reports(routes: APIRouter, answerer: Answerer, intake: Intake | None) -
         """In Prometheus's text format."""
         text = generate_latest(registry_of([answerer]))
         return Response(text, media_type="text/plain; version=0.0.4")
+
+
+def _shown(neighbour: Neighbour, with_input: bool) -> dict[str, Any]:
+    x = (fields := dict(vars(neighbour))).pop("x")
+    return fields | {"x": input_as_json(x)} if with_input else fields
 
 
 def _answers(

@@ -22,6 +22,8 @@ from streamcl.server.intake import Intake, StoppedError
 #: Bodies that each route reads at once, which bounds memory. Other requests wait their turn.
 BODIES_AT_ONCE, SLOW_AT_ONCE = 16, 2
 BODY_SECONDS = 30
+#: The parameters that are a route's own, and no field of an uploaded image's record.
+_OPTIONS = "reject", "count", "wants_label", "inputs"
 
 
 class ReadOnlyError(Exception):
@@ -93,7 +95,7 @@ async def read_records(
         if not kind.startswith("image/"):
             return lambda: rows_of_json(body, model)
         files, pairs = [body], request.query_params.multi_items()
-        texts = [pair for pair in pairs if pair[0] not in ("reject", "count", "wants_label")]
+        texts = [pair for pair in pairs if pair[0] not in _OPTIONS]
     return lambda: (
         list(
             bodies.from_uploads(

@@ -20,7 +20,7 @@ from streamcl.experiment.configured import learner_for
 from streamcl.learner.choice import served_side
 from streamcl.learner.factory import create
 from streamcl.learner.migrations import migrate_options
-from streamcl.learner.public import session_of
+from streamcl.learner.public import Learner, session_of
 from streamcl.learner.state import LearnerState
 from streamcl.live.journal import Journal
 from streamcl.live.runner import Runner, writer_of
@@ -32,6 +32,8 @@ from streamcl.server.intake import Intake
 from streamcl.server.replica import Replica
 
 SHUTDOWN_SECONDS = 10
+#: From the options and the kind of data, to a learner.
+Maker = Callable[[RunConfig, str], Learner]
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,16 @@ def opened(
         journal = writer.keeper.folder.journal
         has_records = runner.status()["samples"] or not journal.is_empty()
         config, session = _config(journal, given, has_records, device), writer.session
+        if not has_records:  # Records that lack this mark were learned from scratch, if small.
+            journal.set_fact("picks_for_small_images", True)
         session.choose = partial(
-            _first_learner if given and not has_records else _stored_learner, config, device
+            _first_learner if given and not has_records else _stored_learner,
+            config,
+            partial(
+                learner_for,
+                device=device,
+                small_from_scratch=not journal.fact("picks_for_small_images"),
+            ),
         )
         if config.horizon and session.state.engine and session.state.config.takes_a_horizon:
             with writer.lock:
@@ -178,17 +188,17 @@ def _config(journal: Journal, given: dict[str, Any], has_records: bool, device: 
     return config
 
 
-def _first_learner(config: RunConfig, device: str, x: object) -> LearnerState:
+def _first_learner(config: RunConfig, make: Maker, x: object) -> LearnerState:
     config = replace(config, image_size=config.image_size or served_side(x))
-    return session_of(learner_for(config, kind_of(x).name, device)).state
+    return session_of(make(config, kind_of(x).name)).state
 
 
-def _stored_learner(config: RunConfig, device: str, x: object) -> LearnerState:
+def _stored_learner(config: RunConfig, make: Maker, x: object) -> LearnerState:
     """A folder's own options always open, so a setting with no effect is passed over."""
     try:
-        return replace(_first_learner(config, device, x), given=())
+        return replace(_first_learner(config, make, x), given=())
     except UnusedSettingError as error:
         _, unused = error.args
         kept = {name: v for name, v in config.method_settings.items() if name not in unused}
         arguments: dict[str, Any] = dict.fromkeys(unused.keys() & vars(config).keys())
-        return _stored_learner(replace(config, method_settings=kept, **arguments), device, x)
+        return _stored_learner(replace(config, method_settings=kept, **arguments), make, x)

@@ -37,6 +37,15 @@ class ModelCopy:
         foreach_copy_(self._own, self._sources)
 
     @torch.no_grad()
+    def copy_from(self, other: "ModelCopy") -> None:
+        foreach_copy_(self._own, other._own)
+
+    @torch.no_grad()
+    def clear(self) -> None:
+        for tensor in self._own:
+            tensor.zero_()
+
+    @torch.no_grad()
     def copy_to_live(self) -> None:
         foreach_copy_(self._sources, self._own)
 

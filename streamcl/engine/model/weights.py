@@ -137,9 +137,12 @@ class Weights:
 
     def load_state_dict(self, state: State) -> None:
         load_module(self.network, state["network"])
-        self.skipped_in_a_row = state["skipped"]
         if not state["folded"]:
             self.prepare(0)
+        self.load_followers(state)
+
+    def load_followers(self, state: State) -> None:
+        self.skipped_in_a_row = state["skipped"]
         for name, part in self._followers().items():
             part.load_state_dict(state[name])
 

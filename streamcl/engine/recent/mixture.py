@@ -63,6 +63,11 @@ class Mixture(Part, ABC):
     def restart(self) -> None:
         """The last labels have turned out to be a passing fault."""
 
+    def start_afresh(self) -> None:
+        """The embeddings are those of another encoder from now on."""
+        self.window.keep(np.zeros(int(self.window.size), np.bool_))
+        self.window.metric[:], self.linear[:], self.delayed[:], self.behind[...] = 0, 0, 0, 0
+
     @abstractmethod
     def answer(self, slow: Slow) -> np.ndarray:
         """The probabilities, or the one number."""

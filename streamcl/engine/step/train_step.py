@@ -176,8 +176,8 @@ class TrainStep:
     def _of_like_length(self, count: int) -> Batch:
         """One of several batches, at random, so that each drawn sample is as likely to be in it."""
         store, inputs, rng = self.memory.store, self.network.inputs, self.context.rng
-        buckets = max(1, min(inputs.buckets, store.size // count))
-        drawn = self.parts.retriever.draw(store, min(buckets * count, store.size), rng, buckets)
+        buckets = max(1, min(inputs.buckets, (drawable := store.drawable) // count))
+        drawn = self.parts.retriever.draw(store, min(buckets * count, drawable), rng, buckets)
         batch = self.memory.replay(*drawn, buckets * count)
         if buckets == 1:
             return batch

@@ -27,6 +27,8 @@ class Examiner:
         self.test = test
         self._decoded: dict[int, np.ndarray] = {}
         self._decoded_nbytes = 0
+        #: What read them. A learner of texts may change it.
+        self._backbone: object = None
         self._features: Tensor | None = None
         self._memo: dict[bytes, Tensor] = {}
         self._embedded = np.zeros(len(test), np.bool_)
@@ -68,6 +70,8 @@ class Examiner:
     def _batches(
         self, learner: Learner, current: Predictor, asked: np.ndarray
     ) -> Iterator[list[np.ndarray]]:
+        if self._backbone is not (backbone := session_of(learner).state.backbone):
+            self._decoded, self._decoded_nbytes, self._backbone = {}, 0, backbone
         read, kept, indices = session_of(learner).read, self._decoded, asked.tolist()
         # Before any pass: kept images would lie between its activations, and fragment the heap.
         for index in filterfalse(kept.__contains__, indices):

@@ -6,7 +6,7 @@ from streamcl.core.devices import download
 from streamcl.core.shape import Shape
 from streamcl.memory.admission import Admission
 from streamcl.memory.episodic import Memory, Notes
-from streamcl.memory.store import ARRIVED, KEY, Codecs, Store, Values
+from streamcl.memory.store import Codecs, Store, Values
 from streamcl.samples.kind import Fields
 
 
@@ -26,7 +26,7 @@ class FeatureMemory(Memory):
 
     def keep(self, position: int, fields: Fields, rng: Generator) -> None:
         recent, columns = self.recent, self.recent.columns
-        notes = {name: columns[name][position] for name in (KEY, ARRIVED) if name in columns}
+        notes = {name: columns[name][position] for name in recent.lasting & columns.keys()}
         values = {name: download(fields[name]).reshape(-1, 1, 1) for name in self.store.codecs}
         if (slot := self.admit(values, int(recent.labels[position]), rng, notes)) is not None:
             columns["stored_at"][position] = slot

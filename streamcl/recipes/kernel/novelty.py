@@ -37,10 +37,10 @@ class NearestNovelty(Novelty):
             return np.inf
         return float(np.quantile(self.scores[:count], 1 - share, method="higher"))
 
-    def rescore(self, rng: Generator, radius: Tensor) -> None:
+    def rescore(self, rng: Generator, radius: Tensor, among: np.ndarray) -> None:
         """Within the squared `radius`, a sample's neighbours count as its copies."""
         store = self.store
-        slots = rng.choice(store.size, count := min(len(self.scores), store.size), replace=False)
+        slots = rng.choice(among, count := min(len(self.scores), len(among)), replace=False)
         self.scores[:], self.scored[...] = 0, count
         self.scores[:count] = self._distances(
             held_points(store)[upload(slots, store.device), :-1], radius

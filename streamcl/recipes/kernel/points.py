@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from streamcl.core.devices import download, download_all, upload
 from streamcl.core.state import Part
 from streamcl.engine.components import TrainContext
+from streamcl.engine.model.network import Network
 from streamcl.engine.predictor import Examined, Predictor, StorePredictor
 from streamcl.memory.store import Store
 from streamcl.recipes.kernel.local import LocalFit, held_points
@@ -28,6 +29,7 @@ class Points(StorePredictor, Part):
 
     def __init__(self, context: TrainContext, fit: LocalFit) -> None:
         super().__init__(context)
+        self.weights = context.weights
         self.fit, self.inputs, width = fit, self.network.inputs, fit.trend.width
         self.cut, columns = self.inputs.frozen_values, self.inputs.count_columns(width)
         self.scales, self.frozen_width = torch.zeros(columns), width - columns
@@ -64,8 +66,8 @@ class Points(StorePredictor, Part):
         return self._joined(torch.stack([known[digest] for digest in digests]), batch)
 
     def traced(self, *given: Tensor) -> Tensor:
-        if parts := self.inputs.traced_parts(self.network.backbone, *given):
-            return torch.cat([_on_the_sphere(parts[0]), parts[1] * self.scales], 1)
+        if parts := self.inputs.traced_parts(self.weights.serving_network.backbone, *given):
+            return torch.cat([on_the_sphere(parts[0]), parts[1] * self.scales], 1)
         features = Predictor(self.context.weights, self.fit, self.fit.target).traced_features(
             *given
         )
@@ -131,7 +133,7 @@ class Points(StorePredictor, Part):
         return rows * (self.fit.logits_flops() + 2 * self.network.head.weight.numel())
 
     def _frozen(self, batch: Tensor) -> Tensor:
-        return _on_the_sphere(self.network.features({INPUTS: batch}, training=False))
+        return encoded(self.weights.serving_network, batch)
 
     def _columns(self, raw: Tensor) -> Tensor:
         return self.inputs.column_features(
@@ -153,11 +155,18 @@ class PointPredictor(Predictor):
     """Its features are points."""
 
     points: Points
+    #: Whether another encoder may come to answer.
+    may_change = False
+
+    @property
+    def features_are_fixed(self) -> bool:
+        return super().features_are_fixed and not self.may_change
 
     def features(self, inputs: list[np.ndarray]) -> Tensor:
         if len(inputs) == 1:
             return self.points.of_one(upload(np.array(inputs), self.network.device))
-        return self.points.of_many(inputs, self.memo)
+        is_frozen = self.network is self.weights.network
+        return self.points.of_many(inputs, self.memo if is_frozen else None)
 
     def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
         return self.examined(inputs).outputs
@@ -174,6 +183,11 @@ class PointPredictor(Predictor):
         return self.points.traced(*given)
 
 
-def _on_the_sphere(features: Tensor) -> Tensor:
+def encoded(network: Network, batch: Tensor) -> Tensor:
+    """The part of each point that comes from the encoder."""
+    return on_the_sphere(network.features({INPUTS: batch}, training=False))
+
+
+def on_the_sphere(features: Tensor) -> Tensor:
     """Of several texts, each has an equal part of the length."""
     return normalize(features, dim=-1).flatten(1) / math.sqrt(math.prod(features.shape[1:-1]))

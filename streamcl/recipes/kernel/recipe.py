@@ -1,4 +1,4 @@
-"""The default on a pretrained backbone."""
+"""The kernel head on a backbone that stays frozen."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from streamcl.core.shape import Shape
 from streamcl.engine.components import Parts, TrainContext
 from streamcl.memory.admission import Proportional
 from streamcl.memory.codecs import Raw
+from streamcl.memory.store import Codecs
 from streamcl.networks.heads import ZeroedHead
 from streamcl.recipes.closed_form.frozen import WAITING_SLOTS
 from streamcl.recipes.closed_form.memory import FeatureMemory
@@ -44,18 +45,23 @@ class KernelSettings(PriorSettings, MonitorSettings):
 
 
 def kernel(model: ModelSpec, settings: KernelSettings) -> Parts:
+    inputs, target = model.inputs, model.target
+    reads_names = settings.label_names and inputs.has_words and target.has_labels()
+    return Parts(
+        ZeroedHead,
+        partial(FeatureMemory, codecs_for(model)),
+        Proportional(),
+        stream_rows=WAITING_SLOTS,
+        readout=LocalFit(model.trace.feature_width, target, reads_names),
+    )
+
+
+def codecs_for(model: ModelSpec) -> Codecs:
     inputs, target, width = model.inputs, model.target, model.trace.feature_width
     fields = {INPUTS: (torch.float32, Shape(width + 1, 1, 1)), **target.fields}
     if (frozen := inputs.frozen_values) is not None:
         fields[COLUMNS] = inputs.dtype, Shape(inputs.shape.height - frozen, 1, 1)
-    reads_names = settings.label_names and inputs.has_words and target.has_labels()
-    return Parts(
-        ZeroedHead,
-        partial(FeatureMemory, {name: Raw(*form) for name, form in fields.items()}),
-        Proportional(),
-        stream_rows=WAITING_SLOTS,
-        readout=LocalFit(width, target, reads_names),
-    )
+    return {name: Raw(*form) for name, form in fields.items()}
 
 
 def _schedule(context: TrainContext, settings: KernelSettings) -> KernelSchedule:

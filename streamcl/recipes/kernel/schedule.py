@@ -19,7 +19,6 @@ from streamcl.engine.components import TrainContext
 from streamcl.engine.predictor import Predictor
 from streamcl.memory.admission import Proportional
 from streamcl.memory.store import QUARANTINED, Store
-from streamcl.networks.trace import Trace
 from streamcl.recipes.closed_form.frozen import EMBEDDING_PER_SOLVE, FrozenSchedule
 from streamcl.recipes.closed_form.memory import FeatureMemory
 from streamcl.recipes.kernel.local import COPY_SHARE, EMBEDDED, NO_WORD, UNREAD, LocalFit
@@ -74,20 +73,18 @@ class KernelSchedule(FrozenSchedule):
         if len(waiting):
             # A budget that has fallen behind spends on learning, and not on watching.
             watches = len(waiting) == 1
-            flops = sum(self._price(self.trace, watches).values())
+            position = self._rarest(waiting, self.admission.seen)
+            flops = sum(self._price(self._most_pass_flops(position), watches).values())
             if not upkeep or changed * flops < EMBEDDING_PER_SOLVE * upkeep.max_flops:
-                return Work(flops, partial(self._embed, waiting, watches))
+                return Work(flops, partial(self._embed, position, watches))
         elif len(unread := self._unread_names()):
-            return Work(self.trace.forward_flops_of(1), partial(self._read_name, int(unread[0])))
+            return self._name(int(unread[0]))
         return upkeep
 
     def full_flops(self) -> int:
         """With a name for every sample, and each sample's share of the upkeep."""
-        size, flops = max(1, self.store.size), self._sample_flops()
-        solves = self.trend.solve_flops() / max(1, min(SOLVE_SHARE * size, MAX_UNSOLVED))
-        flops += self.trace.forward_flops_of(1) * self.fit.reads_names
-        upkeep = solves + self._survey_flops() / max(1, SURVEY_SHARE * size)
-        return SAMPLES_PER_UPDATE * int(flops + 2 * upkeep)
+        passes = self.trace.forward_flops_of(1) * (1 + self.fit.reads_names)
+        return SAMPLES_PER_UPDATE * (passes + self._head_flops())
 
     def flops_to_change(self) -> int:
         flops, work = self.trace.forward_flops_of(1), self.due()
@@ -133,13 +130,12 @@ class KernelSchedule(FrozenSchedule):
         return sum(sum(bill.price.values()) for bill in bills)
 
     @torch.no_grad()
-    def _embed(self, waiting: np.ndarray, watches: bool) -> Iterator[Bill]:
-        recent, position = self.memory.recent, self._rarest(waiting, self.admission.seen)
-        inputs, sample = self.network.inputs, recent.read(np.array([position]))
-        price = self._price(inputs.priced(self.trace, inputs.collated(sample)), watches)
-        yield Bill(price, len(self.trace.blocks))
+    def _embed(self, position: int, watches: bool) -> Iterator[Bill]:
+        sample = (recent := self.memory.recent).read(np.array([position]))
+        yield Bill(self._price(self._pass_flops(position, sample), watches), len(self.trace.blocks))
         with self.weights.unobserved():
             point = self.points.of_one(sample[INPUTS])
+            beside = self._beside(sample[INPUTS], point)
         if watches and (self.monitor or self.mixture):
             self._show(
                 self.points.examined(point, self.target.values(sample)),
@@ -149,6 +145,7 @@ class KernelSchedule(FrozenSchedule):
         self.trend.add(point, self._targets(recent, np.array([position]), sample))
         fields = {
             **sample,
+            **beside,
             INPUTS: with_length(point),
             COLUMNS: sample[INPUTS][:, self.points.cut :],
         }
@@ -157,18 +154,39 @@ class KernelSchedule(FrozenSchedule):
         recent.column("learned")[position] = True
         self._changed(1)
 
+    def _beside(self, batch: Tensor, point: Tensor) -> Fields:
+        """What the store keeps of a sample, beside its point and its target."""
+        return {}
+
+    def _pass_flops(self, position: int, sample: Fields) -> int:
+        inputs = self.network.inputs
+        return inputs.priced(self.trace, inputs.collated(sample)).forward_flops_of(1)
+
+    def _most_pass_flops(self, position: int) -> int:
+        return self.trace.forward_flops_of(1)
+
+    def _unseen(self) -> np.ndarray:
+        """The slots that stand for samples to come: those that the encoder has not trained on."""
+        return np.arange(self.store.size)
+
     def _unread_names(self) -> np.ndarray:
         classes = self.network.head.classes * self.fit.reads_names
         return np.flatnonzero(self.fit.naming[:classes] == UNREAD)
 
-    @torch.no_grad()
-    def _read_name(self, index: int) -> Iterator[Bill]:
+    def _name(self, index: int) -> Work:
         assert self._byte_budget
-        self.fit.naming[index], inputs = NO_WORD, self.network.inputs
-        if words := words_of(self._byte_budget.labels.labels[index]):
-            batch = upload(inputs.of_words(words)[None], inputs.device)
-            trace = inputs.priced(self.trace, inputs.collated({INPUTS: batch}))
-            yield Bill({"forward": trace.forward_flops_of(1)})
+        if not (words := words_of(self._byte_budget.labels.labels[index])):
+            return Work(0, partial(self._read_name, index, None, 0))
+        ids = self.network.inputs.of_words(words)[None]
+        flops = self.network.inputs.flops(self.weights.serving_network.trace, ids)
+        return Work(flops, partial(self._read_name, index, ids, flops))
+
+    @torch.no_grad()
+    def _read_name(self, index: int, ids: np.ndarray | None, flops: int) -> Iterator[Bill]:
+        self.fit.naming[index] = NO_WORD
+        if ids is not None:
+            yield Bill({"forward": flops})
+            batch = upload(ids, self.network.device)
             self.fit.names[index] = with_length(self.points.of_one(batch))[0]
             self.fit.naming[index] = EMBEDDED
             self.points.outdate()
@@ -204,14 +222,14 @@ class KernelSchedule(FrozenSchedule):
         yield from self._solve()
         if self.novelty:
             share = REPHRASED_SHARE if self.points.frozen_width else COPY_SHARE
-            self.novelty.rescore(self.rng, share * self.trend.variance)
+            self.novelty.rescore(self.rng, share * self.trend.variance, self._unseen())
         yield from self._calibrate()
 
     @torch.no_grad()
     def _calibrate(self) -> Iterator[Bill]:
         """Afresh, by the stored samples, so that neither their order nor a corrected one counts."""
-        store = self.store
-        trusted = np.arange(store.size) if (some := store.trusted()) is None else some
+        store, unseen = self.store, self._unseen()
+        trusted = unseen if (some := store.trusted()) is None else np.intersect1d(some, unseen)
         if not (self.monitor and (rows := min(self._calibrated_rows(), len(trusted)))):
             return
         yield Bill({"watching": self._calibration_flops()})
@@ -281,8 +299,8 @@ class KernelSchedule(FrozenSchedule):
         self.progress.unsolved += samples
         self.progress.unsurveyed += samples
 
-    def _price(self, trace: Trace, watches: bool) -> dict[str, int]:
-        price = {"forward": trace.forward_flops_of(1), "statistics": self.trend.add_flops()}
+    def _price(self, passes: int, watches: bool) -> dict[str, int]:
+        price = {"forward": passes, "statistics": self.trend.add_flops()}
         if watches and (self.monitor or self.mixture):
             price["watching"] = self.points.flops(1) + (self.monitor.flops() if self.monitor else 0)
         if watches and self.mixture:
@@ -290,7 +308,14 @@ class KernelSchedule(FrozenSchedule):
         return price
 
     def _sample_flops(self) -> int:
-        return sum(self._price(self.trace, True).values())
+        return sum(self._price(self.trace.forward_flops_of(1), True).values())
+
+    def _head_flops(self) -> int:
+        """For one sample, with twice its share of the upkeep."""
+        size = max(1, self.store.size)
+        solves = self.trend.solve_flops() / max(1, min(SOLVE_SHARE * size, MAX_UNSOLVED))
+        upkeep = solves + self._survey_flops() / max(1, SURVEY_SHARE * size)
+        return sum(self._price(0, True).values()) + int(2 * upkeep)
 
 
 def words_of(label: Label) -> str | None:

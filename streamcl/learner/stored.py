@@ -1,0 +1,68 @@
+"""The samples that a learner holds, as a user could have given them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streamcl.core.devices import download
+from streamcl.core.errors import InvalidValueError
+from streamcl.engine.loop import Engine
+from streamcl.learner.state import LearnerState
+from streamcl.memory.store import ARRIVED, SOURCE, Store
+from streamcl.samples.keys import Key, unpacked_key
+from streamcl.samples.kind import INPUTS, KeptKind
+
+#: An input, its target and its key.
+Sample = tuple[Any, Any, Key | None]
+
+
+def samples(state: LearnerState) -> Iterator[Sample]:
+    """As they are now, whatever the learner does while they are gone through."""
+    require_inputs(state)
+    if not (engine := state.engine):
+        return iter(())
+    places = [(store, slot) for store, slots in engine.memory.held() for slot in slots.tolist()]
+    if ARRIVED in engine.memory.store.columns:
+        places.sort(key=lambda place: place[0].columns[ARRIVED][place[1]])
+    found = [(_later(engine, *place), *described(engine, *place)) for place in places]
+    return ((x(), y, key) for x, y, key in found if x)
+
+
+def require_inputs(state: LearnerState) -> None:
+    if lack := lack_of_inputs(state):
+        raise InvalidValueError(f"this {state.config.recipe} learner stores no inputs: {lack}")
+
+
+def lack_of_inputs(state: LearnerState) -> str | None:
+    if not (engine := state.engine) or state.config.method.keeps_inputs:
+        return None
+    if not (engine.memory.replays and engine.memory.correctable):
+        return "it keeps what it has made of them. The default keeps texts and images"
+    return engine.inputs.lost
+
+
+def input_at(state: LearnerState, store: Store, slot: int) -> Any:
+    """None where it was not kept."""
+    assert state.engine
+    x = None if lack_of_inputs(state) else _later(state.engine, store, slot)
+    return x and x()
+
+
+def described(engine: Engine, store: Store, slot: int) -> tuple[Any, Key | None]:
+    """Its target and its key."""
+    own = engine.target.values({name: held[slot] for name, held in store.fields.items()})
+    values = None if own is None else download(own)
+    target = engine.target.recalled(store.labels[slot], values, engine.labels)
+    return target, unpacked_key(engine.memory.key_of(store, slot))
+
+
+def _later(engine: Engine, store: Store, slot: int) -> Callable[[], Any] | None:
+    """Unpacked all at once, photographs would take ten times the memory's bytes."""
+    if SOURCE not in store.columns:
+        (fields,) = store.samples(np.array([slot]))
+        return partial(engine.inputs.as_read, fields[INPUTS])
+    assert isinstance(engine.inputs, KeptKind)
+    packed = store.columns[SOURCE][slot]
+    return partial(engine.inputs.unpacked, packed) if packed else None

@@ -1,0 +1,1 @@
+"""The default on a pretrained backbone: a kernel head, under which the encoder may learn."""
