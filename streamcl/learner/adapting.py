@@ -12,6 +12,7 @@ from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import CosineHead, SphereHead
 from streamcl.networks.low_rank import Form, NothingToAdaptError, adapted, matching_layers
+from streamcl.networks.structure import unfuse_attention
 from streamcl.networks.trace import Trace
 from streamcl.recipes.adaptive.adapters import COPIES
 from streamcl.recipes.adaptive.recipe import BATCH_ROWS, IMAGE_PASSES, AdaptiveSettings
@@ -89,6 +90,7 @@ def adapted_twin(
 
 def _twin(backbone: Backbone, rank: int) -> Backbone:
     module = adapted(backbone.module, Form("all", rank, scale=1))
+    unfuse_attention(module)
     return replace(backbone, module=module, text_fields=())
 
 

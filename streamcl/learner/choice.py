@@ -213,7 +213,7 @@ def pretrained(config: LearnerConfig, model: Model, inputs: str) -> tuple[Learne
 
 
 def _at_its_own_size(config: LearnerConfig, backbone: Backbone) -> LearnerConfig:
-    """A named backbone's. A budget in FLOPs may not pay for it, so there the first image decides."""
+    """A named backbone's. Under a budget in FLOPs, which may not pay, the first image decides."""
     is_free = config.recipe == ADAPTIVE and config.backbone and not config.budget.flops_per_sample
     if not is_free or config.image_size or config.small_from_scratch:
         return config

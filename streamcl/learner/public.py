@@ -268,7 +268,7 @@ class Learner:
     def samples(self) -> Iterator[tuple[Any, Any, Key | None]]:
         """The stored samples as `(x, y, key)`, in a form that `learn_one` takes.
 
-        A text comes word for word, and an image as a uint8 array no larger than the network's input.
+        A text comes word for word, and an image as a uint8 array that fits the network's input.
         """
         return samples(self._session.state)
 

@@ -31,6 +31,15 @@ def linear_maps(module: nn.Module) -> dict[str, bool]:
     return {name: transposed for name, transposed in found.items() if transposed is not None}
 
 
+def unfuse_attention(module: nn.Module) -> None:
+    """In bf16 on a CPU, the fused kernel's backward pass takes as long as all the rest of a step."""
+    for layer in module.modules():
+        if hasattr(layer, "set_attn_implementation"):  # transformers
+            layer.set_attn_implementation("eager")  # type: ignore[operator]
+        elif hasattr(layer, "fused_attn"):  # timm
+            vars(layer)["fused_attn"] = False
+
+
 def _is_linear(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward
 

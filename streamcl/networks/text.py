@@ -135,7 +135,7 @@ class TextEncoder(nn.Module):
 def read_whole(
     description: dict[str, Any], max_tokens: int | None, affordable: float
 ) -> dict[str, Any]:
-    """With no markup, no unknown characters and, unless one pass reaches `max_tokens`, with windows.
+    """With no markup, no unknown tokens and, unless one pass reaches `max_tokens`, windows.
 
     Without a `max_tokens`, there are only as many as the `affordable` tokens fill.
     """

@@ -10,7 +10,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
 from typing import Any, TypeVar
 
@@ -76,10 +75,12 @@ class Trace:
             return replace(self.of_passes(passes), input_shape=Shape(length, 1, 1))
         if self.exact:
             return self.priced_as(self.exact(length))
-        steps = Fraction(length - TEXT_LENGTHS[0], TEXT_LENGTHS[1] - TEXT_LENGTHS[0])
+        past, step = length - TEXT_LENGTHS[0], TEXT_LENGTHS[1] - TEXT_LENGTHS[0]
 
         def fit(a: int, b: int, c: int) -> int:
-            return math.ceil(a + steps * (b - a) + steps * (steps - 1) / 2 * (c - 2 * b + a))
+            """Newton's form of the quadratic, rounded up."""
+            rise = past * (2 * step * (b - a) + (past - step) * (c - 2 * b + a))
+            return a - -rise // (2 * step**2)
 
         traces = self.short
         return replace(
