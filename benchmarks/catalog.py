@@ -8,6 +8,8 @@ from benchmarks.harness import Request, Results
 from benchmarks.studies import STUDIES
 
 _BY_MODULE = {
+    "adapting": "adapting adapting-budgets adapting-costs",
+    "adapting_parts": "adapting-parts",
     "addresses": "addresses",
     "chats": "chats create-time",
     "codec": "codec",

@@ -3,8 +3,6 @@
 The backbone is frozen, so its features are kept from one seed to the next. That changes no result.
 """
 
-import csv
-import json
 import logging
 import time
 import warnings
@@ -23,49 +21,27 @@ from sklearn.metrics import f1_score
 import streamcl
 from benchmarks import ten_lines
 from benchmarks.harness import TEST_SEEDS, Measured, Request, Results
-from streamcl.recipes.kernel.points import Points
+from benchmarks.real_sets import (
+    accuracy,
+    rival,
+    rows_of,
+    shuffled,
+    taught,
+)
 
 LABELS_ASKED, ASKED_SHARE = 500, 0.1
 
 
-def rows_of(path: Path) -> list[tuple]:
-    with path.open(encoding="utf-8") as file:
-        if path.suffix == ".csv":
-            return [(row["text"], row["label"]) for row in csv.DictReader(file)]
-        return [(row["text"], row["labels"]) for row in map(json.loads, file)]
-
-
-def shuffled(rows: list, seed: int) -> list:
-    return [rows[n] for n in np.random.default_rng(seed).permutation(len(rows))]
-
-
-def taught(rows: list[tuple], seed: int, **options: object) -> streamcl.Learner:
-    learner = streamcl.create(seed=seed, device="cpu", **options)
-    for x, y in rows:
-        learner.learn_one(x, y)
-    return learner
-
-
-def accuracy(learner: streamcl.Learner, test: list[tuple]) -> float:
-    xs, ys = zip(*test, strict=True)
-    return float(np.mean(np.array(learner.predict_many(xs)) == ys))
-
-
-def rival_on_texts(train: list[tuple], test: list[tuple]) -> float:
-    (xs, ys), (asked, truths) = zip(*train, strict=True), zip(*test, strict=True)
-    return ten_lines.fitted(ten_lines.of_texts(xs), ys).score(ten_lines.of_texts(asked), truths)
-
-
 def intents(folder: Path, title: str, seeds: list[int]) -> Results:
     train, test = rows_of(folder / "train.csv"), rows_of(folder / "test.csv")
-    whole = {"rival": rival_on_texts(train, test)}  # It depends on no order.
+    whole = {"rival": rival(train, test)}  # It depends on no order.
     for seed in seeds:
         stream = pandas.DataFrame(shuffled(train, seed))
         for count in (1, 10):
             few = list(stream.groupby(1).head(count).itertuples(index=False, name=None))
             unnamed = taught(few, seed, method="kernel", settings={"label_names": False})
             figures = {"accuracy": accuracy(taught(few, seed), test)}
-            figures |= {"unnamed": accuracy(unnamed, test), "rival": rival_on_texts(few, test)}
+            figures |= {"unnamed": accuracy(unnamed, test), "rival": rival(few, test)}
             yield Measured(f"{title}, {count} a class", figures, seed)
         for order, rows in (("all", shuffled(train, seed)), ("all, sorted by class", train)):
             figures = {"accuracy": accuracy(taught(rows, seed), test)}
@@ -94,7 +70,7 @@ def asking(stream: list[tuple], test: list[tuple], seed: int) -> Results:
         ("asked for", learner, by_rival),
         ("at random", taught(first, seed), first),
     ):
-        figures = {"accuracy": accuracy(own, test), "rival": rival_on_texts(rows, test)}
+        figures = {"accuracy": accuracy(own, test), "rival": rival(rows, test)}
         yield Measured(f"Banking77, {LABELS_ASKED} labels {how}", figures, seed)
 
 

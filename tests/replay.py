@@ -51,5 +51,7 @@ def taped(learner, recorder=None):
     """Have a learner whose image size is known use graphs. Returns their recorder."""
     recorder = recorder or TapeRecorder()
     engine = engine_of(learner)
-    engine.schedule.train_step.graphs = Graphs(lambda: recorder, engine.network.rng_scope)
+    schedule = engine.schedule
+    step = schedule.adapters.step if hasattr(schedule, "adapters") else schedule.train_step
+    step.graphs = Graphs(lambda: recorder, step.network.rng_scope)
     return recorder

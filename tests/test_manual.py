@@ -42,7 +42,7 @@ def taken_for_granted(page):
     names = {"streamcl": streamcl, "stream": stream, "dataset": stream}
     names["image"], names["label"] = stream[0]
     if page == "checkpoints":
-        names["learner"] = feed(streamcl.create(), stream[:2])
+        names["learner"] = feed(streamcl.create(backbone="auto"), stream[:2])
     if page == "adapters":
         names["learner"] = feed(streamcl.create("seq-lora", image_size=28), stream[:16])
         names |= {"peft": peft, "transformers": transformers, "safetensors": safetensors}

@@ -1,5 +1,6 @@
 """Tiny, randomly initialised transformers, with attention layers to adapt."""
 
+import numpy as np
 import torch
 import transformers
 from helpers import tiny_vit
@@ -36,11 +37,12 @@ def adapting(method, rate=0.25, device="cpu", freeze_depth=None, **settings):
     )
 
 
-def save_text_model(kind, folder):
+def save_text_model(kind, folder, **changes):
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(folder)
-    config = transformers.AutoConfig.for_model(kind, vocab_size=len(WORDS), **TEXT_CONFIGS[kind])
+    sizes = TEXT_CONFIGS[kind] | changes
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(WORDS), **sizes)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         transformers.AutoModel.from_config(config).save_pretrained(folder)
@@ -56,6 +58,28 @@ def save_image_model(folder):
         transformers.Dinov2Model(config).save_pretrained(folder)
     transformers.BitImageProcessor().save_pretrained(folder)
     return f"hf:{folder}"
+
+
+def tiny_encoder(folder):
+    """It can hardly tell "red" from "green". As a real one's, its passes outweigh the head."""
+    name = save_text_model("distilbert", folder, hidden_dim=1024, n_layers=1)
+    model = transformers.AutoModel.from_pretrained(folder)
+    words = model.get_input_embeddings().weight.detach()
+    words[3].lerp_(words[2], 0.7)
+    model.save_pretrained(folder)
+    return name
+
+
+def hard_texts(count, seed):
+    """For that encoder. One word of ten tells the class."""
+    rng = np.random.default_rng(seed)
+    rows = np.c_[rng.integers(2, 4, count), rng.integers(4, len(WORDS), (count, 9))]
+    return [(" ".join(WORDS[n] for n in row), ("even", "odd")[row[0] % 2]) for row in rows]
+
+
+def hard_images(count):
+    rows = np.random.default_rng(0).integers(0, 256, (count, 4, 4, 3), np.uint8)
+    return [(pixels, bool(pixels[0, 0, 0] > 127)) for pixels in rows]
 
 
 def texts(count, rng, longest=6):

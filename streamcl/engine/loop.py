@@ -56,6 +56,7 @@ class Engine:
         self.byte_budget = ByteBudget(
             context, self.ledger, tables, schedule.itemised, schedule.reprice
         )
+        schedule.byte_budget = self.byte_budget
         ratio = context.parts.compression if self.inputs.compresses else 0
         self.compression = Compression(self.byte_budget, ratio) if ratio else None
         first, spare = Footprint(1, 0, self.inputs.shape), context.spare_nbytes

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
-from streamcl.budget.ledger import Ledger, Work
+from streamcl.budget.ledger import Work
 from streamcl.core.state import Part, State
 from streamcl.engine.byte_budget import ByteBudget, Reservation
 from streamcl.engine.components import TrainContext
@@ -45,6 +45,8 @@ class Schedule(ABC):
     embeds: ClassVar[bool] = False
     #: Whether a prediction on a sample spares the pass that learning it would take.
     reuses_predictions: ClassVar[bool] = False
+    #: The engine sets it, once that has the schedule's tables.
+    byte_budget: ByteBudget
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class Schedule(ABC):
         """For the columns of a sample that is about to be stored, with these `values`."""
         return {}
 
-    def standing(self, ledger: Ledger) -> Standing | None:
+    def standing(self) -> Standing | None:
         """For a schedule that may change its encoder."""
         return None
 

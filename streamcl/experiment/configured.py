@@ -9,6 +9,7 @@ from streamcl.experiment.config import RunConfig
 from streamcl.learner.choice import backbone_for, recipe_for
 from streamcl.learner.factory import create
 from streamcl.learner.public import Learner, session_of
+from streamcl.recipes.catalog import ADAPTIVE
 
 
 def learner_for(
@@ -35,7 +36,8 @@ def learner_for(
         text_fields=config.text_names or None,
     )
     state = (session := session_of(learner)).state
-    chosen = replace(state.config, small_from_scratch=small_from_scratch)
+    method_picks = state.config.recipe in ("default", ADAPTIVE)
+    chosen = replace(state.config, small_from_scratch=small_from_scratch and method_picks)
     session.state = replace(state, config=chosen)
     return learner
 

@@ -104,7 +104,7 @@ class LearnerState:
         return replace(self, engine=engine, compiled=_compiled(engine))
 
     def standing(self) -> Standing | None:
-        return self.engine.schedule.standing(self.engine.ledger) if self.engine else None
+        return self.engine.schedule.standing() if self.engine else None
 
     def snapshot(self) -> State:
         """What a checkpoint holds. It shares tensors with the live learner."""

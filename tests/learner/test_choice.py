@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import engine_of, feed, from_hub, samples, state_of
+from helpers import engine_of, feed, from_hub, samples, state_of, vectors
 from safetensors.torch import save_file
 from tiny_models import save_text_model, texts
 
@@ -34,8 +34,15 @@ def test_the_first_sample_picks_the_backbone_and_one_line_says_so(tiny_defaults,
     assert plan(PHOTO[:8, :8], method="kernel") == (image, 224)
 
 
-def test_small_images_short_budgets_and_its_own_settings_train_from_scratch(tiny_defaults, caplog):
-    assert plan(PHOTO[:64, :64]) == ("default on compact:16", 64)
+def test_a_small_first_image_sets_no_size_and_a_run_on_small_ones_downloads_nothing(tiny_defaults):
+    image = f"kernel on {tiny_defaults[1]}"
+    assert plan(PHOTO[:64, :64]) == plan(PHOTO[:1, :1], backbone=tiny_defaults[1]) == (image, 224)
+    assert streamcl.evaluate(samples(30), device="cpu")["backbone"].startswith("compact")
+
+
+def test_short_budgets_and_its_own_settings_train_from_scratch(tiny_defaults, caplog):
+    own_rate = streamcl.Budget(updates_per_sample=0.3)
+    assert plan(PHOTO[:64, :64], budget=own_rate) == ("default on compact:16", 64)
     assert plan(PHOTO, image_size=32) == ("default on compact:16", 32)
     assert plan(PHOTO[:, :70], backbone="auto")[0] == "default on compact:16"
     assert plan(PHOTO[:, :70], settings={"learning_rate": 0.01})[0] == "default on compact:16"
@@ -66,7 +73,7 @@ def test_a_model_out_of_reach_is_an_error_that_changes_nothing(monkeypatch, tmp_
     with pytest.raises(streamcl.DownloadError, match=r'couldn\'t connect.*backbone="auto"'):
         learner.learn_one("red", "colour")
     assert state_of(learner) == before
-    assert feed(learner, samples(2)).usage.samples == 2
+    assert feed(learner, vectors(2)).usage.samples == 2
 
 
 @pytest.mark.parametrize(

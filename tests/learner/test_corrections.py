@@ -122,8 +122,7 @@ def test_a_refit_owes_nothing_to_a_forgotten_sample():
         return learner.refit()
 
     fresh = refit(3e-4)
-    with pytest.raises(ValueError, match="keeps the backbone"):
-        fresh.refit(backbone="mlp:8")
+    assert "mlp:8" in fresh.refit(backbone="mlp:8").plan
     assert state_of(fresh) == state_of(refit(-5e-4))
     assert np.mean([fresh.predict_one(x) == y for x, y in events(100, 1)]) > 0.85
     assert fresh.neighbours(events(200)[5][0], 1) == [

@@ -64,11 +64,10 @@ def test_it_trains_by_blocks_is_billed_and_loads_without_its_source(kind, tmp_pa
     assert state_of(feed(resumed, samples(8))) == state_of(feed(learner, samples(8)))
 
 
-def test_the_default_keeps_a_pretrained_backbone_frozen(tmp_path):
+def test_the_default_starts_with_a_pretrained_backbone_frozen(tmp_path):
     save_model("dinov2", tmp_path)
-    assert (
-        streamcl.create(backbone=f"hf:{tmp_path}", image_size=8).plan == f"kernel on hf:{tmp_path}"
-    )
+    plan = streamcl.create(backbone=f"hf:{tmp_path}", image_size=8).plan
+    assert plan == f"kernel on hf:{tmp_path}, frozen"
 
 
 def test_what_cannot_be_loaded_is_explained(tmp_path):

@@ -52,7 +52,10 @@ def test_each_window_gets_the_special_tokens_and_the_prompt():
 @pytest.mark.parametrize("family", TEXT_CONFIGS)
 def test_what_follows_a_long_opening_is_learned_billed_and_resumed(family, tmp_path, precision):
     stream = [(f"{OPENING}{x} {x}", y) for x, y in texts(60, np.random.default_rng(0))]
-    learner = streamcl.create(backbone=save_text_model(family, tmp_path), device="cpu")
+    backbone, frozen = save_text_model(family, tmp_path), {"rank": 0}
+    adapting = feed(streamcl.create(backbone=backbone, device="cpu"), stream[:30])
+    assert adapting.usage.flops_by_item["backward"] > 0
+    learner = streamcl.create(backbone=backbone, device="cpu", settings=frozen)
     feed(learner, stream[:20]).save(tmp_path / "saved")
     feed(learner, stream[20:40])
     assert state_of(feed(streamcl.load(tmp_path / "saved", device="cpu"), stream[20:40])) == (

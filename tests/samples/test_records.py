@@ -38,7 +38,7 @@ def test_a_text_and_a_price_are_learned_together_from_a_frame(precision):
     learner.learn_many(pandas.DataFrame(xs[:300]), ys[:300])
     assert np.mean(np.array(learner.predict_many(xs[300:])) == ys[300:]) > 0.9
     assert learner.predict_one({}) in ("yes", "no")
-    assert learner.usage.steps == 300
+    assert learner.usage.stored_samples == 300
 
 
 def test_it_resumes_exactly_and_predicting_changes_nothing():

@@ -25,7 +25,9 @@ from streamcl.samples.kind import INPUTS
 
 #: A column for the samples that no adapter may train on yet, so that trials have some to go by.
 HELD_OUT = "held_out"
-WARM_UP_STEPS = 10
+#: The rate rises over the first of these many steps. After the second it falls as their root, down
+#: to that share: long steps suit the start, and would stall a long stream.
+WARM_UP_STEPS, EARLY_STEPS, MIN_RATE_SHARE = 10, 300, 1 / 4
 #: With its two moments, its average and the two copies, an adapter takes this many times its size.
 COPIES = 6
 
@@ -95,8 +97,10 @@ class Adapters(Part):
     def train(self) -> Iterator[Bill]:
         self.weights.add_classes(self.frozen.head.classes, self.rng)
         self.counts.steps += 1
+        steps = int(self.counts.steps)
+        share = min(1, steps / WARM_UP_STEPS, max(MIN_RATE_SHARE, (EARLY_STEPS / steps) ** 0.5))
         try:
-            yield from self.step.update(min(1, int(self.counts.steps) / WARM_UP_STEPS))
+            yield from self.step.update(share)
         except DivergedError:  # The head answers all the same.
             self.restart()
 

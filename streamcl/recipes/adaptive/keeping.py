@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.budget.ledger import Bill, Ledger
+from streamcl.budget.ledger import Bill
 from streamcl.core.devices import upload
 from streamcl.core.state import Counters, Part
 from streamcl.engine.byte_budget import ByteBudget, Reservation
@@ -62,19 +62,18 @@ class KeepingSchedule(KernelSchedule):
     def on_sample(
         self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
     ) -> None:
-        super().on_sample(group, task, byte_budget, reservation)
         self._reserved, self._arriving, self.progress.names[...] = reservation, group, 0
-        if self.standing(byte_budget.ledger).is_idle and not self.progress.has_told:
+        if self.standing().is_idle and not self.progress.has_told:
             self.progress.has_told[...] = 1
             log.warning("streamcl leaves most of its budget unused, since more would not pay.")
 
     def notes(self, sample: Encoded, values: Values) -> Notes:
-        assert self._byte_budget
         packed = self.inputs.packed(sample)
-        kept = self.memory.with_room(packed, self._byte_budget, self._reserved, self.spare_nbytes)
+        kept = self.memory.with_room(packed, self.byte_budget, self._reserved, self.spare_nbytes)
         return {**kept, **self._prices(values[INPUTS])}
 
-    def standing(self, ledger: Ledger) -> Standing:
+    def standing(self) -> Standing:
+        ledger = self.byte_budget.ledger
         is_idle = ledger.samples >= MIN_JUDGED and 2 * ledger.credit > ledger.allowance
         return Standing(False, is_idle, None)
 

@@ -12,7 +12,7 @@ TRAINING_PER_TRIAL = 2
 #: The first trial waits for this many samples, and each other for this share of the store more.
 MIN_SAMPLES, MIN_GROWTH = 48, 1 / 20
 #: A trial fails only on the evidence of this many samples, and rests begin with so many failures.
-FAILING_EVIDENCE, PATIENCE = 80, 3
+FAILING_EVIDENCE, PATIENCE = 200, 3
 #: A rest ends after this many samples of new classes or with high losses; twice as many each time.
 WAKING_SAMPLES = 32
 #: The recent loss reaches back over this many samples, and is high at that many times the usual.
@@ -65,11 +65,11 @@ class Pace(Part):
         self.trained[...], self.tried_at[...] = 0, self.clock
 
     def judge(self, verdict: Verdict, is_adapted: bool, classes: int) -> None:
-        """Each failure doubles the rest, until that is twice as long as the stream so far."""
+        """A near miss is less of a failure. Each doubles the rest, up to twice the stream so far."""
         if is_adapted:
             self.failures[...], self.wakings[...] = 0, 0
         elif verdict.evidence >= FAILING_EVIDENCE:
-            self.failures += np.clip(1 - verdict.lead / 2, 1 / 4, 1)
+            self.failures += np.clip(3 / 4 - verdict.lead / 2, 1 / 8, 1)
         if self.failures >= PATIENCE:
             length = self.clock * min(2, 2 ** (self.failures - PATIENCE - 1))
             self.rest_until[...], self.purse[...] = self.clock + length, 0

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.budget.ledger import Bill, Ledger, Work
+from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import upload
 from streamcl.core.host import ExactArithmetic
 from streamcl.core.interrupts import uninterrupted
@@ -72,8 +72,7 @@ class AdaptiveSchedule(KeepingSchedule):
 
     def notes(self, sample: Encoded, values: Values) -> Notes:
         """It is also when the purse is filled, and when time runs out for an adapter."""
-        assert self._byte_budget
-        notes, ledger = super().notes(sample, values), self._byte_budget.ledger
+        notes, ledger = super().notes(sample, values), self.byte_budget.ledger
         own, frozen = notes[ADAPTED_FLOPS], notes[FROZEN_FLOPS]
         income = int(ledger.rate(self._update_flops(frozen))) - frozen - own - self._head_flops()
         self.pace.earn(min(income, MAX_PASSES * own), self._arriving)
@@ -82,11 +81,11 @@ class AdaptiveSchedule(KeepingSchedule):
                 ledger.counts["correction_flops"] += _total(self._settle_debts())
         return notes
 
-    def standing(self, ledger: Ledger) -> Standing:
+    def standing(self) -> Standing:
         owed_within = self.debts.within(self._clock)
         return (
             super()
-            .standing(ledger)
+            .standing()
             ._replace(is_adapted=bool(self.answerer.is_adapted), owed_within=owed_within)
         )
 

@@ -187,10 +187,10 @@ class Trials:
         evidence["weight"] *= FADING if len(slots) else 1
         evidence["gains"][slots], evidence["weight"][slots] = gains, 1
         known = evidence[evidence["weight"] > 0]
-        lead, fewer_errors = (_lead(column, known["weight"]) for column in known["gains"].T)
+        # The errors are what counts, and the loss tells more from few samples.
+        lead = sum(_lead(column, known["weight"]) for column in known["gains"].T) / 2
         self.state.is_clear[...] = lead > CLEAR_LEAD
-        wins = lead > 0 if is_adapted else lead > WINNING_LEAD and fewer_errors > 0
-        if not (wins and len(known) >= MIN_EVIDENCE):
+        if len(known) < MIN_EVIDENCE or lead <= (0 if is_adapted else WINNING_LEAD):
             best = FROZEN
         elif gains[:, 0].sum() <= 0:  # No adapter takes over but by its own trial.
             best = ANSWERING if self.state.follows else FROZEN

@@ -14,7 +14,6 @@ from streamcl.budget.ledger import Bill, Work
 from streamcl.core.devices import download, upload
 from streamcl.core.linalg import with_length
 from streamcl.core.state import Counters, Part
-from streamcl.engine.byte_budget import ByteBudget, Reservation
 from streamcl.engine.components import TrainContext
 from streamcl.engine.predictor import Predictor
 from streamcl.memory.admission import Proportional
@@ -61,7 +60,6 @@ class KernelSchedule(FrozenSchedule):
         self.moves = bool(len(self.points.scales) or self.target.scale_state())
         #: The samples that have changed since the last solve, and since the last survey.
         self.progress = Counters("unsolved", "unsurveyed")
-        self._byte_budget: ByteBudget | None = None
 
     def due(self) -> Work | None:
         waiting, size, progress = self._waiting(), self.store.size, self.progress
@@ -89,11 +87,6 @@ class KernelSchedule(FrozenSchedule):
     def flops_to_change(self) -> int:
         flops, work = self.trace.forward_flops_of(1), self.due()
         return min(flops, work.max_flops) if work else flops
-
-    def on_sample(
-        self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
-    ) -> None:
-        self._byte_budget = byte_budget
 
     def predictor(self, task: Label | None) -> Predictor:
         usual, seen = super().predictor(task), self.admission.seen
@@ -174,8 +167,7 @@ class KernelSchedule(FrozenSchedule):
         return np.flatnonzero(self.fit.naming[:classes] == UNREAD)
 
     def _name(self, index: int) -> Work:
-        assert self._byte_budget
-        if not (words := words_of(self._byte_budget.labels.labels[index])):
+        if not (words := words_of(self.byte_budget.labels.labels[index])):
             return Work(0, partial(self._read_name, index, None, 0))
         ids = self.network.inputs.of_words(words)[None]
         flops = self.network.inputs.flops(self.weights.serving_network.trace, ids)

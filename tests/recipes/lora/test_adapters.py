@@ -164,25 +164,25 @@ def test_without_replay_the_classes_of_ended_segments_keep_their_rows():
 
 
 @pytest.mark.parametrize(
-    ("backbone", "budget", "settings", "recipe"),
+    ("backbone", "budget", "settings", "trains"),
     [
-        (tiny_vit, Budget("1M"), None, "tree-sar"),
-        (tiny_vit, Budget("1M"), {"precision": "fp32"}, "tree-sar"),
-        (tiny_vit, Budget("1M"), {"watching": False}, "kernel"),
-        (tiny_vit, Budget("300K"), None, "kernel"),
-        (tiny_vit, Budget("1M", "200KiB"), None, "kernel"),
-        (tiny_vit, None, None, "kernel"),
-        (tiny_network, Budget("1G"), None, "kernel"),
+        (tiny_vit, Budget("10M"), None, True),
+        (tiny_vit, Budget("10M"), {"precision": "fp32", "watching": False, "drift": False}, True),
+        (tiny_vit, Budget("10M"), {"rank": 0}, False),
+        (tiny_vit, Budget("300K"), None, False),
+        (tiny_vit, Budget("10M", "140KiB"), None, False),
+        (tiny_vit, Budget(updates_per_sample=4), None, True),
+        (lambda: tiny_network()[:-1], Budget("1G"), None, False),
     ],
 )
 def test_the_default_takes_adapters_where_they_are_paid_for(
-    backbone, budget, settings, recipe, tmp_path
+    backbone, budget, settings, trains, tmp_path
 ):
     module = backbone().requires_grad_(False)
     streamcl.create(backbone=module, budget=budget, settings=settings).save(tmp_path / "saved")
-    learner = feed(streamcl.load(tmp_path / "saved", backbone=module), STREAM[:20])
-    assert learner.plan.split()[0] == recipe
-    assert learner.usage.steps > 0
+    learner = feed(streamcl.load(tmp_path / "saved", backbone=module), STREAM[:30])
+    assert learner.plan.split()[0] == "kernel"
+    assert (learner.usage.steps > 0, learner.usage.flops_by_item["backward"] > 0) == (True, trains)
 
 
 @pytest.mark.gpu
