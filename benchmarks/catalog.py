@@ -8,7 +8,7 @@ from benchmarks.harness import Request, Results
 from benchmarks.studies import STUDIES
 
 _BY_MODULE = {
-    "adapting": "adapting adapting-budgets adapting-costs",
+    "adapting": "adapting adapting-budgets adapting-times",
     "adapting_parts": "adapting-parts",
     "addresses": "addresses",
     "chats": "chats create-time",
@@ -27,6 +27,7 @@ _BY_MODULE = {
     "live": "live-rate live-latency live-overload",
     "long_texts": "long-texts",
     "no_options": "no-options text-speed",
+    "offline_lora": "offline-lora",
     "on_call": "durable-rate busy-latency bad-hour long-run",
     "real": "real-streams rates held-out",
     "release": "over-release",

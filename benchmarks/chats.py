@@ -13,7 +13,7 @@ import transformers
 
 import streamcl
 from benchmarks.harness import Measured, Request, Results, command
-from benchmarks.no_options import rows_of
+from benchmarks.real_sets import rows_of
 from streamcl.samples.answers import Answers
 
 MODEL, ANSWER_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16

@@ -9,7 +9,7 @@ import pandas
 
 import streamcl
 from benchmarks.harness import TEST_SEEDS, Measured, Request, Results
-from benchmarks.no_options import rows_of, shuffled, taught
+from benchmarks.real_sets import rows_of, shuffled, taught
 
 Figures = Iterator[tuple[str, dict[str, float]]]
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from benchmarks.harness import TEST_SEEDS, Measured, Request, Results
-from benchmarks.no_options import accuracy, rows_of, shuffled, taught
+from benchmarks.real_sets import accuracy, rows_of, shuffled, taught
 
 INTENTS, LEARNED, ASKED, OPENING_WORDS = 10, 300, 200, 135
 _CELL = '<tr><td align="left" style="font-family: Arial; padding: 0 24px">{}</td></tr>'

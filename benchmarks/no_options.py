@@ -1,53 +1,56 @@
-"""Texts, photographs, records and tags, with no option set, beside the ten-line rival.
+"""Texts, photographs, records and tags, with no option set, beside the ten-line rival."""
 
-The backbone is frozen, so its features are kept from one seed to the next. That changes no result.
-"""
-
-import logging
 import time
-import warnings
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas
-import torch
 from PIL import Image, ImageDraw
 from sklearn.metrics import f1_score
 
 import streamcl
 from benchmarks import ten_lines
-from benchmarks.harness import TEST_SEEDS, Measured, Request, Results
+from benchmarks.harness import Measured, Request, Results
 from benchmarks.real_sets import (
     accuracy,
+    frozen_passes_kept,
+    in_processes,
     rival,
     rows_of,
     shuffled,
+    split,
     taught,
 )
 
 LABELS_ASKED, ASKED_SHARE = 500, 0.1
 
 
-def intents(folder: Path, title: str, seeds: list[int]) -> Results:
+def beside_kernel(score: Callable, rows: list[tuple], seed: int, **options: object) -> dict:
+    learners, half = [], len(rows) // 2
+    for method in ("default", "kernel"):
+        early = (learner := taught(rows[:half], seed, method=method, **options)).usage.flops
+        learner.learn_many(*zip(*rows[half:], strict=True))
+        learners.append((score(learner), learner.usage.flops, learner.usage.flops - early))
+    (own, flops, late), (kernel, usual, usual_late) = learners
+    costs = {"over_kernel": flops / usual, "late_over_kernel": late / usual_late}
+    return {"accuracy": own, "kernel": kernel} | costs
+
+
+def intents(folder: Path, title: str, seed: int) -> Results:
     train, test = rows_of(folder / "train.csv"), rows_of(folder / "test.csv")
-    whole = {"rival": rival(train, test)}  # It depends on no order.
-    for seed in seeds:
-        stream = pandas.DataFrame(shuffled(train, seed))
-        for count in (1, 10):
-            few = list(stream.groupby(1).head(count).itertuples(index=False, name=None))
-            unnamed = taught(few, seed, method="kernel", settings={"label_names": False})
-            figures = {"accuracy": accuracy(taught(few, seed), test)}
-            figures |= {"unnamed": accuracy(unnamed, test), "rival": rival(few, test)}
-            yield Measured(f"{title}, {count} a class", figures, seed)
-        for order, rows in (("all", shuffled(train, seed)), ("all, sorted by class", train)):
-            figures = {"accuracy": accuracy(taught(rows, seed), test)}
-            yield Measured(f"{title}, {order}", figures | whole, seed)
-        if title == "Banking77":
-            yield from asking(shuffled(train, seed), test, seed)
+    name, _, size = title.partition(", ")
+    rows, score = train if "sorted" in size else shuffled(train, seed), partial(accuracy, test=test)
+    if size != "few":
+        yield Measured(title, beside_kernel(score, rows, seed) | {"rival": rival(rows, test)}, seed)
+        return
+    for count in (1, 10):
+        few = list(pandas.DataFrame(rows).groupby(1).head(count).itertuples(False, None))
+        figures = beside_kernel(score, few, seed) | {"rival": rival(few, test)}
+        yield Measured(f"{name}, {count} a class", figures, seed)
+    if name == "Banking77":
+        yield from asking(rows, test, seed)
 
 
 def asking(stream: list[tuple], test: list[tuple], seed: int) -> Results:
@@ -74,22 +77,13 @@ def asking(stream: list[tuple], test: list[tuple], seed: int) -> Results:
         yield Measured(f"Banking77, {LABELS_ASKED} labels {how}", figures, seed)
 
 
-def flowers(folder: Path, title: str, seeds: list[int]) -> Results:
-    train, test = (
-        [
-            (Image.open(path).copy(), path.parent.name)
-            for path in sorted(folder.glob(f"{split}/*/*"))
-        ]
-        for split in ("train", "test")
-    )
-    (xs, ys), (asked, truths) = zip(*train, strict=True), zip(*test, strict=True)
-    rival = ten_lines.fitted(ten_lines.of_images(xs), ys).score(ten_lines.of_images(asked), truths)
-    for seed in seeds:
-        own = accuracy(taught(shuffled(train, seed), seed), test)
-        yield Measured(title, {"accuracy": own, "rival": rival}, seed)
+def flowers(folder: Path, title: str, seed: int) -> Results:
+    train, test = (split(folder.parents[1], "flowers", part) for part in ("train", "test"))
+    figures = beside_kernel(partial(accuracy, test=test), shuffled(train, seed), seed)
+    yield Measured(title, figures | {"rival": rival(train, test)}, seed)
 
 
-def reviews(folder: Path, title: str, seeds: list[int]) -> Results:
+def reviews(folder: Path, title: str, seed: int) -> Results:
     """The rival has both texts' vectors, the standardised numbers and one-hot categories."""
     texts = ["title", "review_text"]
     frames = [pandas.read_csv(folder / f"{split}.csv") for split in ("train", "test")]
@@ -101,15 +95,14 @@ def reviews(folder: Path, title: str, seeds: list[int]) -> Results:
         parts.append((numbers - numbers[:rows].mean()) / numbers[:rows].std())
         parts.append(pandas.get_dummies(inputs.drop(columns=[*texts, *numbers])))
         features = np.hstack(parts, dtype=float)
-        rival = ten_lines.fitted(features[:rows], both.label[:rows], strength=3)
-        figures = {"rival": rival.score(features[rows:], both.label[rows:])}
+        model = ten_lines.fitted(features[:rows], both.label[:rows], strength=3)
+        figures = {"rival": model.score(features[rows:], both.label[rows:])}
         pairs = list(zip(inputs.to_dict("records"), both.label, strict=True))
-        for seed in seeds:
-            learner = taught(shuffled(pairs[:rows], seed), seed, text_fields=texts)
-            yield Measured(case, {"accuracy": accuracy(learner, pairs[rows:])} | figures, seed)
+        score, stream = partial(accuracy, test=pairs[rows:]), shuffled(pairs[:rows], seed)
+        yield Measured(case, beside_kernel(score, stream, seed, text_fields=texts) | figures, seed)
 
 
-def emotions(folder: Path, title: str, seeds: list[int]) -> Results:
+def emotions(folder: Path, title: str, seed: int) -> Results:
     """The rival gets the threshold that is best on the test samples."""
     train, test = rows_of(folder / "train.jsonl"), rows_of(folder / "test.jsonl")
     names = sorted({name for _, labels in train for name in labels})
@@ -120,13 +113,13 @@ def emotions(folder: Path, title: str, seeds: list[int]) -> Results:
     (xs, ys), (asked, truths) = zip(*train, strict=True), zip(*test, strict=True)
     models = [ten_lines.fitted(ten_lines.of_texts(xs), column) for column in hot(ys).T]
     chances = np.array([model.predict_proba(ten_lines.of_texts(asked))[:, 1] for model in models])
-    rival = max(
-        f1_score(hot(truths), t < chances.T, average="micro") for t in np.arange(2, 11) / 20
-    )
-    for seed in seeds:
-        given = hot(taught(shuffled(train, seed), seed, target="labels").predict_many(asked))
-        micro, macro = (f1_score(hot(truths), given, average=way) for way in ("micro", "macro"))
-        yield Measured(title, {"accuracy": micro, "macro_f1": macro, "rival": rival}, seed)
+    best = max(f1_score(hot(truths), t < chances.T, average="micro") for t in np.arange(2, 11) / 20)
+
+    def score(learner: streamcl.Learner) -> float:
+        return f1_score(hot(truths), hot(learner.predict_many(asked)), average="micro")
+
+    figures = beside_kernel(score, shuffled(train, seed), seed, target="labels")
+    yield Measured(title, figures | {"rival": best}, seed)
 
 
 def drawn_arrows(count: int, rng: np.random.Generator) -> Iterator[tuple]:
@@ -139,15 +132,17 @@ def drawn_arrows(count: int, rng: np.random.Generator) -> Iterator[tuple]:
         yield image, "right" if way > 0 else "left"
 
 
-def arrows(_: Path, title: str, seeds: list[int]) -> Results:
-    for seed in seeds:
-        rows = list(drawn_arrows(1000, np.random.default_rng(seed)))
-        yield Measured(title, {"accuracy": accuracy(taught(rows[:600], seed), rows[600:])}, seed)
+def arrows(_: Path, title: str, seed: int) -> Results:
+    rows = list(drawn_arrows(1000, np.random.default_rng(seed)))
+    yield Measured(title, beside_kernel(partial(accuracy, test=rows[600:]), rows[:600], seed), seed)
 
 
 SETS = {
-    "CLINC150": (intents, "clinc150"),
-    "Banking77": (intents, "banking77"),
+    **{
+        f"{name}, {size}": (intents, name.lower())
+        for name in ("CLINC150", "Banking77")
+        for size in ("few", "all", "all, sorted by class")
+    },
     "GoEmotions": (emotions, "goemotions"),
     "Reviews": (reviews, "reviews"),
     "Flowers": (flowers, "flowers"),
@@ -155,38 +150,21 @@ SETS = {
 }
 
 
-def on_one_set(title: str, root: Path, seeds: list[int]) -> list[Measured]:
-    kept, frozen, (measure, name) = {}, Points._frozen, SETS[title]
-
-    def once(points: Points, batch: torch.Tensor) -> torch.Tensor:
-        if (key := (batch.shape, batch[:, : points.cut].numpy().tobytes())) not in kept:
-            kept[key] = frozen(points, batch)
-        return kept[key]
-
-    torch.set_num_threads(1)
-    logging.getLogger("streamcl").setLevel(logging.ERROR)
-    with mock.patch.object(Points, "_frozen", once), warnings.catch_warnings(action="ignore"):
-        return list(measure(root / name, title, seeds))
+def on_one_set(title: str, root: Path, seed: int) -> Results:
+    measure, name = SETS[title]
+    with frozen_passes_kept():
+        yield from measure(root / "real" / name, title, seed)
 
 
 def no_options(request: Request) -> Results:
-    """A case is a data set."""
-    seeds = list(request.seeds or TEST_SEEDS)
-    with (
-        mock.patch.dict("os.environ", OMP_NUM_THREADS="1"),
-        ProcessPoolExecutor(request.jobs, get_context("spawn")) as pool,
-    ):
-        titles = filter(request.wants, SETS)
-        for job in [
-            pool.submit(on_one_set, title, request.data("real"), seeds) for title in titles
-        ]:
-            yield from job.result()
+    """A case is one of `SETS`."""
+    return in_processes(request, {title: partial(on_one_set, title) for title in SETS})
 
 
 def text_speed(request: Request) -> Results:
     """Each text is timed through the bare encoder, in the same precision, and then through us."""
     rows = shuffled(rows_of(request.data("real") / "banking77" / "train.csv"), 1)
-    learner, seconds = streamcl.create(device="cpu"), []
+    learner, seconds = streamcl.create("kernel", device="cpu"), []
     tokenizer, _ = ten_lines.loaded(ten_lines.TEXT_MODEL)
     for x, y in rows[:2000]:
         batch, started = tokenizer(x, return_tensors="pt"), time.perf_counter()

@@ -46,7 +46,7 @@ def neighbours(
         engine.memory,
     )
     found, most = list[Neighbour](), engine.inputs.prediction_rows()
-    for store, slots in memory.held():
+    for store, slots in memory.places():
         distances, rows = np.zeros(0), 1 if pause else most
         while len(batch := slots[len(distances) : len(distances) + rows]):
             started = time.perf_counter()

@@ -42,7 +42,7 @@ def refitted(
     session = Session(
         LearnerState(config, backbone, state.named_device, given=(*(settings or ()),))
     )
-    places = [(store, slot) for store, slots in old.memory.held() for slot in slots.tolist()]
+    places = [(store, slot) for store, slots in old.memory.places() for slot in slots.tolist()]
     places = [places[n] for n in np.random.default_rng(config.seed).permutation(len(places))]
     if lack := lack_of_inputs(state):
         if is_other and (backbone.description or state.backbone.description):

@@ -23,7 +23,7 @@ def samples(state: LearnerState) -> Iterator[Sample]:
     require_inputs(state)
     if not (engine := state.engine):
         return iter(())
-    places = [(store, slot) for store, slots in engine.memory.held() for slot in slots.tolist()]
+    places = [(store, slot) for store, slots in engine.memory.places() for slot in slots.tolist()]
     if ARRIVED in engine.memory.store.columns:
         places.sort(key=lambda place: place[0].columns[ARRIVED][place[1]])
     found = [(_later(engine, *place), *described(engine, *place)) for place in places]

@@ -139,7 +139,7 @@ class Memory:
         keep[slots[slots < size]] = np.setdiff1d(last, slots)
         self.store.move_down(self._followed(keep))
 
-    def held(self) -> list[tuple[Store, np.ndarray]]:
+    def places(self) -> list[tuple[Store, np.ndarray]]:
         """Where its samples lie. One that is in both the store and the window is listed once."""
         unstored = np.flatnonzero(self.recent.column("stored_at") == NOT_STORED)
         return [(self.store, np.arange(self.store.size)), (self.recent, unstored)]

@@ -32,7 +32,7 @@ def linear_maps(module: nn.Module) -> dict[str, bool]:
 
 
 def unfuse_attention(module: nn.Module) -> None:
-    """In bf16 on a CPU, the fused kernel's backward pass takes as long as all the rest of a step."""
+    """In bf16 on a CPU, the fused kernel's backward pass takes as long as the rest of a step."""
     for layer in module.modules():
         if hasattr(layer, "set_attn_implementation"):  # transformers
             layer.set_attn_implementation("eager")  # type: ignore[operator]

@@ -37,7 +37,7 @@ def test_the_first_sample_picks_the_backbone_and_one_line_says_so(tiny_defaults,
 def test_a_small_first_image_sets_no_size_and_a_run_on_small_ones_downloads_nothing(tiny_defaults):
     image = f"kernel on {tiny_defaults[1]}"
     assert plan(PHOTO[:64, :64]) == plan(PHOTO[:1, :1], backbone=tiny_defaults[1]) == (image, 224)
-    assert streamcl.evaluate(samples(30), device="cpu")["backbone"].startswith("compact")
+    assert streamcl.evaluate(samples(30), device="cpu")["learner"]["recipe"] == "default"
 
 
 def test_short_budgets_and_its_own_settings_train_from_scratch(tiny_defaults, caplog):

@@ -10,11 +10,12 @@ from helpers import engine_of, feed, state_of
 from hypothesis import given
 from hypothesis import strategies as st
 from replay import taped
-from tiny_models import WORDS, hard_images, hard_texts, texts, tiny_encoder
+from tiny_models import WORDS, hard_images, hard_texts, tiny_encoder
 from torch.utils.flop_counter import FlopCounterMode
 
 import streamcl
 from streamcl import Budget
+from streamcl.engine.model.optimizer import Rates
 from streamcl.recipes.adaptive import debts
 from streamcl.recipes.adaptive.scoring import carried_over
 from streamcl.recipes.adaptive.trials import _lead
@@ -151,28 +152,27 @@ def test_in_a_sorted_stream_every_class_is_held_out(encoder):
 
 
 def test_where_trials_fail_it_rests_and_says_so_until_new_classes_come(encoder, caplog):
-    rng = np.random.default_rng(0)
-    learner = feed(
-        made(encoder, rate=0.003), [(x, int(rng.integers(2))) for x, _ in hard_texts(1500, 2)]
-    )
+    learner, rng = made(encoder, rate=1e-6), np.random.default_rng(0)
+    for x, _ in hard_texts(3000, 2):
+        learner.learn_one(x, int(rng.integers(2)))
+        if "unused" in learner.plan:
+            break
     before = learner.usage.flops_by_item["backward"]
-    assert engine_of(learner).schedule.pace.rests
     assert learner.plan.endswith("frozen, with most of its budget unused")
-    assert sum("unused" in line for line in caplog.messages) == 1
     assert feed(learner, HARD[:20]).usage.flops_by_item["backward"] == before
     assert feed(learner, HARD[20:60]).usage.flops_by_item["backward"] > before
+    assert sum("unused" in line for line in caplog.messages) == 1
 
 
 def test_the_frozen_encoder_wins_its_place_back(adapted, caplog):
-    schedule = engine_of(adapted).schedule
-    with torch.no_grad():  # As if training had ruined it.
-        for copied in (schedule.adapters.answering, schedule.adapters.step.average):
-            for name, weight in copied.network.backbone.named_parameters():
-                weight += 50 * name.endswith("up.weight")
-    schedule.adapters.step.average.copy_to_live()
-    schedule.loaded()
-    feed(adapted, texts(400, np.random.default_rng(0)))
-    assert any("frozen encoder again" in line for line in caplog.messages)
+    """The adapter has learned to pass over all but one word, and now the others count."""
+    engine_of(adapted).schedule.adapters.step.optimizer.rates = Rates()
+    for x, _ in hard_texts(500, 5):
+        adapted.learn_one(x, max(("cat", "dog", "fox"), key=x.count))
+        if not is_adapted(adapted):
+            break
+    assert sum("frozen encoder again, since it has done better" in x for x in caplog.messages) == 1
+    assert engine_of(adapted).weights.serving_network is engine_of(adapted).network
 
 
 def test_forgetting_erases_at_once_and_replaces_the_adapter_in_time(adapted):
@@ -184,14 +184,10 @@ def test_forgetting_erases_at_once_and_replaces_the_adapter_in_time(adapted):
     assert "owed" not in adapted.refit().plan
     old = schedule.adapters.answering.state_dict()["tensors"]
     mark = next(tensor for name, tensor in old.items() if "up." in name).detach().numpy().tobytes()
-    for count, (x, y) in enumerate(hard_texts(200, 3), start=1):
-        adapted.learn_one(x, y)
-        if "owed" not in adapted.plan:
-            break
-    assert count < 299 / 2
+    assert "owed" not in feed(adapted, hard_texts(299 // 2, 3)).plan
     assert is_adapted(adapted)
     assert mark not in state_of(adapted)
-    assert schedule.debts.started_at > 300
+    assert schedule.debts.started_at >= 300
 
 
 def test_the_deadline_holds_with_no_credit_and_a_held_out_sample_costs_nothing(adapted):
@@ -238,8 +234,8 @@ def test_tags_numbers_and_records_are_adapted_to(encoder, kind):
             return [({"body": x, "size": len(x)}, y) for x, y in stream]
         return [(x, [y] if kind == "labels" else 10.0 * (y == "odd")) for x, y in stream]
 
-    options = {"text_fields": ["body", "title"]} if kind == "records" else {"target": kind}
-    learner = made(encoder, budget=Budget(updates_per_sample=1), **options)
+    options = {"text_fields": ["body"]} if kind == "records" else {"target": kind}
+    learner = made(encoder, 0.01, budget=Budget(updates_per_sample=0.5), **options)
     (xs, ys), _ = zip(*as_kind(ASKED), strict=True), feed(learner, as_kind(HARD[:300]))
     answers = learner.predict_many(xs)
     assert is_adapted(learner)

@@ -150,7 +150,8 @@ class Adapters(Part):
                 frozen.bf16,
             )
         for name, layer in self.layers.items() if self.merges else ():
-            weight = torch.addmm(layer.weight, *own.get_submodule(f"{name}.adapter").factors())
+            pair: Any = own.get_submodule(f"{name}.adapter")
+            weight = torch.addmm(layer.weight, *pair.factors())
             merged = nn.Parameter(weight.T if layer.transposed else weight, requires_grad=False)
             self._encoder.backbone.get_submodule(name).weight = merged
         return self._encoder

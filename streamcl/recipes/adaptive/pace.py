@@ -41,7 +41,7 @@ class Pace(Part):
         self.clock += 1
         self.income += (flops - self.income) / min(int(self.clock), RECENT_SAMPLES)
         if not self.rests:
-            self.purse[...] = min(self.purse + flops, SAVED_ARRIVALS * max(0, self.income))
+            self.purse[...] = min(self.purse + flops, SAVED_ARRIVALS * max(0, int(self.income)))
             return
         self.news += (label >= self.classes) | (self.loss > HIGH_LOSS * self.usual_loss)
         if self.news >= WAKING_SAMPLES * 2.0**self.wakings:
@@ -65,7 +65,7 @@ class Pace(Part):
         self.trained[...], self.tried_at[...] = 0, self.clock
 
     def judge(self, verdict: Verdict, is_adapted: bool, classes: int) -> None:
-        """A near miss is less of a failure. Each doubles the rest, up to twice the stream so far."""
+        """A near miss counts less. Each failure doubles the rest, up to twice the stream so far."""
         if is_adapted:
             self.failures[...], self.wakings[...] = 0, 0
         elif verdict.evidence >= FAILING_EVIDENCE:

@@ -242,7 +242,7 @@ class AdaptiveSchedule(KeepingSchedule):
         self.debts.clear(debts.ANSWERING)
         if self.trials.state.follows:
             self._close()
-        yield from self._answer_by(*self.trials.points_of(FROZEN))
+        yield from self._answer_by(self.trials.points_of(FROZEN)[0])
 
     def _settle_debts(self) -> Iterator[Bill]:
         """Whatever the budget allows."""
@@ -267,11 +267,8 @@ class AdaptiveSchedule(KeepingSchedule):
     def _show(self, examined: Examined, position: int, counts: np.ndarray) -> None:
         super()._show(examined, position, counts)
         label = self.memory.recent.labels[[position]].astype(np.int64)
-        fields = dict.fromkeys(self.target.fields, examined.values)
-        loss = self.target.loss(
-            *map(torch.tensor, (examined.outputs, label)),
-            {name: torch.tensor(values) for name, values in fields.items()},
-        )
+        fields = {name: torch.tensor(examined.values) for name in self.target.fields}
+        loss = self.target.loss(torch.tensor(examined.outputs), torch.tensor(label), fields)
         if counts[label] and loss.isfinite():
             self.pace.note_loss(float(loss))
 

@@ -1,7 +1,6 @@
 """How well the kernel head would do on an encoder's points, for samples that are held out."""
 
 import copy
-from itertools import product
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from streamcl.samples.kind import INPUTS
 from streamcl.samples.target_kind import TargetKind
 
 #: Each encoder's outputs get the best of these factors and shifts, so that none wins by sharpness.
-_CALIBRATIONS = list(product(2 ** np.arange(-2, 1.6, 1 / 3), (0, 2, 4)))
+_FACTORS, _SHIFTS = [2 ** (n / 3) for n in range(-12, 6)], [n / 2 for n in range(-4, 9)]
 #: That of the map from one encoder's points to the next one's.
 _RIDGE = 0.5
 
@@ -42,8 +41,8 @@ def held_out_errors(
     groups = upload(part.labels.astype(np.int64), store.device)
     fit.trend.add(points, target.indicators(groups, part.fields, len(live.naming)))
     head.weight.data, head.bias.data = (rows.float() for rows in fit.trend.solve())
-    outputs, is_fair = fit.held_out(head, rows := known.searchsorted(asked))
-    is_fair = download(is_fair)
+    outputs, fairness = fit.held_out(head, rows := known.searchsorted(asked))
+    is_fair = download(fairness)
     errors = np.full((len(asked), 2), np.nan, np.float32)
     if is_fair.any():
         fair, chosen = (
@@ -83,12 +82,21 @@ def carrying_flops(width: int, new: int, moved: int) -> int:
 def _errors(
     target: TargetKind, outputs: Tensor, groups: Tensor, fields: dict[str, Tensor]
 ) -> np.ndarray:
-    each = (target.loss(a * outputs + b, groups, fields, "none") for a, b in _CALIBRATIONS)
-    losses = download(torch.stack(list(each)))
-    labels, values = range(outputs.shape[1]), target.values(fields)
-    answers = target.answers(target.decode(download(outputs).astype(np.float64), 1), labels)
-    rows = [None] * len(answers) if values is None else download(values)
-    truths = (target.recalled(*one, labels) for one in zip(download(groups), rows, strict=True))
-    scores = np.array(list(map(target.score, answers, truths)), np.float32)
-    misses = 1 - scores if target.metric == "accuracy" else scores
-    return np.stack([losses[losses.sum(1).argmin()], misses], 1)
+    """The error is whether the likeliest label is wrong, or how far a number is."""
+    centre, factor, shift = outputs.mean(), 1.0, 0.0
+
+    def losses(factor: float, shift: float) -> Tensor:
+        return target.loss(factor * (outputs - centre) + centre + shift, groups, fields, "none")
+
+    def least(found: list[Tensor]) -> int:
+        return int(download(torch.stack(found).sum(1).argmin()))
+
+    for _ in range(2):
+        factor = _FACTORS[least([losses(one, shift) for one in _FACTORS])]
+        shift = _SHIFTS[least([losses(factor, one) for one in _SHIFTS])]
+    wanted = target.indicators(groups, fields, outputs.shape[1])
+    if target.has_labels():
+        errors = 1 - wanted.gather(1, outputs.argmax(1, keepdim=True))
+    else:
+        errors = (wanted - outputs).abs()
+    return download(torch.cat([losses(factor, shift)[:, None], errors], 1))

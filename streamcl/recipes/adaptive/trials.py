@@ -35,7 +35,9 @@ ENCODED_IN = "encoded_in"
 #: Each contender's loss and error on it; and what an adapter last gained there, with its weight.
 ERRORS, EVIDENCE = "errors", "evidence"
 #: The newest samples of each class are held out: this share, or that once adapting clearly pays.
-HELD_SHARE, CLEAR_SHARE, MAX_HELD = 1 / 8, 1 / 20, 256
+HELD_SHARE, CLEAR_SHARE = 1 / 8, 1 / 20
+#: They also calibrate the head, so the smaller share must come to this many.
+MIN_HELD, MAX_HELD = 48, 256
 #: A candidate that has no predecessor encodes this many samples for its trial, or so many a class.
 FIRST_ROWS, ROWS_PER_CLASS = 1024, 16
 #: One that has encodes this many, or that share of the store. The others' points are carried over.
@@ -81,7 +83,8 @@ class Trials:
         slots = np.flatnonzero(held)
         slots = slots[np.lexsort((~store.column(ARRIVED)[slots], store.labels[slots]))]
         labels = store.labels[slots]
-        share = min(CLEAR_SHARE if self.state.is_clear else HELD_SHARE, MAX_HELD / store.size)
+        most = max(MIN_HELD / store.size, CLEAR_SHARE) if self.state.is_clear else 1
+        share = min(HELD_SHARE, most, MAX_HELD / store.size)
         # Each class rounds in its own way, so that many small ones add up to the share.
         quotas = share * store.class_sizes[labels] + (0.5 + labels * _GOLDEN) % 1
         held[slots] = np.arange(1, len(slots) + 1) - labels.searchsorted(labels) <= quotas
@@ -155,7 +158,7 @@ class Trials:
 
     def scoring_flops(self) -> int:
         store, contender = self.store, int(self.state.scored)
-        asked, known = np.count_nonzero(store.column(SCORED)), len(self._known(contender))
+        asked, known = int(store.column(SCORED).sum()), len(self._known(contender))
         more = (2 * asked * store.size * (self.width + 1), self.carrying_flops(), 0)[contender]
         return int(scoring_flops(self.fit, known, asked) + more)
 

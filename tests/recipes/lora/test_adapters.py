@@ -170,7 +170,7 @@ def test_without_replay_the_classes_of_ended_segments_keep_their_rows():
         (tiny_vit, Budget("10M"), {"precision": "fp32", "watching": False, "drift": False}, True),
         (tiny_vit, Budget("10M"), {"rank": 0}, False),
         (tiny_vit, Budget("300K"), None, False),
-        (tiny_vit, Budget("10M", "140KiB"), None, False),
+        (tiny_vit, Budget("10M", "155KiB"), None, False),
         (tiny_vit, Budget(updates_per_sample=4), None, True),
         (lambda: tiny_network()[:-1], Budget("1G"), None, False),
     ],
