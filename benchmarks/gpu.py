@@ -104,7 +104,7 @@ def graphs(_: Path, device: str) -> Results:
 
 
 def encoder(samples: Callable[[], Samples], folder: Path, device: str, **options: Any) -> Results:
-    options |= {"backbone": f"hf:{folder}"}
+    options |= {"method": "kernel", "backbone": f"hf:{folder}"}
     one, plain = partial(learning, samples, True, **options), partial(bare, samples)
     contenders = {
         "One": Contender(partial(one, device=device), 10, 200),
@@ -118,7 +118,7 @@ def encoder(samples: Callable[[], Samples], folder: Path, device: str, **options
 
 
 def text(folder: Path, device: str) -> Results:
-    """`default` on MiniLM's shape: predicting and learning one text, and predicting 256."""
+    """`kernel` on MiniLM's shape: predicting and learning one text, and predicting 256."""
     save_minilm(folder)
     yield from encoder(texts, folder, device)
 
@@ -127,6 +127,25 @@ def photograph(folder: Path, device: str) -> Results:
     """The same on DINOv2-small's shape, at 224 pixels."""
     save_dinov2(folder)
     yield from encoder(partial(images, 224), folder, device, image_size=224)
+
+
+def adapting(folder: Path, device: str) -> Results:
+    """Learning a text and a photograph, with the default's training and trials."""
+    for name, samples, save in (
+        ("Text", texts, save_minilm),
+        ("Photograph", partial(images, 224), save_dinov2),
+    ):
+        save(folder / name)
+        start = partial(
+            learning,
+            samples,
+            False,
+            backbone=f"hf:{folder / name}",
+            image_size=224 if name == "Photograph" else None,
+        )
+        places = {name: device, f"{name}, on the CPU": "cpu"}
+        contenders = {n: Contender(partial(start, device=at), 40, 8) for n, at in places.items()}
+        yield from report(take_turns(contenders, 10), [tuple(places)])
 
 
 def lessons() -> Samples:
@@ -151,7 +170,7 @@ def table(_: Path, device: str) -> Results:
     yield from report(take_turns(contenders, 10), [tuple(places)])
 
 
-COMPARISONS = {run.__name__: run for run in (graphs, text, photograph, writing, table)}
+COMPARISONS = {run.__name__: run for run in (graphs, text, photograph, adapting, writing, table)}
 
 
 def gpu(request: Request) -> Results:

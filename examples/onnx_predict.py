@@ -9,6 +9,7 @@ import hashlib
 import json
 import re
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,9 @@ def tokens(text, suffix=""):
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.encode_special_tokens = True  # A "[SEP]" in the text stays text.
+    for sign in set(text):  # A character that the vocabulary lacks is read by its name.
+        if card.get("unknown") in tokenizer.encode(sign).ids:
+            text = text.replace(sign, f" {unicodedata.name(sign, hex(ord(sign))).lower()} ")
     ids = tokenizer.encode(text).ids if text else [0, 0]
     return {f"input_ids{suffix}": [ids], f"attention_mask{suffix}": [[int(bool(text))] * len(ids)]}
 

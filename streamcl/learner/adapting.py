@@ -10,7 +10,7 @@ from streamcl.engine.model.network import Network
 from streamcl.learner.config import Adapting, LearnerConfig
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.networks.heads import CosineHead, SphereHead
+from streamcl.networks.heads import LOGIT_SCALE, CosineHead, SphereHead
 from streamcl.networks.low_rank import Form, NothingToAdaptError, adapted, matching_layers
 from streamcl.networks.structure import unfuse_attention
 from streamcl.networks.trace import Trace
@@ -28,6 +28,8 @@ ADAPTER_SHARE = 2 / 3
 MERGING_SPARE = 32 * 2**20
 #: An adapter may see an image of at least `REDUCED_SIDE` pixels at these shares of its sides.
 SIDE_SHARES, REDUCED_SIDE = (1 / 2, 3 / 4, 1), 160
+#: Standardised numbers span far less than logits do.
+NUMBER_SCALE = 4
 #: It needs the first of these many passes for each image, and a larger one must leave the second.
 MIN_PASSES, AMPLE_PASSES = 3, 32
 
@@ -82,7 +84,8 @@ def adapted_twin(
     trace = _trace(config, twin := _twin(backbone, rank), (height, width))
     assert isinstance(inputs, KeptKind)
     excerpts, whole = inputs.for_adapters(backbone, trace.input_shape)
-    head = (SphereHead if target.fields else CosineHead)(trace.feature_width)
+    features, radius = trace.feature_width, LOGIT_SCALE if target.has_labels() else NUMBER_SCALE
+    head = SphereHead(features, radius) if target.fields else CosineHead(features)
     return Adapted(
         Network(twin.module.to(inputs.device), head, trace, excerpts, bf16), whole, merges
     )

@@ -13,7 +13,6 @@ from streamcl.core.state import drop_row
 LOGIT_SCALE = 20
 #: Gives a spare row no probability. Unlike -inf, it can be multiplied by a mask.
 _SPARE_LOGIT = -1e9
-_RADIUS = 4
 #: The mirror, two offsets, and the mirror times each.
 _MOVE_TERMS = 5
 
@@ -80,8 +79,12 @@ class ZeroedHead(GrowingHead):
 class SphereHead(ZeroedHead):
     """For training on features of any length. At unit length, its steps would be too short."""
 
+    def __init__(self, width: int, radius: float) -> None:
+        super().__init__(width)
+        self.radius = radius
+
     def padded(self, features: Tensor, active: Tensor) -> Tensor:
-        return super().padded(_RADIUS * normalize(features), active)
+        return super().padded(self.radius * normalize(features), active)
 
 
 class CosineHead(GrowingHead):

@@ -127,7 +127,7 @@ class Records(KeptKind):
         return torch.stack(found, 1)
 
     def card(self) -> dict[str, Any]:
-        return self.table.card() | {"text_fields": self.names, "max_tokens": self.max_tokens}
+        return self.table.card() | {"text_fields": self.names} | self.texts.card()
 
     def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
         ids, examples = self.reach.example(), {}

@@ -82,7 +82,8 @@ class Texts(KeptKind):
         return batch.flatten(1).long()
 
     def card(self) -> dict[str, Any]:
-        return {"max_tokens": self.shape.height}
+        unknown = getattr(self.reader, "unknown", None)
+        return {"max_tokens": self.shape.height} | ({} if unknown is None else {"unknown": unknown})
 
     def onnx_examples(self) -> dict[str, tuple[Tensor, int]]:
         ids = self.reach.example()

@@ -50,7 +50,7 @@ def encoder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def once_adapted(encoder):
-    return keyed(made(encoder, settings={"precision": "fp32"}), HARD[:300])
+    return keyed(made(encoder, 0.02, settings={"precision": "fp32"}), HARD[:300])
 
 
 @pytest.fixture
@@ -165,12 +165,15 @@ def test_where_trials_fail_it_rests_and_says_so_until_new_classes_come(encoder, 
 
 
 def test_the_frozen_encoder_wins_its_place_back(adapted, caplog):
-    """The adapter has learned to pass over all but one word, and now the others count."""
-    engine_of(adapted).schedule.adapters.step.optimizer.rates = Rates()
-    for x, _ in hard_texts(500, 5):
-        adapted.learn_one(x, max(("cat", "dog", "fox"), key=x.count))
-        if not is_adapted(adapted):
-            break
+    adapters = engine_of(adapted).schedule.adapters
+    adapters.step.optimizer.rates = Rates()
+    with torch.no_grad():  # As if training had ruined it, so that every text is one point.
+        for layer in adapters.layers.values():
+            layer.adapter.up.weight[0] = 1e4
+    adapters.step.average.copy_from_live()
+    adapters.answering.copy_from_live()
+    adapters.encoder()
+    assert score(feed(adapted, hard_texts(250, 5)), ASKED) > 0.55
     assert sum("frozen encoder again, since it has done better" in x for x in caplog.messages) == 1
     assert engine_of(adapted).weights.serving_network is engine_of(adapted).network
 

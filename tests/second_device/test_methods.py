@@ -18,10 +18,11 @@ from helpers import (
     samples,
     state_of,
 )
-from tiny_models import save_text_model, texts
+from tiny_models import hard_images, hard_texts, save_text_model, texts, tiny_encoder
 from torch import nn
 
 import streamcl
+from streamcl.learner.choice import MULTILINGUAL_MODEL
 from streamcl.testing.contract import CHECKS
 from streamcl.testing.language_models import lessons
 from streamcl.testing.subjects import GenerativeSubject, Subject
@@ -263,6 +264,50 @@ def test_the_pretrained_defaults_answer_as_on_the_cpu(kind):
     expected = [pytest.approx(row, abs=0.01) for row in on_cpu.predict_proba_many(asked)]
     assert here.predict_proba_many(asked) == expected
     assert list(map(here.predict_proba_one, asked)) == expected
+
+
+@pytest.mark.parametrize("kind", ["texts", "records", "labels", "number"])
+def test_an_adapted_encoder_takes_over_resumes_and_forgets(kind, tmp_path):
+    targets = {"labels": lambda y: [y], "number": lambda y: float(y == "odd")}
+    stream = [
+        ({"body": x, "size": len(x)} if kind == "records" else x, targets.get(kind, str)(y))
+        for x, y in hard_texts(260, 0)
+    ]
+    learner = streamcl.create(
+        backbone=tiny_encoder(tmp_path),
+        budget=streamcl.Budget(updates_per_sample=0.5),
+        device=NAME,
+        settings={"adapter_rate": 0.01, "rank": 2},
+        target=kind if kind in targets else "class",
+        text_fields=["body"] if kind == "records" else None,
+    )
+    learner.learn_many(*zip(*stream[:220], strict=True), keys=range(220))
+    assert ", adapted" in learner.plan
+    assert learner.neighbours(stream[5][0], 1)[0].x == stream[5][0]
+    resumed = pickle.loads(pickle.dumps(learner))
+    for one in (learner, resumed):
+        feed(one, stream[220:]).forget(keys=range(210))
+        assert "owed" not in feed(one, stream[:25]).plan
+    assert state_of(resumed) == state_of(learner)
+
+
+@pytest.mark.filterwarnings("error:CUDA graphs")
+@pytest.mark.usefixtures("tiny_defaults")
+def test_adapters_on_images_are_trained_and_tried_as_on_the_cpu():
+    options = {"settings": {"precision": "fp32", "rank": 2}}
+    here, on_cpu = (
+        feed(streamcl.create(device=n, **options), hard_images(70)) for n in (NAME, "cpu")
+    )
+    assert here.usage == on_cpu.usage
+    assert here.usage.flops_by_item["trials"] > 0
+
+
+@pytest.mark.usefixtures("tiny_defaults")
+def test_the_encoder_of_texts_is_switched(monkeypatch, tmp_path):
+    monkeypatch.setattr(MULTILINGUAL_MODEL, "name", name := save_text_model("llama", tmp_path))
+    german = [("Ich habe meine Bestellung noch nicht bekommen", "colour")] * 4
+    learner = feed(streamcl.create(device=NAME), texts(20, np.random.default_rng(0)) + german)
+    assert (name in learner.plan, learner.predict_one("one two three")) == (True, "number")
 
 
 def test_images_with_a_horizon_resume_exactly(tmp_path):

@@ -85,6 +85,28 @@ def test_it_learns_and_answers_as_a_bare_learner_does(tmp_path):
         assert set(client.get("/openapi.json").json()["paths"]) == routes
 
 
+@pytest.mark.usefixtures("tiny_defaults")
+def test_stored_inputs_are_given_only_where_they_are_asked_for(tmp_path):
+    image = encoded(samples(1)[0][0])
+    with serving(tmp_path / "texts", {}) as client:
+        client.post("/learn", json={"x": " Red <b>cat</b>", "y": "a"})
+        client.runner.flush()
+        assert "x" not in client.post("/neighbours", json={"x": "red"}).json()[0]
+        (found,) = client.post("/neighbours?inputs=true", json={"x": "red"}).json()
+        assert found["x"] == " Red <b>cat</b>"
+    with serving(tmp_path / "images", {}) as client:
+        upload = {"content": image, "headers": {"content-type": "image/png"}}
+        client.post("/learn?y=a", **upload)
+        client.runner.flush()
+        assert client.get("/status").json()["encoder"] == "frozen"
+        (found,) = client.post("/neighbours?inputs=true", **upload).json()
+        assert client.post("/predict", json={"x": found["x"]}).json()["label"] == "a"
+    with serving(tmp_path / "rows") as client:
+        client.post("/learn", json=RECORDS[0])
+        answer = client.post("/neighbours?inputs=true", json={"x": STREAM[0][0]})
+        assert (answer.status_code, "stores no inputs" in answer.text) == (422, True)
+
+
 def test_labels_come_late_early_or_twice(tmp_path):
     with serving(tmp_path) as client:
         for route, record in [

@@ -4,17 +4,19 @@ import copy
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from streamcl.core.devices import download, upload
 from streamcl.core.linalg import divided, with_length
-from streamcl.memory.store import Store
+from streamcl.memory.store import QUARANTINED, Store
 from streamcl.networks.heads import ZeroedHead
 from streamcl.recipes.kernel.local import LocalFit
 from streamcl.samples.kind import INPUTS
 from streamcl.samples.target_kind import TargetKind
 
+#: The head is fitted without each of so many parts of those samples in turn.
+FOLDS = 4
 #: Each encoder's outputs get the best of these factors and shifts, so that none wins by sharpness.
 _FACTORS, _SHIFTS = [2 ** (n / 3) for n in range(-12, 6)], [n / 2 for n in range(-4, 9)]
 #: That of the map from one encoder's points to the next one's.
@@ -25,10 +27,7 @@ _RIDGE = 0.5
 def held_out_errors(
     store: Store, points: Tensor, known: np.ndarray, asked: np.ndarray, live: LocalFit, classes: int
 ) -> np.ndarray:
-    """For each of the slots `asked`, by a head fitted to the others that are `known`.
-
-    Its two columns are the loss and the error, and NaN where no other sample has the target.
-    """
+    """A loss and an error for each of the slots `asked`, by a head fitted to others `known`."""
     target, places, part = live.target, upload(known, store.device), copy.copy(store)
     part.fields = {name: store.fields[name].index_select(0, places) for name in target.fields}
     part.fields[INPUTS] = with_length(points := points.index_select(0, places))
@@ -39,23 +38,25 @@ def held_out_errors(
         table.move_to(store.device)
     fit.store, head.classes = part, classes
     groups = upload(part.labels.astype(np.int64), store.device)
-    fit.trend.add(points, target.indicators(groups, part.fields, len(live.naming)))
-    head.weight.data, head.bias.data = (rows.float() for rows in fit.trend.solve())
-    outputs, fairness = fit.held_out(head, rows := known.searchsorted(asked))
-    is_fair = download(fairness)
-    errors = np.full((len(asked), 2), np.nan, np.float32)
-    if is_fair.any():
-        fair, chosen = (
-            upload(some, store.device) for some in (np.flatnonzero(is_fair), rows[is_fair])
-        )
-        fields = {name: part.fields[name].index_select(0, chosen) for name in target.fields}
-        errors[is_fair] = _errors(target, outputs.index_select(0, fair), groups[chosen], fields)
-    return errors
+    fit.trend.add(points, wanted := target.indicators(groups, part.fields, len(live.naming)))
+    rows, outputs = known.searchsorted(asked), points.new_empty(len(asked), classes)
+    for fold in range(min(FOLDS, len(rows))):
+        part.columns[QUARANTINED] = np.isin(np.arange(part.size), rows[fold::FOLDS])
+        chosen = upload(rows[fold::FOLDS].copy(), store.device)
+        left_out = points.index_select(0, chosen), wanted.index_select(0, chosen)
+        fit.trend.add(*left_out, -1)
+        head.weight, head.bias = (nn.Parameter(one.float()) for one in fit.trend.solve())
+        outputs[fold::FOLDS].copy_(fit.logits(head, left_out[0]))
+        fit.trend.add(*left_out)
+    chosen = upload(rows, store.device)
+    fields = {name: part.fields[name].index_select(0, chosen) for name in target.fields}
+    return _errors(target, outputs.nan_to_num(0, 0, 0), groups.index_select(0, chosen), fields)
 
 
 def scoring_flops(live: LocalFit, known: int, asked: int) -> int:
     trend = live.trend
-    return known * trend.add_flops() + trend.solve_flops() + live.held_out_flops(asked)
+    answers = asked * (live.logits_flops() + 2 * trend.sums.numel())
+    return (known + 2 * asked) * trend.add_flops() + FOLDS * trend.solve_flops() + answers
 
 
 def carried_over(old: Tensor, new: Tensor, is_new: Tensor, *others: Tensor) -> list[Tensor]:

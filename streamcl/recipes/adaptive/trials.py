@@ -42,8 +42,9 @@ MIN_HELD, MAX_HELD = 48, 256
 FIRST_ROWS, ROWS_PER_CLASS = 1024, 16
 #: One that has encodes this many, or that share of the store. The others' points are carried over.
 NEXT_ROWS, NEXT_SHARE = 256, 1 / 8
-#: What evidence keeps of its weight with each later trial.
-FADING = 0.8
+#: What evidence keeps of its weight with each later trial; or with one that the answering
+#: adapter clearly loses, so that old wins cannot keep it in place.
+FADING, DOUBTED_FADING = 0.8, 0.1
 #: In standard errors: the lead that an adapter needs to take over, and one that is beyond doubt.
 WINNING_LEAD, CLEAR_LEAD = 1.7, 4
 MIN_EVIDENCE = 12
@@ -110,7 +111,6 @@ class Trials:
         rows = max(self.rows(follows), 2 * np.count_nonzero(held))
         store.column(PENDING)[first[:rows]] = True
         store.column(SCORED)[:] = held & ~was_seen & self._is_trusted()
-        store.column(ERRORS)["of"] = np.nan
         state.is_open[...], state.follows[...] = 1, follows
         state.number += 1
 
@@ -182,12 +182,13 @@ class Trials:
         """Evidence adds up over trials. A sample that is scored again counts once."""
         store, evidence = self.store, self.store.column(EVIDENCE)
         errors = store.column(ERRORS)["of"][:, : self.contenders]
-        slots = np.flatnonzero(store.column(SCORED) & np.isfinite(errors).all((1, 2)))
+        slots = np.flatnonzero(store.column(SCORED))
         errors, best = errors[slots], CANDIDATE
         if self.state.follows and _lead(errors[:, ANSWERING, 0] - errors[:, CANDIDATE, 0]) < -1:
             best = ANSWERING
         gains = errors[:, FROZEN] - errors[:, best]
-        evidence["weight"] *= FADING if len(slots) else 1
+        is_doubted = is_adapted and _lead(gains[:, 0]) < -WINNING_LEAD
+        evidence["weight"] *= (DOUBTED_FADING if is_doubted else FADING) if len(slots) else 1
         evidence["gains"][slots], evidence["weight"][slots] = gains, 1
         known = evidence[evidence["weight"] > 0]
         # The errors are what counts, and the loss tells more from few samples.
