@@ -38,32 +38,44 @@ class ByLoss(Weighted):
     reads, flops_per_slot = ("losses",), 12
 
     def log_weights(self, pool: Pool, store: Store) -> torch.Tensor:
-        by_use = recipe.FRESHNESS * pool.uses.log1p() + pool.class_sizes[pool.labels].log() / 2
-        return (0.1 + pool.losses.clamp(max=1)).log() - by_use
+        return (0.1 + pool.losses.clamp(max=1)).log() + _by_use(pool)
 
 
-def by_similarity(parts: Parts, model: ModelSpec) -> Parts:
+class BySimilarityAndUse(SimilarityAware):
+    """SAR's shares for the classes, and within each the default's steep preference for the new."""
+
+    def log_weights(self, pool: Pool, store: Store) -> torch.Tensor:
+        similar, _ = self.weigh(torch.from_numpy(self.class_uses).float())
+        return _by_use(pool) - (similar / similar.abs().mean().clamp(min=1e-9))[pool.labels] / 2
+
+    def fade(self, store: Store, pooled: object, count: int) -> None:
+        self.class_uses *= 0.98
+
+
+def _by_use(pool: Pool) -> torch.Tensor:
+    return -recipe.FRESHNESS * pool.uses.log1p() - pool.class_sizes[pool.labels].log() / 2
+
+
+def by_similarity(parts: Parts, model: ModelSpec, kind: type = SimilarityAware) -> Parts:
     probe = GradientProbe(model.backbone, model.trace, model.rng)
-    return replace(
-        parts, probe=probe, retriever=SimilarityAware(probe.coordinates, 128, "stratified", 1)
-    )
+    return replace(parts, probe=probe, retriever=kind(probe.coordinates, 128, "stratified", 1))
 
 
-def tree(parts: Parts, model: ModelSpec, penalty: float = 1) -> Parts:
-    return replace(parts, adapter=TreeGuided(sites_of(model), model.rng, 16, penalty, 5, "search"))
+def tree(parts: Parts, model: ModelSpec) -> Parts:
+    return replace(parts, adapter=TreeGuided(sites_of(model), model.rng, 16, 1, 5, "search"))
 
 
 CHANGES: dict[str, Change] = {
     "the default": lambda parts, _: parts,
     "uniform draws": lambda parts, _: replace(parts, retriever=FreshFirst(0, 0)),
     "by similarity": by_similarity,
+    "by similarity and use": partial(by_similarity, kind=BySimilarityAndUse),
     "by loss": lambda parts, model: replace(
         parts, retriever=ByLoss(), recorder=Recorder(ByLoss.reads, model.trace.feature_width)
     ),
     "a third frozen": lambda parts, _: parts,
     "Fisher-driven freezing": lambda parts, model: replace(parts, freezer=adaptive_freezer(model)),
     "the tree": tree,
-    "the tree, a tenth of its pull": partial(tree, penalty=0.1),
 }
 
 
@@ -110,7 +122,6 @@ def adapting_parts(request: Request) -> Results:
     jobs = {
         f"{name}, {case}": partial(_on_one_set, name, case) for name in SETS for case in CHANGES
     }
-    del jobs["signs, the tree, a tenth of its pull"]
-    for case in ("the default", "the tree", "the tree, a tenth of its pull"):
+    for case in ("the default", "the tree"):
         jobs[f"trec, emotion and back, {case}"] = partial(_there_and_back, case)
     return in_processes(request, jobs)
