@@ -1,4 +1,4 @@
-"""Draw A_AUC against FLOPs spent, from the CIFAR-10 runs in benchmarks/results."""
+"""The manual's pictures, from the rows in benchmarks/results."""
 
 import statistics
 from collections import defaultdict
@@ -32,6 +32,35 @@ def read_points() -> dict[tuple[str, str], list[tuple[float, float]]]:
 
 
 def draw() -> None:
+    draw_methods()
+    draw_budgets()
+
+
+def draw_budgets() -> None:
+    """The default's accuracy against its budget."""
+    titles = {"trec": "1,000 questions (TREC)", "signs": "300 traffic signs (GTSRB)"}
+    figure = Figure(figsize=(8.5, 3.4), dpi=120, layout="constrained")
+    for axes, (data, usual) in zip(figure.subplots(1, 2), (("trec", 16), ("signs", 4)), strict=True):
+        runs = defaultdict(list)
+        for row in stored("adapting-budgets"):
+            if row.case.startswith(data):
+                runs[int(row.case.split()[1])].append(row.figures)
+        passes = sorted(runs)
+        for name, style in (("accuracy", "o-"), ("kernel", "--")):
+            means = [100 * statistics.mean(one[name] for one in runs[n]) for n in passes]
+            axes.plot(passes, means, style, label="default" if name == "accuracy" else name)
+        axes.axvline(usual, color="grey", linestyle=":", label="the usual budget")
+        axes.set_xscale("log", base=2)
+        axes.set(title=titles[data], xlabel="Budget, in passes a sample", ylabel="Accuracy (%)")
+        axes.set_xticks(passes, map(str, passes))
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(ROOT / "docs/accuracy-per-budget.png")
+
+
+def draw_methods() -> None:
+    """A_AUC against FLOPs spent, on CIFAR-10."""
     points = read_points()
     figure = Figure(figsize=(8.5, 5), dpi=120, layout="constrained")
     axes = figure.subplots()

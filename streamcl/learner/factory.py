@@ -57,7 +57,8 @@ def create(
             copied. Without one, `default` takes a pretrained model for a text or an image,
             and otherwise "auto", which trains from scratch. Other methods have their own.
         budget: a `Budget`, a preset's name or a TOML file's path. The default is the method's.
-        image_size: the side of the network's input. Without it, the first image sets the size.
+        image_size: the side of the network's input. Without it, `default` takes a pretrained
+            backbone's own, and otherwise the first image sets the size.
         freeze_depth: freeze this many blocks in every update, whatever the method would choose.
         seed: fixes every random choice. Global generators are neither read nor changed.
         device: "auto", "cpu", "cuda", "cuda:N", or another accelerator that torch has
