@@ -40,7 +40,9 @@ def draw_budgets() -> None:
     """The default's accuracy against its budget."""
     titles = {"trec": "1,000 questions (TREC)", "signs": "300 traffic signs (GTSRB)"}
     figure = Figure(figsize=(8.5, 3.4), dpi=120, layout="constrained")
-    for axes, (data, usual) in zip(figure.subplots(1, 2), (("trec", 16), ("signs", 4)), strict=True):
+    for axes, (data, usual) in zip(
+        figure.subplots(1, 2), (("trec", 16), ("signs", 4)), strict=True
+    ):
         runs = defaultdict(list)
         for row in stored("adapting-budgets"):
             if row.case.startswith(data):

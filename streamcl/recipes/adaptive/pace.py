@@ -7,10 +7,10 @@ from streamcl.recipes.adaptive.trials import Verdict
 
 #: The purse holds this many arrivals' income at the most, so that no call does more work than that.
 SAVED_ARRIVALS = 2
-#: Between two trials, training gets this many times a trial's price.
-TRAINING_PER_TRIAL = 2
+#: Between two trials, training gets so many times a trial's price: at first, and once it has won.
+TRAINING_PER_TRIAL = 2, 3
 #: The first trial waits for this many samples, and each other for this share of the store more.
-MIN_SAMPLES, MIN_GROWTH = 48, 1 / 20
+MIN_SAMPLES, MIN_GROWTH = 48, 1 / 30
 #: A trial fails only on the evidence of this many samples, and rests begin with so many failures.
 FAILING_EVIDENCE, PATIENCE = 200, 3
 #: A rest ends after this many samples of new classes or with high losses; twice as many each time.
@@ -54,10 +54,10 @@ class Pace(Part):
     def wake(self) -> None:
         self.rest_until[...] = 0
 
-    def wants_trial(self, flops: int, stored: int) -> bool:
+    def wants_trial(self, flops: int, stored: int, has_won: bool) -> bool:
         """A short budget would never catch up with the store, so doubling it is enough."""
         since = self.clock - self.tried_at
-        share = 1 / 2 if 2 * since >= stored else TRAINING_PER_TRIAL
+        share = 1 / 2 if 2 * since >= stored else TRAINING_PER_TRIAL[has_won]
         has_grown = stored >= MIN_SAMPLES and since >= MIN_GROWTH * stored
         return bool(has_grown and self.trained >= share * flops)
 

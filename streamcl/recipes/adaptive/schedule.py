@@ -146,7 +146,9 @@ class AdaptiveSchedule(KeepingSchedule):
             if not is_due and self.debts.restart_at() == goal:
                 return Work(0, self._restart)
         else:
-            is_due = not replaces and pace.wants_trial(self.trials.flops(follows), self.store.size)
+            is_due = not replaces and pace.wants_trial(
+                self.trials.flops(follows), self.store.size, follows
+            )
         return Work(0, self._open) if is_due else Work(self.adapters.step.max_flops(), self._train)
 
     def _train(self) -> Iterator[Bill]:
@@ -220,8 +222,7 @@ class AdaptiveSchedule(KeepingSchedule):
         points, *names = trials.points_of(CANDIDATE, *names)
         adapters.answering.copy_from(adapters.candidate)
         self.debts.pass_on(debts.CANDIDATE, debts.ANSWERING)
-        is_new, was_seen = store.column(ENCODED), self.debts.seen_by(debts.ANSWERING)
-        store.column(ENCODED_IN)[is_new] = trials.state.number * was_seen[is_new]
+        store.column(ENCODED_IN)[store.column(ENCODED)] = 2 * trials.state.number
         self.weights.serving_network = adapters.encoder()
         if not self.answerer.is_adapted:
             log.warning("streamcl now answers by an adapted encoder, which has done better.")

@@ -30,18 +30,18 @@ FROZEN_POINTS, CANDIDATE_POINTS = "frozen_points", "candidate_points"
 FROZEN, CANDIDATE, ANSWERING = range(3)
 #: Columns: to be encoded by the candidate, encoded by it, and to be scored on.
 PENDING, ENCODED, SCORED = "pending", "encoded", "scored"
-#: The trial whose candidate last encoded it for the head; 0 if that had not trained on it.
+#: When its point was last encoded: twice the number of that trial, or one more if on arrival.
 ENCODED_IN = "encoded_in"
 #: Each contender's loss and error on it; and what an adapter last gained there, with its weight.
 ERRORS, EVIDENCE = "errors", "evidence"
 #: The newest samples of each class are held out: this share, or that once adapting clearly pays.
 HELD_SHARE, CLEAR_SHARE = 1 / 8, 1 / 20
-#: They also calibrate the head, so the smaller share must come to this many.
-MIN_HELD, MAX_HELD = 48, 256
+#: The most of them; and the limits of the smaller share, since they also calibrate the head.
+MAX_HELD, CLEAR_HELD = 256, (48, 128)
 #: A candidate that has no predecessor encodes this many samples for its trial, or so many a class.
 FIRST_ROWS, ROWS_PER_CLASS = 1024, 16
 #: One that has encodes this many, or that share of the store. The others' points are carried over.
-NEXT_ROWS, NEXT_SHARE = 256, 1 / 8
+NEXT_ROWS, NEXT_SHARE = 256, 1 / 12
 #: What evidence keeps of its weight with each later trial; or with one that the answering
 #: adapter clearly loses, so that old wins cannot keep it in place.
 FADING, DOUBTED_FADING = 0.8, 0.1
@@ -81,11 +81,12 @@ class Trials:
             True,
             self.state.is_open and self._is_kept()[slot],
         )
+        store.columns[ENCODED_IN][slot] = 2 * self.state.number + 1
         slots = np.flatnonzero(held)
         slots = slots[np.lexsort((~store.column(ARRIVED)[slots], store.labels[slots]))]
         labels = store.labels[slots]
-        most = max(MIN_HELD / store.size, CLEAR_SHARE) if self.state.is_clear else 1
-        share = min(HELD_SHARE, most, MAX_HELD / store.size)
+        most = np.clip(CLEAR_SHARE * store.size, *CLEAR_HELD) if self.state.is_clear else MAX_HELD
+        share = min(HELD_SHARE, most / store.size)
         # Each class rounds in its own way, so that many small ones add up to the share.
         quotas = share * store.class_sizes[labels] + (0.5 + labels * _GOLDEN) % 1
         held[slots] = np.arange(1, len(slots) + 1) - labels.searchsorted(labels) <= quotas
@@ -105,11 +106,13 @@ class Trials:
         """`follows` says whether the candidate is a later state of the adapter that answers."""
         store, state, is_kept = self.store, self.state, self._is_kept()
         held = store.column(HELD_OUT) & is_kept
-        ages = np.where(held, -1, store.column(ENCODED_IN) * follows) + rng.random(store.size)
-        first = np.flatnonzero(is_kept)[ages[is_kept].argsort()]
-        # So that every class moves with the encoder, the stalest of the others have a fixed share.
         rows = max(self.rows(follows), 2 * np.count_nonzero(held))
-        store.column(PENDING)[first[:rows]] = True
+        others = rng.permutation(np.flatnonzero(is_kept & ~held))
+        others = others[(store.column(ENCODED_IN)[others] * follows).argsort(kind="stable")]
+        # The newest samples have moved the most, and the stalest show how every class has moved.
+        rows, pending = rows - np.count_nonzero(held), store.column(PENDING)
+        newest = others[:0] if rows >= len(others) or not follows else others[-(rows // 3) :]
+        pending[:], pending[newest], pending[others[: rows - len(newest)]] = held, True, True
         store.column(SCORED)[:] = held & ~was_seen & self._is_trusted()
         state.is_open[...], state.follows[...] = 1, follows
         state.number += 1
