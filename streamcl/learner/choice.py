@@ -157,7 +157,7 @@ def picked(
 def text_model_for(config: LearnerConfig, texts: int, foreign: int) -> Model | None:
     """The one to switch to, after so many texts, of which so many were not in English."""
     if config.backbone == MULTILINGUAL_MODEL.name:
-        return TEXT_MODEL if foreign * ENGLISH_AMONG < texts else None
+        return TEXT_MODEL if max(1, foreign) * ENGLISH_AMONG < texts else None
     return (
         MULTILINGUAL_MODEL
         if foreign * FOREIGN_AMONG >= texts and foreign >= min(2, texts)

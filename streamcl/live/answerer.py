@@ -9,7 +9,7 @@ from streamcl.budget.ledger import Usage
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.state import LearnerState
-from streamcl.learner.stored import Sample
+from streamcl.learner.stored import Sample, samples
 from streamcl.live.batcher import PredictBatcher
 from streamcl.live.classes import ClassBook, stored_counts
 from streamcl.live.stats import RunnerStats
@@ -49,8 +49,8 @@ class Answerer:
             return neighbours(self.session, x, count, self._give_way)
 
     def samples(self) -> Iterator[Sample]:
-        with self.steady, self.lock:
-            return self.learner.samples()
+        with self.steady:
+            return samples(self.session.state)
 
     def classes(self) -> list[dict[str, Any]]:
         with self.lock:

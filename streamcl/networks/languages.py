@@ -7,11 +7,13 @@ from typing import Any
 JUDGED_CHARACTERS = 400
 #: Another language must be this many times as likely. One English text in a thousand then fails.
 MIN_ODDS = 30
+#: English, a pidgin of it, and no language at all, as in codes and numbers.
+_READABLE = "en", "pcm", "zxx"
 
 
 def is_foreign(text: str) -> bool:
     chances = dict(_identifier().rank(text[:JUDGED_CHARACTERS]))
-    return max(chances.values()) > MIN_ODDS * chances["en"]
+    return max(chances.values()) > MIN_ODDS * max(map(chances.__getitem__, _READABLE))
 
 
 @cache

@@ -151,6 +151,11 @@ def test_a_foreign_first_text_picks_the_multilingual_encoder(multilingual, metho
     assert multilingual in feed(streamcl.create(method), [(x, "a")]).plan
 
 
+@pytest.mark.parametrize("x", ["4532 0151 1283 0366", "a3f9c2e17b8d4f60a3f9c2e1", "😀🎉", "ok"])
+def test_codes_and_signs_are_no_other_language(multilingual, x):
+    assert multilingual not in feed(streamcl.create(), [(x, "a")]).plan
+
+
 @pytest.mark.parametrize("fields", [None, ["body"]])
 def test_later_texts_switch_the_encoder_and_nothing_is_lost(multilingual, fields):
     stream = [

@@ -172,6 +172,7 @@ def test_the_frozen_encoder_wins_its_place_back(adapted, caplog):
             layer.adapter.up.weight[0] = 1e4
     adapters.step.average.copy_from_live()
     adapters.answering.copy_from_live()
+    adapters.set_aside()
     adapters.encoder()
     assert score(feed(adapted, hard_texts(250, 5)), ASKED) > 0.55
     assert sum("frozen encoder again, since it has done better" in x for x in caplog.messages) == 1

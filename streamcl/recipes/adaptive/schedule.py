@@ -39,8 +39,8 @@ from streamcl.recipes.kernel.local import EMBEDDED
 from streamcl.recipes.kernel.points import encoded
 from streamcl.samples.kind import INPUTS, Encoded, Fields
 
-#: No budget buys more than this many of an adapter's passes for each arrival.
-MAX_PASSES = 48
+#: An adapter's passes for each arrival. With fewer, a candidate could not keep up with the store.
+MIN_PASSES, MAX_PASSES = 1.5, 48
 #: A candidate encodes this many samples at once, or as many as so many arrivals pay for.
 ENCODED_ROWS, ENCODED_ARRIVALS = 32, 2
 
@@ -135,7 +135,9 @@ class AdaptiveSchedule(KeepingSchedule):
 
     def _next_step(self) -> Work | None:
         pace, follows = self.pace, bool(self.answerer.is_followed)
-        if not (self.adapters.can_train and pace.income > 0):
+        if not self.adapters.can_train:
+            return None
+        if pace.income < MIN_PASSES * self.store.column(ADAPTED_FLOPS).mean():
             return None
         # A successor must be tried before either adapter has to go, and gets all the time there is.
         replaces = self.debts.due_at[debts.ANSWERING] != debts.NEVER and not follows

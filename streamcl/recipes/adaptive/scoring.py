@@ -66,7 +66,7 @@ def carried_over(old: Tensor, new: Tensor, is_new: Tensor, *others: Tensor) -> l
     """
     rows = is_new.nonzero()[:, 0]
     before, moves = old.index_select(0, rows), (new - old).index_select(0, rows)
-    centre, shift = before.mean(0), moves.mean(0)
+    centre, shift = before.mean(0).nan_to_num(), moves.mean(0).nan_to_num()
     before = before - centre
     pull = divided(moves.T @ before, before.T @ before, _RIDGE)
     moved = [
