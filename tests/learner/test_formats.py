@@ -20,7 +20,7 @@ from helpers import (
     tiny_vit,
     vectors,
 )
-from tiny_models import texts
+from tiny_models import hard_texts, texts
 
 import streamcl
 from streamcl.command.cli import main
@@ -130,6 +130,12 @@ def test_a_learner_whose_segments_ended_on_drift_goes_on_by_length():
     closed = int(engine_of(learner).parts.segments.closed)
     assert learner.settings["segments"] == "length"
     assert engine_of(feed(learner, stream)).parts.segments.closed == closed + 1
+
+
+def test_an_adapted_learner_has_its_inputs_and_still_owes_its_forgetting():
+    learner = opened_fixture("adapted-v9")[0]
+    assert learner.plan.endswith("adapted, and forgetting is owed")
+    assert [(x, y) for x, y, _ in learner.samples()][:3] == hard_texts(300, 0)[:3]
 
 
 def test_a_balanced_reservoir_goes_on_as_a_balanced_memory():
