@@ -40,8 +40,9 @@ MAX_SERVED_SIDE = 256
 #: One foreign text among the first so many calls for the multilingual encoder, and it stays while
 #: there is one among the second.
 FOREIGN_AMONG, ENGLISH_AMONG = 10, 50
-#: A text is expected to have this many tokens.
-USUAL_TOKENS = 32
+#: A budget must pay for a text of this many tokens: the shortest, and a usual one. The English
+#: encoder needs only the first, since a network from scratch is far behind it.
+SHORT_TOKENS, USUAL_TOKENS = 8, 32
 
 log = logging.getLogger("streamcl")
 
@@ -135,7 +136,7 @@ def picked(
                 return pretrained(config, MULTILINGUAL_MODEL, "texts")
             except DownloadError as error:
                 log.warning("streamcl takes its English encoder: %s", error)
-        if insists or TEXT_MODEL.is_affordable(config.budget, USUAL_TOKENS):
+        if insists or TEXT_MODEL.is_affordable(config.budget, SHORT_TOKENS):
             return pretrained(config, TEXT_MODEL, "texts")
         return _from_scratch(config, TEXT_MODEL, "texts")
     if kind.name != "images":

@@ -27,6 +27,7 @@ def test_the_first_sample_picks_the_backbone_and_one_line_says_so(tiny_defaults,
     text, image = (f"kernel on {name}" for name in tiny_defaults)
     assert plan("red") == (text, 2048)
     assert [tiny_defaults[0] in line for line in caplog.messages] == [True]
+    assert plan("red", budget=streamcl.Budget("300M"))[0] == text
     assert plan("red", max_tokens=16) == (text, 16)
     assert plan("red", settings={"label_names": False}) == (text, 2048)
     assert plan(PHOTO) == (image, 224)

@@ -40,7 +40,7 @@ from streamcl.recipes.kernel.points import encoded
 from streamcl.samples.kind import INPUTS, Encoded, Fields
 
 #: An adapter's passes for each arrival. With fewer, a candidate could not keep up with the store.
-MIN_PASSES, MAX_PASSES = 1.5, 48
+MIN_PASSES, MAX_PASSES = 1.5, 32
 #: A candidate encodes this many samples at once, or as many as so many arrivals pay for.
 ENCODED_ROWS, ENCODED_ARRIVALS = 32, 2
 
