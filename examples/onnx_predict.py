@@ -51,14 +51,29 @@ def columns(features):
     return row
 
 
+def spelled(text, tokenizer):
+    """In an unknown word, unknown characters become their names; or else all are set apart."""
+
+    def name(sign):
+        is_known = card["unknown"] not in tokenizer.encode(sign).ids
+        return sign if is_known else f" {unicodedata.name(sign, hex(ord(sign))).lower()} "
+
+    found = tokenizer.encode(text)
+    spans = {
+        at for id, at in zip(found.ids, found.offsets, strict=True) if id == card.get("unknown")
+    }
+    for start, end in sorted(spans, reverse=True):
+        word = "".join(map(name, old := text[start:end]))
+        text = text[:start] + (" ".join(old) if word == old else word) + text[end:]
+    return text
+
+
 def tokens(text, suffix=""):
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.encode_special_tokens = True  # A "[SEP]" in the text stays text.
-    for sign in set(text):  # A character that the vocabulary lacks is read by its name.
-        if card.get("unknown") in tokenizer.encode(sign).ids:
-            text = text.replace(sign, f" {unicodedata.name(sign, hex(ord(sign))).lower()} ")
+    text = spelled(text, tokenizer)
     ids = tokenizer.encode(text).ids if text else [0, 0]
     return {f"input_ids{suffix}": [ids], f"attention_mask{suffix}": [[int(bool(text))] * len(ids)]}
 

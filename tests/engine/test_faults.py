@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import linecache
 import signal
 import sys
 
@@ -45,7 +46,11 @@ def interrupted(learner, sample, line, interrupt):
     def trace(frame, event, _):
         if "streamcl" not in frame.f_code.co_filename or "interrupts" in frame.f_code.co_filename:
             return None
-        if event == "line" and next(lines) == line:
+        # As that block ends, the signal is still held, so nothing can be raised there.
+        is_held = "with uninterrupted" in linecache.getline(
+            frame.f_code.co_filename, frame.f_lineno
+        )
+        if event == "line" and not is_held and next(lines) == line:
             interrupt()
         return trace
 

@@ -116,6 +116,7 @@ def test_an_export_answers_the_same(kind, tmp_path):
         Path(__file__).parents[2] / "examples/onnx_predict.py",
         [x for x, _ in stream[120:]],
     )
+    xs += ["red 🚀"] * (kind == "texts")
     lines = "\n".join(map(json.dumps, xs))
     printed = subprocess.check_output(
         [sys.executable, script, tmp_path / "out"], input=lines.encode()
