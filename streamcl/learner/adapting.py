@@ -1,5 +1,6 @@
 """Giving a pretrained backbone a twin with adapters, as far as the budget pays for one."""
 
+import logging
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -33,15 +34,20 @@ NUMBER_SCALE = 4
 #: It needs the first of these many passes for each image, and a larger one must leave the second.
 MIN_PASSES, AMPLE_PASSES = 3, 32
 
+log = logging.getLogger("streamcl")
+
 
 def planned(config: LearnerConfig, backbone: Backbone, size: Size) -> Adapting | None:
     assert isinstance(config.settings, AdaptiveSettings)
     module, rank, merges = backbone.module, config.settings.rank, True
+    if not rank:
+        return None
     try:
         weights = [
             module.get_parameter(f"{name}.weight") for name in matching_layers(module, "all")
         ]
     except NothingToAdaptError:
+        log.warning("streamcl keeps this backbone frozen, since it has no linear layer to adapt.")
         return None
     frozen = config.trace(config.trainable(backbone), size)
     if isinstance(cap := config.budget.memory, int):

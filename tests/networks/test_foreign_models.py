@@ -92,12 +92,12 @@ class Mixer(nn.Module):
         return self.four(weights @ self.three(x)).mean(1)
 
 
-def test_attention_is_found_by_what_it_does_and_the_default_says_if_there_is_none(caplog):
+def test_attention_is_found_by_what_it_does_and_the_default_says_if_nothing_adapts(caplog):
     assert list(matching_layers(Mixer(), "attention")) == ["two", "three"]
-    frozen = nn.Sequential(nn.Flatten(), nn.Linear(192, 4)).requires_grad_(False)
+    frozen = nn.Conv2d(3, 4, 3).requires_grad_(False)
     learner = streamcl.create(backbone=frozen, budget=streamcl.Budget("1G"), image_size=8)
     assert learner.plan.startswith("kernel")
-    assert ["no attention to adapt" in line for line in caplog.messages] == [True]
+    assert ["no linear layer to adapt" in line for line in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet", "test_efficientnet", "test_convnext"])
