@@ -41,7 +41,7 @@ class Case(NamedTuple):
     options: dict | None = None
     #: After each so many samples, one of all so far is forgotten.
     forgets_each: int = 0
-    #: What the automatic cap leaves the samples. A set cap would shrink the adapters first.
+    #: What the automatic cap adds for samples. Small images also get what the window leaves.
     sample_nbytes: int = InputMemory.auto_nbytes
 
 
@@ -57,7 +57,7 @@ CASES = {
         "cifar100-small", 8000, gaussian, _CIFAR | {"budget": Budget("20G", "256MiB")}
     ),
     "trec, one in 100 forgotten": Case("trec", 1000, forgets_each=100),
-    "signs, a third stored": Case("signs", 1000, sample_nbytes=1_500_000),
+    "signs, a third stored": Case("signs", 1000, sample_nbytes=0),
 }
 
 

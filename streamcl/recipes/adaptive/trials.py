@@ -106,11 +106,11 @@ class Trials:
         """`follows` says whether the candidate is a later state of the adapter that answers."""
         store, state, is_kept = self.store, self.state, self._is_kept()
         held = store.column(HELD_OUT) & is_kept
-        rows = max(self.rows(follows), 2 * np.count_nonzero(held))
+        rows = max(self.rows(follows), 2 * int(held.sum()))
         others = rng.permutation(np.flatnonzero(is_kept & ~held))
         others = others[(store.column(ENCODED_IN)[others] * follows).argsort(kind="stable")]
         # The newest samples have moved the most, and the stalest show how every class has moved.
-        rows, pending = rows - np.count_nonzero(held), store.column(PENDING)
+        rows, pending = rows - int(held.sum()), store.column(PENDING)
         newest = others[:0] if rows >= len(others) or not follows else others[-(rows // 3) :]
         pending[:], pending[newest], pending[others[: rows - len(newest)]] = held, True, True
         store.column(SCORED)[:] = held & ~was_seen & self._is_trusted()
