@@ -1,6 +1,6 @@
 """What a user would try next: LoRA by peft on all the samples at once, for several epochs.
 
-The rates and the schedule were chosen on training samples. The time leaves out loading the model.
+Its rates are usual ones, and were not searched. The time leaves out loading the model.
 """
 
 import time
