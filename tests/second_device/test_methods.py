@@ -271,7 +271,7 @@ def test_an_adapted_encoder_takes_over_resumes_and_forgets(kind, tmp_path):
     targets = {"labels": lambda y: [y], "number": lambda y: float(y == "odd")}
     stream = [
         ({"body": x, "size": len(x)} if kind == "records" else x, targets.get(kind, str)(y))
-        for x, y in hard_texts(260, 0)
+        for x, y in hard_texts(700, 0)
     ]
     learner = streamcl.create(
         backbone=tiny_encoder(tmp_path),
@@ -281,12 +281,17 @@ def test_an_adapted_encoder_takes_over_resumes_and_forgets(kind, tmp_path):
         target=kind if kind in targets else "class",
         text_fields=["body"] if kind == "records" else None,
     )
-    learner.learn_many(*zip(*stream[:220], strict=True), keys=range(220))
+    for count in range(20, 660, 20):  # When it takes over depends on the device's rounding.
+        learner.learn_many(
+            *zip(*stream[count - 20 : count], strict=True), keys=range(count - 20, count)
+        )
+        if ", adapted" in learner.plan:
+            break
     assert ", adapted" in learner.plan
     assert learner.neighbours(stream[5][0], 1)[0].x == stream[5][0]
     resumed = pickle.loads(pickle.dumps(learner))
     for one in (learner, resumed):
-        feed(one, stream[220:]).forget(keys=range(210))
+        feed(one, stream[count:][:40]).forget(keys=range(count - 10))
         assert "owed" not in feed(one, stream[:25]).plan
     assert state_of(resumed) == state_of(learner)
 
