@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -26,6 +26,11 @@ class Bill(NamedTuple):
     depth: int | None = None
     #: Which of the ledger's counts it adds one to.
     event: str | None = None
+
+
+def total_of(bills: Iterable[Bill]) -> int:
+    """It runs the work that yields them."""
+    return sum(sum(bill.price.values()) for bill in bills)
 
 
 class Work(NamedTuple):

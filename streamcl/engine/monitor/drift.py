@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from streamcl.budget.ledger import Bill
+from streamcl.budget.ledger import Bill, total_of
 from streamcl.core.state import Counters
 from streamcl.engine.components import TrainContext
 from streamcl.engine.interfaces import Unlearner
@@ -102,7 +102,7 @@ class DriftAdapter:
             or raised.sum() - raised[slots].sum() >= MIN_ERRORS
         ):
             return 0
-        return sum(sum(bill.price.values()) for bill in self._lift())
+        return total_of(self._lift())
 
     def max_flops(self, samples: int) -> int:
         """Of the next `resolve`."""

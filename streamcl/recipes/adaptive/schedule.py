@@ -1,14 +1,14 @@
 """The kernel head's work first; and then training, trials and changes of encoder."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.budget.ledger import Bill, Work
+from streamcl.budget.ledger import Bill, Work, total_of
 from streamcl.core.devices import upload
 from streamcl.core.host import ExactArithmetic
 from streamcl.core.interrupts import uninterrupted
@@ -78,7 +78,7 @@ class AdaptiveSchedule(KeepingSchedule):
         self.pace.earn(min(income, MAX_PASSES * own), self._arriving)
         if self.debts.within(self._clock) is not None:
             with uninterrupted(), ExactArithmetic(self.network.device):
-                ledger.counts["correction_flops"] += _total(self._settle_debts())
+                ledger.counts["correction_flops"] += total_of(self._settle_debts())
         return notes
 
     def standing(self) -> Standing:
@@ -106,7 +106,7 @@ class AdaptiveSchedule(KeepingSchedule):
         return 0
 
     def corrected(self) -> int:
-        return _total(self._settle_debts()) + super().corrected()
+        return total_of(self._settle_debts()) + super().corrected()
 
     def reread(self) -> None:
         super().reread()
@@ -115,7 +115,7 @@ class AdaptiveSchedule(KeepingSchedule):
         self.store.column(EVIDENCE)["weight"] = 0
         self.pace.wake()
         self.pace.failures[...] = 0
-        _total(self._restart())
+        total_of(self._restart())
 
     def encode_again(self) -> Iterator[Bill]:
         yield from super().encode_again()
@@ -287,7 +287,3 @@ class AdaptiveSchedule(KeepingSchedule):
 
     def _unseen(self) -> np.ndarray:
         return np.flatnonzero(~self.debts.seen_by(debts.ANSWERING))
-
-
-def _total(bills: Iterable[Bill]) -> int:
-    return sum(sum(bill.price.values()) for bill in bills)

@@ -14,7 +14,7 @@ from torch import Tensor
 from streamcl.core.devices import download, upload
 from streamcl.core.linalg import nearest, with_length
 from streamcl.core.state import Counters
-from streamcl.memory.store import ARRIVED, QUARANTINED, Store
+from streamcl.memory.store import ARRIVED, Store
 from streamcl.recipes.adaptive.adapters import HELD_OUT
 from streamcl.recipes.adaptive.memory import ADAPTED_FLOPS, NBYTES
 from streamcl.recipes.adaptive.scoring import (
@@ -113,7 +113,7 @@ class Trials:
         rows, pending = rows - int(held.sum()), store.column(PENDING)
         newest = others[:0] if rows >= len(others) or not follows else others[-(rows // 3) :]
         pending[:], pending[newest], pending[others[: rows - len(newest)]] = held, True, True
-        store.column(SCORED)[:] = held & ~was_seen & self._is_trusted()
+        store.column(SCORED)[:] = held & ~was_seen & self.fit.is_trusted()
         state.is_open[...], state.follows[...] = 1, follows
         state.number += 1
 
@@ -169,7 +169,7 @@ class Trials:
         """The next contender."""
         store, contender = self.store, int(self.state.scored)
         (points,), is_scored = self.points_of(contender), store.column(SCORED)
-        is_scored &= self._is_trusted()
+        is_scored &= self.fit.is_trusted()
         if contender == FROZEN and is_scored.any():  # A copy of a trained sample is not unseen.
             asked = points.index_select(0, upload(np.flatnonzero(is_scored), store.device))
             gaps, _ = nearest(asked, with_length(points), 1, upload(~was_seen, store.device))
@@ -205,14 +205,12 @@ class Trials:
 
     def _known(self, contender: int) -> np.ndarray:
         lacks_some = contender == CANDIDATE and not self.state.follows
-        return np.flatnonzero(self._is_trusted() & (self.store.column(ENCODED) | (not lacks_some)))
+        return np.flatnonzero(
+            self.fit.is_trusted() & (self.store.column(ENCODED) | (not lacks_some))
+        )
 
     def _is_kept(self) -> np.ndarray:
         return self.store.column(NBYTES) > 0
-
-    def _is_trusted(self) -> np.ndarray:
-        store = self.store
-        return ~store.column(QUARANTINED) if QUARANTINED in store.columns else store.labels >= 0
 
 
 def _lead(gains: np.ndarray, weights: np.ndarray | float = 1) -> float:

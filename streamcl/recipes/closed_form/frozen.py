@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from streamcl.budget.ledger import Bill
+from streamcl.budget.ledger import Bill, total_of
 from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.predictor import Examined
 from streamcl.engine.schedule import Schedule
@@ -39,7 +39,7 @@ class FrozenSchedule(Schedule, Unlearner, ABC):
         return len(again) * self._sample_flops()
 
     def corrected(self) -> int:
-        return sum(sum(bill.price.values()) for bill in self._solve())
+        return total_of(self._solve())
 
     def _waiting(self) -> np.ndarray:
         return np.flatnonzero(~self.memory.recent.column("learned"))

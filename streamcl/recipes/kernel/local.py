@@ -56,7 +56,7 @@ class LocalFit(Readout):
 
     def for_export(self, head: Any) -> Readout:
         store, pools = self.store, []
-        slots, named = np.flatnonzero(self._is_trusted()), np.flatnonzero(self.naming == EMBEDDED)
+        slots, named = np.flatnonzero(self.is_trusted()), np.flatnonzero(self.naming == EMBEDDED)
         for held, targets, count in (
             (held_points(store)[slots], self._targets(slots, head.classes), NEIGHBOURS),
             (self.names[named], torch.eye(head.classes)[named], NEAREST_NAMES),
@@ -70,7 +70,7 @@ class LocalFit(Readout):
 
         Also whether another sample is then left to speak for each one's target.
         """
-        held, trusted = held_points(self.store), upload(self._is_trusted(), self.store.device)
+        held, trusted = held_points(self.store), upload(self.is_trusted(), self.store.device)
         points, own = held[upload(slots, held.device), :-1], self._targets(slots, head.classes)
         copies = (squared_distances(points, held) <= self.trend.variance * COPY_SHARE) & trusted
         distances, near, targets = self._nearest(points, head.classes, copies)
@@ -104,7 +104,7 @@ class LocalFit(Readout):
 
     def _nearest(self, points: Tensor, outputs: int, without: Tensor | None = None) -> list[Tensor]:
         """Of the samples and of the names: their distances, points and targets."""
-        pools, device, trusted = [], points.device, self._is_trusted()
+        pools, device, trusted = [], points.device, self.is_trusted()
         if count := min(NEIGHBOURS, int(trusted.sum())):
             excluded = without if trusted.all() else upload(~trusted, device)
             if without is not None and excluded is not None:
@@ -128,7 +128,7 @@ class LocalFit(Readout):
         fields = {name: store.fields[name].index_select(0, places) for name in self.target.fields}
         return self.target.indicators(groups, fields, outputs)
 
-    def _is_trusted(self) -> np.ndarray:
+    def is_trusted(self) -> np.ndarray:
         store = self.store
         return (
             ~store.column(QUARANTINED)

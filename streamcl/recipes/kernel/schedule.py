@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.budget.ledger import Bill, Work
+from streamcl.budget.ledger import Bill, Work, total_of
 from streamcl.core.devices import download, upload
 from streamcl.core.linalg import with_length
 from streamcl.core.state import Counters, Part
@@ -120,7 +120,7 @@ class KernelSchedule(FrozenSchedule):
         self.points.forget_last()
         is_due = self.store.size and self.progress.unsurveyed >= SURVEY_SHARE * self.store.size
         bills = self._survey() if is_due else chain(self._solve(), self._calibrate())
-        return sum(sum(bill.price.values()) for bill in bills)
+        return total_of(bills)
 
     @torch.no_grad()
     def _embed(self, position: int, watches: bool) -> Iterator[Bill]:
