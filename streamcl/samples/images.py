@@ -23,9 +23,12 @@ from streamcl.samples.pixels import as_pixels, conform, on_a_ground
 MAX_INPUT_SIDE = 1024
 #: ITU-R 601, as Pillow has it.
 _LUMA = (0.299, 0.587, 0.114)
-#: A kept image of up to this many pixels will be enlarged, and any flaw of its compression with it.
-_FINE_PIXELS = 128 * 128
-_FINE, _USUAL = {"quality": 95, "subsampling": "4:4:4"}, {"quality": 88}
+#: By the most pixels. A small image will be enlarged, and any flaw of its compression with it.
+_PACKING: tuple[tuple[float, dict[str, Any]], ...] = (
+    (64 * 64, {"format": "PNG"}),
+    (128 * 128, {"format": "JPEG", "quality": 95, "subsampling": "4:4:4"}),
+    (np.inf, {"format": "JPEG", "quality": 88}),
+)
 
 
 class Images(KeptKind):
@@ -118,16 +121,17 @@ class Images(KeptKind):
         return self.reduced(x)
 
     def packed(self, sample: Encoded) -> bytes:
-        """A JPEG of the pixels alone, no larger than the network's input."""
+        """The pixels alone, no larger than the network's input."""
         pixels = self.reduced(sample.fields[INPUTS])
         image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
-        options = _FINE if image.width * image.height <= _FINE_PIXELS else _USUAL
-        image.save(file := io.BytesIO(), "JPEG", **options)
+        pixel_count = image.width * image.height
+        options = next(options for most, options in _PACKING if pixel_count <= most)
+        image.save(file := io.BytesIO(), **options)
         return file.getvalue()
 
     @staticmethod
     def unpacked(packed: bytes) -> np.ndarray:
-        return np.atleast_3d(np.array(Image.open(io.BytesIO(packed), formats=["JPEG"])))
+        return np.atleast_3d(np.array(Image.open(io.BytesIO(packed), formats=["JPEG", "PNG"])))
 
     def batch_of(self, packed: Sequence[bytes]) -> np.ndarray:
         return np.array([conform(self.unpacked(one), self.shape) for one in packed])

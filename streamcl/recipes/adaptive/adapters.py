@@ -25,9 +25,11 @@ from streamcl.samples.kind import INPUTS
 
 #: A column for the samples that no adapter may train on yet, so that trials have some to go by.
 HELD_OUT = "held_out"
-#: The rate rises over the first of these many steps. After the second it falls as their root, down
-#: to that share: long steps suit the start, and would stall a long stream.
-WARM_UP_STEPS, EARLY_STEPS, MIN_RATE_SHARE = 10, 300, 1 / 4
+#: The rate rises over this many steps, and later falls to that share: long steps suit the start,
+#: and would stall a long stream.
+WARM_UP_STEPS, MIN_RATE_SHARE = 10, 1 / 4
+#: After how many steps it falls, and as which power of them.
+TEXT_FALL, IMAGE_FALL = (300, 1 / 2), (200, 1)
 #: With its two moments, its average and the two copies, an adapter takes this many times its size.
 COPIES = 6
 
@@ -98,7 +100,8 @@ class Adapters(Part):
         self.weights.add_classes(self.frozen.head.classes, self.rng)
         self.counts.steps += 1
         steps = int(self.counts.steps)
-        share = min(1, steps / WARM_UP_STEPS, max(MIN_RATE_SHARE, (EARLY_STEPS / steps) ** 0.5))
+        early, power = IMAGE_FALL if self.inputs.augments else TEXT_FALL
+        share = min(1, steps / WARM_UP_STEPS, max(MIN_RATE_SHARE, (early / steps) ** power))
         try:
             yield from self.step.update(share)
         except DivergedError:  # The head answers all the same.
