@@ -11,9 +11,10 @@ _BY_MODULE = {
     "adapting": "adapting adapting-budgets adapting-times",
     "adapting_parts": "adapting-parts",
     "addresses": "addresses",
+    "awkward_tables": "awkward-tables",
     "chats": "chats create-time",
     "codec": "codec",
-    "compiled": "table-speed table-growth first-answer",
+    "compiled": "table-speed table-growth table-scaling first-answer",
     "concepts": "concepts",
     "crashes": "crashes",
     "doubts": "doubts",
@@ -31,6 +32,7 @@ _BY_MODULE = {
     "on_call": "durable-rate busy-latency bad-hour long-run",
     "real": "real-streams rates held-out",
     "release": "over-release",
+    "shuffled_tables": "shuffled-tables embeddings",
     "speed": "speed",
 }
 _MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}

@@ -1,6 +1,8 @@
 """The default on tables beside River's forest, on one thread; and the time to a first answer."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -89,6 +91,35 @@ def table_growth(_: Request) -> Results:
                 )[0]
         ratios = dict(zip(("ratio", "many_ratio"), seconds[:, 0] / seconds[:, 1], strict=True))
         yield Measured(name, {"microseconds": seconds[0, 0] / TIMED_ROWS} | ratios)
+
+
+_SCALING = """
+import resource, time, numpy, streamcl
+def taught(rows, columns):
+    learner, rng, seconds = streamcl.create(device="cpu"), numpy.random.default_rng(1), 0
+    for _ in range(rows // 500):
+        xs = rng.normal(size=(500, columns))
+        started = time.perf_counter()
+        learner.learn_many(xs, xs[:, 0] * xs[:, 1] > 0)
+        seconds += time.perf_counter() - started
+    return seconds
+taught(500, 2)
+print(taught({}, {}), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def table_scaling(_: Request) -> Results:
+    """Over 20,000 rows of 20 normal columns. Each size is learned in a process of its own."""
+
+    def measured(rows: int, columns: int) -> np.ndarray:
+        command = [sys.executable, "-c", _SCALING.format(rows, columns)]
+        return np.array(subprocess.check_output(command, cwd=ROOT).split(), float)
+
+    usual = measured(20_000, 20)
+    sizes = {"Ten times the rows": (200_000, 20), "Ten times the columns": (20_000, 200)}
+    for name, size in sizes.items():
+        ratios = measured(*size) / usual
+        yield Measured(name, {"ratio": ratios[0], "memory_ratio": ratios[1]})
 
 
 def first_answer(_: Request) -> Results:

@@ -10,6 +10,8 @@ import json
 import re
 import sys
 import unicodedata
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -24,21 +26,65 @@ def hashed(text):
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
+def flattened(name, value):
+    """A list's strings are categories of its own name. All else in it goes by its place."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from flattened(f"{name}.{key}", inner)
+    elif isinstance(value, list):
+        yield name, {item for item in value if isinstance(item, str) and item}
+        for place, item in enumerate(value):
+            yield from () if isinstance(item, str) else flattened(f"{name}.{place}", item)
+    else:
+        yield name, value
+
+
+def spelled_numbers(text, rule):
+    """By what follows the name in its hash: the number, or the time, that a string spells."""
+    cell, found = " ".join(text.split()).lower().replace("−", "-"), {}
+    has_a_point = "," not in cell
+    if money := re.fullmatch(rule["money"], cell):
+        cell, has_a_point = money[3] or money[1] + money[2], bool({*"$£¥₹"} & {*cell})
+    for mark, pattern in rule["numbers"].items():
+        if (match := re.fullmatch(pattern, cell)) and (
+            money or not re.fullmatch(rule["code"], cell)
+        ):
+            found[mark] = float(cell.replace(match["by"] or "_", "").replace(",", "."))
+    if len({*found.values()}) == 1 or (found and has_a_point):
+        return {"": number} if abs(number := next(iter(found.values()))) <= 1e30 else {}
+    with suppress(ValueError):
+        time = datetime.fromisoformat(cell.upper() if cell[4:5] == "-" else "")
+        return {
+            "": time.replace(tzinfo=time.tzinfo or UTC).timestamp(),
+            " hour": time.hour + time.minute / 60 + time.second / 3600,
+            " weekday": time.weekday(),
+            " day of the year": time.timetuple().tm_yday,
+        }
+    return {}
+
+
 def amounts(features, own):
     """By hash: a number under its name's, and a category or a word under its name's and its own."""
-    rule, words = card.get("words"), []
-    for name, value in features.items():
-        if isinstance(value, str) and value:
+    rule, spelling, words = card.get("words"), card.get("spelled"), []
+    for name, value in (pair for item in features.items() for pair in flattened(*item)):
+        numbers = {}
+        if isinstance(value, set):
+            yield from ((hashed(ascii((name, one))[:-1]), 1) for one in value)
+        elif isinstance(value, str) and value:
             yield hashed(ascii((name, value))[:-1]), 1
             if rule and re.search(rule["divider"], value):
                 found = {
                     word.casefold() for word in re.findall(rule["pattern"], value)[: rule["most"]]
                 }
                 words += [hashed(ascii((name, word))[:-1]) for word in found - {value}]
+            if spelling and len(value) <= spelling["longest"]:
+                numbers = spelled_numbers(value, spelling)
         elif value not in (None, "") and value == value:
-            key = hashed(ascii(name))
+            numbers = {"": value}
+        for part, number in numbers.items():
+            key = hashed(ascii(name) + part)
             # The complement of its hash marks a name whose numbers are categories.
-            yield (hashed(f"{key}={value + 0.0!r}"), 1) if ~key in own else (key, value)
+            yield (hashed(f"{key}={number + 0.0!r}"), 1) if ~key in own else (key, number)
     yield from ((word, len(words) ** rule["power"]) for word in words)
 
 

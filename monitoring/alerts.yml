@@ -33,6 +33,12 @@ groups:
         expr: streamcl_checkpoint_age_seconds > 600
         labels: {severity: warning}
         annotations: {summary: No checkpoint for ten minutes.}
+      - alert: StreamclColumnsChanged
+        expr: >-
+          streamcl_missing_columns > 0
+          or increase(streamcl_unknown_questions_total[10m]) > 10
+        labels: {severity: warning}
+        annotations: {summary: "A column was renamed or dropped. The status names it."}
       - alert: StreamclFallingBehind
         expr: avg_over_time(streamcl_queue_depth[5m]) / streamcl_queue_capacity > 0.5
         for: 5m

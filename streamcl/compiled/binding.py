@@ -55,6 +55,7 @@ class Binding:
             size=store.size,
             quarantined=store.column(QUARANTINED).sum() if self["follows_drift"] else 0,
             is_examined=0,
+            bins=engine.inputs.bins.used if engine.inputs.bins else 0,
             average_steps=step.average.steps,
             skipped=engine.weights.skipped_in_a_row,
             is_crowded=bool(vocabulary and vocabulary.is_crowded),
@@ -102,7 +103,12 @@ class Binding:
         inputs, target, prior = self.engine.inputs, self.engine.target, self.engine.schedule.prior
         columns, vocabulary = inputs.columns, inputs.vocabulary
         self.set(columns=columns.state(self.spare), width=columns.width, used=columns.width)
-        self.set(standardisation=inputs.standardisation)
+        self.set(standardisation=inputs.standardisation, limits=inputs.limits.table)
+        self.set(survey_at=self.engine.schedule.survey.due_at)
+        if bins := inputs.bins:
+            self.set(edges=bins.table, owners=bins.owners, pool_bins=len(bins.owners))
+        if inputs.line:
+            self.set(has_line=1, line=inputs.line.table)
         if vocabulary:
             order = (keys := columns.keys[: columns.taken]).argsort()
             self.set(sorted_keys=keys[order], sorted_places=order, own=len(columns.keys))
@@ -163,7 +169,8 @@ class Binding:
             self.engine.ledger.budget,
         )
         optimizer, rows, head = step.optimizer, engine.network.trace.rows, engine.network.head
-        averages = dict(step.average.network.named_parameters())
+        named = step.average.network.named_parameters()
+        averages = dict(sorted(named, key=lambda own: own[0].endswith((".bin_weight", ".gain"))))
         for name, tensors in zip(
             ("weights", "averages", "moments", "variances", "counters"),
             (optimizer.parameters, averages, optimizer.means, optimizer.squares, optimizer.steps),
@@ -231,10 +238,12 @@ class Binding:
         tokens = max(self["rows"] * self["slot_tokens"], given)
         sizes = {
             "row examined_row": width + 2 * given,
-            "embedding": width,
+            "embedding inside": width,
+            "ramps": lanes * self["pool_bins"],
+            "bin_places": 2 * lanes,
             "embeddings": width * noted,
             "scratch": lanes * (widest + 9 * hidden + classes + 2),
-            "gradient": widest * max(lanes, hidden, classes),
+            "gradient": max(widest * max(lanes, hidden, classes), hidden * self["pool_bins"]),
             "vector": 2 * hidden,
             "outputs chances": classes,
             "tally": 2 * classes,

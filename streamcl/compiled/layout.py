@@ -17,7 +17,7 @@ from streamcl.rules.window import Search, WindowState
 
 #: For each name, its first word and its kind: int, float, an array's dtype, or a rule's state.
 Layout = dict[str, tuple[int, Any]]
-#: The addresses of ten tensors, in the order of the network's parameters.
+#: The addresses of the network's parameters, in order, with those of any bins last.
 TENSORS = "tensors"
 #: Those that learning changes come first, since they are copied back after each call.
 CHANGING = "samples credit steps size average_steps skipped is_crowded has_numbers".split()
@@ -26,19 +26,22 @@ _NAMES: dict[Any, str] = {
     + """
         width used own taken given tokens slot_tokens granted most_tokens hidden rows lanes classes
         capacity can_grow quarantined key_width key_length key_hash pool wanted_buckets most_buckets
-        has_lists answer_width
+        gaps has_lists answer_width has_line bins pool_bins
         is_examined noted is_amount has_prior watches follows_drift unit flops_per_sample updates
         update_flops row_flops watching_flops earns generator next_uint32 next_double done best
     """,
     float: "rate head_rate decay span smoothing watching_share word_power",
     "float64": """
         row examined_row entry_values standardisation stored amounts shares outputs chances tally
-        logits offsets factor usual_error noise fresh by_field
+        logits offsets factor usual_error noise
+        fresh by_field line edges
     """,
-    "float32": "uses embedding embeddings scratch vector gradient strangeness",
+    "float32": """
+        uses embedding embeddings scratch vector gradient strangeness inside ramps bin_places limits
+    """,
     "int64": """
         places entry_keys sorted_keys sorted_places lengths arrivals spent price slots candidates
-        heads links newest_slots newest_seen purse errors
+        heads links newest_slots newest_seen purse errors owners survey_at
         suspected suspected_label suspected_guess permille review_at
     """,
     "int32": "labels class_sizes watched_labels guesses lists given_list watched_lists",
@@ -86,8 +89,9 @@ WORDS, PLACES = words_in(FIELDS), {name: place for name, (place, _) in FIELDS.it
 CHUNK_ROWS = 1024
 
 #: What a call does. SPEND does the work that is due, and so does RESOLVED, once the host has looked
-#: into a change of rule. SHOW gives the quick readers a sample that the general engine takes.
+#: into a change of rule or made a survey. SHOW gives the quick readers a sample that the general
+#: engine takes.
 ANSWER, LEARN, SPEND, RESOLVED, SHOW = range(5)
 #: How it ends. With GENERAL, the next sample changes the state's structure or is not valid, and
-#: nothing of it was taken. With RESOLVE, a change of rule must be looked into before an update.
+#: nothing of it was taken. With RESOLVE, one of those two is due before an update.
 DONE, GENERAL, RESOLVE, NOT_FINITE = range(4)

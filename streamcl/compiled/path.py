@@ -1,14 +1,14 @@
 """Predicting and learning in one compiled call each, on the engine's own state.
 
 The general engine still takes the few samples that change the state's structure, such as one of a
-new class, and looks into changes of rule. Which way a sample goes depends only on it and on the
-state, so the results are the same one at a time, in a batch, and after a restart.
+new class, makes surveys, and looks into changes of rule. Which way a sample goes depends only on
+it and on the state, so the results are the same one at a time, in a batch, and after a restart.
 """
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -34,14 +34,15 @@ from streamcl.core.interrupts import uninterrupted
 from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.predictor import NOT_FINITE_ANSWER
 from streamcl.engine.recent.window import key_hash
-from streamcl.samples.features import CODE, ENTRY, name_hashes
+from streamcl.samples.features import CODE, ENTRY, name_hashes, names_in
 from streamcl.samples.kind import INPUTS, Encoded
 
 #: The types whose values are read as they are.
 PLAIN_TYPES = frozenset((float, int, bool, np.float64, np.float32, np.int64, np.int32))
 _MIN_GIVEN = 64
-_GIVEN, _EARNS, _DONE, _BEST, _KEY_LENGTH, _KEY_HASH = (
-    PLACES[name] for name in ("given", "earns", "done", "best", "key_length", "key_hash")
+_SAMPLES, _GIVEN, _GAPS, _EARNS, _DONE, _BEST, _KEY_LENGTH, _KEY_HASH = (
+    PLACES[name]
+    for name in ("samples", "given", "gaps", "earns", "done", "best", "key_length", "key_hash")
 )
 #: The names of a dict's values, in order; or the length of a vector.
 Names = tuple[Any, ...] | int
@@ -59,7 +60,7 @@ class CompiledPath:
         self.engine, self.run = engine, fused_loop()
         self.columns, self.has_tokens = engine.inputs.columns, bool(engine.inputs.vocabulary)
         self.is_keyed, self.has_amounts = hasattr(self.columns, "places"), engine.target.has_amounts
-        self.classifies = engine.target.classifies
+        self.classifies, self.key_names = engine.target.classifies, engine.inputs.key_names
         self._revision, self._most_given = -1, _MIN_GIVEN
         #: Those of the last plain sample.
         self._names: Names | None = None
@@ -104,18 +105,30 @@ class CompiledPath:
             target = indices.get(y)
         else:
             return False
-        return (
+        if not (
             target is not None
             and (not key or len(key) <= self.engine.memory.store.key_width)
             and self._pack(x, target)
-            and self._learn(self._values, self._target, 1, key) > 0
-        )
+        ):
+            return False
+        words, names = self._words, self.key_names
+        before = words[_SAMPLES]
+        try:
+            return self._learn(self._values, self._target, 1, key) > 0
+        finally:  # Ctrl-C may be heard once the sample is in.
+            if names and words[_SAMPLES] > before:
+                names.see(names_in(x) if words[_GAPS] else cast(Any, self._names))
 
     def learn_table(self, table: np.ndarray, names: Names, targets: np.ndarray) -> int:
         """`targets` are amounts or classes' indices. Returns how many of the first rows it took."""
         if not (self.engine.labels and self._name(names)):
             return 0
-        return self._learn(table.ctypes.data, targets.ctypes.data, min(len(table), CHUNK_ROWS))
+        before = self._words[_SAMPLES]
+        try:
+            return self._learn(table.ctypes.data, targets.ctypes.data, min(len(table), CHUNK_ROWS))
+        finally:
+            if self.key_names and (taken := self._words[_SAMPLES] - before):
+                self.key_names.see_rows(cast(Any, names), ~np.isnan(table[:taken]))
 
     def learn(self, sample: Encoded, reservation: Reservation, earns: bool = True) -> None:
         """As `Engine.learn`."""
@@ -129,8 +142,13 @@ class CompiledPath:
                 label = engine.byte_budget.group_among(more)
             self._buffer[0] = engine.target.amount(sample) if self.has_amounts else label
             count = self._put(self._decoded(values))
-            if self._learn(self._values, self._target, count, sample.key, earns):
-                return
+            before = self._words[_SAMPLES]
+            try:
+                if self._learn(self._values, self._target, count, sample.key, earns):
+                    return
+            finally:
+                if self.key_names and self._words[_SAMPLES] > before:
+                    self.key_names.see(sample.names)
         engine.learn(sample, reservation, earns, spends=False, show=self._show)
         self._prepare(0)
         self._call(SPEND, 0, 0, 0)
@@ -242,7 +260,12 @@ class CompiledPath:
         return not status
 
     def _learn(
-        self, values: int, targets: int, count: int, key: bytes = b"", earns: bool = True
+        self,
+        values: int,
+        targets: int,
+        count: int,
+        key: bytes = b"",
+        earns: bool = True,
     ) -> int:
         words = self._words
         if key or words[_KEY_LENGTH]:
@@ -275,12 +298,10 @@ class CompiledPath:
         self._revision = -1
         with default_torch_modes(), uninterrupted(), ExactArithmetic(engine.network.device):
             if status == RESOLVE:
-                bills = engine.on_top(
-                    engine.monitor.resolve(engine.ledger.samples, lambda: engine.rate)
-                )
+                bills = engine.resolving()
             else:
                 bills = step.skip(step.prices.at_full_length())
             for bill in bills:
                 engine.ledger.pay(bill)
-        self._reload()  # Neither replaces an array.
+        self._reload()  # None of that replaces an array.
         return RESOLVED if status == RESOLVE else SPEND

@@ -31,6 +31,7 @@ def suits(engine: Engine) -> bool:
         == (FreshFirst, BalancedFresh, Readout)
         and not (any(others) or step.forced_depth or parts.optimization.augment_head)
         and step.average is not None
+        and engine.schedule.survey is not None
         and network.trace.feature_width <= MAX_HIDDEN
         and max((budget.updates_per_sample or 0).as_integer_ratio()) <= MAX_RATE_TERMS
         and (budget.flops_per_sample or 0) <= MAX_FLOPS

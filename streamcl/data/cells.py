@@ -17,6 +17,7 @@ from streamcl.data.columns import MAX_GAP_WORDS, Row, cell_amount, cell_time, ti
 from streamcl.data.readings import looks_like_a_date, readings
 from streamcl.data.schema import Schema
 from streamcl.samples.labels import Label
+from streamcl.samples.spelled import spelled
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"))
 #: Amounts with units would pass for categories.
@@ -166,40 +167,36 @@ class TextCells:
 
 
 class TypedCells:
-    """In JSON a string is a category or a date, so a number in quotes would pass for a category."""
+    """A column of strings holds categories or dates. The learner reads the numbers among those."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self.strings = schema, TextCells(schema)
         self.numeric: set[object] = set()
-        #: For each column, its first string, and its first that has a decimal point.
+        #: For each column, its first string that spells no number.
         self.first: dict[object, tuple[str, str]] = {}
-        self.decimal: dict[object, tuple[str, str]] = {}
         self.dated: set[object] = set()
 
-    def survey(self, features: dict[Any, float | str], place: str) -> dict[Any, float | str]:
+    def survey(self, features: dict[Any, Any], place: str) -> dict[Any, Any]:
         # pandas writes the codes 10 and 20 as numbers, where a split happens to lack AB.
         coded = {name for name in features if self.schema.conventions.get(name, True) is None}
         strings = {n: as_text(c) for n, c in features.items() if isinstance(c, str) or n in coded}
-        self.numeric |= features.keys() - strings.keys()
+        strings = {n: cell for n, cell in strings.items() if not isinstance(features[n], tuple)}
+        self.numeric |= {n for n, c in features.items() if isinstance(c, float)} - strings.keys()
         for name, written in (present := self.strings.survey(strings, place)).items():
-            self.first.setdefault(name, (written, place))
-            if "day first" in (found := readings(cell := _tidied(written))) or looks_like_a_date(
-                cell
-            ):
+            if spelled(written) is None:
+                self.first.setdefault(name, (written, place))
+            if "day first" in readings(cell := _tidied(written)) or looks_like_a_date(cell):
                 self.dated.add(name)
-            elif "point" in found and "." in cell:
-                self.decimal.setdefault(name, (written, place))
         return {name: cell for name, cell in features.items() if name not in strings} | present
 
     def converter(self) -> Callable[[Any], Any]:
         columns, settled = self.strings.columns, self.schema.conventions
         numeric = self.numeric | {name for name in settled if settled[name]} - self.dated
-        quoted = {n: e for n, e in self.decimal.items() if not (columns[n].words or n in settled)}
-        quoted |= {n: example for n, example in self.first.items() if n in numeric}
-        for name, (cell, place) in quoted.items():
+        for name in filter(numeric.__contains__, self.first):
+            cell, place = self.first[name]
             raise DataError(
-                f"{place} has the string {cell!r:.40} in {name!r}, which holds numbers; write "
-                "numbers without quotes, or leave it out of --columns"
+                f"{place} has the string {cell!r:.40} in {name!r}, which holds numbers; mend it, "
+                "or leave the column out of --columns"
             )
         for name in self.dated:
             if settled.get(name, True):
@@ -256,7 +253,7 @@ def _converted(schema: Schema, form: Callable[[str], str], row: Any) -> Any:
         if not (isinstance(cell, str) and name in schema.conventions):
             return cell
         if way := schema.conventions[name]:
-            return readings(_tidied(cell))[way]
+            return readings(_tidied(cell)).get(way, cell)
         return form(cell) if schema.folds else schema.spellings.get(name, {}).get(form(cell), cell)
 
     if not isinstance(row, dict):

@@ -1,7 +1,6 @@
 """Finding the label, the inputs and the time among a table's columns."""
 
 import ast
-import datetime as dt
 import math
 import re
 import statistics
@@ -15,10 +14,11 @@ from streamcl.core.errors import DataError
 from streamcl.data.dataset import Dataset
 from streamcl.data.folders import IMAGE_SUFFIXES
 from streamcl.data.schema import Schema
-from streamcl.samples.features import plain_features
 from streamcl.samples.label_lists import as_labels
 from streamcl.samples.labels import Label
 from streamcl.samples.numbers import as_number
+from streamcl.samples.times import iso_time
+from streamcl.samples.values import plain_value
 
 #: The second lot count only where none of the first is there.
 LABEL_NAMES = (("label", "labels", "class"), ("y", "target"))
@@ -185,19 +185,12 @@ def cell_time(value: object, place: str) -> float:
     """In seconds, where it is a date."""
     with suppress(TypeError, ValueError):
         time = iso_time(value) if isinstance(value, str) else None
-        seconds = float(plain_features({0: time or value}).get(0, math.nan))
-        if math.isfinite(seconds):
+        plain = plain_value(0, value if time is None else time)
+        if plain is not None and math.isfinite(seconds := float(plain)):
             return seconds
     raise DataError(
         f"{place} has the time {value!r:.40}; write times as numbers or like 2024-01-31 13:30:00"
     )
-
-
-def iso_time(text: str) -> dt.datetime | None:
-    with suppress(ValueError):
-        if text.strip()[4:5] == "-":  # 20240131 stays a number
-            return dt.datetime.fromisoformat(text.strip())
-    return None
 
 
 def _names_image(cell: object) -> bool:

@@ -5,17 +5,9 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 
-from streamcl.data.columns import cell_time, iso_time
-from streamcl.samples.features import MAX_MAGNITUDE
+from streamcl.samples.spelled import NUMBERS, numbers_in
+from streamcl.samples.times import Moment, iso_time
 
-#: By decimal mark: a number, with its digits grouped by another mark or not at all.
-_NUMBERS = {
-    name: re.compile(
-        rf"[+-]?(\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?"
-        rf"|[+-]?[1-9]\d{{0,2}}(?P<by>[{other}' ])(\d{{2,3}}(?P=by))*\d{{3}}([{mark}]\d+)?"
-    )
-    for name, mark, other in (("point", ".", ","), ("comma", ",", "."))
-}
 _MONTHS = "jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec"
 _DATE = re.compile(
     r"\d{1,4}[/.-]\d{1,2}[/.-]\d{2,4}([ t].*)?"
@@ -35,22 +27,17 @@ def looks_like_a_date(cell: str) -> bool:
 @lru_cache(4096)
 def readings(cell: str) -> Readings:
     """Its value under each convention that it fits. The cell is tidied, and so in lower case."""
-    found = {}
-    for name, pattern in _NUMBERS.items():
-        if match := pattern.fullmatch(cell):
-            plain = cell.replace(match["by"], "") if match["by"] else cell
-            found[name] = float(plain.replace(",", "."))
-    if found:
-        return {name: value for name, value in found.items() if abs(value) <= MAX_MAGNITUDE}
-    if iso_time(cell.upper()):
-        return dict.fromkeys([*_NUMBERS, *_ORDERS], cell_time(cell.upper(), ""))
+    if found := numbers_in(cell):
+        return found
+    if (time := iso_time(cell.upper())) is not None:
+        return dict.fromkeys([*NUMBERS, *_ORDERS], time)
     return _dates(cell) if looks_like_a_date(cell) else {}
 
 
 def _dates(cell: str) -> Readings:
     from dateutil import parser
 
-    found, numbers = {}, list(map(int, re.findall(r"\d+", cell)))
+    found, numbers = Readings(), list(map(int, re.findall(r"\d+", cell)))
     by_name, year_first = re.search(_MONTHS, cell), re.match(r"\d{4}", cell)
     if not re.search(r"\d{4}", cell):  # Any of its parts might be the year.
         return {}
@@ -60,7 +47,7 @@ def _dates(cell: str) -> Readings:
             date = parser.parse(cell.upper(), dayfirst=swaps, default=_START, tzinfos=_zone)
             # dateutil takes the other order where this one gives no date.
             if by_name or year_first or numbers[0] == (date.day if day_first else date.month):
-                found[name] = cell_time(date, "")
+                found[name] = Moment(date)
     return found
 
 

@@ -16,9 +16,10 @@ class Spool:
         self._offsets = array("q", [0])
         self._lock, self.hash = threading.Lock(), hashlib.sha256()
 
-    def append(self, row: bytes) -> None:
+    def append(self, row: bytes, identity: bytes | None = None) -> None:
+        """`identity` stands for it in the hash."""
         self._offsets.append(self._offsets[-1] + self._file.write(row))
-        self.hash.update(row)
+        self.hash.update(identity or row)
 
     def __getitem__(self, row: int) -> bytes:
         with self._lock:

@@ -16,8 +16,9 @@ from streamcl.data.cells import Amounts, TextCells, Times, TypedCells
 from streamcl.data.columns import Choice, Row, cell_label
 from streamcl.data.dataset import Dataset, ImageSource, Sample, Source
 from streamcl.data.spool import Spool
-from streamcl.samples.features import plain_features, read_features
+from streamcl.samples.features import read_features
 from streamcl.samples.labels import Label
+from streamcl.samples.values import plain_features, restored, stored
 
 #: The rows that decide which columns are the inputs.
 FIRST_ROWS = 200
@@ -32,7 +33,9 @@ class _Cells:
     convert: Callable[[Any], Sample] = lambda cells: cells
 
     def read(self, row: int) -> Sample:
-        return self.convert(json.loads(self.spool[row]))
+        if isinstance(cells := json.loads(self.spool[row]), dict):
+            cells = {name: restored(cell) for name, cell in cells.items()}
+        return self.convert(cells)
 
     @property
     def digest(self) -> bytes:
@@ -98,7 +101,10 @@ def read_table(paths: Sequence[Path], rows: Rows, choice: Choice, is_typed: bool
             inputs = cells.survey(chosen, place) if cells else _features(chosen, place, typed)
             if texts and isinstance(inputs, dict):  # They stay as they were written.
                 inputs |= {name: _as_text(row.get(name)) for name in texts}
-        spool.append(json.dumps(inputs).encode())
+        row_bytes = identity = json.dumps(inputs).encode()
+        if is_typed and isinstance(inputs, dict):
+            row_bytes = json.dumps({name: stored(cell) for name, cell in inputs.items()}).encode()
+        spool.append(row_bytes, identity)
         if time:
             times.add(row.get(time), place)
         note_marks(marks, row, place, count, label)
@@ -146,10 +152,10 @@ def image_path(table: Path, cell: object) -> Path:
 
 
 def _features(cells: Row, place: str, typed: TypedCells) -> object:
-    """A lone list is a vector, and a lone object a dict of features."""
+    """A lone list of numbers is a vector, and a lone object a dict of features."""
     lone = next(iter(cells.values())) if len(cells) == 1 else None
     try:
-        if isinstance(lone, list):
+        if isinstance(lone, list) and lone and not any(isinstance(c, str | dict) for c in lone):
             read_features(vector := [None if cell != cell else cell for cell in lone])
             return [None if cell is None else float(cell) for cell in vector]
         return typed.survey(plain_features(lone if isinstance(lone, dict) else cells), place)

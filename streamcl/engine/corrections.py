@@ -77,6 +77,8 @@ class Corrections:
         self._spent(self.unlearner.forgetting(slots, positions))
         self.memory.remove(slots, positions)
         self._erase_single_values()
+        if names := self.engine.inputs.key_names:
+            names.forget(count, None if whole < 0 else self.store.size)
         if index is not None:
             count += self._drop(index, None, before)
         self._finish(had)
@@ -126,7 +128,10 @@ class Corrections:
             columns = [inputs.columns_of(newest)] if self.recent.size else []
             columns += [self.engine.schedule.stored.columns()] if self.store.size else []
             width = inputs.columns_of(torch.zeros(0, *inputs.shape)).shape[1]
-            if inputs.erase(np.concatenate([np.zeros((0, width)), *map(download, columns)])):
+            kept = np.concatenate([np.zeros((0, width)), *map(download, columns)])
+            if survey := self.engine.schedule.survey:
+                survey.erase(kept)
+            if inputs.erase(kept):
                 self.unlearner.restandardised()
 
     def _erase_targets(self) -> None:

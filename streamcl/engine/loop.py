@@ -49,9 +49,11 @@ class Engine:
         self.network, self.inputs = schedule.network, schedule.network.inputs
         self.target, self.rng = context.target, context.rng
         self.monitor, self.ledger = schedule.monitor, Ledger(budget)
+        self._watchers = [watcher for watcher in (schedule.survey, self.monitor) if watcher]
         self.tasks = schedule if isinstance(schedule, TaskIncremental) else None
         tables = schedule.tables() | (self.monitor.tables() if self.monitor else {})
         tables |= {"prior": schedule.prior} if schedule.prior else {}
+        tables |= {"survey": schedule.survey} if schedule.survey else {}
         self.doubts = tables["doubts_asked"] = RecentDoubts()
         self.byte_budget = ByteBudget(
             context, self.ledger, tables, schedule.itemised, schedule.reprice
@@ -162,7 +164,10 @@ class Engine:
             ledger.pay(Bill(price))
         if price["quick_readers"]:
             show(sample, group)
+        columns = self.inputs.taken_columns()
         self._store(sample, group, runs=bool(price["forward"]))
+        if self.schedule.survey and self.inputs.taken_columns() > columns:
+            self.schedule.survey.hasten(ledger.samples)
         ledger.counts["cut_texts"] += sample.cut
         updates = ledger.budget.updates_per_sample
         ledger.count_sample(self.schedule.full_flops() if updates else 0, earns, advanced=flops)
@@ -174,6 +179,8 @@ class Engine:
         else:
             values = self.inputs.observe(sample)
         self.target.observe(sample)
+        if self.inputs.key_names:
+            self.inputs.key_names.see(sample.names)
         if self.schedule.prior:
             self.schedule.prior.observe(group, self.ledger.samples + 1)
         arrival = (self.ledger.samples + 1) % 2**32
@@ -232,8 +239,14 @@ class Engine:
 
     def watching_flops(self) -> int:
         """What must be saved up for it. A budget in updates pays for it on top."""
-        in_flops = self.ledger.budget.flops_per_sample
-        return self.monitor.max_flops(self.ledger.samples) if self.monitor and in_flops else 0
+        if not self.ledger.budget.flops_per_sample:
+            return 0
+        return sum(watcher.max_flops(self.ledger.samples) for watcher in self._watchers)
+
+    def resolving(self) -> Iterator[Bill]:
+        """Make a survey and look into a change of rule, as far as those are due."""
+        for watcher in self._watchers:
+            yield from self.on_top(watcher.resolve(self.ledger.samples, lambda: self.rate))
 
     def on_top(self, bills: Iterator[Bill]) -> Iterator[Bill]:
         """Those of work that is no update. A budget in updates is raised by each."""
@@ -243,10 +256,9 @@ class Engine:
             yield bill
 
     def _do(self, work: Work) -> Iterator[Bill]:
+        yield from self.resolving()
         if monitor := self.monitor:
-            yield from self.on_top(
-                monitor.look(self.ledger.samples, work.max_flops, lambda: self.rate)
-            )
+            yield from self.on_top(monitor.look(self.ledger.samples, work.max_flops))
         if self.schedule.refreshes:
             self.inputs.refresh()
             self.target.refresh()

@@ -94,7 +94,7 @@ class Predictor:
         return self.finished(self.outputs(inputs))
 
     def outputs(self, inputs: list[np.ndarray]) -> np.ndarray:
-        if self.network.inputs.vocabulary:
+        if self.network.inputs.vocabulary or self.network.inputs.line:
             return self.examined(inputs).outputs
         with self.working():
             return self.read_out(self.features(inputs))
@@ -127,7 +127,7 @@ class Predictor:
         network, inputs, values = self.network, self.network.inputs, self.target.values(batch)
         with self.working(), self._folding(len(batch[INPUTS])):
             features = network.features(batch, training=False)
-            outputs = self.readout.logits(network.head, features)
+            outputs = self._with_line(self.readout.logits(network.head, features), batch[INPUTS])
             found = download_all(self.readout.embeddings(inputs, batch, features), outputs, values)
         embeddings, scores, amounts = (part.reshape(len(features), -1) for part in found)
         embeddings = embeddings.astype(np.float32)
@@ -164,6 +164,7 @@ class Predictor:
         """`answer` in tensor operations alone, for export, and so with no quick readers."""
         network = self.network
         outputs = self.readout.logits(network.head, self.traced_features(*given))
+        outputs = self._with_line(outputs, given[0])
         if (wide := network.inputs.traced_outputs(network.head.classes, *given)) is not None:
             outputs = outputs + wide
         if self.offsets is not None:
@@ -183,6 +184,12 @@ class Predictor:
         with self._folding(len(inputs)):
             found = [self.network.features({INPUTS: batch}, training=False) for batch in batches]
         return found[0] if len(found) == 1 else torch.cat(found)[upload(order, self.network.device)]
+
+    def _with_line(self, outputs: Tensor, batch: Tensor) -> Tensor:
+        inputs = self.network.inputs
+        return (
+            outputs + self.target.as_outputs(inputs.along_line(batch)) if inputs.line else outputs
+        )
 
     def _features_of_one(self, batch: Tensor) -> Tensor:
         network, weights = self.network, self.weights

@@ -14,6 +14,7 @@ from streamcl.engine.predictor import Predictor, StorePredictor
 from streamcl.engine.prior import ClassPrior
 from streamcl.engine.recent.mixture import Mixture
 from streamcl.engine.step.train_step import TrainStep
+from streamcl.engine.survey import Survey
 from streamcl.memory.episodic import Notes
 from streamcl.memory.store import Values
 from streamcl.samples.kind import Encoded
@@ -61,6 +62,7 @@ class Schedule(ABC):
         self.prior = ClassPrior() if context.prior == "stream" else None
         #: The quick readers, which the engine adds for a horizon.
         self.mixture: Mixture | None = None
+        self.survey: Survey | None = None
         self.monitor = (
             PrequentialMonitor(context, self.stored, self.unlearner, self.prior)
             if context.parts.monitoring
@@ -140,6 +142,12 @@ class UpdateSchedule(Schedule):
         super().__init__(context)
         moving = self.monitor.novelty if self.monitor and self.monitor.embeddings_move else None
         self.train_step = TrainStep(context, moving)
+        if (
+            type(self) is UpdateSchedule
+            and self.network.inputs.is_surveyed
+            and self.memory.admission
+        ):
+            self.survey = Survey(context, self.stored)
 
     def due(self) -> Work | None:
         return Work(self.flops_to_change(), self.train_step.update)

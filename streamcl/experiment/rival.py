@@ -13,9 +13,9 @@ from streamcl.budget.ledger import Ledger, Usage
 from streamcl.core.errors import InvalidValueError
 from streamcl.experiment.config import RIVER, RunConfig
 from streamcl.experiment.configured import budget_for
-from streamcl.samples.features import plain_features
 from streamcl.samples.frames import from_row
 from streamcl.samples.labels import Label, LabelMap
+from streamcl.samples.values import plain_features
 
 
 class Rival:
@@ -119,4 +119,7 @@ def _as_given(x: Any) -> Any:
     """River takes a text or a dict, without the values that are missing."""
     if isinstance(x := from_row(x), str):
         return x
-    return plain_features(x if isinstance(x, Mapping) else dict(enumerate(x)))
+    features = plain_features(x if isinstance(x, Mapping) else dict(enumerate(x)))
+    sets = {key: value for key, value in features.items() if isinstance(value, tuple)}
+    flags = {f"{key}={one}": 1.0 for key, value in sets.items() for one in value}
+    return {key: value for key, value in features.items() if key not in sets} | flags

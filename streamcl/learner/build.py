@@ -15,6 +15,7 @@ from streamcl.engine.model.network import Network
 from streamcl.engine.model.weights import Weights
 from streamcl.learner.adapting import adapted_twin
 from streamcl.learner.config import LearnerConfig
+from streamcl.networks.binned import binned_layer
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.recipes.planning import weight_nbytes
@@ -56,6 +57,8 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
     memory, spare = parts.memory_for(inputs, target), AUTO_SAMPLE_NBYTES
     if isinstance(budget.memory, int):
         fixed, trained = weight_nbytes(module)
+        if layer := binned_layer(module):  # Bins may come later, and must not resize other tables.
+            trained -= layer.bin_weight.nbytes + layer.gain.nbytes
         batch = max(trace.rows, parts.stream_rows) * memory.recent.sample_nbytes(trace.input_shape)
         spare = max(0, budget.memory - fixed - 4 * trained - batch)
     context = TrainContext(

@@ -21,6 +21,7 @@ from streamcl.recipes.generation import for_generation
 from streamcl.recipes.recipe import Recipe
 from streamcl.recipes.registry import RECIPES, methods
 from streamcl.recipes.settings import AUTO
+from streamcl.samples.features import is_embedding
 from streamcl.samples.kind import InputKind, KeptKind
 from streamcl.samples.registry import TARGET_KINDS
 
@@ -43,6 +44,8 @@ FOREIGN_AMONG, ENGLISH_AMONG = 10, 50
 #: A budget must pay for a text of this many tokens: the shortest, and a usual one. The English
 #: encoder needs only the first, since a network from scratch is far behind it.
 SHORT_TOKENS, USUAL_TOKENS = 8, 32
+#: For embeddings, a budget must have this many times their width squared, in bytes and in FLOPs.
+HEAD_PRICE = 64
 
 log = logging.getLogger("streamcl")
 
@@ -140,7 +143,7 @@ def picked(
             return pretrained(config, TEXT_MODEL, "texts")
         return _from_scratch(config, TEXT_MODEL, "texts")
     if kind.name != "images":
-        return config, None
+        return _for_embeddings(config) if _suits_the_head(config, first) else config, None
     height, width = (min(side, config.image_size or side) for side in first.shape[:2])
     is_small = not insists and (height * width <= SMALL_PIXELS or min(height, width) < MIN_SIDE)
     # An update of the pretrained model would be a thousand times what the user has priced.
@@ -211,6 +214,20 @@ def pretrained(config: LearnerConfig, model: Model, inputs: str) -> tuple[Learne
             f"cannot download {model.name}: {cause} Connect to the network, or copy the model to a "
             f'folder and give backbone="hf:FOLDER", or train from scratch {scratch}'
         ) from error
+
+
+def _suits_the_head(config: LearnerConfig, first: np.ndarray) -> bool:
+    if config.recipe != "default" or config.max_features or config.freeze_depth is not None:
+        return False
+    budget, least = config.budget, HEAD_PRICE * len(first) ** 2
+    has_room = not isinstance(budget.memory, int) or budget.memory >= least
+    return has_room and (budget.flops_per_sample or least) >= least and is_embedding(first)
+
+
+def _for_embeddings(config: LearnerConfig) -> LearnerConfig:
+    log.warning("streamcl takes these vectors for embeddings, and answers by its kernel head.")
+    kept = {name: getattr(config.settings, name) for name in SHARED_SETTINGS}
+    return replace(config, recipe=KERNEL, settings=RECIPES[KERNEL].settings.updated(kept))
 
 
 def _at_its_own_size(config: LearnerConfig, backbone: Backbone) -> LearnerConfig:

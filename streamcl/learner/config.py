@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from torch import nn
 
 from streamcl.budget.spec import Budget, as_arguments
@@ -68,6 +69,8 @@ class LearnerConfig:
     switches: bool = False
     #: For a recipe that `keeps_inputs`, where the backbone and the budget allow adapters.
     adapting: Adapting | None = None
+    #: The pool of bins of an `mlp`, for a recipe that is `sparse`.
+    bins: int = 0
 
     @property
     def method(self) -> Recipe:
@@ -90,10 +93,11 @@ class LearnerConfig:
             raise InvalidValueError(f"{subject} has no quick readers, and so takes no horizon")
         return replace(self, horizon=horizon)
 
-    def with_first(self, kind: type[InputKind]) -> Self:
-        """Once the first sample has shown its kind."""
-        is_sparse = kind is Dicts and self.method.sparse
-        return replace(self, features=(SparseDicts if is_sparse else kind).variant)
+    def with_first(self, kind: type[InputKind], first: np.ndarray) -> Self:
+        """Once the first sample has shown its kind, and the bins that it would fill."""
+        is_sparse, bins = kind is Dicts and self.method.sparse, kind.bins_for(first)
+        variant = (SparseDicts if is_sparse else kind).variant
+        return replace(self, features=variant, bins=bins * self.method.sparse)
 
     def prior(self, backbone: Backbone) -> str | None:
         """None where the method has no such setting, or nothing reads it."""
@@ -115,7 +119,9 @@ class LearnerConfig:
             return UNCHOSEN
         flops = (self.budget.flops_per_sample or math.inf) / max(1, len(self.text_fields))
         reading = self.max_tokens, flops if self.method.reads_whole and not saved else None
-        backbone = make_backbone(source, size, self.seed, not saved, description, *reading)
+        backbone = make_backbone(
+            source, size, self.seed, not saved, description, *reading, self.bins
+        )
         if self.text_fields and not backbone.reader:
             raise InvalidValueError("text_fields needs a backbone of texts, or none")
         return replace(backbone, text_fields=self.text_fields)
@@ -179,7 +185,16 @@ class LearnerConfig:
         ]
         trained = ((n, p.shape) for n, p in trainable.module.named_parameters() if p.requires_grad)
         altered = self.method.alter and (self.method.alter, self.target, self.settings, *trained)
-        key = self.backbone, repr(config), altered, size, rows, self.text_fields, self.max_tokens
+        key = (
+            self.backbone,
+            repr(config),
+            altered,
+            size,
+            rows,
+            self.text_fields,
+            self.max_tokens,
+            self.bins,
+        )
         trace = (self.backbone and _traces_by_name.get(key)) or tracer(trainable, size, rows)
         if self.backbone and not trace.exact:  # That would keep the model alive.
             _traces_by_name[key] = trace

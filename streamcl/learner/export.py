@@ -24,7 +24,7 @@ from streamcl.networks.heads import LOGIT_SCALE
 from streamcl.networks.low_rank import AdaptedLinear, HalvedLinear
 from streamcl.samples.prompts import parts_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMATS = ("peft", "merged", "onnx")
 #: Singular values below this share of the largest are the rounding of the merges.
 _RANK_TOLERANCE = 1e-6

@@ -26,9 +26,9 @@ from streamcl.learner.state import LearnerState, refuse_unused, restore
 from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.settings import AUTO, Settings
 from streamcl.samples.columns import MIN_COLUMNS
-from streamcl.samples.features import MAX_FEATURES
 from streamcl.samples.images import MAX_INPUT_SIDE
 from streamcl.samples.records import as_text_fields
+from streamcl.samples.values import MAX_FEATURES
 
 
 @default_torch_modes()

@@ -9,19 +9,28 @@ from typing import Any
 
 import torch
 
+from streamcl.budget.spec import Budget
 from streamcl.core.state import State
 from streamcl.engine.active import KEPT_DOUBTS
 from streamcl.recipes.catalog import ADAPTIVE
+from streamcl.recipes.planning import BIN_NBYTES, choose_bins, mlp_width
+from streamcl.recipes.recipe import updates
 from streamcl.recipes.registry import RECIPES, methods
-from streamcl.rules.columns import FIRST_VALUES, OUTLIER_SPREADS
+from streamcl.rules.columns import FIRST_VALUES, MAX_SPREADS, OUTLIER_SPREADS
+from streamcl.samples.bins import pool_for
+from streamcl.samples.key_names import KeyNames
+from streamcl.samples.ranges import Ranges
 
 #: By the journal's version, the SQL that brings it to the next. Version 1 had no checksums, and
-#: left deleted records in its free pages. Version 2 held the ids, and not their digests.
+#: left deleted records in its free pages. Version 2 held the ids, and not their digests. Version 3
+#: had no times or lists among a dict's values.
 JOURNAL_MIGRATIONS = {
     1: "VACUUM; BEGIN; ALTER TABLE records ADD crc INTEGER; PRAGMA user_version = 2; COMMIT;",
     2: "BEGIN; UPDATE ids SET half = digest(half); PRAGMA user_version = 3; COMMIT; VACUUM;",
+    3: "PRAGMA user_version = 4;",
 }
 _REMOVED_SETTINGS = ("resting", "fix_after", "cache_bytes", "recall")
+_NEW_SCALE = {"floor": -torch.inf, "farthest": 0.0, "tilt": 0.0}
 _REPLACED_VALUES = {
     "segments": ("drift", "length"),
     "admission": ("balanced-reservoir", "balanced"),
@@ -159,6 +168,70 @@ def _from_version_8(saved: State) -> None:
             config["recipe"] = ADAPTIVE
 
 
+def _from_version_9(saved: State) -> None:
+    """A table's columns had a mean and a spread alone: no range, bins, linear path or names."""
+    if not (state := saved.get("learner", {}).get("state")):
+        return
+    config, tables = saved["learner"]["config"], state["tables"]
+    store, scale = tables.get("store", {}), tables.get("target_scale")
+    if scale:
+        values = store.get("value", torch.zeros(0, 1, 1, 1))
+        scale["negatives"] = torch.tensor(
+            not len(values) or bool(values.min().minimum(scale["mean"]) < 0)
+        )
+        scale |= {name: torch.tensor(value) for name, value in _NEW_SCALE.items()}
+    if not (columns := tables.get("columns")):
+        return
+    width, method = len(columns["means"]), config["recipe"]
+    is_surveyed = "admission" in _usual_settings(method) and RECIPES[method].schedule is updates
+    # The first values' bytes pay for all that is new, so no slot is given up.
+    names = KeyNames(width).max_nbytes if is_surveyed else 0
+    tables["key_names"] = {"samples": 0, "counts": [], "max_nbytes": names}
+    if lengths := tables.get("token_counts"):
+        lengths |= dict.fromkeys(("strain", "strained_at"), torch.tensor(0))
+    if not is_surveyed:
+        return
+    tables["ranges"], tables["survey"] = (
+        _ranges(columns, store["inputs"]),
+        {"due_at": torch.tensor(0)},
+    )
+    tables["limits"] = {"table": torch.tensor([[-MAX_SPREADS], [MAX_SPREADS]]).repeat(2, width)}
+    if scale:
+        tables["target_ranges"] = _ranges(tables["targets"], store["value"])
+        tables["line"] = {"table": torch.zeros(4, width)}
+    if RECIPES[method].sparse and config.get("features") != "words":
+        _add_bins(config, state)
+
+
+def _ranges(columns: State, stored: torch.Tensor) -> State:
+    """In place of the first values. They are those of the stored samples."""
+    columns["first"], ranges = columns["first"][:0], Ranges(width := len(columns["means"]))
+    ranges.narrow_to(stored[:, :width].flatten(1).double().numpy())
+    return {name: torch.from_numpy(table) for name, table in ranges.state_dict().items()}
+
+
+def _add_bins(config: State, state: State) -> None:
+    """With weights of 0. Under a cap that the user has set, they take only a few empty slots."""
+    columns, store = state["tables"]["columns"], state["tables"]["store"]
+    hidden, width = mlp_width(config["backbone"]), len(columns["means"])
+    budget, wanted = Budget(**config["budget"]), pool_for(int((columns["squares"] > 0).sum()))
+    bins = hidden and choose_bins(budget, hidden, width, wanted)
+    nbytes = 16 * (bins * hidden + width) + BIN_NBYTES * bins + 8
+    free = (store["capacity"] - len(store["inputs"])) * store["shape"][0] * 8
+    if not bins or (isinstance(budget.memory, int) and nbytes > free / 16):
+        return
+    if budget.memory == "auto":
+        state["ledger"]["byte_cap"] += nbytes
+    config["bins"], optimizer, layer = bins, state["optimizer"], "backbone.input.0"
+    state["network"][f"{layer}.owners"] = torch.zeros(bins, dtype=torch.int64)
+    state["network"]["bins"] = torch.zeros(3, bins)
+    for name, shape in ((f"{layer}.bin_weight", (bins, hidden)), (f"{layer}.gain", (width,))):
+        copies = [state["average"]["tensors"]] if "average" in state else []
+        for table in (state["network"], optimizer["means"], optimizer["squares"], *copies):
+            table[name] = torch.zeros(shape)
+        optimizer["steps"][name] = torch.zeros(())
+
+
 def _extend_tables(tables: State) -> None:
     for columns in filter(None, map(tables.get, ("columns", "targets"))):
         # A value that is no longer kept is now infinite.
@@ -222,5 +295,6 @@ _STEPS: list[Callable[[State], None]] = [
     _from_version_6,
     _from_version_7,
     _from_version_8,
+    _from_version_9,
 ]
 CHECKPOINT_VERSION = len(_STEPS) + 1

@@ -17,8 +17,9 @@ from streamcl.learner.config import LearnerConfig
 from streamcl.learner.resolve import resolve
 from streamcl.learner.session import Row, Session
 from streamcl.learner.state import LearnerState, refuse_unused
-from streamcl.learner.stored import described, input_at, lack_of_inputs
+from streamcl.learner.stored import described, holds_raw_inputs, input_at, lack_of_inputs
 from streamcl.memory.store import Store
+from streamcl.recipes.kernel.points import COLUMNS
 from streamcl.samples.kind import INPUTS, Encoded
 
 
@@ -65,7 +66,7 @@ def _with_a_memory(state: LearnerState) -> Engine:
     config, old = state.config, state.engine
     if not (old and old.memory.admission and old.memory.correctable):
         raise InvalidValueError(f"this {config.recipe} learner has no memory to refit from")
-    if not (old.memory.replays or config.method.keeps_inputs):
+    if not (holds_raw_inputs(old) or config.method.keeps_inputs):
         raise InvalidValueError(
             f"{config.recipe} stores no inputs to refit from. It trains no weights, so forget has "
             "taken stored samples out exactly"
@@ -84,6 +85,6 @@ def _changed(
 
 def _as_arrival(engine: Engine, store: Store, slot: int) -> Encoded:
     (fields,) = store.samples(np.array([slot]))
-    inputs = {INPUTS: engine.inputs.as_read(fields[INPUTS])}
+    inputs = {INPUTS: engine.inputs.as_read(fields.get(COLUMNS, fields[INPUTS]))}
     target = engine.target.taught_again(fields, store.labels[slot], engine.labels)
     return target._replace(fields=target.fields | inputs, key=engine.memory.key_of(store, slot))

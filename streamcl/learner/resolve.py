@@ -9,7 +9,14 @@ from streamcl.learner.choice import for_kind
 from streamcl.learner.config import LearnerConfig
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import LINEAR, Backbone, make_backbone
-from streamcl.recipes.planning import Plan, choose_mlp, choose_network, resolved
+from streamcl.recipes.planning import (
+    Plan,
+    choose_bins,
+    choose_mlp,
+    choose_network,
+    mlp_width,
+    resolved,
+)
 from streamcl.recipes.settings import AUTO, Settings, StepSettings
 
 
@@ -21,6 +28,12 @@ def resolve(
     if config.backbone == AUTO:
         config = replace(config, backbone=(name := _choose_network(config, size)))
         backbone = make_backbone(name, size, config.seed)
+    if config.bins:
+        width = mlp_width(config.backbone)
+        config = replace(
+            config, bins=width and choose_bins(config.budget, width, size[0], config.bins)
+        )
+        backbone = config.make_backbone(config.backbone, size) if width else backbone
     config = config.with_token_limit(backbone)
 
     def trainable(settings: Settings) -> Backbone:

@@ -19,7 +19,7 @@ from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.loop import NOTHING_RESERVED, Engine
 from streamcl.engine.model.weights import SharedLock
 from streamcl.engine.predictor import Predictor
-from streamcl.learner import switching
+from streamcl.learner import switching, widening
 from streamcl.learner.state import LearnerState
 from streamcl.recipes.settings import MonitorSettings
 from streamcl.samples.keys import Key, packed_key
@@ -114,16 +114,19 @@ class Session:
             for sample in checked.samples:
                 engine = self.state.engine
                 assert engine
-                if self.state.backbone is not checked.state.backbone:
+                if self.state.config.backbone != checked.state.config.backbone:
                     sample = self._read_again(sample)
-                classes = len(engine.byte_budget.labels)
-                (self.state.compiled or engine).learn(
-                    sample, self.reserved or checked.reservation, earns
-                )
+                classes, columns = len(engine.byte_budget.labels), engine.inputs.taken_columns()
+                reserved = self.reserved or checked.reservation
+                (self.state.compiled or engine).learn(sample, reserved, earns)
                 if classes + 1 == len(engine.byte_budget.labels) == MANY_LABELS:
                     _warn_of_numbers(engine)
                 if self.state.config.switches:
                     self.state = switching.after(self.state, sample)
+                    self.share(self.lock)
+                elif engine.inputs.vocabulary:
+                    has_more = engine.inputs.taken_columns() > columns
+                    self.state = widening.after(self.state, sample, has_more, reserved)
                     self.share(self.lock)
 
     def _read_again(self, sample: Encoded) -> Encoded:
@@ -174,13 +177,13 @@ class Session:
             subject = target.subject if target.generative else config.recipe
             raise InvalidValueError(f"{subject} has no one space of features to find neighbours in")
 
-    def decode_one(self, x: object, task: Label | None) -> np.ndarray | None:
+    def decode_one(self, x: object, task: Label | None, asked: bool = True) -> np.ndarray | None:
         """Its row of probabilities or its number, by the shortest way; None before any learning."""
         if path := self.answering_path:
             if not path.answer_plain(x):
-                path.answer(self.read(x))
+                path.answer(self.read(x, asked))
             return path.row[None].copy()
-        values, current = self.read(x), self.predictor(task)
+        values, current = self.read(x, asked), self.predictor(task)
         return current.answer_one(values) if current else None
 
     @property
@@ -188,21 +191,23 @@ class Session:
         """The compiled one, once there is something to answer by."""
         return (path := self.state.compiled) and path.engine.byte_budget.labels.labels and path
 
-    def answer_one(self, x: object, task: Label | None, reject: float | None) -> Any:
+    def answer_one(
+        self, x: object, task: Label | None, reject: float | None, asked: bool = True
+    ) -> Any:
         if reject is None and (path := self.answering_path) and path.answer_plain(x):
             return path.value
         if reject is not None or self.state.target.generative:
             return self.answers([x], task, reject)[0].value
-        row, engine = self.decode_one(x, task), self.state.engine
+        row, engine = self.decode_one(x, task, asked), self.state.engine
         if not engine or row is None:
             return self.state.target.blank()
         return engine.target.answers(row, engine.labels)[0]
 
-    def answer_in_full(self, x: object, task: Label | None) -> Answer:
+    def answer_in_full(self, x: object, task: Label | None, asked: bool = True) -> Answer:
         """By the shortest way that gives its probabilities too."""
         if not (target := self.state.target).has_labels():
-            return Answer(self.answer_one(x, task, None), {})
-        row, engine = self.decode_one(x, task), self.state.engine
+            return Answer(self.answer_one(x, task, None, asked), {})
+        row, engine = self.decode_one(x, task, asked), self.state.engine
         if not engine or row is None:
             return Answer(target.blank(), {})
         shares = dict(zip(self.classes, row[0].tolist(), strict=True))
@@ -228,7 +233,7 @@ class Session:
             if reject and engine.monitor:
                 examined, novelty = current.examined(batch), engine.monitor.novelty
                 rows = current.mixed(examined)
-                strange = novelty.distances(examined.embeddings) > novelty.limit(reject)
+                strange = engine.monitor.strangeness(examined.embeddings) > novelty.limit(reject)
             else:
                 rows, strange = current.answer(batch), np.zeros(len(batch), np.bool_)
             values = engine.target.answers(rows, engine.labels)
@@ -249,9 +254,7 @@ class Session:
             current, doubt = engine.schedule.predictor(task), 0
             if engine.monitor:
                 embeddings = current.examined([engine.inputs.reduced(self.read(x))]).embeddings
-                doubt = math.log(
-                    engine.monitor.novelty.distances(embeddings).clip(0).item() + 1e-30
-                )
+                doubt = math.log(engine.monitor.strangeness(embeddings).clip(0).item() + 1e-30)
         return engine.doubts.wants(doubt, share)
 
     def _check_reject(self, share: float) -> None:
@@ -266,8 +269,12 @@ class Session:
                 f"samples; make one with the setting watching={settings.monitors_inline or 0.05}"
             )
 
-    def read(self, x: object) -> np.ndarray:
-        return self.state.inputs.read(x)[1]
+    def read(self, x: object, asked: bool = True) -> np.ndarray:
+        """A question. One that nobody has `asked`, but is only scored, may have any keys."""
+        values, engine = self.state.inputs.read(x)[1], self.state.engine
+        if asked and engine and engine.inputs.key_names:
+            engine.inputs.check_question(engine.inputs.names_in(x))
+        return values
 
     @default_torch_modes()
     def finding(self, key: str) -> Any:
@@ -279,22 +286,23 @@ class Session:
         """Every refusal but that for room."""
         state, samples, firsts = self.state, [], dict[str, Any]()
         for x, y, task, key in rows:
-            fields, cut, source = {}, False, b""
+            fields, cut, source, names = {}, False, b"", ()
             if x is not ABSENT:
                 if not (state.engine or firsts):
                     state = (self.choose(x) if self.choose else state).for_first(x)
                 kind, fields[INPUTS], cut = state.inputs.read(x)
                 firsts.setdefault(kind.name, (kind, fields[INPUTS]))
+                names = kind.names_in(x)
                 if state.config.method.keeps_inputs and issubclass(kind, KeptKind):
                     source = kind.source(x)
             text = x if isinstance(x, str | Prompt) or is_chat(x) else ""
-            samples.append((fields, cut, source, text, y, task, key))
+            samples.append((fields, cut, (source, names), text, y, task, key))
         encoded = []
-        for fields, cut, source, text, y, task, key in samples:  # The first may pick their reader.
+        for fields, cut, beside, text, y, task, key in samples:  # The first may pick their reader.
             read = Encoded({}, None) if y is ABSENT else state.target.read(y, task, text)
             packed = b"" if key is None else packed_key(key)
             fields, cut = fields | read.fields, cut or read.cut
-            encoded.append(Encoded(fields, read.group, task, cut, packed, read.more, source))
+            encoded.append(Encoded(fields, read.group, task, cut, packed, read.more, *beside))
         if len(firsts) > 1:
             raise InvalidTypeError(
                 f"a learner takes {' or '.join(firsts)}, and these samples hold both"

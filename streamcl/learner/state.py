@@ -87,7 +87,7 @@ class LearnerState:
         size = self.config.input_size(self.backbone) or kind.size_for(
             first, self.config.max_features
         )
-        config = self.config.with_first(kind)
+        config = self.config.with_first(kind, first)
         refuse_unused(config, self.given, (kind,), self.backbone)
         state = replace(self, config=config).with_engine(size)
         refuse_unused(state.config, self.given, (kind,), state.backbone)

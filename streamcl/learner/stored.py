@@ -11,6 +11,7 @@ from streamcl.core.errors import InvalidValueError
 from streamcl.engine.loop import Engine
 from streamcl.learner.state import LearnerState
 from streamcl.memory.store import ARRIVED, SOURCE, Store
+from streamcl.recipes.kernel.points import COLUMNS
 from streamcl.samples.keys import Key, unpacked_key
 from streamcl.samples.kind import INPUTS, KeptKind
 
@@ -38,9 +39,15 @@ def require_inputs(state: LearnerState) -> None:
 def lack_of_inputs(state: LearnerState) -> str | None:
     if not (engine := state.engine) or state.config.method.keeps_inputs:
         return None
-    if not (engine.memory.replays and engine.memory.correctable):
+    if not (holds_raw_inputs(engine) and engine.memory.correctable):
         return "it keeps what it has made of them. The default keeps texts and images"
     return engine.inputs.lost
+
+
+def holds_raw_inputs(engine: Engine) -> bool:
+    """A kernel head keeps a table's columns as they came."""
+    has_columns = COLUMNS in engine.memory.store.codecs and not engine.inputs.frozen_values
+    return engine.memory.replays or has_columns
 
 
 def input_at(state: LearnerState, store: Store, slot: int) -> Any:
@@ -62,7 +69,7 @@ def _later(engine: Engine, store: Store, slot: int) -> Callable[[], Any] | None:
     """Unpacked all at once, photographs would take ten times the memory's bytes."""
     if SOURCE not in store.columns:
         (fields,) = store.samples(np.array([slot]))
-        return partial(engine.inputs.as_read, fields[INPUTS])
+        return partial(engine.inputs.as_read, fields.get(COLUMNS, fields[INPUTS]))
     assert isinstance(engine.inputs, KeptKind)
     packed = store.columns[SOURCE][slot]
     return partial(engine.inputs.unpacked, packed) if packed else None

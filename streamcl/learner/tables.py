@@ -7,8 +7,9 @@ import numpy as np
 
 from streamcl.compiled.layout import CHUNK_ROWS
 from streamcl.learner.session import ABSENT, Row, Session
-from streamcl.samples.features import MAX_MAGNITUDE, name_hashes
+from streamcl.samples.features import name_hashes
 from streamcl.samples.frames import as_numbers
+from streamcl.samples.spelled import MAX_MAGNITUDE
 
 
 class Table(NamedTuple):
@@ -50,6 +51,7 @@ def learn_table(session: Session, table: Table, ys: list[Any]) -> bool:
     targets = np.array(ys, float) if is_amount else np.array(list(map(codes.__getitem__, ys)))
     start, indices, classes = 0, np.zeros(0), -1
     while start < len(ys):
+        path = session.state.compiled or path  # The network may have been widened.
         if classes != len(known := path.engine.byte_budget.labels.indices):
             indices, classes = np.array([known.get(y, -1) for y in codes], float), len(known)
         chunk = targets[start : start + CHUNK_ROWS]

@@ -42,7 +42,7 @@ class Answerer:
 
     def wants_label(self, x: object, share: float, task: Label | None) -> bool:
         with self.lock:
-            return self.learner.wants_label(x, share, task=task)
+            return self.learner.wants_label(self.batcher.watch.note(x), share, task=task)
 
     def neighbours(self, x: object, count: int) -> list[Neighbour]:
         with self.steady, self.lock:
@@ -62,6 +62,7 @@ class Answerer:
         with self.lock:
             usage, plan, classes = self.learner.usage, self.learner.plan, len(self.learner.classes)
             undone, standing = dict(self.undone), self.session.state.standing()
+            missing = self.batcher.watch.missing_columns()
         return {
             "plan": plan,
             "encoder": standing and standing.encoder,
@@ -72,6 +73,8 @@ class Answerer:
             "classes": classes,
             "nbytes": usage.nbytes,
             "byte_budget": usage.byte_budget,
+            "unknown_questions": self.batcher.watch.unknown_questions,
+            "missing_columns": missing,
             "rejected": dict(self.stats.rejected),
         }
 

@@ -12,6 +12,7 @@ from prometheus_client import Histogram
 
 from streamcl.core.errors import StreamclError, check_share
 from streamcl.learner.session import Answer, Session
+from streamcl.live.column_watch import ColumnWatch
 from streamcl.live.timing import FairLock
 from streamcl.samples.labels import Label, as_label
 
@@ -31,7 +32,7 @@ class PredictBatcher:
     def __init__(self, session: Session, lock: FairLock, latency: Histogram) -> None:
         self.session, self.lock, self.latency = session, lock, latency
         self._waiting: deque[_Request] = deque()
-        self.asked_at = -math.inf
+        self.asked_at, self.watch = -math.inf, ColumnWatch(session)
 
     def ask(self, xs: Any, task: object, reject: float | None) -> list[Answer]:
         task = None if task is None else as_label(task, "task")
@@ -41,6 +42,10 @@ class PredictBatcher:
         if isinstance(xs, list) and len(xs) <= MAX_GATHERED:
             self._waiting.append(request)
         with self.latency.time(), self.lock:
+            if isinstance(xs, list):
+                deque(map(self.watch.note, xs), 0)
+            else:
+                xs = map(self.watch.note, xs)
             waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
             for options in {other.options for other in waiting} if len(waiting) > 1 else ():
                 self._together([other for other in waiting if other.options == options])

@@ -22,7 +22,7 @@ from streamcl.live.source import Positions, log
 from streamcl.samples.keys import Key
 from streamcl.samples.labels import Label
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 #: The journal's name among a checkpoint's positions.
 SOURCE = "journal"
 #: An id is remembered for this many records.

@@ -21,6 +21,7 @@ _COUNTERS = {
     "drift_alarms": ("drift_alarms", "Rises in the error rate, as found by ADWIN."),
     "rule_changes": ("rule_changes", "Changes of rule that the learner has followed."),
     "skipped_steps": ("skipped_updates", "Updates left out, because they were not finite."),
+    "unknown_questions": ("unknown_questions", "Questions with no key that the learner knows."),
     "lost_letters": ("lost_letters", "Dead letters that could not be written."),
     "missed": ("missed_records", "Records that the broker dropped before they were learned."),
     "gaps": ("source_gaps", "Times that the broker no longer held the next record."),
@@ -32,6 +33,7 @@ _GAUGES = {
     "samples": ("learned_samples", "Samples in the learner, which a rollback lowers."),
     "nbytes": ("state_bytes", "Bytes of learner state that the budget counts."),
     "byte_budget": ("budget_bytes", "The cap on those bytes."),
+    "missing_columns": ("missing_columns", "Known columns that have stopped coming."),
     "classes": ("classes", "Classes seen."),
     "accuracy": ("prequential_accuracy", "Test-then-train accuracy over the last 1000 samples."),
     "mean_error": ("prequential_error", "The same for numbers: the mean absolute error."),
@@ -87,8 +89,8 @@ def _plain(
     for key, (metric, help_text) in metrics.items():
         family = kind(f"streamcl_{metric}", help_text, labels=_LEARNER)
         for name, status in statuses.items():
-            if status.get(key) is not None:
-                family.add_metric([name], status[key])
+            if (value := status.get(key)) is not None:
+                family.add_metric([name], len(value) if isinstance(value, list) else value)
         yield family
 
 

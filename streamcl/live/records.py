@@ -16,13 +16,14 @@ from streamcl.core.prompt import Prompt
 from streamcl.core.validation import field_names
 from streamcl.learner.corrections import ACTIONS, Correction
 from streamcl.learner.session import ABSENT, Row, Session
-from streamcl.samples.features import is_features, plain_features, read_features
+from streamcl.samples.features import is_features, read_features
 from streamcl.samples.frames import from_row
 from streamcl.samples.keys import Key, as_key
 from streamcl.samples.label_lists import as_any_target, as_labels
 from streamcl.samples.labels import Label, as_label, label_nbytes
 from streamcl.samples.pixels import as_pixels
 from streamcl.samples.target_kind import TargetKind
+from streamcl.samples.values import Value, plain_features, restored, stored
 
 FIELDS = ("x", "y", "id", "task", "key")
 #: The most of an unreadable input that a dead letter keeps, in characters.
@@ -32,7 +33,7 @@ MAX_NAME_NBYTES = 256
 MAX_ANSWER_NBYTES = 65_536
 #: Roughly what Python takes for a record, and for each feature in a dict or a list.
 _RECORD_NBYTES, _FEATURE_NBYTES = 256, 128
-Sample = np.ndarray | str | Prompt | dict[Any, float | str] | list[float | None]
+Sample = np.ndarray | str | Prompt | dict[Any, Value] | list[float | None]
 #: A source's name, and the record's place in it.
 Position = tuple[str, int | str]
 
@@ -111,8 +112,9 @@ class Record:
         if isinstance(x, np.ndarray | Prompt):
             return _RECORD_NBYTES + x.nbytes
         if isinstance(x, dict):
-            texts = (cell for pair in x.items() for cell in pair if isinstance(cell, str))
-            return _RECORD_NBYTES + _FEATURE_NBYTES * len(x) + sum(map(len, texts))
+            cells = [cell for value in x.values() for cell in labels_in(value)]
+            texts = (cell for cell in (*x, *cells) if isinstance(cell, str))
+            return _RECORD_NBYTES + _FEATURE_NBYTES * len(cells) + sum(map(len, texts))
         return _RECORD_NBYTES + len(x or ()) * (_FEATURE_NBYTES if isinstance(x, list) else 1)
 
     def packed(self) -> bytes:
@@ -134,7 +136,7 @@ class Record:
             head["prompt"] = [x.text, [image.shape for image in x.images], x.history, x.role]
             values = b"".join(image.tobytes() for image in x.images)
         elif isinstance(x, dict):
-            head["pairs"] = list(x.items())
+            head["pairs"] = [(key, stored(value)) for key, value in x.items()]
         else:
             head["x"] = x
         return json.dumps(head).encode() + b"\n" + values
@@ -159,7 +161,7 @@ class Record:
             images = np.split(pixels, np.cumsum([math.prod(shape) for shape in shapes], dtype=int))
             head["x"] = Prompt(text, list(map(np.reshape, images, shapes)), *chat)
         elif "pairs" in head:
-            head["x"] = {_as_name(key): value for key, value in head.pop("pairs")}
+            head["x"] = {_as_name(key): restored(value) for key, value in head.pop("pairs")}
         return cls(**head, position=position)
 
 

@@ -28,6 +28,7 @@ from streamcl.learner.corrections import ACTIONS
 from streamcl.live.records import Record, checked_name, plain_sample
 from streamcl.samples import pixels
 from streamcl.samples.pixels import DECODE_ERRORS, as_pixels, open_image
+from streamcl.samples.times import Moment
 
 MAX_PIXELS = 16 * 2**20
 #: A photograph of more pixels is reduced, until its shorter side is near this one.
@@ -160,7 +161,10 @@ def to_json(record: Record) -> dict[str, Any]:
     elif isinstance(x, np.ndarray):
         data["x"] = x.tolist()
     elif isinstance(x, dict):
-        data["x"] = {str(key): value for key, value in x.items()}
+        data["x"] = {
+            str(key): value.time.isoformat() if isinstance(value, Moment) else value
+            for key, value in x.items()
+        }
     return {name: value for name, value in data.items() if value is not None}
 
 

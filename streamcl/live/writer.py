@@ -214,6 +214,7 @@ class Writer(Answerer):
                 return None
             earlier = self.pending.unjoined.get(str(record.id))
             if not (earlier and earlier.answer):  # A retry keeps the first.
+                self.batcher.watch.note(record.x)
                 asked_at = None if earlier else self.session.samples
                 record = replace(
                     record, answer=self._answer(record, KEPT_PROBABILITIES), asked_at=asked_at
@@ -282,7 +283,7 @@ class Writer(Answerer):
     def _answer(self, record: Record, most: int | None) -> tuple[Any, ...]:
         started = time.perf_counter()
         try:
-            value, shares = self.session.answer_in_full(record.x, record.task)
+            value, shares = self.session.answer_in_full(record.x, record.task, asked=False)
         except DivergedError:  # Learning says so itself, if it lasts.
             return (None,)
         finally:

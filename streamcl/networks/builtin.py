@@ -7,6 +7,7 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from streamcl.networks.binned import BinnedLinear
 from streamcl.networks.layers import Gelu, HalvingMaxPool, MeanPool
 
 Size = tuple[int, int]
@@ -101,10 +102,11 @@ class Mlp(nn.Sequential):
     """Its own type, so that the compiled path can tell that it describes this."""
 
 
-def mlp(width: int, inputs: int) -> nn.Module:
+def mlp(width: int, inputs: int, bins: int = 0) -> nn.Module:
     """For vectors and feature dicts: a layer, and a residual one."""
+    first = BinnedLinear(inputs, width, bins) if bins else nn.Linear(inputs, width)
     blocks: dict[str, nn.Module] = {
-        "input": Layer(nn.Linear(inputs, width), nn.LayerNorm(width), nn.GELU()),
+        "input": Layer(first, nn.LayerNorm(width), nn.GELU()),
         "residual": Residual(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()),
     }
     return Mlp(OrderedDict(blocks))

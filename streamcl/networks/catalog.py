@@ -82,6 +82,7 @@ def make_backbone(
     description: dict[str, Any] | None = None,
     max_tokens: int | None = None,
     text_flops: float | None = None,
+    bins: int = 0,
 ) -> Backbone:
     """`download=False` skips pretrained weights that a checkpoint is about to replace.
 
@@ -117,7 +118,7 @@ def make_backbone(
     if source.startswith("compact:"):
         return _compact(_width(source, MAX_COMPACT_WIDTH), seed, size or (32, 32))
     if source.startswith("mlp:"):
-        return _mlp(_width(source, MAX_MLP_WIDTH), seed, size or (1, 1))
+        return _mlp(_width(source, MAX_MLP_WIDTH), seed, bins, size or (1, 1))
     if source == LINEAR:
         return Backbone(nn.Identity(), None, channels_last=False, takes_features=True)
     forms = ["compact:WIDTH", "mlp:WIDTH", LINEAR, "timm:NAME", "hf:NAME"]
@@ -133,10 +134,10 @@ def _width(source: str, maximum: int) -> int:
     return int(width)
 
 
-def _mlp(width: int, seed: int, size: Size) -> Backbone:
+def _mlp(width: int, seed: int, bins: int, size: Size) -> Backbone:
     with seeded(seed):
-        module = mlp(width, size[0])
-    return Backbone(module, None, False, partial(_mlp, width, seed), takes_features=True)
+        module = mlp(width, size[0], bins)
+    return Backbone(module, None, False, partial(_mlp, width, seed, bins), takes_features=True)
 
 
 def _compact(width: int, seed: int, size: Size) -> Backbone:

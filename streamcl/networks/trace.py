@@ -22,6 +22,7 @@ from streamcl.core.rng import seeded
 from streamcl.core.shape import Shape
 from streamcl.core.torch_private import tree_leaves, without_dispatch_modes
 from streamcl.networks.backward import count_backward, is_reentrant
+from streamcl.networks.binned import binned_layer
 from streamcl.networks.blocks import Block, split_blocks
 from streamcl.networks.builtin import Mlp
 from streamcl.networks.folding import foldable_pairs
@@ -142,7 +143,8 @@ def trace_feature_backbone(module: nn.Module, size: tuple[int, int], rows: int) 
     work = partial(_trace_copy, module, partial(_vectors, rows))
     if type(module) is Mlp:  # Meta tensors would take seconds to import their operators.
         with without_dispatch_modes():
-            return work(Shape(*size, 1), "cpu")
+            width = layer.input_width if (layer := binned_layer(module)) else size[0]
+            return replace(work(Shape(width, 1, 1), "cpu"), input_shape=Shape(*size, 1))
     return first_that_runs(work, [Shape(*size, 1)], f"vectors of {size[0]} numbers")
 
 

@@ -28,6 +28,8 @@ MLP_WIDTHS = (8, 16, 32, 64)
 #: This many samples should pay for an update of an `mlp`.
 MLP_SAMPLES_PER_UPDATE = 8
 FEATURE_BATCH_SIZE = 32
+#: The smallest pool of bins, and the bytes of one beside its weights.
+MIN_POOL, BIN_NBYTES = 16, 32
 #: The most that Muon's products may add to the passes of an update.
 MUON_SHARE = 0.1
 #: The most of the byte cap that one batch's images may be.
@@ -108,18 +110,39 @@ def choose_network(budget: Budget, size: Size) -> str:
     return f"compact:{width}"
 
 
+def affords_mlp(
+    budget: Budget, width: int, inputs: int, bins: int = 0, more_flops: int = 0
+) -> bool:
+    """Whether the budget trains it well and has room for it."""
+    weights = width * (inputs + width + bins)
+    update_flops = 6 * weights * FEATURE_BATCH_SIZE + more_flops
+    flops = MLP_SAMPLES_PER_UPDATE * (budget.flops_per_sample or math.inf)
+    cap = budget.memory if isinstance(budget.memory, int) else math.inf
+    nbytes = 12 * weights + bins * (4 * width + BIN_NBYTES)
+    return update_flops <= flops and nbytes <= MLP_WEIGHT_SHARE * cap
+
+
 def choose_mlp(budget: Budget, inputs: int) -> str:
-    """The widest that the budget trains well and has room for."""
+    """The widest that is afforded, even with Muon."""
 
     def fits(width: int) -> bool:
-        matrices = [torch.empty(width, columns, device="meta") for columns in (inputs, width)]
-        weights = sum(matrix.numel() for matrix in matrices)
-        update_flops = 6 * weights * FEATURE_BATCH_SIZE + sum(map(muon_flops, matrices))
-        flops = MLP_SAMPLES_PER_UPDATE * (budget.flops_per_sample or math.inf)
-        cap = budget.memory if isinstance(budget.memory, int) else math.inf
-        return update_flops <= flops and 12 * weights <= MLP_WEIGHT_SHARE * cap
+        matrices = (torch.empty(width, columns, device="meta") for columns in (inputs, width))
+        return affords_mlp(budget, width, inputs, 0, sum(map(muon_flops, matrices)))
 
     return f"mlp:{max(filter(fits, MLP_WIDTHS), default=MLP_WIDTHS[0])}"
+
+
+def mlp_width(backbone: str | None) -> int:
+    """0 for any other backbone."""
+    kind, _, width = str(backbone).partition(":")
+    return int(width) if kind == "mlp" else 0
+
+
+def choose_bins(budget: Budget, width: int, inputs: int, wanted: int) -> int:
+    """They get what the `mlp` leaves."""
+    while wanted >= MIN_POOL and not affords_mlp(budget, width, inputs, wanted):
+        wanted //= 2
+    return wanted if wanted >= MIN_POOL else 0
 
 
 def choose_batch_size(budget: Budget, trace: Trace, trained: Iterable[Tensor]) -> int:

@@ -75,7 +75,7 @@ class Recipe:
     fits_any_target: bool = False
     #: Whether its samples and classes can be changed after they are learned.
     correctable: bool = True
-    #: Whether a vocabulary takes the keys of a dict that the network has no input for.
+    #: Whether a vocabulary takes the keys that the network has no input for, and an `mlp` has bins.
     sparse: bool = False
     #: Whether it reads a long text in windows, and passes over markup.
     reads_whole: bool = False

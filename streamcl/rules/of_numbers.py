@@ -3,8 +3,8 @@
 Their weights minimise the squared error, which is the log loss of a Gaussian.
 """
 
-from streamcl.rules.arrays import F32, F64, dot, total
-from streamcl.rules.columns import ScaleState, decoded, spread_of, standard, standard_of
+from streamcl.rules.arrays import F32, F64, clipped, dot, total
+from streamcl.rules.columns import ScaleState, decoded, floored, spread_of, standard, standard_of
 from streamcl.rules.mixture import (
     DECAY,
     FEW,
@@ -25,12 +25,13 @@ _REACHES = tuple(map(len, FADINGS))
 def answer_number(
     m: MixtureState, r: LinearState, w: WindowState, found: Search, own: float
 ) -> float:
-    """`own` is the network's output."""
-    answer = decoded(r.scale, own)
+    """`own` is the network's output. Recent samples say little of one beyond all the targets."""
+    answer, spread = decoded(r.scale, own), spread_of(r.scale)
+    beyond = (answer - clipped(answer, r.scale.lowest[0], r.scale.highest[0])) / spread
     if w.size[0]:
         _read(m, r.scale, w, found, r.linear, own, w.size[0])
-        answer += dot(m.weights, m.readings, m.readers) * spread_of(r.scale)
-    return answer
+        answer += dot(m.weights, m.readings, m.readers) * spread / (1 + beyond * beyond)
+    return floored(r.scale, answer)
 
 
 def observe_number(

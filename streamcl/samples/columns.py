@@ -17,6 +17,7 @@ from streamcl.rules.columns import (
     OUTLIER_SPREADS,
     ColumnState,
     heal,
+    limit,
     observe_columns,
     standardise,
 )
@@ -24,12 +25,13 @@ from streamcl.samples.features import (
     CATEGORY,
     CODE,
     ENTRY,
-    MAX_FEATURES,
     NUMBER,
     WORD,
     code_hash,
     field_of,
 )
+from streamcl.samples.ranges import UNFIT, Ranges
+from streamcl.samples.values import MAX_FEATURES
 
 MIN_COLUMNS, COLUMN_STEP = 16, 64
 #: Room that a first dict leaves: for as many numbers again, and for each category's values.
@@ -71,10 +73,16 @@ class Columns(Part):
         self.origins, self.keeps_origins = np.zeros(width), False
         #: Whether a wild value was taken out of the statistics, since its owner last cleared this.
         self.healed = np.zeros((), np.bool_)
+        #: Empty unless it is surveyed.
+        self.ranges = Ranges(0)
 
     @property
     def spreads(self) -> np.ndarray:
         return np.sqrt(self.squares / np.maximum(self.counts, 1))
+
+    @property
+    def is_surveyed(self) -> bool:
+        return not len(self.first)
 
     def check(self, sample: np.ndarray) -> None:
         if sample.dtype == ENTRY:
@@ -93,7 +101,8 @@ class Columns(Part):
         return values
 
     def state(self, spare: Spare = np.empty) -> ColumnState:
-        return gathered(ColumnState, self, spare=spare(2 * FIRST_VALUES, np.float64))
+        own = {"is_surveyed": int(self.is_surveyed), "spare": spare(2 * FIRST_VALUES, np.float64)}
+        return gathered(ColumnState, self, **own, **vars(self.ranges))
 
     def observe(self, sample: np.ndarray) -> np.ndarray:
         """Returns the placed sample."""
@@ -104,29 +113,38 @@ class Columns(Part):
         compiled(observe_columns)(self.state(), values, self.width)
         return placed
 
+    def begin_surveys(self) -> Ranges:
+        """They tell a wild value in place of the first values, and in fewer bytes."""
+        self.first, self.ranges = self.first[:0].copy(), Ranges(self.width)
+        return self.ranges
+
+    def follow(self, columns: np.ndarray, usual: np.ndarray, unfit: float = UNFIT) -> None:
+        running = np.array([self.means[columns], self.spreads[columns]])
+        self.ranges.follow(columns, running, usual, unfit)
+
     def erase(self, kept: np.ndarray) -> np.ndarray:
         """Give up each single value that no row of `kept` has. Returns the columns with one."""
         self.origins *= self.keeps_origins
         lone = np.where((self.counts > 0) & (self.squares == 0), self.means, np.nan)
-        traces, is_private = (
-            np.vstack([self.first, lone]),
-            np.zeros((FIRST_VALUES + 1, self.width), bool),
-        )
+        traces = np.vstack([self.first, lone])
+        is_private = np.zeros(traces.shape, bool)
         for values, found in zip(traces, is_private, strict=True):
             (columns,) = (np.isfinite(values) & (values != 0) & (values != 1)).nonzero()
             found[columns] = ~(kept[:, columns] == values[columns]).any(0)
-        for column in (columns := np.flatnonzero(is_private.any(0))):
+        is_traced = is_private.any(0)
+        if self.is_surveyed:
+            is_few = (self.counts <= FIRST_VALUES) & (self.counts > (kept == kept).sum(0))
+            is_traced |= self.ranges.narrow_to(kept) | is_few
+        for column in (columns := np.flatnonzero(is_traced)):
             left = self.first[~is_private[:-1, column], column]
-            self.first[:, column] = np.pad(
-                left, (0, FIRST_VALUES - len(left)), constant_values=np.nan
-            )
+            self.first[:, column] = np.append(left, [np.nan] * (len(self.first) - len(left)))
             others, count = kept[~np.isnan(kept[:, column]), column], self.counts[column]
             # Among many values, of which few are left to go by, one is hidden well enough.
             if is_private[-1, column] or count <= max(FIRST_VALUES, 2 * len(others)):
                 self.counts[column] = len(others) and max(len(others), count - 1)
                 self.means[column] = others.mean() if len(others) else 0
                 self.squares[column] = others.var() * self.counts[column] if len(others) else 0
-        for column in columns[self.counts[columns] >= MIN_JUDGED]:
+        for column in () if self.is_surveyed else columns[self.counts[columns] >= MIN_JUDGED]:
             compiled(heal)(self.state(), column)
         return columns
 
@@ -143,6 +161,16 @@ class Columns(Part):
         """3 × width: the means, the scales and the offsets."""
         compiled(standardise)(self.state(), self.width, found := np.empty(3 * self.width))
         return found.reshape(3, -1)
+
+    def limits(self, standardisation: np.ndarray) -> np.ndarray:
+        """4 × width, as `limit` gives them."""
+        compiled(limit)(
+            self.state(),
+            self.width,
+            standardisation.ravel(),
+            found := np.empty(4 * self.width, np.float32),
+        )
+        return found.reshape(4, -1)
 
 
 class KeyedColumns(Columns):

@@ -14,16 +14,21 @@ from streamcl.core.errors import InvalidValueError
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.core.torch_private import without_autocast
+from streamcl.networks.binned import Rebinning
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.trace import Trace, pool_features
 from streamcl.rules.vocabulary import Found
 from streamcl.samples.frames import from_frame
+from streamcl.samples.key_names import KeyNames
 from streamcl.samples.labels import Label
+from streamcl.samples.line import Line
 from streamcl.samples.vocabulary import Vocabulary
 
 #: The field that holds a sample's input. A kind of target may add others.
 INPUTS = "inputs"
+#: In training, the field that says which rows are in their first replay.
+FRESH = "fresh"
 #: A batch, by field.
 Fields = Mapping[str, Tensor]
 
@@ -43,6 +48,8 @@ class Encoded(NamedTuple):
     more: tuple[Label, ...] = ()
     #: For a learner that keeps its inputs: what `KeptKind.source` gave.
     source: bytes = b""
+    #: A dict's keys.
+    names: tuple[Any, ...] = ()
 
 
 class InputKind(ABC):
@@ -72,6 +79,11 @@ class InputKind(ABC):
     lost: ClassVar[str | None] = "it keeps their tokens alone"
     #: For a sparse kind: a linear model on its tokens, whose outputs are added to the head's.
     vocabulary: Vocabulary | None = None
+    #: For a kind of dicts.
+    key_names: KeyNames | None = None
+    #: Whether a survey of the stored samples tells how to read them; and its linear path, if any.
+    is_surveyed: ClassVar[bool] = False
+    line: Line | None = None
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         #: The network's input.
@@ -102,6 +114,16 @@ class InputKind(ABC):
     def size_for(first: np.ndarray, max_features: int | None) -> Size:
         """The network's input, where the first sample decides it."""
         return len(first), 1
+
+    @staticmethod
+    def bins_for(values: np.ndarray) -> int:
+        """The pool of bins that samples like this one would fill."""
+        return 0
+
+    @staticmethod
+    def names_in(x: object) -> tuple[Any, ...]:
+        """For the `key_names`, of an input that `read` has accepted."""
+        return ()
 
     @staticmethod
     @abstractmethod
@@ -162,6 +184,39 @@ class InputKind(ABC):
     def erase(self, kept: np.ndarray) -> bool:
         """Likewise: drop any single value not among these. Returns whether there was one."""
         raise NotImplementedError
+
+    def survey(self, rows: np.ndarray, targets: np.ndarray | None) -> Rebinning | None:
+        """For a kind that `is_surveyed`, as are the next four. A wild target is NaN."""
+        raise NotImplementedError
+
+    def survey_flops(self, rows: int) -> int:
+        raise NotImplementedError
+
+    def erase_edges(self, kept: np.ndarray) -> Rebinning | None:
+        raise NotImplementedError
+
+    def begin_surveys(self, with_line: bool) -> None:
+        raise NotImplementedError
+
+    def along_line(self, batch: Tensor) -> Tensor:
+        """The `line`'s part of each answer, as a column."""
+        raise NotImplementedError
+
+    def growing_columns(self) -> np.ndarray:
+        """The places among the `embeddings` of those that only grow, as a time does."""
+        return np.zeros(0, np.int64)
+
+    def check_question(self, names: tuple[Any, ...]) -> bool:
+        """Whether it knows any of these keys. It refuses a question whose key seems renamed."""
+        return True
+
+    def taken_columns(self) -> int:
+        """For a kind whose columns come with the samples."""
+        return 0
+
+    def outgrown_by(self, values: np.ndarray) -> int:
+        """The width that the stream calls for, now that it has observed these; or 0."""
+        return 0
 
     def withdraw(self, batch: Fields) -> None:  # noqa: B027
         """For a kind with a `vocabulary`: these stored samples are being forgotten."""

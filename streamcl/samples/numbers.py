@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss, pad
+from torch.nn.functional import pad
 
 from streamcl.core.devices import download
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
@@ -18,14 +18,28 @@ from streamcl.core.state import Part
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.heads import GrowingHead, ZeroedHead
 from streamcl.rules.arrays import gathered
-from streamcl.rules.columns import OUTLIER_SPREADS, ScaleState, note_target, refresh_scale
+from streamcl.rules.columns import (
+    OUTLIER_SPREADS,
+    SIZE_POWER,
+    SIZES,
+    ScaleState,
+    note_target,
+    refresh_scale,
+    relative_spread,
+)
 from streamcl.samples.columns import Columns
-from streamcl.samples.features import MAX_MAGNITUDE
 from streamcl.samples.kind import Encoded, Fields
 from streamcl.samples.labels import Label
+from streamcl.samples.quantiles import MIN_VALUES, power_above
+from streamcl.samples.spelled import MAX_MAGNITUDE
 from streamcl.samples.target_kind import TargetKind
 
 VALUE, SCALE = "value", "scale"
+#: Up to this share of the targets are far, if they lie this many times further out than the rest.
+FAR_SHARE, FAR_GAP = 1 / 4, 8
+#: A sample's spread is rough where the tail is long, so the running one may be off by this factor.
+UNFIT = 4
+_ANY_RANGE = np.full(1, -np.inf), np.full(1, np.inf)
 
 
 def as_number(y: Any) -> float:
@@ -41,11 +55,15 @@ def as_number(y: Any) -> float:
 class _Scale(Part):
     """The targets' mean and spread, as of the last update, and how many spreads make one wild."""
 
-    arrays = ("mean", "spread", "reach", "zeros")
+    arrays = ("mean", "spread", "reach", "zeros", "negatives", "floor", "farthest", "tilt")
 
     def __init__(self) -> None:
         self.mean, self.spread = np.zeros(()), np.zeros(())
         self.reach, self.zeros = np.full((), float(OUTLIER_SPREADS)), np.zeros((), np.int64)
+        #: No answer is below the floor.
+        self.negatives, self.floor = np.zeros((), np.int64), np.full((), -np.inf)
+        #: From a survey: how far from the mean real targets lie, and whether errors go by size.
+        self.farthest, self.tilt = np.zeros(()), np.zeros(())
 
 
 class Numbers(TargetKind):
@@ -70,13 +88,46 @@ class Numbers(TargetKind):
         refresh_scale(self.scale_state(), self.running.state())
 
     def scale_state(self) -> ScaleState:
-        return gathered(ScaleState, self.scale)
+        ranges = self.running.ranges
+        low, high = (ranges.lowest, ranges.highest) if self.running.is_surveyed else _ANY_RANGE
+        return gathered(ScaleState, self.scale, lowest=low, highest=high)
 
     def erase(self, kept: Sequence[Fields]) -> bool:
         values = np.concatenate([download(batch[VALUE].flatten(1)) for batch in kept])
+        if (values < 0).any():  # It may be a new target.
+            self.scale.negatives[...], self.scale.floor[...] = self.scale.negatives or 1, -np.inf
         if erased := bool(len(self.running.erase(values))):
             self.refresh()
         return erased
+
+    def begin_surveys(self) -> None:
+        self.tables["target_ranges"] = self.running.begin_surveys()
+
+    def is_wild(self, amounts: np.ndarray) -> np.ndarray:
+        mean, spread = self.standardisation()
+        return np.abs(amounts - mean) > self.scale.reach * spread
+
+    def far_among(self, amounts: np.ndarray) -> np.ndarray:
+        distances = np.abs(amounts - np.median(amounts))
+        ranked = np.sort(distances[distances > 0])
+        outer = ranked[max(MIN_VALUES // 2, int((1 - FAR_SHARE) * len(ranked))) - 1 :]
+        if len(gaps := np.flatnonzero(outer[1:] > FAR_GAP * outer[:-1])):
+            return distances > outer[gaps[0]]
+        return self.is_wild(amounts)
+
+    def survey(self, amounts: np.ndarray, is_far: np.ndarray, are_real: bool) -> None:
+        real = amounts if are_real or 2 * is_far.sum() > len(amounts) else amounts[~is_far]
+        usual = np.array([[real.mean()], [real.std() * (len(real) >= MIN_VALUES / 2)]])
+        self.running.follow(np.zeros(1, np.int64), usual, UNFIT)
+        self.scale.farthest[...] = power_above(2 * np.ptp(real)) * are_real
+        self.scale.tilt[...] = not are_real  # Those would weigh too little to be learned.
+        self.refresh()
+
+    def less(self, fields: Fields, amounts: Tensor) -> Fields:
+        return {**fields, VALUE: fields[VALUE] - amounts[..., None, None]}
+
+    def as_outputs(self, amounts: Tensor) -> Tensor:
+        return (amounts / self.standardisation()[1]).float()
 
     def head(self, preferred: type[GrowingHead], width: int) -> GrowingHead:
         return ZeroedHead(width)
@@ -85,12 +136,13 @@ class Numbers(TargetKind):
         return float(self.scale.mean), float(self.scale.spread) or 1
 
     def notes(self) -> dict[str, np.ndarray]:
-        return {SCALE: np.array([*self.standardisation(), self.scale.reach])}
+        relative = relative_spread(self.scale_state())
+        return {SCALE: np.array([*self.standardisation(), self.scale.reach, relative])}
 
     def standard(self, values: Any, scale: Any = None) -> Any:
         """The targets of a batch, as the head should give them. A wild one counts as one spread."""
         mean, spread, reach = (
-            (*self.standardisation(), float(self.scale.reach)) if scale is None else scale
+            (*self.standardisation(), float(self.scale.reach)) if scale is None else scale[:3]
         )
         scores = (values.reshape(-1) - mean) / spread
         is_wild = abs(scores) > reach
@@ -100,11 +152,13 @@ class Numbers(TargetKind):
         return sample.fields[VALUE].item()
 
     def decode(self, outputs: np.ndarray, logit_scale: float) -> np.ndarray:
-        return outputs[:, :1] * float(self.scale.spread) + float(self.scale.mean)
+        scale = self.scale
+        return np.maximum(outputs[:, :1] * float(scale.spread) + float(scale.mean), scale.floor)
 
     def decode_traced(self, outputs: Tensor, logit_scale: float) -> Tensor:
         scale = self.scale  # A plain float would be exported as float32.
-        return outputs.double() * torch.tensor(scale.spread) + torch.tensor(scale.mean)
+        amounts = outputs.double() * torch.tensor(scale.spread) + torch.tensor(scale.mean)
+        return amounts.maximum(torch.tensor(scale.floor))
 
     def answers(self, rows: np.ndarray, groups: Sequence[Label]) -> list[Any]:
         return rows[:, 0].tolist()
@@ -123,8 +177,11 @@ class Numbers(TargetKind):
         self, logits: Tensor, groups: Tensor, fields: Fields, reduction: str = "mean"
     ) -> Tensor:
         """Squared, since any other loss would estimate something else than the mean."""
-        wanted = self.standard(fields[VALUE], fields.get(SCALE)).float()
-        return mse_loss(logits[:, 0], wanted, reduction=reduction) / 2
+        outputs, scale = logits[:, 0], fields.get(SCALE)
+        losses = (outputs - self.standard(fields[VALUE], scale).float()).square() / 2
+        if scale is not None:
+            losses = losses * (1 + outputs.detach() * scale[3].float()).clamp(*SIZES) ** SIZE_POWER
+        return losses.mean() if reduction == "mean" else losses
 
     @staticmethod
     def score(answer: float | None, truth: float) -> float:

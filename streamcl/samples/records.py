@@ -21,10 +21,12 @@ from streamcl.networks.catalog import Backbone
 from streamcl.networks.tokens import PADDING
 from streamcl.networks.trace import Trace
 from streamcl.samples.columns import columns_for
-from streamcl.samples.features import ENTRY, plain_features, read_features
-from streamcl.samples.frames import Code, from_row
+from streamcl.samples.features import ENTRY, names_in, read_features
+from streamcl.samples.frames import from_row
+from streamcl.samples.key_names import MAX_COMPARED, RenamedKeyError, near_match
 from streamcl.samples.kind import INPUTS, Encoded, Fields, InputKind, KeptKind
 from streamcl.samples.texts import Texts, trimmed
+from streamcl.samples.values import Value, plain_features, restored, stored
 from streamcl.samples.vectors import Dicts
 
 #: The kind of an entry whose key is a token's id.
@@ -36,6 +38,7 @@ CHECKED_AFTER = 100
 class Records(KeptKind):
     name, noun, variant, observes = "features", "record", "records", True
     dtype, fixed_shapes = torch.float64, False
+    names_in = staticmethod(names_in)
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         super().__init__(backbone, shape, device)
@@ -48,6 +51,7 @@ class Records(KeptKind):
         self.table = Dicts(backbone, Shape(shape.height - self.tokens, 1, 1), device)
         self.table.columns.reads_words[...] = False  # Prose would take every column.
         self.buffers, self.tables = self.table.buffers, self.table.tables
+        self.key_names = self.table.key_names
         self._absent = set(self.names)
         #: Of one text's features. Its owner knows it from the trace.
         self.width = 0
@@ -167,19 +171,27 @@ class Records(KeptKind):
     def erase(self, kept: np.ndarray) -> bool:
         return self.table.erase(kept)
 
+    def check_question(self, names: tuple[Any, ...]) -> bool:
+        """Its other keys do not make up for a text."""
+        if absent := [name for name in self.names if name not in names]:
+            strange = [n for n in names if n not in self.names and n not in self.table.key_names]
+            if pair := near_match(strange[:MAX_COMPARED], absent):
+                raise RenamedKeyError(*pair)
+        return len(absent) < len(self.names) or self.table.check_question(names)
+
     def refresh(self) -> None:
         self.table.refresh()
 
     @staticmethod
     def source(x: object) -> bytes:
         fields = plain_features(from_row(x)).items()
-        rows = [[key, [value] if type(value) is Code else value] for key, value in fields]
+        rows = [[key, stored(value)] for key, value in fields]
         return Texts.source(json.dumps(rows, ensure_ascii=False, separators=(",", ":")))
 
     @staticmethod
     def unpacked(packed: bytes) -> dict[Any, Any]:
         rows = json.loads(Texts.unpacked(packed))
-        return {_as_key(k): Code(*value) if isinstance(value, list) else value for k, value in rows}
+        return {_as_key(key): restored(value) for key, value in rows}
 
     @staticmethod
     def prose(x: Any, backbone: Backbone) -> str:
@@ -222,8 +234,9 @@ def as_text_fields(names: object) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _as_text(value: float | str) -> str:
+def _as_text(value: Value) -> str:
     """pandas makes a number of a title such as 1984."""
+    value = " ".join(value) if isinstance(value, tuple) else value
     return (value if isinstance(value, str) else f"{value:.17g}").strip()
 
 

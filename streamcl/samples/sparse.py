@@ -19,6 +19,7 @@ from streamcl.core.state import Part
 from streamcl.networks.catalog import Backbone
 from streamcl.networks.text import checked_text
 from streamcl.rules.vocabulary import Found, embed
+from streamcl.samples.columns import columns_for
 from streamcl.samples.features import CATEGORY, ENTRY, NUMBER, WORD, read_features
 from streamcl.samples.frames import from_frame, from_row
 from streamcl.samples.kind import INPUTS, Encoded, Fields
@@ -38,16 +39,20 @@ SLOT_SHARE = 1 / 128
 KEPT_FOR_NUMBERS = 1 / 6
 #: A category takes a column once it has recurred, and is in this share of the samples.
 COMMON_SHARE = 1 / 50
+#: The network is widened once the samples that call for it lead by this many.
+MAX_STRAIN = 8
 _NO_TOKENS = np.zeros(0, TOKEN)
 
 
 class _Lengths(Part):
     """How many samples have needed room for each power of two of tokens."""
 
-    arrays = ("counts", "granted")
+    arrays = ("counts", "granted", "strain", "strained_at")
 
     def __init__(self) -> None:
         self.counts, self.granted = np.zeros(32, np.int64), np.zeros((), np.int64)
+        #: By how many the samples that call for more columns lead the others, as of the last one.
+        self.strain, self.strained_at = np.zeros((), np.int64), np.zeros((), np.int64)
 
     def room_for(self, tokens: int, max_nbytes: float) -> int:
         room = int(min(_rounded(tokens), max(1, max_nbytes / TOKEN.itemsize)))
@@ -108,6 +113,19 @@ class SparseDicts(Dicts):
         dense, tokens = self._split(entries)
         held = _joined(columns.observe(dense), tokens[: self.most_tokens()])
         return sample.fields | {INPUTS: held}
+
+    def outgrown_by(self, values: np.ndarray) -> int:
+        """One odd sample must not widen every slot, so most of the latest have to call for it."""
+        columns, held = self.columns, self.held
+        if (wanted := columns_for(values)) <= self.width:
+            return 0
+        tokens = self._split(columns.decoded(values))[1]
+        if not (NUMBER in tokens["kind"] or (len(tokens) and wanted >= 2 * self.width)):
+            return 0
+        samples, last = int(columns.samples), int(held.strained_at)
+        strain = max(0, int(held.strain) - (samples - last - 1)) + 1
+        held.strain[...], held.strained_at[...] = strain, samples
+        return wanted * (strain >= min(MAX_STRAIN, samples / 2))
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
         if (columns := self.columns).is_as_last(values):
@@ -218,6 +236,14 @@ class Words(SparseDicts):
     @staticmethod
     def rows(xs: Iterable[Any]) -> Iterable[Any]:
         return from_frame(xs, of_text=True)
+
+    @staticmethod
+    def bins_for(values: np.ndarray) -> int:
+        return 0
+
+    @staticmethod
+    def names_in(x: object) -> tuple[Any, ...]:
+        return ()
 
 
 def _rounded(tokens: int) -> int:

@@ -139,6 +139,29 @@ class TargetKind(ABC):
         """The amounts' mean and spread."""
         return None
 
+    def begin_surveys(self) -> None:
+        """For a kind with a `scale_state`, as are the next five."""
+        raise NotImplementedError
+
+    def is_wild(self, amounts: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def far_among(self, amounts: np.ndarray) -> np.ndarray:
+        """Which of them lie apart from the others."""
+        raise NotImplementedError
+
+    def survey(self, amounts: np.ndarray, is_far: np.ndarray, are_real: bool) -> None:
+        """Take its scale from these. The far ones count only if they are real."""
+        raise NotImplementedError
+
+    def less(self, fields: Fields, amounts: Tensor) -> Fields:
+        """A batch whose targets lack this column of amounts."""
+        raise NotImplementedError
+
+    def as_outputs(self, amounts: Tensor) -> Tensor:
+        """What the head's outputs must gain, for the answers to gain these."""
+        raise NotImplementedError
+
     def threshold_state(self) -> ThresholdState | None:
         """From what probability a label is given."""
         return None

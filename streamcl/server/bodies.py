@@ -20,9 +20,10 @@ from streamcl.live.wire import (
     is_correction,
     parse_json,
 )
-from streamcl.samples.features import MAX_FEATURES, is_features
+from streamcl.samples.features import is_features
 from streamcl.samples.labels import Label
 from streamcl.samples.target_kind import TargetKind
+from streamcl.samples.values import MAX_FEATURES
 
 MAX_BODY_NBYTES = 16 * 2**20
 MAX_BATCH = 1000

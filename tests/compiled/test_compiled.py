@@ -223,9 +223,11 @@ def test_a_wild_first_value_is_healed_as_by_the_general_engine(wild, place):
     rows = [([x, round(x), 1.0], x) for x in values]
     learner = feed(streamcl.create(target="number", device="cpu"), rows[:1])
     twin = feed(general(learner), rows[1:])
-    assert engine_of(feed(learner, rows[1:])).inputs.columns.healed
-    for name in ("means", "squares", "first"):
-        for tables in ("columns", "targets"):
+    engine = engine_of(feed(learner, rows[1:]))
+    assert 0.5 < engine.inputs.standardisation[1, 0] < 3
+    assert 0.3 < engine.target.scale.spread < 2
+    for name in ("centres", "spans", "highest"):
+        for tables in ("ranges", "target_ranges"):
             found = (
                 getattr(engine_of(one).byte_budget.tables[tables], name) for one in (learner, twin)
             )

@@ -107,7 +107,9 @@ def test_strings_in_a_json_column_of_numbers(tmp_path):
 
     assert lines(1.5, "N/A") == [{"n": 1.5}, {}]
     assert lines("75001 ", "75001") == [{"n": "75001"}] * 2
-    for cells in ((1, "2"), (1, "many"), ("1", "2.5")):
+    assert lines(1, "2") == [{"n": 1}, {"n": 2}]
+    assert lines("1", "2.5") == [{"n": "1"}, {"n": "2.5"}]
+    for cells in ((1, "many"), (1, "1,234")):
         with pytest.raises(DataError, match=r"line 2 of .* which holds numbers"):
             lines(*cells)
 

@@ -67,6 +67,26 @@ def test_dicts_with_words_codes_and_missing_and_unknown_keys(options, tmp_path):
     assert found == pytest.approx(own_answers(learner, xs), abs=1e-4)
 
 
+def test_nested_events_with_times_and_quoted_numbers(tmp_path):
+    prices = ("$1,234.50", "12,5", "007", "1,234", "-3e2", "1.234", "4915112345678", "5 €")
+    xs = [
+        {"at": f"2026-01-{1 + n % 28:02}T{n % 24:02}:30+02:00", "price": prices[n % 8]}
+        | {"user": {"tags": ["a", f"t{n % 3}"], "place": [n % 5, n % 7]}}
+        for n in range(120)
+    ]
+    learner = feed(streamcl.create(), [(x, n % 24 > 11) for n, x in enumerate(xs)])
+    found = exported_answers(learner, xs[:8], tmp_path / "model")
+    assert found == pytest.approx(own_answers(learner, xs[:8]), abs=1e-4)
+
+
+def test_the_linear_path_and_the_floor(tmp_path):
+    learner = feed(streamcl.create(target="number"), [({"x": n % 97}, n % 97) for n in range(400)])
+    xs = [{"x": 300}, {"x": -300}, {"x": 40}, {}]
+    found = exported_answers(learner, xs, tmp_path / "model")
+    assert found[:, 0] == pytest.approx(learner.predict_many(xs), abs=1e-3)
+    assert found[:2, 0] == pytest.approx([300, 0], rel=0.05)
+
+
 def test_numbers_from_vectors(tmp_path):
     xs = np.random.default_rng(0).normal(size=(60, 2)) + [1.7e9, 0]  # noqa: RUF005
     learner = feed(streamcl.create(target="number"), [(x, x[0]) for x in xs])

@@ -3,6 +3,7 @@
 import datetime as dt
 import pickle
 from decimal import Decimal
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -90,8 +91,8 @@ def test_the_order_of_keys_changes_nothing(rows, random):
 
 def test_equal_samples_in_other_types_are_one_sample():
     moment = dt.datetime(1970, 1, 2)
-    plain = read_features({"n": 2.0, "flag": 1, "at": 86400, "kind": "a"})
-    for at in (moment, moment.date(), np.datetime64(moment, "ns"), dt.timedelta(1)):
+    plain = read_features({"n": 2.0, "flag": 1, "at": moment, "kind": "a"})
+    for at in (moment, moment.date(), np.datetime64(moment, "ns"), moment.replace(tzinfo=dt.UTC)):
         other = {"n": Decimal(2), np.str_("flag"): np.True_, "at": at, "kind": np.str_("a")}
         assert (read_features(other | {"gone": None, "blank": ""}) == plain).all()
     for vector in ((1, 2), np.array([1, 2], np.uint8), torch.tensor([1, 2], dtype=torch.bfloat16)):
@@ -148,7 +149,10 @@ def test_vectors_suit_a_closed_form_head_and_your_own_module():
         ([1, 2], np.zeros((8, 8), np.uint8), r"not ndarray of shape \(8, 8\)"),
         ({"a": 1}, [1], "not vectors"),
         ({"a": 1}, {"new": 1, "a": 10**400}, "feature 'a' is infinite or beyond"),
-        ({"a": 1}, {"a": [1]}, "feature 'a' must be a number"),
+        ({"a": 1}, {"a": [1j]}, "feature 'a.0' must be a number"),
+        ({"a": 1}, {"a": {"b": 1}, "a.b": 2}, "two features are called 'a.b'"),
+        ({"a": 1}, {"a": [0] * 70_000}, "over 65,536 values"),
+        ({"a": 1}, {"a": reduce(lambda inner, _: [inner], range(40), 1)}, "more than 32 deep"),
         ({"a": 1}, {1.5: 1}, "a feature's name"),
         ({"a": 1}, dict.fromkeys(range(70_000), 1), "at most 65,536"),
         (np.zeros((8, 8), np.uint8), {"a": 1}, "takes images"),

@@ -1,5 +1,6 @@
 """Frames, odd offsets and units, wild values, and images with odd tags."""
 
+import datetime as dt
 import io
 import json
 import struct
@@ -46,11 +47,11 @@ def test_a_frame_and_its_rows_are_learned_as_dicts_are():
             "kind": pd.Categorical(["a", "b", None]),
         }
     )
-    day = 1704844800
+    day = dt.date(2024, 1, 10)
     dicts = [
         {"size": 1.5, "day": day, "kind": "a"},
         {"count": 2, "kind": "b", "day": pd.NaT, "size": pd.NA},
-        {"size": 3, "count": 3, "day": day + 2 * 86400},
+        {"size": 3, "count": 3, "day": day + dt.timedelta(2)},
     ]
     labels, whole = pd.Series([0, 1, 0], index=[9, 8, 7]), streamcl.create()
     whole.learn_many(frame, labels.to_frame())

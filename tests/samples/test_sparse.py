@@ -204,7 +204,8 @@ def test_sparse_matrices_and_missing_values_in_arrays():
     ("value", "plain"),
     [
         (dt.time(1, 0, 30), 3630),
-        (pd.Period("1970-01-02"), 86_400),
+        (dt.timedelta(1), 86_400),
+        (pd.Period("1970-01-02"), dt.date(1970, 1, 2)),
         (pd.Interval(0, 5), "(0, 5]"),
         (enum.Enum("Colour", "RED").RED, "Colour.RED"),
         (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),

@@ -5,7 +5,7 @@ import numpy as np
 from streamcl.compiled.kernels.network import examine
 from streamcl.compiled.native import Pointer, State, viewed
 from streamcl.rules.arrays import softmax
-from streamcl.rules.columns import decoded
+from streamcl.rules.columns import decoded, floored
 from streamcl.rules.of_classes import answer_class, observe_class
 from streamcl.rules.of_numbers import answer_number, observe_number
 from streamcl.rules.threshold import FIRST_LOGIT, chance_of
@@ -38,7 +38,7 @@ def answer(s: State, out: Pointer) -> bool:
     elif s.window.rows:
         answer_class(s.of_classes, s.mixture, s.linear, s.window, s.search, out)
     elif s.is_amount:
-        out[0] = decoded(s.scale, s.outputs[0])
+        out[0] = floored(s.scale, decoded(s.scale, s.outputs[0]))
     elif s.has_lists:
         slope, intercept = s.threshold.line[0], s.threshold.line[1]
         for label in range(1, s.classes):

@@ -10,14 +10,14 @@ import numpy as np
 from streamcl.compiled.native import Pointer, State, viewed
 from streamcl.rules.arrays import bit_length, clipped, fill
 from streamcl.rules.vocabulary import BUCKET_ROWS, row_of
-from streamcl.samples.features import CATEGORY, MAX_MAGNITUDE, NUMBER, WORD
+from streamcl.samples.features import CATEGORY, NUMBER, WORD
 from streamcl.samples.sparse import ALWAYS_HELD, COMMON_SHARE, HELD_SHARE, KEPT_FOR_NUMBERS
-from streamcl.samples.vectors import MAX_SPREADS
+from streamcl.samples.spelled import MAX_MAGNITUDE
 
 
 def place_values(s: State, values: Pointer) -> bool:
     """Numbers whose columns are `places`. False if one has none, or is too large."""
-    row, s.tokens = s.row, 0
+    row, s.tokens, s.gaps = s.row, 0, 0
     fill(row, s.width, math.nan)
     for i in range(s.given):
         value = values[i]
@@ -25,6 +25,8 @@ def place_values(s: State, values: Pointer) -> bool:
             if abs(value) > MAX_MAGNITUDE or s.places[i] < 0:
                 return False
             row[s.places[i]] = value
+        else:
+            s.gaps = 1
     return True
 
 
@@ -86,11 +88,24 @@ def tokens_fit(s: State) -> bool:
     return room <= s.granted <= s.slot_tokens
 
 
-def prepare(s: State, row: Pointer, out: Pointer) -> None:
-    """The columns that are in use."""
-    means, scales = s.standardisation, s.standardisation + s.width
+def prepare(s: State, row: Pointer, lows: Pointer, out: Pointer) -> None:
+    """The columns that are in use. `lows` is a row of `limits`, with the upper ones in the next."""
+    means, scales, highs = s.standardisation, s.standardisation + s.width, lows + s.width
     offsets = scales + s.width
     for column in range(s.used):
         score = (row[column] - means[column]) * scales[column]
-        score = clipped(score, -float(MAX_SPREADS), float(MAX_SPREADS)) + offsets[column]
+        score = clipped(score, lows[column], highs[column]) + offsets[column]
         out[column] = score if score == score else 0.0
+
+
+def along_line(s: State, row: Pointer) -> float:
+    """`Vectors.along_line`."""
+    width, found = s.width, 0.0
+    means, scales, lows = s.standardisation, s.standardisation + width, s.limits + 2 * width
+    for column in range(s.used * s.has_line):
+        score = (row[column] - means[column]) * scales[column]
+        if score < lows[column] or score > lows[width + column]:
+            side = width * (score > lows[column]) + column
+            beyond = (score - lows[side]) / scales[column]
+            found += beyond * s.line[side] if abs(beyond) <= s.line[2 * width + side] else 0.0
+    return found

@@ -25,11 +25,11 @@ from streamcl.compiled.native import Pointer, State, state_at, viewed
 from streamcl.engine.readers import FLOP_SHARE
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.rules.arrays import bit_length, highest, total
-from streamcl.rules.columns import note_target, observe_columns, refresh_scale, standardise
+from streamcl.rules.columns import limit, note_target, observe_columns, refresh_scale, standardise
 from streamcl.rules.memory import uniform
 from streamcl.rules.mixture import readers_flops
 from streamcl.rules.prior import count_class, settle_prior
-from streamcl.samples.features import MAX_MAGNITUDE
+from streamcl.samples.spelled import MAX_MAGNITUDE
 from streamcl.samples.vocabulary import FLOPS_PER_WEIGHT
 
 _ITEMS, _SLOT_FLOPS = len(FLOP_ITEMS), FreshFirst.flops_per_slot
@@ -88,11 +88,8 @@ def _spend(s: State, is_resolved: bool) -> int:
     work = _max_flops(s)
     while s.credit >= work * s.unit:
         may_watch = s.watches != 0 and s.purse[0] >= 0
-        if (
-            s.follows_drift
-            and not is_resolved
-            and (s.suspected[0] or 0 < s.review_at[0] <= s.samples)
-        ):
+        doubts = s.follows_drift and (s.suspected[0] or 0 < s.review_at[0] <= s.samples)
+        if not is_resolved and (doubts or s.survey_at[0] <= s.samples):
             return RESOLVE
         if (
             may_watch
@@ -114,6 +111,7 @@ def _spend(s: State, is_resolved: bool) -> int:
                 min(0, s.purse[0] + int(s.watching_share * work)),
             )
         standardise(s.columns, s.used, s.standardisation)
+        limit(s.columns, s.used, s.standardisation, s.limits)
         if s.is_amount:
             refresh_scale(s.scale, s.targets)
         if s.has_prior:

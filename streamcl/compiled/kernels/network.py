@@ -7,7 +7,14 @@ import math
 
 import numpy as np
 
-from streamcl.compiled.kernels.inputs import prepare
+from streamcl.compiled.kernels.bins import (
+    BIN_WEIGHT,
+    GAIN,
+    add_bins,
+    differentiate_gains,
+    fill_ramps,
+)
+from streamcl.compiled.kernels.inputs import along_line, prepare
 from streamcl.compiled.kernels.numerics import padded, product
 from streamcl.compiled.kernels.tokens import add_tokens
 from streamcl.compiled.native import (
@@ -28,12 +35,12 @@ from streamcl.compiled.native import (
 )
 from streamcl.engine.model.optimizer import ADAM
 from streamcl.recipes.priors import SHARE_RATE
-from streamcl.rules.arrays import decayed, dot, fill, softmax, total
-from streamcl.rules.columns import standard_of
+from streamcl.rules.arrays import clipped, decayed, dot, fill, softmax, total
+from streamcl.rules.columns import SIZE_POWER, SIZES, relative_spread, spread_of, standard_of
 from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS, chance_of
 
 NORM_EPSILON = 1e-5
-#: Among the ten tensors: where each layer's four start, and the head's two.
+#: Among the tensors: where each layer's four start, and the head's two.
 INPUT, RESIDUAL, HEAD = 0, 4, 8
 _BETAS, _EPSILON = (ADAM["beta1"], ADAM["beta2"]), np.float32(ADAM["eps"])
 #: A moment that fades below this is dropped, before it becomes a slow subnormal number.
@@ -54,9 +61,15 @@ def examine(s: State, row: Pointer, tokens: int, embedding: Pointer, outputs: Po
     """By the weight average. Returns whether the outputs are finite."""
     hidden, tensors = s.hidden, s.averages
     first, second = s.vector, s.vector + padded(hidden)
-    prepare(s, row, embedding)
+    prepare(s, row, s.limits, embedding)
     fill(embedding + s.used, s.width - s.used, 0.0)
-    _layer_of_one(tensors + INPUT, embedding, s.used, s.width, first, hidden)
+    if s.has_line:
+        prepare(s, row, s.limits + 2 * s.width, s.inside)
+    fill(first, 2 * padded(hidden), 0.0)
+    if s.bins:
+        add_bins(s, row, first)
+    scores = s.inside if s.has_line else embedding
+    _layer_of_one(tensors + INPUT, scores, s.used, s.width, first, hidden)
     _layer_of_one(tensors + RESIDUAL, first, hidden, hidden, second, hidden)
     for unit in range(hidden):
         second[unit] += first[unit]
@@ -64,6 +77,8 @@ def examine(s: State, row: Pointer, tokens: int, embedding: Pointer, outputs: Po
         outputs[label] = (
             dot(tensors[HEAD] + label * hidden, second, hidden) + tensors[HEAD + 1][label]
         )
+    if s.has_line:
+        outputs[0] += along_line(s, row) / spread_of(s.scale)
     add_tokens(s, row + s.width, tokens, embedding, outputs)
     return math.isfinite(total(outputs, s.classes))
 
@@ -71,9 +86,10 @@ def examine(s: State, row: Pointer, tokens: int, embedding: Pointer, outputs: Po
 def _layer_of_one(
     tensors: Pointer, x: Pointer, inputs: int, step: int, out: Pointer, units: int
 ) -> None:
+    """The linear layer adds to `out`."""
     weight, bias, gain, shift = tensors[0], tensors[1], tensors[2], tensors[3]
     for unit in range(units):
-        out[unit] = dot(weight + unit * step, x, inputs) + bias[unit]
+        out[unit] += dot(weight + unit * step, x, inputs) + bias[unit]
     mean = total(out, units) / np.float32(units)
     for unit in range(units):
         out[unit] -= mean
@@ -97,10 +113,19 @@ def forward(s: State) -> Pointer:
     width, by_column = padded(s.used), s.gradient
     fill(by_sample, lanes * width, 0.0)
     for i in range(s.rows):
-        prepare(s, s.stored + s.slots[i] * (s.width + 2 * s.slot_tokens), by_sample + i * width)
+        prepare(s, _stored_row(s, i), s.limits + 2 * s.width * s.has_line, by_sample + i * width)
     _transpose(by_column, lanes, by_sample, width, s.used, lanes)
-    _layer(s, s.weights + INPUT, by_column, s.used, s.width, first)
-    _layer(s, s.weights + RESIDUAL, first, hidden, hidden, second)
+    normed = first + hidden * lanes
+    product(normed, s.weights[INPUT], (s.width, 1), by_column, (hidden, s.used, lanes))
+    if s.bins:
+        fill_ramps(s)
+        product(first, s.weights[BIN_WEIGHT], (1, hidden), s.ramps, (hidden, s.bins, lanes))
+        for i in range(hidden * lanes):
+            normed[i] += first[i]
+    _activate(s, s.weights + INPUT, first)
+    normed = second + hidden * lanes
+    product(normed, s.weights[RESIDUAL], (hidden, 1), first, (hidden, hidden, lanes))
+    _activate(s, s.weights + RESIDUAL, second)
     for i in range(hidden * lanes):
         second[i] += first[i]
     product(outputs, s.weights[HEAD], (hidden, 1), second, (s.classes, hidden, lanes))
@@ -108,6 +133,10 @@ def forward(s: State) -> Pointer:
         for i in range(label * lanes, (label + 1) * lanes, LANES):
             store(outputs + i, load(outputs + i) + s.weights[HEAD + 1][label])
     return outputs
+
+
+def _stored_row(s: State, drawn: int) -> Pointer:
+    return s.stored + s.slots[drawn] * (s.width + 2 * s.slot_tokens)
 
 
 def _transpose(
@@ -118,11 +147,13 @@ def _transpose(
             out[row * down + column] = source[column * step + row]
 
 
-def _layer(s: State, tensors: Pointer, x: Pointer, inputs: int, step: int, out: Pointer) -> None:
-    """After its outputs, `out` gets the normed values, GELU's slopes and the norm's scales."""
+def _activate(s: State, tensors: Pointer, out: Pointer) -> None:
+    """`out` gets a layer's outputs, the normed values, GELU's slopes and the norm's scales.
+
+    The linear layer's product is in the place of the normed values.
+    """
     lanes, units, bias, gain, shift = s.lanes, s.hidden, tensors[1], tensors[2], tensors[3]
     normed, slopes, scales = out + units * lanes, out + 2 * units * lanes, out + 3 * units * lanes
-    product(normed, tensors[0], (step, 1), x, (units, inputs, lanes))
     for lane in range(0, lanes, LANES):
         mean = variance = filled(out, 0)
         for unit in range(units):
@@ -150,7 +181,9 @@ def differentiate_loss(s: State, outputs: Pointer) -> None:
         fill(outputs + (label * lanes + rows), lanes - rows, 0.0)
     if s.is_amount:
         for i in range(rows):
-            outputs[i] = (outputs[i] - standard_of(s.scale, s.amounts[s.slots[i]])) / rows
+            amount = s.amounts[s.slots[i]] - along_line(s, _stored_row(s, i))
+            size = clipped(1 + outputs[i] * relative_spread(s.scale), SIZES[0], SIZES[1])
+            outputs[i] = (outputs[i] - standard_of(s.scale, amount)) * size**SIZE_POWER / rows
         return
     if s.has_lists:
         for i in range(rows):
@@ -193,9 +226,14 @@ def backward(s: State) -> None:
     _step_linear(s, RESIDUAL, inner, hidden, turned, hidden, hidden)
     for i in range(hidden * lanes):
         below[i] += above[i]
-    _step_linear(
-        s, INPUT, _through_norm(s, INPUT, below, first), hidden, by_sample, s.used, s.width
-    )
+    inner = _through_norm(s, INPUT, below, first)
+    _step_linear(s, INPUT, inner, hidden, by_sample, s.used, s.width)
+    if s.pool_bins:
+        _transpose(turned, width, inner, lanes, lanes, hidden)
+        differentiate_gains(s, turned, s.gradient)
+        _step(s, GAIN, s.gradient, 1, s.used, 0)
+        product(s.gradient, s.ramps, (lanes, 1), turned, (s.bins, lanes, width))
+        _step(s, BIN_WEIGHT, s.gradient, s.bins, hidden, hidden)
 
 
 def _through_norm(s: State, start: int, above: Pointer, kept: Pointer) -> Pointer:
@@ -240,7 +278,10 @@ def _step_linear(
 def _step(s: State, tensor: int, gradients: Pointer, rows: int, columns: int, step: int) -> None:
     """Adam, and `ModelEma.update`. What lies beyond these columns has never had a gradient."""
     s.counters[tensor][0] += 1
-    count, rate = float(s.counters[tensor][0]), s.head_rate if tensor >= HEAD else s.rate
+    count, rate = (
+        float(s.counters[tensor][0]),
+        s.head_rate if HEAD <= tensor < BIN_WEIGHT else s.rate,
+    )
     size = np.float32(rate / (1 - _BETAS[0] ** count))
     unbiased = np.float32(1 / math.sqrt(1 - _BETAS[1] ** count))
     following = np.float32(max(1 - s.decay, 1 / max(1.0, s.span * s.average_steps)))

@@ -4,7 +4,7 @@ from streamcl.compiled.kernels.network import examine
 from streamcl.compiled.native import State
 from streamcl.rules.arrays import highest
 from streamcl.rules.calibration import calibrate, settle_factor
-from streamcl.rules.columns import decoded
+from streamcl.rules.columns import decoded, floored
 from streamcl.rules.drift import judge_errors, log_guesses
 from streamcl.rules.novelty import follow_means, measure, note_scores
 from streamcl.rules.prior import compare_logits
@@ -49,7 +49,7 @@ def _observe(s: State, count: int) -> None:
     follow_means(s.novelty, s.embeddings, labels, count)
     if s.is_amount:
         for i in range(count):
-            logits[i] = abs(decoded(s.scale, logits[i]) - s.amounts[s.slots[i]])
+            logits[i] = abs(floored(s.scale, decoded(s.scale, logits[i])) - s.amounts[s.slots[i]])
         judge_errors(logits, count, s.usual_error, s.errors, guesses)
     elif s.has_lists:
         for i in range(count * MAX_LABELS):

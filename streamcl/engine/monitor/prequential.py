@@ -91,8 +91,16 @@ class PrequentialMonitor:
     def note(self, slot: int, arrival: int) -> None:
         self.newest.slots[arrival % len(self.newest.slots)] = slot
 
+    def strangeness(self, embeddings: np.ndarray) -> np.ndarray:
+        """Of questions. A column that only grows counts as usual, wherever it has got to."""
+        columns, novelty = self.network.inputs.growing_columns(), self.novelty
+        if len(columns) and isinstance(novelty, NoveltyScore) and novelty.counts.any():
+            embeddings = embeddings.copy()
+            embeddings[:, columns] = np.average(novelty.means[:, columns], 0, novelty.counts)
+        return novelty.distances(embeddings)
+
     def max_flops(self, samples: int) -> int:
-        """Of the next `look`."""
+        """Of the next `resolve` and `look`."""
         resolving = self.drift.max_flops(samples) if self.drift else 0
         return resolving + (self._round_flops() if self._can_pay() else 0)
 
@@ -101,9 +109,8 @@ class PrequentialMonitor:
         if self.drift and self.drift.max_flops(samples):
             yield from self.drift.resolve(samples, rate(), self._contradicted)
 
-    def look(self, samples: int, work_flops: int, rate: Callable[[], Fraction]) -> Iterator[Bill]:
+    def look(self, samples: int, work_flops: int) -> Iterator[Bill]:
         """Just before a piece of work, which is when its predictions cost least: in one batch."""
-        yield from self.resolve(samples, rate)
         if self.options.inline:
             return
         newest, arrived = self.newest, self.source.column(ARRIVED)

@@ -23,7 +23,7 @@ from streamcl.samples.target_kind import TargetKind
 RETAUGHT = 256
 #: What both kinds of rule work on.
 Searched = tuple[MixtureState, LinearState, WindowState, Search]
-_NO_SCALE = ScaleState(np.zeros(1), np.zeros(1), np.zeros(1), np.zeros(1, np.int64))
+_NO_SCALE = ScaleState(*np.zeros((3, 1)), *np.zeros((2, 1), np.int64), *np.zeros((5, 1)))
 
 
 class Slow(NamedTuple):

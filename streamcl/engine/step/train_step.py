@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from streamcl.budget.ledger import Bill, Items
-from streamcl.core.devices import download_all, upload
+from streamcl.core.devices import download, download_all, upload
 from streamcl.core.errors import DivergedError
 from streamcl.core.torch_private import foreach_norm
 from streamcl.engine.augment import randaugment
@@ -28,8 +28,9 @@ from streamcl.engine.step.cuda_graphs import CudaRecorder, Feed, Forward, Graphs
 from streamcl.engine.step.prices import UpdatePrices
 from streamcl.memory.episodic import Batch
 from streamcl.memory.recorder import Recorder
+from streamcl.networks.binned import binned_layer
 from streamcl.rules.vocabulary import Found
-from streamcl.samples.kind import INPUTS, Fields
+from streamcl.samples.kind import FRESH, INPUTS, Fields
 
 #: From the freeze depth and the batch that ran, to the update's price.
 Pricing = Callable[[int, Fields], Items]
@@ -46,7 +47,7 @@ class TrainStep:
             [f"backbone.{name}" for name in block.parameters] for block in network.trace.blocks
         ]
         self.train_also([name for name, _ in network.head.named_parameters("head")])
-        self.average = None
+        self.average, self._has_bins = None, bool(binned_layer(network.backbone))
         #: Told where each batch's samples lie.
         self.novelty = novelty
         buffers = network.named_buffers()
@@ -88,7 +89,7 @@ class TrainStep:
         with self.context.weights.unobserved():
             with scope.own(parts.draws or parts.augment is randaugment):
                 batch, drawn = self._draw()
-                feed = self._feed(batch, rate_scale)
+                feed = self._feed(batch, rate_scale) | self._freshness(drawn)
             if found := self.network.inputs.found(feed[INPUTS]):
                 wide = self._wide(found, len(self.network.head.weight))
                 feed["wide"] = upload(wide, self.network.device).requires_grad_()
@@ -192,6 +193,10 @@ class TrainStep:
         if parts.freezer:
             notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
         fields = self.network.inputs.collated(batch.fields)
+        if self.network.inputs.line:
+            fields = self.context.target.less(
+                fields, self.network.inputs.along_line(fields[INPUTS])
+            )
         inputs, moves = parts.augment(fields[INPUTS], self.context.rng)
         if parts.optimization.augment_head:
             notes["moves"] = moves
@@ -204,6 +209,14 @@ class TrainStep:
             "rate_scale": torch.full((), rate_scale, device=device),
             **{name: upload(values, device) for name, values in notes.items()},
         }
+
+    def _freshness(self, drawn: Tensor | None) -> dict[str, Tensor]:
+        """For the gains on a table's bins."""
+        if drawn is None or not self._has_bins:
+            return {}
+        is_fresh = np.zeros(self.network.trace.rows, np.bool_)
+        is_fresh[: len(drawn)] = self.memory.store.column("uses")[download(drawn)] == 0
+        return {FRESH: upload(is_fresh, self.network.device)}
 
     def _forward(self, feed: Feed) -> Forward:
         probe, freezer, depth = self.parts.probe, self.parts.freezer, None
