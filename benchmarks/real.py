@@ -112,6 +112,11 @@ def sorted_segments(_seed: int) -> tuple[list, list]:
     return sorted(rows[:1800], key=lambda row: row[1]), rows[1800:]
 
 
+def segments_by_a_column(_seed: int) -> tuple[list, list]:
+    rows = list(datasets.ImageSegments())
+    return sorted(rows[:1800], key=lambda row: row[0]["intensity-mean"]), rows[1800:]
+
+
 def some_cities(kinds: int, with_ids: bool, seed: int) -> tuple[list, list]:
     rows = [
         row for _, row in zip(range(10 * kinds + 1000), cities(kinds, seed, with_ids), strict=False)
@@ -131,6 +136,7 @@ def on_held_out(split: partial, model: str, seed: int) -> dict:
 def held_out(request: Request) -> Results:
     splits = {
         "ImageSegments sorted by class": partial(sorted_segments),
+        "ImageSegments sorted by a column": partial(segments_by_a_column),
         "300 cities": partial(some_cities, 300, False),
         "300 cities and unique ids": partial(some_cities, 300, True),
     }

@@ -46,7 +46,7 @@ FIGURES = {
     "kappa": _percent("Kappa"),
     "log_loss": Figure("Log loss", 1, ".3f"),
     "constant_loss": Figure("That of always saying the rate", 1, ".3f"),
-    "over_true": Figure("Predicted total over the true one", 1, ".2f", spread=True),
+    "over_true": Figure("Predicted over true", 1, ".2f", spread=True),
     "average_accuracy": _percent("Average accuracy"),
     "backward_transfer": _percent("Backward transfer", "+.1f"),
     "given_id": _percent("Given the task"),

@@ -18,6 +18,7 @@ from streamcl.samples.keys import MAX_KEY_NBYTES
 from streamcl.samples.kind import INPUTS
 from streamcl.samples.label_lists import INDICES
 from streamcl.samples.numbers import VALUE
+from streamcl.samples.quantiles import MAX_BINS
 from streamcl.samples.sparse import SLOT_SHARE, TOKEN
 
 #: As `ENTRY`, with a word for each field.
@@ -47,6 +48,7 @@ class Binding:
         engine, ledger = self.engine, self.engine.ledger
         step, vocabulary = engine.schedule.train_step, engine.inputs.vocabulary
         store = engine.memory.store
+        self.count_bins()
         self.held["spent"][:] = list(ledger.flops_by_item.values())
         self.set(
             samples=ledger.samples,
@@ -55,12 +57,14 @@ class Binding:
             size=store.size,
             quarantined=store.column(QUARANTINED).sum() if self["follows_drift"] else 0,
             is_examined=0,
-            bins=engine.inputs.bins.used if engine.inputs.bins else 0,
             average_steps=step.average.steps,
             skipped=engine.weights.skipped_in_a_row,
             is_crowded=bool(vocabulary and vocabulary.is_crowded),
             has_numbers=bool(vocabulary and vocabulary.has_numbers),
         )
+
+    def count_bins(self) -> None:
+        self.words[PLACES["bins"]] = bins.used if (bins := self.engine.inputs.bins) else 0
 
     def save(self) -> None:
         """The way back. It may be done twice, should an interrupt cut it short."""
@@ -240,7 +244,7 @@ class Binding:
             "row examined_row": width + 2 * given,
             "embedding inside": width,
             "ramps": lanes * self["pool_bins"],
-            "bin_places": 2 * lanes,
+            "edge_sums": (MAX_BINS + 1) * hidden,
             "embeddings": width * noted,
             "scratch": lanes * (widest + 9 * hidden + classes + 2),
             "gradient": max(widest * max(lanes, hidden, classes), hidden * self["pool_bins"]),

@@ -37,7 +37,7 @@ _NAMES: dict[Any, str] = {
         fresh by_field line edges
     """,
     "float32": """
-        uses embedding embeddings scratch vector gradient strangeness inside ramps bin_places limits
+        uses embedding embeddings scratch vector gradient strangeness inside ramps edge_sums limits
     """,
     "int64": """
         places entry_keys sorted_keys sorted_places lengths arrivals spent price slots candidates
@@ -91,7 +91,8 @@ CHUNK_ROWS = 1024
 #: What a call does. SPEND does the work that is due, and so does RESOLVED, once the host has looked
 #: into a change of rule or made a survey. SHOW gives the quick readers a sample that the general
 #: engine takes.
-ANSWER, LEARN, SPEND, RESOLVED, SHOW = range(5)
+#: EXAMINE takes slots, and gives their embeddings and then their outputs.
+ANSWER, LEARN, SPEND, RESOLVED, SHOW, EXAMINE = range(6)
 #: How it ends. With GENERAL, the next sample changes the state's structure or is not valid, and
 #: nothing of it was taken. With RESOLVE, one of those two is due before an update.
 DONE, GENERAL, RESOLVE, NOT_FINITE = range(4)

@@ -18,6 +18,7 @@ from streamcl.compiled.kernels.numerics import SUBSTITUTES
 from streamcl.compiled.layout import (
     ANSWER,
     CHUNK_ROWS,
+    EXAMINE,
     GENERAL,
     LEARN,
     NOT_FINITE,
@@ -301,7 +302,21 @@ class CompiledPath:
                 bills = engine.resolving()
             else:
                 bills = step.skip(step.prices.at_full_length())
-            for bill in bills:
-                engine.ledger.pay(bill)
+            engine.schedule.stored.shortcut = self._examine
+            try:
+                for bill in bills:
+                    engine.ledger.pay(bill)
+            finally:
+                engine.schedule.stored.shortcut = None
         self._reload()  # None of that replaces an array.
         return RESOLVED if status == RESOLVE else SPEND
+
+    def _examine(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        slots, binding = slots.astype(np.int64), self._binding
+        (count,), width, classes = slots.shape, binding["width"], binding["classes"]
+        out = np.empty(count * (classes + width // 2 + 1))
+        binding.count_bins()  # A survey may have changed them.
+        self._claim()
+        self.run(self._address, EXAMINE, slots.ctypes.data, out.ctypes.data, count)
+        outputs, embeddings = out[: count * classes], out[count * classes :].view(np.float32)
+        return embeddings[: count * width].reshape(count, width), outputs.reshape(count, classes)

@@ -1,7 +1,7 @@
 """Predicting: inputs in batches, through a backbone with its batch norms folded."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from typing import NamedTuple
@@ -231,9 +231,15 @@ class StorePredictor:
             context.weights.network,
             context.memory.store,
         )
+        #: While it is set, it gives the embeddings and the outputs of the store's slots.
+        self.shortcut: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
 
     def examine(self, store: Store, slots: np.ndarray) -> Examined:
         context = self.context
+        if self.shortcut and store is self.store:
+            values = context.target.values(store.fields)
+            own = None if values is None else download(values)[slots].reshape(len(slots), -1)
+            return Examined(*self.shortcut(slots), own)
         batch = self.network.inputs.collated(store.read(slots))
         return Predictor(context.weights, context.parts.readout, context.target).examine(batch)
 

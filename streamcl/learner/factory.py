@@ -67,8 +67,8 @@ def create(
             nothing would read is refused.
         max_tokens: for a text backbone, where longer texts are cut. The default is 2,048 for the
             kernel head, and otherwise 128.
-        max_features: for feature dicts, the network's inputs. Without it, the first dict sets
-            the number. `default` learns the keys beyond them too, and other methods hash them.
+        max_features: for feature dicts, the network's inputs. Without it, the dicts set the
+            number. `default` learns the keys beyond them too, and other methods hash them.
         target: "class"; "labels", for a list of them; "number"; or "text", for a language model
             that writes its answers.
         horizon: how far ahead of its labels it is asked. With 1, each question is about the

@@ -58,7 +58,7 @@ class Line(Part):
         slopes = inverse @ (weighted.T @ targets)
         errors = targets - scores @ slopes
         doubts = SURE**2 * np.average(errors**2, weights=weights) * inverse.diagonal()
-        slopes *= (1 - doubts / (slopes**2 + 1e-300)).clip(0)
+        slopes *= 1 - doubts / np.maximum(slopes**2, doubts + 1e-300)
         for side, excess in enumerate((-beyond.clip(max=0), beyond.clip(min=0))):
             misses = (np.abs(errors)[:, None] - AGREES * np.abs(scores * slopes)) * (excess > 0)
             reach = np.maximum(REACH, power_above(REACH_OVER_SEEN * excess.max(0)))

@@ -39,6 +39,8 @@ VALUE, SCALE = "value", "scale"
 FAR_SHARE, FAR_GAP = 1 / 4, 8
 #: A sample's spread is rough where the tail is long, so the running one may be off by this factor.
 UNFIT = 4
+#: Errors go by size while the spread is below this many means. Noisier answers would be biased.
+MAX_TILTED = 1.5
 _ANY_RANGE = np.full(1, -np.inf), np.full(1, np.inf)
 
 
@@ -120,7 +122,10 @@ class Numbers(TargetKind):
         usual = np.array([[real.mean()], [real.std() * (len(real) >= MIN_VALUES / 2)]])
         self.running.follow(np.zeros(1, np.int64), usual, UNFIT)
         self.scale.farthest[...] = power_above(2 * np.ptp(real)) * are_real
-        self.scale.tilt[...] = not are_real  # Those would weigh too little to be learned.
+        # Rare or newly large amounts would weigh too little to be learned.
+        mean, spread, newest = *usual.ravel(), real[-len(real) // 8 :].mean()
+        is_level = newest - mean < spread / 2 and spread < MAX_TILTED * mean
+        self.scale.tilt[...] = is_level and not are_real
         self.refresh()
 
     def less(self, fields: Fields, amounts: Tensor) -> Fields:

@@ -25,7 +25,7 @@ def assert_same_answers(learner, sample, features, folder):
     head = load_file(folder / "head.safetensors")["weight"]
     logits = card["logit_scale"] * normalize(features) @ normalize(head).T
     expected = learner.predict_proba_one(sample)
-    assert (card["format_version"], card["labels"]) == (1, list(expected))
+    assert (card["format_version"], card["labels"]) == (2, list(expected))
     np.testing.assert_allclose(
         logits[0].log_softmax(0).detach(), np.log(list(expected.values())), atol=1e-3
     )

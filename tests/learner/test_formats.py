@@ -252,3 +252,22 @@ def test_a_folder_keeps_its_account_of_a_merge(tmp_path):
         runner.forget(label="a")
         runner.rollback(runner.snapshots()[1]["name"])
     assert (runner.learner.classes, runner.learner.usage.stored_samples) == (["b"], 10)
+
+
+def test_a_stored_table_answers_as_it_did_and_goes_on_with_bins_and_a_line():
+    learner, stream = streamcl.load(FIXTURES / "amounts-v7.safetensors"), STREAMS["amounts"]
+    assert learner.predict_one(stream[0][0]) == pytest.approx(5.152701, abs=1e-5)
+    usage = learner.usage
+    assert (usage.stored_samples, usage.memory_slots, usage.flops) == (120, 203_372, 1_850_874)
+    assert tensor_nbytes(learner) <= usage.nbytes <= usage.byte_budget
+    feed(learner, [(x, y + 5) for x, y in stream] * 10)
+    assert engine_of(learner).inputs.bins.used == 64
+    far = [stream[0][0] | {"tiny": tiny} for tiny in (2e-3, -2e-3)]
+    assert learner.predict_many(far) == pytest.approx([25, 0], rel=0.1)
+
+
+def test_a_journal_keeps_its_times_and_lists(tmp_path):
+    with streamcl.Runner(state=shutil.copytree(FIXTURES / "state-v4", tmp_path / "a")) as runner:
+        runner.flush()
+    columns = engine_of(runner.learner).inputs.columns
+    assert (runner.learner.usage.samples, columns.taken) == (4, 5)  # A time's four, and a tag.

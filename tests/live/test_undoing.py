@@ -51,7 +51,7 @@ def test_what_submit_and_forget_returned_from_survives_a_kill(tmp_path):
         assert runner.forget(keys=[5]) == 1
         with runner._writer.steady:
             submit(runner, range(40, 60))
-            runner.submit({"bad": []}, "low")
+            runner.submit({"bad": 1j}, "low")
             shutil.copytree(state, copy := tmp_path / "killed")
     with streamcl.Runner(state=copy) as again:
         assert state_of(again.learner) == state_of(runner.learner)
@@ -216,13 +216,13 @@ def test_a_relabel_gives_a_waiting_sample_its_label(tmp_path):
 
 
 def test_forgetting_takes_just_its_own_dead_letters(tmp_path):
-    letters = [{"x": {"a": [1]}, "y": "l1", "key": key} for key in range(100, 120)]
+    letters = [{"x": {"a": 1j}, "y": "l1", "key": key} for key in range(100, 120)]
     letters += [
         b'{"x": [1, 2], "y": 1, "key": 101',
         b'{"x": [1], "y": "gone"',
         b'{"x": [5], "key": 1, "y',
     ]
-    letters += [{"x": {"a": [1]}, "y": "a", "id": 1}, ({"a": []}, "gone"), ({"gone": []}, "kept")]
+    letters += [{"x": {"a": 1j}, "y": "a", "id": 1}, ({"a": 1j}, "gone"), ({"gone": 1j}, "kept")]
     with runner_in(tmp_path) as runner:
         runner.run([*letters, {"forget": {"keys": [1]}}, {"forget": {"label": "gone"}}])
     left = (tmp_path / "dead-letters.jsonl").read_text().splitlines()

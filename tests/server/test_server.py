@@ -342,7 +342,7 @@ def test_a_forgotten_sample_is_in_no_file_after_the_next_checkpoint(tmp_path):
     with serving(tmp_path, checkpoint_seconds=0.05) as client:
         client.post("/learn", json=[secret, *RECORDS, secret, secret | {"y": None, "id": "waits"}])
         client.post("/snapshots", json={})
-        client.runner.submit(secret["x"] | {"bad": []}, "low", key="ticket-81")
+        client.runner.submit(secret["x"] | {"bad": 1j}, "low", key="ticket-81")
         client.runner.flush()
         until(lambda: holders() >= {"checkpoint.safetensors", "dead-letters.jsonl"})
         assert client.post("/forget", json={"keys": ["ticket-81"]}).json() == {"samples": 2}

@@ -10,10 +10,11 @@ from streamcl.compiled.kernels.inputs import place_entries, place_values, tokens
 from streamcl.compiled.kernels.memory import draw, offer
 from streamcl.compiled.kernels.network import backward, differentiate_loss, forward
 from streamcl.compiled.kernels.tokens import find_in_batch, observe_tokens, step_tokens
-from streamcl.compiled.kernels.watching import unwatched, watch
+from streamcl.compiled.kernels.watching import examine_slots, unwatched, watch
 from streamcl.compiled.layout import (
     ANSWER,
     DONE,
+    EXAMINE,
     GENERAL,
     NOT_FINITE,
     RESOLVE,
@@ -148,6 +149,9 @@ def run(state: int, mode: int, given: int, wanted: int, count: int) -> int:
     s, values, targets = state_at(state), viewed(given, np.float64), viewed(wanted, np.float64)
     if mode in (SPEND, RESOLVED):
         return _spend(s, mode == RESOLVED)
+    if mode == EXAMINE:
+        examine_slots(s, viewed(given, np.int64), count, targets)
+        return DONE
     s.done = 0
     for i in range(max(1, count)):
         if not count:

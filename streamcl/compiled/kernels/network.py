@@ -10,9 +10,9 @@ import numpy as np
 from streamcl.compiled.kernels.bins import (
     BIN_WEIGHT,
     GAIN,
-    add_bins,
-    differentiate_gains,
-    fill_ramps,
+    differentiate_bins,
+    examine_bins,
+    forward_bins,
 )
 from streamcl.compiled.kernels.inputs import along_line, prepare
 from streamcl.compiled.kernels.numerics import padded, product
@@ -67,7 +67,7 @@ def examine(s: State, row: Pointer, tokens: int, embedding: Pointer, outputs: Po
         prepare(s, row, s.limits + 2 * s.width, s.inside)
     fill(first, 2 * padded(hidden), 0.0)
     if s.bins:
-        add_bins(s, row, first)
+        examine_bins(s, row, first)
     scores = s.inside if s.has_line else embedding
     _layer_of_one(tensors + INPUT, scores, s.used, s.width, first, hidden)
     _layer_of_one(tensors + RESIDUAL, first, hidden, hidden, second, hidden)
@@ -118,8 +118,8 @@ def forward(s: State) -> Pointer:
     normed = first + hidden * lanes
     product(normed, s.weights[INPUT], (s.width, 1), by_column, (hidden, s.used, lanes))
     if s.bins:
-        fill_ramps(s)
-        product(first, s.weights[BIN_WEIGHT], (1, hidden), s.ramps, (hidden, s.bins, lanes))
+        forward_bins(s, s.gradient)
+        _transpose(first, lanes, s.gradient, padded(hidden), hidden, lanes)
         for i in range(hidden * lanes):
             normed[i] += first[i]
     _activate(s, s.weights + INPUT, first)
@@ -230,9 +230,8 @@ def backward(s: State) -> None:
     _step_linear(s, INPUT, inner, hidden, by_sample, s.used, s.width)
     if s.pool_bins:
         _transpose(turned, width, inner, lanes, lanes, hidden)
-        differentiate_gains(s, turned, s.gradient)
-        _step(s, GAIN, s.gradient, 1, s.used, 0)
-        product(s.gradient, s.ramps, (lanes, 1), turned, (s.bins, lanes, width))
+        differentiate_bins(s, turned, s.gradient, s.inside)
+        _step(s, GAIN, s.inside, 1, s.used, 0)
         _step(s, BIN_WEIGHT, s.gradient, s.bins, hidden, hidden)
 
 

@@ -1,7 +1,9 @@
 """`PrequentialMonitor.look`."""
 
+import numpy as np
+
 from streamcl.compiled.kernels.network import examine
-from streamcl.compiled.native import State
+from streamcl.compiled.native import Pointer, State, viewed
 from streamcl.rules.arrays import highest
 from streamcl.rules.calibration import calibrate, settle_factor
 from streamcl.rules.columns import decoded, floored
@@ -26,6 +28,14 @@ def unwatched(s: State) -> int:
                 place -= 1
             slots[place] = slot
     return count
+
+
+def examine_slots(s: State, slots: Pointer, count: int, out: Pointer) -> None:
+    """`StorePredictor.examine`: a row of outputs for each, and then all their embeddings."""
+    embeddings = viewed(out + count * s.classes, np.float32)
+    for i in range(count):
+        row = s.stored + slots[i] * (s.width + 2 * s.slot_tokens)
+        examine(s, row, s.slot_tokens, embeddings + i * s.width, out + i * s.classes)
 
 
 def watch(s: State, count: int) -> None:
