@@ -14,11 +14,11 @@ from streamcl.memory.store import ARRIVED, KEY, QUARANTINED
 from streamcl.rules.memory import POOL_SLOTS
 from streamcl.rules.threshold import MAX_LABELS
 from streamcl.rules.vocabulary import Found
+from streamcl.samples.bins import MAX_VALUES
 from streamcl.samples.keys import MAX_KEY_NBYTES
 from streamcl.samples.kind import INPUTS
 from streamcl.samples.label_lists import INDICES
 from streamcl.samples.numbers import VALUE
-from streamcl.samples.quantiles import MAX_BINS
 from streamcl.samples.sparse import SLOT_SHARE, TOKEN
 
 #: As `ENTRY`, with a word for each field.
@@ -244,7 +244,7 @@ class Binding:
             "row examined_row": width + 2 * given,
             "embedding inside": width,
             "ramps": lanes * self["pool_bins"],
-            "edge_sums": (MAX_BINS + 1) * hidden,
+            "edge_sums": MAX_VALUES * hidden,
             "embeddings": width * noted,
             "scratch": lanes * (widest + 9 * hidden + classes + 2),
             "gradient": max(widest * max(lanes, hidden, classes), hidden * self["pool_bins"]),

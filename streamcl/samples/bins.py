@@ -16,6 +16,8 @@ from streamcl.samples.quantiles import MAX_BINS, MIN_BINS, MIN_VALUES, Quantiles
 CROWDED = 3
 #: A pool has at most this many bins. A sample with more numbers than the second asks for none.
 MAX_POOL, MAX_NUMBERS = 2048, 256
+#: A column whose values recur this often gets an edge at each, up to the second number of them.
+RECURRING, MAX_VALUES = 8, 128
 #: No bin is narrower, so that its slope stays finite.
 MIN_WIDTH = 1e-200
 #: By column.
@@ -52,13 +54,21 @@ class Bins:
         if not places:
             return None
         each = min(MAX_BINS, len(self.owners) // len({*edges, *columns[places].tolist()}))
-        changed = {c: _thinned(own, each) for c, own in edges.items() if len(own) > each + 1}
+        plan = {c: _thinned(own, each) if len(own) > each + 1 else own for c, own in edges.items()}
         quantiles = found.at(np.linspace(0, 1, each + 1))
         for place, column in zip(places, columns[places].tolist(), strict=True):
             wanted = _apart(quantiles[place])
-            if column in changed or _is_stale(edges.get(column), wanted):
-                changed[column] = wanted
+            if plan.get(column) is not edges.get(column) or _is_stale(edges.get(column), wanted):
+                plan[column] = wanted
         values = {column: found.values[place] for place, column in enumerate(columns.tolist())}
+        # Codes and round amounts matter by their exact values, so those take what is left.
+        room = len(self.owners) + len(plan) - sum(map(len, plan.values()))
+        for place in (p for p in places if RECURRING * found.distinct[p] <= found.counts[p]):
+            column = int(columns[place])
+            exact = _apart(np.union1d(edges.get(column, []), values[column][: found.counts[place]]))
+            if len(exact) <= min(MAX_VALUES, room + len(plan[column])):
+                room, plan[column] = room + len(plan[column]) - len(exact), exact
+        changed = {c: own for c, own in plan.items() if not np.array_equal(own, edges.get(c, []))}
         return self._replace(edges, changed, values) if changed else None
 
     def erase(self, kept: np.ndarray) -> Rebinning | None:

@@ -91,8 +91,8 @@ class KeyNames(Part):
         """
         self._count()
         most = samples if kept is None else self.samples - kept
-        left = ((name, *counts) for name, counts in self._counts.items() if counts[0] > most)
-        self._keep({name: [count - samples, first, last] for name, count, first, last in left})
+        left = ((name, counts) for name, counts in self._counts.items() if counts[0] > most)
+        self._keep({name: [count - samples, *span] for name, (count, *span) in left})
         self._run = ()
 
     def nbytes(self, class_rows: int) -> int:

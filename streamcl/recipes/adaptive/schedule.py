@@ -43,6 +43,8 @@ from streamcl.samples.kind import INPUTS, Encoded, Fields
 MIN_PASSES, MAX_PASSES = 1.5, 32
 #: A candidate encodes this many samples at once, or as many as so many arrivals pay for.
 ENCODED_ROWS, ENCODED_ARRIVALS = 32, 2
+#: A trial with a deadline starts this many times its length ahead, and so many arrivals more.
+TRIAL_MARGIN, SPARE_ARRIVALS = 1.3, 8
 
 log = logging.getLogger("streamcl")
 
@@ -142,7 +144,7 @@ class AdaptiveSchedule(KeepingSchedule):
         # A successor must be tried before either adapter has to go, and gets all the time there is.
         replaces = self.debts.due_at[debts.ANSWERING] != debts.NEVER and not follows
         goal = min(self.debts.restart_at(), self.debts.due_at[debts.ANSWERING])
-        lasts = 8 + 1.3 * self.trials.flops(follows, whole=True) / pace.income
+        lasts = SPARE_ARRIVALS + TRIAL_MARGIN * self.trials.flops(follows, whole=True) / pace.income
         if not follows and self._clock + lasts >= goal:
             is_due = pace.trained > 0 and self.store.size >= MIN_SAMPLES
             if not is_due and self.debts.restart_at() == goal:
