@@ -39,6 +39,8 @@ SLOT_SHARE = 1 / 128
 KEPT_FOR_NUMBERS = 1 / 6
 #: A category takes a column once it has recurred, and is in this share of the samples.
 COMMON_SHARE = 1 / 50
+#: While most columns are free, it is enough to have come more often than this.
+RARE_COUNT = 3
 #: The network is widened once the samples that call for it lead by this many.
 MAX_STRAIN = 8
 _NO_TOKENS = np.zeros(0, TOKEN)
@@ -106,9 +108,12 @@ class SparseDicts(Dicts):
             # A word's own largest amount must not undo the share that its text gives it.
             largest = np.where(tokens["kind"] == NUMBER, tokens["amount"], 1)
             seen = self.vocabulary.observe(tokens["key"], largest, tokens["field"])
-            is_common = seen > max(1, COMMON_SHARE * int(columns.samples))
-            recurring = tokens["key"][is_common & (tokens["kind"] == CATEGORY)]
-            columns.admit(recurring, own - int(KEPT_FOR_NUMBERS * own))
+            for least, most_taken in (
+                (max(1, COMMON_SHARE * int(columns.samples)), own - int(KEPT_FOR_NUMBERS * own)),
+                (RARE_COUNT, own // 2),
+            ):
+                recurs = (seen > least) & (tokens["kind"] == CATEGORY)
+                columns.admit(tokens["key"][recurs], most_taken)
             self.held.observe(len(tokens), SLOT_SHARE * self.vocabulary.max_nbytes)
         dense, tokens = self._split(entries)
         held = _joined(columns.observe(dense), tokens[: self.most_tokens()])

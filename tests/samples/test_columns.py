@@ -23,7 +23,7 @@ from streamcl.testing.contract import tensor_nbytes
 SEEDS = st.integers(0, 999)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "as a string" not in name])
+@pytest.mark.parametrize("name", CASES)
 def test_an_awkward_table_is_learned(name):
     found = CASES[name](7)
     assert found.get("accuracy", 1) > (0.9 if "column" in name or "first dict" in name else 0.97)

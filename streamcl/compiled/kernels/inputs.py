@@ -11,7 +11,13 @@ from streamcl.compiled.native import Pointer, State, viewed
 from streamcl.rules.arrays import bit_length, clipped, fill
 from streamcl.rules.vocabulary import BUCKET_ROWS, row_of
 from streamcl.samples.features import CATEGORY, NUMBER, WORD
-from streamcl.samples.sparse import ALWAYS_HELD, COMMON_SHARE, HELD_SHARE, KEPT_FOR_NUMBERS
+from streamcl.samples.sparse import (
+    ALWAYS_HELD,
+    COMMON_SHARE,
+    HELD_SHARE,
+    KEPT_FOR_NUMBERS,
+    RARE_COUNT,
+)
 from streamcl.samples.spelled import MAX_MAGNITUDE
 
 
@@ -70,7 +76,9 @@ def tokens_fit(s: State) -> bool:
             return False
         if kind == CATEGORY and not has_column and s.taken < s.own - int(KEPT_FOR_NUMBERS * s.own):
             row = row_of(s.vocabulary, viewed(token, np.int64)[0])
-            if row >= 0 and s.vocabulary.counts[row] + 1 > COMMON_SHARE * s.columns.samples[0]:
+            least = COMMON_SHARE * s.columns.samples[0]
+            least = min(least, RARE_COUNT) if s.taken < s.own // 2 else least
+            if row >= 0 and s.vocabulary.counts[row] + 1 > least:
                 return False
     wanted = max(s.wanted_buckets * (1 + s.is_crowded), -(-4 * s.tokens // BUCKET_ROWS))
     if wanted > s.wanted_buckets and (wanted <= s.most_buckets or not s.wanted_buckets):
