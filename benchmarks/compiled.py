@@ -94,7 +94,7 @@ def table_growth(_: Request) -> Results:
 
 
 _SCALING = """
-import resource, time, numpy, streamcl
+import pathlib, time, numpy, streamcl
 def taught(rows, columns):
     learner, rng, seconds = streamcl.create(device="cpu"), numpy.random.default_rng(1), 0
     for _ in range(rows // 500):
@@ -104,7 +104,8 @@ def taught(rows, columns):
         seconds += time.perf_counter() - started
     return seconds
 taught(500, 2)
-print(taught({}, {}), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+seconds, status = taught({}, {}), pathlib.Path("/proc/self/status").read_text()
+print(seconds, status.partition("VmHWM:")[2].split()[0])
 """
 
 

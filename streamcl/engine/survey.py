@@ -27,7 +27,7 @@ TARGETS = 2**14
 USUAL_ROWS, FAR_ROWS = 128, 64
 #: Far targets are real if some input sets their rows apart by this many standard errors.
 APART = 6
-#: It waits for half as many samples as there have been, up to the second number. That
+#: It waits for as many samples as there have been, up to the second number. That
 #: is doubled from the third on. After a new column it waits no longer than the last.
 MIN_WAIT, MAX_WAIT, LONG_STREAM, NEW_COLUMN_WAIT = 8, 512, 8192, 32
 #: It takes at most this share of a budget in FLOPs. The second number is its price for each value.
@@ -75,7 +75,7 @@ class Survey(Part):
             amounts = np.where(self.target.is_wild(amounts[slots]), np.nan, amounts[slots])
         rows = store.fields[INPUTS].index_select(0, upload(slots, store.device))
         self._follow(self.inputs.survey(download(self.inputs.columns_of(rows)), amounts))
-        wait = min(max(MIN_WAIT, samples // 2), MAX_WAIT * (1 + (samples >= LONG_STREAM)))
+        wait = min(max(MIN_WAIT, samples), MAX_WAIT * (1 + (samples >= LONG_STREAM)))
         paid_after = math.ceil(flops / (SHARE * self.flops_per_sample))
         self.due_at[...] = samples + max(wait, paid_after)
 

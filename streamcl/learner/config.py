@@ -95,9 +95,13 @@ class LearnerConfig:
 
     def with_first(self, kind: type[InputKind], first: np.ndarray) -> Self:
         """Once the first sample has shown its kind, and the bins that it would fill."""
-        is_sparse, bins = kind is Dicts and self.method.sparse, kind.bins_for(first)
+        is_sparse = kind is Dicts and self.method.sparse
         variant = (SparseDicts if is_sparse else kind).variant
-        return replace(self, features=variant, bins=bins * self.method.sparse)
+        return replace(self, features=variant, bins=self.bins_for(kind, first))
+
+    def bins_for(self, kind: type[InputKind], values: np.ndarray) -> int:
+        """With a horizon, the quick readers add the finest detail, and half as many do."""
+        return self.method.sparse * kind.bins_for(values) // (2 if self.horizon else 1)
 
     def prior(self, backbone: Backbone) -> str | None:
         """None where the method has no such setting, or nothing reads it."""

@@ -35,7 +35,7 @@ def after(
     wanted = 0 if config.max_features else old.inputs.outgrown_by(values)
     if wanted and affords_mlp(config.budget, hidden, wanted, bins):
         width, has_new_columns = wanted, True
-    if has_new_columns and (more := old.inputs.bins_for(values)) > GROWTH * bins:
+    if has_new_columns and (more := config.bins_for(type(old.inputs), values)) > GROWTH * bins:
         more = choose_bins(config.budget, hidden, width, more)
         bins = more if more > GROWTH * bins else bins
     if (width, bins) == (old.inputs.shape.height, config.bins):

@@ -60,14 +60,17 @@ class BinnedLinear(nn.Linear):
     @torch.no_grad()
     def rebin(self, change: Rebinning) -> None:
         """At the new edges, its outputs stay as they were."""
-        weights, device = download(self.bin_weight).astype(np.float64), self.bias.device
-        shares = change.shifts * download(self.gains())[change.owners]
-        self.bias.add_(upload(np.einsum("i,ij->j", shares, weights).astype(np.float32), device))
-        rows = change.spans.astype(np.int64).clip(max=len(weights) - 1)
-        sums = (weights.cumsum(0) - weights)[rows] + weights[rows] * (change.spans - rows)[
-            ..., None
-        ]
-        self.bin_weight.copy_(upload(sums[1] - sums[0], device))
+        weights, device = download(self.bin_weight), self.bias.device
+        shares = (change.shifts * download(self.gains())[change.owners]).astype(np.float32)
+        self.bias.add_(upload(np.einsum("i,ij->j", shares, weights), device))
+        # A new bin takes the old ones that it covers, the first and the last in part.
+        first, last = change.spans.astype(np.int64).clip(max=len(weights) - 1)
+        starts, ends = (change.spans - (first, last)).astype(np.float32)[..., None]
+        found = weights[last] * ends - weights[first] * starts
+        for step in range((last - first).max()):
+            (covers,) = (first + step < last).nonzero()
+            found[covers] += weights[first[covers] + step]
+        self.bin_weight.copy_(upload(found, device))
 
 
 def binned_layer(backbone: nn.Module) -> BinnedLinear | None:
