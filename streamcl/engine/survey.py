@@ -5,7 +5,7 @@ of rule, and holds nothing that was forgotten.
 """
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -61,37 +61,41 @@ class Survey(Part):
     def resolve(self, samples: int, rate: Callable[[], Fraction]) -> Iterator[Bill]:
         if not (flops := self.max_flops(samples)):
             return
-        yield Bill({"statistics": flops - self._examining_flops()})
+        yield Bill({"statistics": flops - self._examining_flops() + self._look(samples)})
+        wait = min(max(MIN_WAIT, samples), MAX_WAIT * (1 + (samples >= LONG_STREAM)))
+        paid_after = math.ceil(flops / (SHARE * self.flops_per_sample))
+        self.due_at[...] = samples + max(wait, paid_after)
+
+    @np.errstate(all="ignore")
+    def erase(self, kept: np.ndarray) -> None:
+        """Drop any single value that is not among these rows."""
+        self._follow(self.inputs.erase_edges(kept))
+
+    @np.errstate(all="ignore")
+    def _look(self, samples: int) -> int:
+        """Returns the FLOPs of any passes that it has made."""
         store = self.store
         trusted = np.arange(store.size) if (some := store.trusted()) is None else some
-        slots, amounts = _spread(trusted, SPREAD_ROWS), None
+        slots, amounts, passes = _spread(trusted, SPREAD_ROWS), None, 0
         if ARRIVED in store.columns:
             newest = np.flatnonzero(store.column(ARRIVED) > max(0, samples % 2**32 - NEWEST_ROWS))
             slots = np.union1d(slots, newest[-NEWEST_ROWS:])
         if (values := self.target.values(store.filled())) is not None and self.inputs.line:
             amounts = download(values).ravel()
-            far = yield from self._survey_targets(_spread(trusted, TARGETS), amounts)
+            far, passes = self._survey_targets(_spread(trusted, TARGETS), amounts)
             slots = np.union1d(slots, far)
             amounts = np.where(self.target.is_wild(amounts[slots]), np.nan, amounts[slots])
         rows = store.fields[INPUTS].index_select(0, upload(slots, store.device))
         self._follow(self.inputs.survey(download(self.inputs.columns_of(rows)), amounts))
-        wait = min(max(MIN_WAIT, samples), MAX_WAIT * (1 + (samples >= LONG_STREAM)))
-        paid_after = math.ceil(flops / (SHARE * self.flops_per_sample))
-        self.due_at[...] = samples + max(wait, paid_after)
+        return passes
 
-    def erase(self, kept: np.ndarray) -> None:
-        """Drop any single value that is not among these rows."""
-        self._follow(self.inputs.erase_edges(kept))
-
-    def _survey_targets(
-        self, slots: np.ndarray, amounts: np.ndarray
-    ) -> Generator[Bill, None, np.ndarray]:
-        """Returns some slots whose targets lie far out, and are real."""
+    def _survey_targets(self, slots: np.ndarray, amounts: np.ndarray) -> tuple[np.ndarray, int]:
+        """Returns some slots whose targets lie far out and are real; and the passes' FLOPs."""
         is_far = self.target.far_among(amounts[slots])
         far, usual = _spread(slots[is_far], FAR_ROWS), _spread(slots[~is_far], USUAL_ROWS)
-        are_real = False
+        are_real, passes = False, 0
         if min(len(far), len(usual)) >= 3:
-            yield Bill({"statistics": self.stored.flops(len(both := np.append(far, usual)))})
+            passes = self.stored.flops(len(both := np.append(far, usual)))
             rows = self.stored.embeddings(self.store, both)
             # A lasting change sets them apart by their time alone.
             times = self.store.marks()[both].argsort().argsort() / len(both)
@@ -99,7 +103,7 @@ class Survey(Part):
             gaps = np.abs(np.median(apart, 0) - others.mean(0)) / others.std(0).clip(0.05)
             are_real = gaps.max() * math.sqrt(len(far)) > APART
         self.target.survey(amounts[slots], is_far, are_real)
-        return far if are_real else far[:0]
+        return far if are_real else far[:0], passes
 
     def _examining_flops(self) -> int:
         rows = min(self.store.size, USUAL_ROWS + FAR_ROWS)

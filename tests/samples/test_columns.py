@@ -185,3 +185,22 @@ def test_embeddings_get_the_kernel_head_and_can_still_be_refitted(form):
         assert one.plan == "kernel on linear"
         assert one.predict_many([x for x, _ in rows[30:]]) == list(range(10))
     assert feed(streamcl.create(), [(form(9 * xs[0]), 0)]).plan.startswith("default on mlp")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: ({"a": 1e30 * (-1) ** n, "b": 1e-300 * n, "c": 5.0}, 1e30 * (n % 2)),
+        lambda n: ({"t": 1.7e18 + n * 1e9}, -n),
+        lambda n: ({"a": n} if n > 40 else {}, n),
+    ],
+    ids=["extremes", "nanoseconds", "empty at first"],
+)
+def test_odd_columns_are_surveyed_whatever_numpys_error_state(row):
+    learner, rows = streamcl.create(target="number"), list(map(row, range(300)))
+    with np.errstate(all="raise"):
+        for key, (x, y) in enumerate(rows):
+            learner.learn_one(x, y, key=key)
+    assert learner.predict_one(rows[-1][0]) == pytest.approx(rows[-1][1], rel=0.1)
+    learner.forget(keys=range(300))
+    assert np.isfinite(feed(learner, rows[:20]).predict_one(rows[0][0]))
