@@ -42,6 +42,9 @@ _HEARINGS = len(HEARD_AFTER) + 1
 STILL_HOLDS = 1 / 4
 #: Numbers have a new rule if the network misses the old ones by this many times as much.
 MIN_MISS = 1.25
+#: Their alarm needs the new ones missed by so many standard errors more, since some run of large
+#: errors comes by chance in any long stream.
+MIN_RISE = 6
 #: One review takes this many samples, and reviews take at most this share of the FLOPs.
 REVIEWED_ROWS, REVIEW_SHARE, MIN_PAUSE = 128, 0.2, 8
 
@@ -157,7 +160,7 @@ class DriftAdapter:
             if np.count_nonzero(goes_on) < MIN_ERRORS:
                 return False
         yield Bill({"watching": self._price(len(new) + len(old) + len(own))})
-        embeddings, outputs, _ = self.stored.examine(store, np.concatenate([new, old, own]))
+        embeddings, outputs, values = self.stored.examine(store, np.concatenate([new, old, own]))
         new_embeddings, old_embeddings, _ = np.split(embeddings, [len(new), len(new) + len(old)])
         ranks = np.sort(_gaps(old_embeddings)).searchsorted(
             _gaps(new_embeddings[errors], old_embeddings)
@@ -165,7 +168,9 @@ class DriftAdapter:
         if ranks.mean() > MAX_STRANGENESS * len(old):
             return False
         if not classifies:
-            return True
+            now, before = np.split(np.abs(outputs[:, 0] - self.target.standard(values)), [len(new)])
+            error = before.std() * np.sqrt(1 / len(now) + 1 / len(before))
+            return bool(now.mean() - before.mean() > MIN_RISE * error)
         # A network that has merely got worse at a class fails on its old samples too.
         if len(own) and np.mean(outputs[-len(own) :].argmax(1) == rise.guess) > rise.rate / 2:
             return False
