@@ -118,7 +118,8 @@ def _changed(
         return replace(usual, **made, probe=probe, draws=usual.draws or bool(made))
 
     own = _extended(recipe.settings, settings)
-    return replace(recipe, parts=parts, settings=own, replaced=tuple(makers))
+    weighs = recipe.weighs and "objective" not in makers
+    return replace(recipe, parts=parts, settings=own, replaced=tuple(makers), weighs=weighs)
 
 
 def _check_base(base: str, makers: Mapping[str, Maker]) -> None:

@@ -73,9 +73,9 @@ class _Wrapped:
         """For its `usage`, or to `save` it."""
         return self._learner
 
-    def learn_one(self, x: Any, y: Any) -> None:
-        """As `Learner.learn_one`."""
-        self._learner.learn_one(_unwrapped(x), y)
+    def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
+        """As `Learner.learn_one`, with `w` as the weight."""
+        self._learner.learn_one(_unwrapped(x), y, weight=None if w == 1 else w)
 
     @property
     def _raw_memory_usage(self) -> int:

@@ -8,9 +8,18 @@ import torch
 
 from streamcl.budget.ledger import FLOP_ITEMS
 from streamcl.compiled.kernels.numerics import padded
-from streamcl.compiled.layout import CHANGING, FIELDS, PLACES, TENSORS, WORDS, Layout, layout_of
+from streamcl.compiled.layout import (
+    CHANGING,
+    CHUNK_ROWS,
+    FIELDS,
+    PLACES,
+    TENSORS,
+    WORDS,
+    Layout,
+    layout_of,
+)
 from streamcl.compiled.workspace import Room, Workspace
-from streamcl.memory.store import ARRIVED, KEY, QUARANTINED
+from streamcl.memory.store import ARRIVED, KEY, QUARANTINED, WEIGHT
 from streamcl.rules.memory import POOL_SLOTS
 from streamcl.rules.threshold import MAX_LABELS
 from streamcl.rules.vocabulary import Found
@@ -147,6 +156,7 @@ class Binding:
             "arrived": ARRIVED,
             "doubted": QUARANTINED,
             "keys": KEY,
+            "slot_weights": WEIGHT,
         }
         self.set(
             **{ours: store.columns[name] for ours, name in names.items() if name in store.columns}
@@ -155,6 +165,9 @@ class Binding:
             stored=store.fields[INPUTS],
             **{"amounts": store.fields[VALUE]} if self["is_amount"] else {},
         )
+        weighing = engine.memory.weighing
+        self.set(weighs=weighing.is_on, weighing=weighing.state())
+        self.set(given_weights=np.ones(CHUNK_ROWS if weighing.is_on else 1))
         rows, generator = engine.network.trace.rows, engine.rng.bit_generator.ctypes
         self.set(
             slot_tokens=(store.shape.height - self["width"]) // 2,
@@ -219,6 +232,10 @@ class Binding:
             watching_share=monitor.options.share,
             watching_flops=self["row_flops"] + monitor.flops(),
         )
+        if self["is_amount"]:
+            self.set(error_evidence=monitor.evidence.state(self.spare))
+        else:
+            self.set(chance_evidence=monitor.evidence.state(self["classes"], self.spare))
         if drift := monitor.drift:
             self.set(follows_drift=1, log=drift.error_log.state(self["noted"], self.spare))
             self._take(drift.state, "suspected_", "label guess", suspected="start")
@@ -252,7 +269,7 @@ class Binding:
             "outputs chances": classes,
             "tally": 2 * classes,
             "logits": noted * classes,
-            "watched_labels watched_arrivals guesses strangeness": noted,
+            "watched_labels watched_arrivals watched_weights guesses strangeness": noted,
             "watched_lists": noted * MAX_LABELS,
             "slots fresh": lanes,
             "candidates": POOL_SLOTS + 1,

@@ -4,8 +4,10 @@ from functools import cache
 from typing import Any, get_type_hints
 
 from streamcl.rules.calibration import CalibrationState
+from streamcl.rules.chances import ChanceState
 from streamcl.rules.columns import ColumnState, ScaleState
 from streamcl.rules.drift import LogState
+from streamcl.rules.intervals import IntervalState
 from streamcl.rules.memory import DrawState
 from streamcl.rules.mixture import LinearState, MixtureState
 from streamcl.rules.novelty import NoveltyState
@@ -13,6 +15,7 @@ from streamcl.rules.of_classes import ClassState
 from streamcl.rules.prior import PriorState
 from streamcl.rules.threshold import ThresholdState
 from streamcl.rules.vocabulary import Found, VocabularyState
+from streamcl.rules.weighing import WeighingState
 from streamcl.rules.window import Search, WindowState
 
 #: For each name, its first word and its kind: int, float, an array's dtype, or a rule's state.
@@ -26,7 +29,7 @@ _NAMES: dict[Any, str] = {
     + """
         width used own taken given tokens slot_tokens granted most_tokens hidden rows lanes classes
         capacity can_grow quarantined key_width key_length key_hash pool wanted_buckets most_buckets
-        gaps has_lists answer_width has_line bins pool_bins
+        gaps has_lists answer_width has_line bins pool_bins weighs place
         is_examined noted is_amount has_prior watches follows_drift unit flops_per_sample updates
         update_flops row_flops watching_flops earns generator next_uint32 next_double done best
     """,
@@ -34,10 +37,11 @@ _NAMES: dict[Any, str] = {
     "float64": """
         row examined_row entry_values standardisation stored amounts shares outputs chances tally
         logits offsets factor usual_error noise
-        fresh by_field line edges
+        fresh by_field line edges given_weights watched_weights
     """,
     "float32": """
         uses embedding embeddings scratch vector gradient strangeness inside ramps edge_sums limits
+        slot_weights
     """,
     "int64": """
         places entry_keys sorted_keys sorted_places lengths arrivals spent price slots candidates
@@ -63,6 +67,9 @@ _NAMES: dict[Any, str] = {
     LinearState: "linear",
     MixtureState: "mixture",
     ClassState: "of_classes",
+    WeighingState: "weighing",
+    ChanceState: "chance_evidence",
+    IntervalState: "error_evidence",
 }
 
 
@@ -92,7 +99,8 @@ CHUNK_ROWS = 1024
 #: into a change of rule or made a survey. SHOW gives the quick readers a sample that the general
 #: engine takes.
 #: EXAMINE takes slots, and gives their embeddings and then their outputs.
-ANSWER, LEARN, SPEND, RESOLVED, SHOW, EXAMINE = range(6)
+#: BOUND is ANSWER for one number. It finds a coverage after the answer, and leaves a half width.
+ANSWER, LEARN, SPEND, RESOLVED, SHOW, EXAMINE, BOUND = range(7)
 #: How it ends. With GENERAL, the next sample changes the state's structure or is not valid, and
 #: nothing of it was taken. With RESOLVE, one of those two is due before an update.
 DONE, GENERAL, RESOLVE, NOT_FINITE = range(4)

@@ -17,6 +17,7 @@ from streamcl.compiled.kernels.loop import run
 from streamcl.compiled.kernels.numerics import SUBSTITUTES
 from streamcl.compiled.layout import (
     ANSWER,
+    BOUND,
     CHUNK_ROWS,
     EXAMINE,
     GENERAL,
@@ -62,6 +63,7 @@ class CompiledPath:
         self.columns, self.has_tokens = engine.inputs.columns, bool(engine.inputs.vocabulary)
         self.is_keyed, self.has_amounts = hasattr(self.columns, "places"), engine.target.has_amounts
         self.classifies, self.key_names = engine.target.classifies, engine.inputs.key_names
+        self._weighing = engine.memory.weighing
         self._revision, self._most_given = -1, _MIN_GIVEN
         #: Those of the last plain sample.
         self._names: Names | None = None
@@ -75,6 +77,13 @@ class CompiledPath:
         self._prepare(len(values))
         count = self._put(self._decoded(values))
         return self._answer(self._values, self._answers, count)
+
+    def bounded(self, values: np.ndarray, coverage: float) -> list[float]:
+        """For numbers: the answer, and half the width of its interval."""
+        self._prepare(len(values))
+        count, found = self._put(self._decoded(values)), np.array([0, coverage], float)
+        self._answer(self._values, found.ctypes.data, count, BOUND)
+        return found.tolist()
 
     @property
     def value(self) -> Any:
@@ -97,7 +106,7 @@ class CompiledPath:
             yield rows[:done] if done else None
             start += done or 1
 
-    def learn_plain(self, x: Any, y: Any, key: bytes = b"") -> bool:
+    def learn_plain(self, x: Any, y: Any, key: bytes = b"", weight: float = 1.0) -> bool:
         """For a sample of plain numbers, with a plain target. False if it did not take it."""
         indices = self.engine.byte_budget.labels.indices
         if self.has_amounts:
@@ -109,24 +118,30 @@ class CompiledPath:
         if not (
             target is not None
             and (not key or len(key) <= self.engine.memory.store.key_width)
+            and (weight == 1 or (weight and self._weighing.is_on))
             and self._pack(x, target)
         ):
             return False
         words, names = self._words, self.key_names
         before = words[_SAMPLES]
         try:
-            return self._learn(self._values, self._target, 1, key) > 0
+            return self._learn(self._values, self._target, 1, key, weight) > 0
         finally:  # Ctrl-C may be heard once the sample is in.
             if names and words[_SAMPLES] > before:
                 names.see(names_in(x) if words[_GAPS] else cast(Any, self._names))
 
-    def learn_table(self, table: np.ndarray, names: Names, targets: np.ndarray) -> int:
+    def learn_table(
+        self, table: np.ndarray, names: Names, targets: np.ndarray, weights: np.ndarray
+    ) -> int:
         """`targets` are amounts or classes' indices. Returns how many of the first rows it took."""
-        if not (self.engine.labels and self._name(names)):
+        count = min(len(table), CHUNK_ROWS)
+        if not self._weighing.is_on:  # The general engine makes room for the first weight.
+            count = int(np.append(weights[:count] != 1, True).argmax())
+        if not (count and self.engine.labels and self._name(names)):
             return 0
         before = self._words[_SAMPLES]
         try:
-            return self._learn(table.ctypes.data, targets.ctypes.data, min(len(table), CHUNK_ROWS))
+            return self._learn(table.ctypes.data, targets.ctypes.data, count, b"", weights[:count])
         finally:
             if self.key_names and (taken := self._words[_SAMPLES] - before):
                 self.key_names.see_rows(cast(Any, names), ~np.isnan(table[:taken]))
@@ -136,6 +151,7 @@ class CompiledPath:
         engine, values = self.engine, sample.fields[INPUTS]
         label, *more = map(engine.byte_budget.labels.indices.get, (sample.group, *sample.more))
         fits = None not in (label, *more) and len(sample.key) <= engine.memory.store.key_width
+        fits = fits and (sample.weight == 1 or self._weighing.is_on)
         if fits and not self._brings_columns(values):
             self._prepare(len(values))
             for field in engine.target.indexed(more).values():
@@ -145,7 +161,7 @@ class CompiledPath:
             count = self._put(self._decoded(values))
             before = self._words[_SAMPLES]
             try:
-                if self._learn(self._values, self._target, count, sample.key, earns):
+                if self._learn(self._values, self._target, count, sample.key, sample.weight, earns):
                     return
             finally:
                 if self.key_names and self._words[_SAMPLES] > before:
@@ -161,6 +177,7 @@ class CompiledPath:
         self._revision = -1  # The general engine has yet to store it.
         self._buffer[0] = self.engine.target.amount(sample) if self.has_amounts else group
         self._words[_KEY_HASH], count = key_hash(sample.key), self._put(self._decoded(values))
+        self._binding.held["given_weights"][0] = sample.weight
         self._claim()
         self.run(self._address, SHOW, self._values, self._target, count)
 
@@ -254,9 +271,9 @@ class CompiledPath:
         self._buffer[1 : 1 + len(values)] = values
         return 1
 
-    def _answer(self, values: int, out: int, count: int) -> bool:
+    def _answer(self, values: int, out: int, count: int, mode: int = ANSWER) -> bool:
         self._claim()
-        if (status := self.run(self._address, ANSWER, values, out, count)) == NOT_FINITE:
+        if (status := self.run(self._address, mode, values, out, count)) == NOT_FINITE:
             raise DivergedError(NOT_FINITE_ANSWER)
         return not status
 
@@ -266,9 +283,12 @@ class CompiledPath:
         targets: int,
         count: int,
         key: bytes = b"",
+        weights: np.ndarray | float = 1.0,
         earns: bool = True,
     ) -> int:
         words = self._words
+        if self._weighing.is_on:
+            self._binding.held["given_weights"][: count or 1] = weights
         if key or words[_KEY_LENGTH]:
             words[_KEY_LENGTH], words[_KEY_HASH] = len(key), key_hash(key)
             self._binding.held["key"][: len(key)] = memoryview(key)

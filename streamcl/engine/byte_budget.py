@@ -8,6 +8,7 @@ from streamcl.budget.ledger import Ledger
 from streamcl.core.shape import Shape
 from streamcl.core.state import Part
 from streamcl.engine.components import TrainContext
+from streamcl.memory.weighing import CLASS_NBYTES, SLOT_NBYTES
 from streamcl.samples.keys import KEY_STEP, key_width
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label, LabelMap, TaskIds, label_nbytes
@@ -31,6 +32,7 @@ class Reservation:
     #: Whether its samples wait in a queue, so that others may be learned before the newest.
     queued: bool = False
     key_width: int = 0
+    weighs: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Footprint:
     label_nbytes: int
     slot_shape: Shape
     key_width: int = 0
+    weighs: bool = False
 
     @property
     def class_rows(self) -> int:
@@ -70,6 +73,7 @@ class ByteBudget:
         self.tables: dict[str, Part] = {
             **self.memory.tables(),
             "long_keys": self.memory.long_keys,
+            "weighing": self.memory.weighing,
             **context.parts.stateful(),
             **self.inputs.tables,
             **context.target.tables,
@@ -91,8 +95,9 @@ class ByteBudget:
     def raised(self, reservation: Reservation, samples: Iterable[Encoded]) -> Reservation:
         """With what these ask for. Few samples ask for more, and then it is the same object."""
         shape, held, new = reservation.shape, self.store.shape, set()
-        width = reservation.key_width
+        width, weighs = reservation.key_width, reservation.weighs
         for sample in samples:
+            weighs = weighs or (sample.weight not in (0, 1) and not self.memory.weighing.is_on)
             if len(sample.key) > self.store.key_width and self.memory.correctable:
                 width = max(width, key_width(sample.key))
             if INPUTS in sample.fields:
@@ -104,10 +109,13 @@ class ByteBudget:
                     label is None or label in self.labels.indices or label in reservation.labels
                 ):
                     new.add(label)
-        if new or shape != reservation.shape or width != reservation.key_width:
-            return replace(
-                reservation, labels=reservation.labels | new, shape=shape, key_width=width
-            )
+        if new or (shape, width, weighs) != (
+            reservation.shape,
+            reservation.key_width,
+            reservation.weighs,
+        ):
+            labels = reservation.labels | new
+            return replace(reservation, labels=labels, shape=shape, key_width=width, weighs=weighs)
         return reservation
 
     def footprint(self, reservation: Reservation | None = None) -> Footprint:
@@ -116,8 +124,9 @@ class ByteBudget:
         new = [label for label in reservation.labels if label not in self.labels.indices]
         nbytes = self.labels.nbytes + sum(map(label_nbytes, new))
         shape, width = self.store.shape.covering(reservation.shape), self.store.key_width
+        width, weighs = max(width, reservation.key_width), self.memory.weighing.is_on
         return Footprint(
-            len(self.labels) + len(new), nbytes, shape, max(width, reservation.key_width)
+            len(self.labels) + len(new), nbytes, shape, width, weighs or reservation.weighs
         )
 
     def check_room(self, footprint: Footprint) -> None:
@@ -145,6 +154,10 @@ class ByteBudget:
         }
         if footprint.key_width:
             held["keys"] = (slots + self.memory.window) * footprint.key_width
+        if footprint.weighs:
+            held["sample_weights"] = (
+                slots + self.memory.window
+            ) * SLOT_NBYTES + rows * CLASS_NBYTES
         for table in self.tables.values():
             held[table.item] = held.get(table.item, 0) + table.nbytes(rows)
         return held if footprint.key_width else {k: v for k, v in held.items() if k != "keys"}
@@ -194,9 +207,17 @@ class ByteBudget:
         for store in (self.store, self.memory.recent):
             store.widen_keys(footprint.key_width)
         self.grow(footprint.class_rows)
+        if footprint.weighs and not self.memory.weighing.is_on:
+            self._begin_weighing()
         if self.inputs.vocabulary:
             self.inputs.vocabulary.grow(footprint.class_rows)
         self.ledger.hold(self.nbytes_by_item(footprint, slots))
+
+    def _begin_weighing(self) -> None:
+        for store in self.memory.tables().values():
+            store.add_weights()
+        counts = getattr(self.tables.get("prior"), "counts", self.store.class_sizes)
+        self.memory.weighing.begin(counts)
 
     def mend(self) -> None:
         """After an exception at any point: bring what belongs together into agreement again."""

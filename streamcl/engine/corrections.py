@@ -166,6 +166,10 @@ class Corrections:
     ) -> int:
         """Move them to `label` in the prior and the quick readers, or else take them out."""
         schedule, count = self.engine.schedule, self._count(slots, positions)
+        weighing, weights = self.memory.weighing, self.store.weights(slots)
+        weighing.withdraw(self.store.labels[slots], weights)
+        for weight in weights.tolist() if label is not None else ():
+            weighing.observe(label or 0, weight)
         if prior := schedule.prior:
             for old in self.store.labels[slots].tolist():
                 arrival = prior.withdraw(old)

@@ -23,7 +23,7 @@ from streamcl.engine.model.copies import ModelCopy
 from streamcl.engine.model.weights import SharedLock
 from streamcl.engine.readers import QuickReaders
 from streamcl.engine.schedule import Schedule, TaskIncremental
-from streamcl.memory.store import ARRIVED, KEY
+from streamcl.memory.store import ARRIVED, KEY, WEIGHT
 from streamcl.samples.kind import INPUTS, Encoded
 from streamcl.samples.labels import Label, LabelMap
 
@@ -34,6 +34,8 @@ Show = Callable[[Encoded, int], None]
 PREPARED_SHARE = 0.04
 #: The most of them that a vocabulary may take from the memory.
 VOCABULARY_SHARE = 0.5
+#: The share of them that is set aside for the names of a dict's keys.
+NAME_SHARE = 1 / 1024
 
 
 class Engine:
@@ -67,6 +69,8 @@ class Engine:
         self.weights.prepare(PREPARED_SHARE * spare)
         if self.inputs.vocabulary and budget.memory is not None:
             self.inputs.vocabulary.max_nbytes = VOCABULARY_SHARE * max(0, spare)
+        if self.inputs.key_names:
+            self.inputs.key_names.allow(NAME_SHARE * context.spare_nbytes)
         self.readers = QuickReaders(context, schedule, self.byte_budget)
         if horizon:
             self.readers.set_horizon(horizon)
@@ -181,11 +185,13 @@ class Engine:
         self.target.observe(sample)
         if self.inputs.key_names:
             self.inputs.key_names.see(sample.names)
+        change = self.memory.weighing.observe(group, sample.weight)
         if self.schedule.prior:
-            self.schedule.prior.observe(group, self.ledger.samples + 1)
+            self.schedule.prior.observe(group, self.ledger.samples + 1, change)
         arrival = (self.ledger.samples + 1) % 2**32
         key = self.memory.long_keys.held_as(sample.key, self.memory.store.key_width)
-        notes = {KEY: key, ARRIVED: arrival, **self.schedule.notes(sample, values)}
+        notes = {KEY: key, ARRIVED: arrival, WEIGHT: sample.weight}
+        notes |= self.schedule.notes(sample, values)
         slot = self.memory.offer(values, group, self.rng, notes)
         if self.monitor and slot is not None:
             self.monitor.note(slot, arrival)
@@ -306,6 +312,9 @@ class Engine:
         byte_budget, ledger = self.byte_budget, self.ledger
         if not ledger.fits(byte_budget.held()):
             self.weights.prepare(0)  # Folded weights only save time, so they go before any sample.
+        stored = byte_budget.nbytes_by_item(byte_budget.footprint(), self.memory.store.size)
+        if self.monitor and not ledger.fits(stored):
+            self.monitor.evidence.give_up()
         if not ledger.fits(minimum := byte_budget.min_nbytes(byte_budget.footprint())):
             ledger.byte_cap = ledger.counted(minimum)
             warnings.warn(

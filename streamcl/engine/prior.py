@@ -8,6 +8,7 @@ import numpy as np
 
 from streamcl.core.jit import compiled
 from streamcl.engine.biases import Biases
+from streamcl.memory.weighing import Weighing
 from streamcl.rules.arrays import Spare, gathered
 from streamcl.rules.prior import PriorState, compare_logits, count_class, settle_prior
 
@@ -18,8 +19,10 @@ class ClassPrior(Biases):
     arrays = (*Biases.arrays, "growth")
     class_arrays = (*Biases.class_arrays, "counts", "first", "last", "times", "offsets")
 
-    def __init__(self) -> None:
+    def __init__(self, weighing: Weighing | None = None) -> None:
         super().__init__()
+        self.weighing = weighing or Weighing()
+        self.weighing.by_class = True
         #: For each class: its samples, their first and last arrival, and the sum of all arrivals.
         self.counts, self.first, self.last, self.times = (np.zeros(0) for _ in range(4))
         #: At most 0, which a class has until it is first settled.
@@ -27,15 +30,21 @@ class ClassPrior(Biases):
 
     def state(self, spare: Spare = np.empty) -> PriorState:
         own = spare(len(self.counts), np.float64)
-        return gathered(PriorState, self, bias=self.bias_state(spare), spare=own)
+        parts = {"bias": self.bias_state(spare), "weighing": self.weighing.state()}
+        return gathered(PriorState, self, spare=own, **parts)
 
-    def observe(self, label: int, arrival: int) -> None:
+    def observe(self, label: int, arrival: int, change: float = 0) -> None:
+        """`change` is the share by which the class's mean weight has changed."""
         grown = count_class(self.counts, self.first, self.last, self.times, label, arrival)
-        self.growth[...] = self.growth.item() + grown
+        self.growth[...] = self.growth.item() + (grown + change)
 
-    def compare_logits(self, logits: np.ndarray, factor: float, labels: np.ndarray) -> None:
+    def compare_logits(
+        self, logits: np.ndarray, factor: float, labels: np.ndarray, weights: np.ndarray
+    ) -> None:
         """They are in float64, and lack the calibration's `factor` and the offsets."""
-        compiled(compare_logits)(self.state(), logits.ravel(), factor, labels, *logits.shape)
+        compiled(compare_logits)(
+            self.state(), logits.ravel(), factor, labels, weights, logits.shape
+        )
 
     def withdraw(self, label: int) -> int:
         """Take one sample out. Returns the arrival that it was taken to have had."""

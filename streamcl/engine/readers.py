@@ -57,6 +57,10 @@ class QuickReaders:
             mixture.grow(len(self.network.head.weight))
             tables |= {"mixture": mixture, "window": mixture.window}
             schedule.mixture = mixture
+            if schedule.monitor:
+                mixture.evidence = schedule.monitor.evidence
+        if schedule.monitor:
+            schedule.monitor.gives_evidence = not rows
         if schedule.monitor and schedule.monitor.drift:
             schedule.monitor.drift.mixture = schedule.mixture
 
@@ -74,7 +78,8 @@ class QuickReaders:
         predictor, mixture = self.schedule.predictor(None), self.schedule.mixture
         assert mixture
         (slow,) = predictor.each(predictor.examined([self.inputs.reduced(sample.fields[INPUTS])]))
-        mixture.observe(slow, group, self.context.target.amount(sample), sample.key)
+        weight = float(self.context.memory.weighing.relative(sample.weight))
+        mixture.observe(slow, group, self.context.target.amount(sample), sample.key, weight)
 
     def _affordable_rows(self) -> int:
         limits = [MAX_ROWS, max(MIN_ROWS, MAX_VALUES / self.width)]

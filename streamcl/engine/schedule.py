@@ -59,7 +59,7 @@ class Schedule(ABC):
         self.network, self.trace = context.weights.network, context.weights.network.trace
         self.target, self.rng = context.target, context.rng
         self.stored, self.unlearner = stored or StorePredictor(context), unlearner or Unlearner()
-        self.prior = ClassPrior() if context.prior == "stream" else None
+        self.prior = ClassPrior(self.memory.weighing) if context.prior == "stream" else None
         #: The quick readers, which the engine adds for a horizon.
         self.mixture: Mixture | None = None
         self.survey: Survey | None = None

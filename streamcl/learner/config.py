@@ -16,7 +16,14 @@ from streamcl.networks.generation.loading import GenerationOptions, make_languag
 from streamcl.networks.trace import Trace
 from streamcl.recipes.recipe import Recipe
 from streamcl.recipes.registry import RECIPES
-from streamcl.recipes.settings import AUTO, BatchSettings, PriorSettings, Problem, Settings
+from streamcl.recipes.settings import (
+    AUTO,
+    BatchSettings,
+    MonitorSettings,
+    PriorSettings,
+    Problem,
+    Settings,
+)
 from streamcl.samples.images import Images
 from streamcl.samples.kind import InputKind
 from streamcl.samples.prompts import Prompts
@@ -85,6 +92,17 @@ class LearnerConfig:
         return self.method.correctable and (
             self.target_kind.classifies or self.target_kind.has_amounts
         )
+
+    def require_watching(self, action: str) -> None:
+        target, settings = self.target_kind, self.settings
+        if target.generative or not isinstance(settings, MonitorSettings):
+            subject = target.subject if target.generative else self.recipe
+            raise InvalidValueError(f"{subject} cannot {action}")
+        if not settings.watching:
+            raise InvalidValueError(
+                f"this {self.recipe} learner does not watch its stream, so it cannot {action}; "
+                f"make one with the setting watching={settings.monitors_inline or 0.05}"
+            )
 
     def with_horizon(self, horizon: object) -> Self:
         horizon = check_integer("horizon", horizon, 1, 2**31)

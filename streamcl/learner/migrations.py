@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from streamcl.budget.spec import Budget
+from streamcl.budget.spec import AUTO_SAMPLE_NBYTES, Budget
 from streamcl.core.state import State
 from streamcl.engine.active import KEPT_DOUBTS
+from streamcl.engine.monitor.evidence import Chances, Errors
 from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.planning import BIN_NBYTES, choose_bins, mlp_width
 from streamcl.recipes.recipe import updates
@@ -23,11 +24,12 @@ from streamcl.samples.ranges import Ranges
 
 #: By the journal's version, the SQL that brings it to the next. Version 1 had no checksums, and
 #: left deleted records in its free pages. Version 2 held the ids, and not their digests. Version 3
-#: had no times or lists among a dict's values.
+#: had no times or lists among a dict's values, and version 4 no weights or default labels.
 JOURNAL_MIGRATIONS = {
     1: "VACUUM; BEGIN; ALTER TABLE records ADD crc INTEGER; PRAGMA user_version = 2; COMMIT;",
     2: "BEGIN; UPDATE ids SET half = digest(half); PRAGMA user_version = 3; COMMIT; VACUUM;",
     3: "PRAGMA user_version = 4;",
+    4: "PRAGMA user_version = 5;",
 }
 _REMOVED_SETTINGS = ("resting", "fix_after", "cache_bytes", "recall")
 _NEW_SCALE = {"floor": -torch.inf, "farthest": 0.0, "tilt": 0.0}
@@ -203,6 +205,26 @@ def _from_version_9(saved: State) -> None:
         _add_bins(config, state)
 
 
+def _from_version_10(saved: State) -> None:
+    """It had no weights and no evidence. Loading gives that up, if it would cost a sample."""
+    if "run" in saved:
+        saved["run"]["prequential"]["ranked"] = None
+    if not (state := saved.get("learner", {}).get("state")):
+        return
+    memory, tables = saved["learner"]["config"]["budget"]["memory"], state["tables"]
+    tables["weighing"] = dict.fromkeys(("counts", "masses"), torch.zeros(0, dtype=torch.float64))
+    if "watched" not in tables:
+        return
+    spare = memory if isinstance(memory, int) else AUTO_SAMPLE_NBYTES
+    evidence = Errors(spare) if "target_scale" in tables else Chances(spare)
+    tables["evidence"] = {
+        name: own if isinstance(own, int) else torch.zeros(0)
+        for name, own in evidence.state_dict().items()
+    }
+    if memory == "auto":
+        state["ledger"]["byte_cap"] += evidence.nbytes(len(state["network"]["head.weight"]))
+
+
 def _ranges(columns: State, stored: torch.Tensor) -> State:
     """In place of the first values. They are those of the stored samples."""
     columns["first"], ranges = columns["first"][:0], Ranges(width := len(columns["means"]))
@@ -296,5 +318,6 @@ _STEPS: list[Callable[[State], None]] = [
     _from_version_7,
     _from_version_8,
     _from_version_9,
+    _from_version_10,
 ]
 CHECKPOINT_VERSION = len(_STEPS) + 1

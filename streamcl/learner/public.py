@@ -19,6 +19,8 @@ from streamcl.core.files import save_figure
 from streamcl.learner.checkpoint import from_bytes, to_bytes, write_checkpoint
 from streamcl.learner.choice import KERNEL
 from streamcl.learner.corrections import Correction
+from streamcl.learner.decisions import interval, threshold
+from streamcl.learner.explain import explain, importances
 from streamcl.learner.export import export
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.refit import refitted
@@ -30,6 +32,7 @@ from streamcl.recipes.catalog import PICTURED, module
 from streamcl.samples.frames import as_list, one_column
 from streamcl.samples.keys import Key, as_key, packed_key
 from streamcl.samples.labels import Label, as_label
+from streamcl.samples.weights import as_weight, as_weights
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -135,18 +138,26 @@ class Learner:
         return engine.samples_until_change() if engine else 1
 
     def learn_one(
-        self, x: object, y: object, *, task: Label | None = None, key: Key | None = None
+        self,
+        x: object,
+        y: object,
+        *,
+        task: Label | None = None,
+        key: Key | None = None,
+        weight: float | None = None,
     ) -> None:
         """Store a sample, then take as many updates as the budget has saved up for.
 
         A `key` is a string or an integer to correct it by. Several samples may share one.
+        With `weight=5` it counts as five such samples, at the cost of one; with 0, as none.
         """
         session, key = self._session, _as_key(key)
         packed = b"" if key is None else packed_key(key)
+        weight = 1.0 if weight is None else as_weight(weight)
         with session.turn:  # `_in_turn` would add to a table's microseconds.
             path = session.state.compiled
-            if not (path and task is None and path.learn_plain(x, y, packed)):
-                session.commit(session.check([Row(x, y, _as_task(task), key)]))
+            if not (path and task is None and path.learn_plain(x, y, packed, weight)):
+                session.commit(session.check([Row(x, y, _as_task(task), key, weight)]))
 
     @_in_turn
     def learn_many(
@@ -156,10 +167,12 @@ class Learner:
         *,
         task: Label | None = None,
         keys: Iterable[Key | None] | None = None,
+        weights: Iterable[float] | None = None,
     ) -> None:
         """A loop over `learn_one`, except that one bad sample refuses them all."""
         task, noun = _as_task(task), self._session.state.kinds[0].noun
-        for name, item, given in (("ys", "label", ys), ("keys", "key", keys)):
+        lists = ("ys", "label", ys), ("keys", "key", keys), ("weights", "weight", weights)
+        for name, item, given in lists:
             if isinstance(given, str | bytes | Mapping | set | frozenset):
                 form = (
                     "one string" if isinstance(given, str | bytes) else f"a {type(given).__name__}"
@@ -168,7 +181,12 @@ class Learner:
         if isinstance(xs, set | frozenset):
             raise InvalidTypeError(f"xs must list the {noun}s in order, and a set has none")
         labels = as_list(one_column(ys, "ys"))
-        if keys is None and (table := as_table(xs)) and learn_table(self._session, table, labels):
+        masses = _weights_for(len(labels), weights)
+        if (
+            keys is None
+            and (table := as_table(xs))
+            and learn_table(self._session, table, labels, masses)
+        ):
             return
         named = [None] * len(labels) if keys is None else list(one_column(keys, "keys"))
         if len(named) != len(labels):
@@ -178,7 +196,8 @@ class Learner:
             count = 0
             for count, x in enumerate(several(self._session, xs), start=1):
                 if count <= len(labels):
-                    yield Row(x, labels[count - 1], task, _as_key(named[count - 1]))
+                    key, weight = _as_key(named[count - 1]), masses.item(count - 1)
+                    yield Row(x, labels[count - 1], task, key, weight)
             if count != len(labels):
                 raise InvalidValueError(f"got {count} {noun}s but {len(labels)} labels")
 
@@ -230,6 +249,42 @@ class Learner:
             return [dict(zip(classes, row, strict=True)) for row in rows]
         answers = self._session.answers(several(self._session, xs), _as_task(task), None, True)
         return [answer.probabilities for answer in answers]
+
+    @_in_turn
+    def threshold(
+        self, label: Label, *, precision: float | None = None, recall: float | None = None
+    ) -> float | None:
+        """The probability from which to act on this label, to reach a precision or a recall.
+
+        It goes by the recent answers that were made before their labels came. It is None if no
+        probability reaches it.
+        """
+        return threshold(self._session.state, label, precision, recall)
+
+    def predict_interval_one(
+        self, x: object, coverage: float = 0.9, *, task: Label | None = None
+    ) -> tuple[float, float] | None:
+        """For numbers: a range that holds this share of the targets; None before any learning.
+
+        Its ends are infinite until enough errors are known, such as nine for a coverage of 0.9.
+        """
+        with self._session.turn:
+            return interval(self._session, x, _as_task(task), coverage)
+
+    @_in_turn
+    def explain(
+        self, x: object, *, label: Label | None = None, task: Label | None = None
+    ) -> dict[Any, float]:
+        """Each field's or word's contribution to the answer, or to `label`, the largest first.
+
+        It is in the target's units or in log-odds, and is measured from the average sample.
+        """
+        return explain(self._session, x, label, _as_task(task))
+
+    @_in_turn
+    def importances(self) -> dict[Any, float]:
+        """Each field's or word's share in the answers to the newest samples, the largest first."""
+        return importances(self._session)
 
     @_in_turn
     def wants_label(self, x: object, share: float = 0.1, *, task: Label | None = None) -> bool:
@@ -344,6 +399,16 @@ def several(session: Session, xs: Iterable[Any]) -> Iterable[Any]:
 
 def session_of(learner: Learner) -> Session:
     return learner._session
+
+
+def _weights_for(samples: int, weights: Any) -> np.ndarray:
+    if weights is None:
+        return np.ones(samples)
+    if not (isinstance(weights, Iterable) or hasattr(weights, "__arrow_c_stream__")):
+        raise InvalidTypeError("weights must list a weight for each sample")
+    if len(masses := as_weights(as_list(one_column(weights, "weights")))) != samples:
+        raise InvalidValueError(f"got {samples} labels but {len(masses)} weights")
+    return masses
 
 
 def _as_task(task: object) -> Label | None:

@@ -52,7 +52,7 @@ def refitted(
         for place in places:
             if (x := input_at(state, *place)) is not None:
                 y, key = described(old, *place)
-                session.commit(session.check([Row(x, y, None, key)]))
+                session.commit(session.check([Row(x, y, None, key, _weight(*place))]))
         return session
     refuse_unused(config, session.state.given, (type(old.inputs),), backbone)
     config, backbone = resolve(config, backbone, size, device := state.device())
@@ -87,4 +87,9 @@ def _as_arrival(engine: Engine, store: Store, slot: int) -> Encoded:
     (fields,) = store.samples(np.array([slot]))
     inputs = {INPUTS: engine.inputs.as_read(fields.get(COLUMNS, fields[INPUTS]))}
     target = engine.target.taught_again(fields, store.labels[slot], engine.labels)
-    return target._replace(fields=target.fields | inputs, key=engine.memory.key_of(store, slot))
+    key, weight = engine.memory.key_of(store, slot), _weight(store, slot)
+    return target._replace(fields=target.fields | inputs, key=key, weight=weight)
+
+
+def _weight(store: Store, slot: int) -> float:
+    return store.weights(np.array(slot)).item()

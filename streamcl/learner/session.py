@@ -21,7 +21,6 @@ from streamcl.engine.model.weights import SharedLock
 from streamcl.engine.predictor import Predictor
 from streamcl.learner import switching, widening
 from streamcl.learner.state import LearnerState
-from streamcl.recipes.settings import MonitorSettings
 from streamcl.samples.keys import Key, packed_key
 from streamcl.samples.kind import INPUTS, Encoded, KeptKind
 from streamcl.samples.labels import Label
@@ -33,12 +32,13 @@ MANY_LABELS = 100
 
 
 class Row(NamedTuple):
-    """A sample as it was given. Its task and its key have been checked."""
+    """A sample as it was given. Its task, its key and its weight have been checked."""
 
     x: Any
     y: Any
     task: Label | None = None
     key: Key | None = None
+    weight: float = 1.0
 
 
 class Checked(NamedTuple):
@@ -112,6 +112,8 @@ class Session:
         self.settle(checked)
         with default_torch_modes():
             for sample in checked.samples:
+                if not sample.weight:
+                    continue
                 engine = self.state.engine
                 assert engine
                 if self.state.config.backbone != checked.state.config.backbone:
@@ -222,7 +224,8 @@ class Session:
             return list(found) if in_full else [Answer(value, {}) for value, _ in found]
         inputs, current, engine = map(self.read, xs), self.predictor(task), self.state.engine
         if reject is not None:
-            self._check_reject(reject)
+            check_share("reject", reject)
+            self.state.config.require_watching("reject samples")
         if not (current and engine):
             return [Answer(self.state.target.blank(), {}) for _ in inputs]
         batches = current.batches(inputs)
@@ -257,18 +260,6 @@ class Session:
                 doubt = math.log(engine.monitor.strangeness(embeddings).clip(0).item() + 1e-30)
         return engine.doubts.wants(doubt, share)
 
-    def _check_reject(self, share: float) -> None:
-        check_share("reject", share)
-        config, target = self.state.config, self.state.target
-        if target.generative or not isinstance(settings := config.settings, MonitorSettings):
-            subject = target.subject if target.generative else config.recipe
-            raise InvalidValueError(f"{subject} cannot reject samples")
-        if not settings.watching:
-            raise InvalidValueError(
-                f"this {config.recipe} learner does not watch its stream, so it cannot reject "
-                f"samples; make one with the setting watching={settings.monitors_inline or 0.05}"
-            )
-
     def read(self, x: object, asked: bool = True) -> np.ndarray:
         """A question. One that nobody has `asked`, but is only scored, may have any keys."""
         values, engine = self.state.inputs.read(x)[1], self.state.engine
@@ -285,7 +276,7 @@ class Session:
     def _draft(self, rows: Iterable[Row], behind: Reservation) -> Checked:
         """Every refusal but that for room."""
         state, samples, firsts = self.state, [], dict[str, Any]()
-        for x, y, task, key in rows:
+        for x, y, task, key, weight in rows:
             fields, cut, source, names = {}, False, b"", ()
             if x is not ABSENT:
                 if not (state.engine or firsts):
@@ -296,13 +287,28 @@ class Session:
                 if state.config.method.keeps_inputs and issubclass(kind, KeptKind):
                     source = kind.source(x)
             text = x if isinstance(x, str | Prompt) or is_chat(x) else ""
-            samples.append((fields, cut, (source, names), text, y, task, key))
+            samples.append((fields, cut, (source, names), text, y, task, key, weight))
         encoded = []
-        for fields, cut, beside, text, y, task, key in samples:  # The first may pick their reader.
+        for (
+            fields,
+            cut,
+            beside,
+            text,
+            y,
+            task,
+            key,
+            weight,
+        ) in samples:  # The first may pick a reader.
+            if weight != 1 and not state.config.method.weighs:
+                raise InvalidValueError(
+                    f"{state.config.recipe} cannot use weights; default and kernel can"
+                )
             read = Encoded({}, None) if y is ABSENT else state.target.read(y, task, text)
             packed = b"" if key is None else packed_key(key)
             fields, cut = fields | read.fields, cut or read.cut
-            encoded.append(Encoded(fields, read.group, task, cut, packed, read.more, *beside))
+            encoded.append(
+                Encoded(fields, read.group, task, cut, packed, read.more, *beside, weight)
+            )
         if len(firsts) > 1:
             raise InvalidTypeError(
                 f"a learner takes {' or '.join(firsts)}, and these samples hold both"

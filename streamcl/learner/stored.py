@@ -57,6 +57,19 @@ def input_at(state: LearnerState, store: Store, slot: int) -> Any:
     return x and x()
 
 
+def read_again(state: LearnerState, slot: int) -> np.ndarray | None:
+    """A stored sample with fields as `read` gives it, as far as they were kept."""
+    assert state.engine
+    store, inputs = state.engine.memory.store, state.engine.inputs
+    if SOURCE in store.columns:
+        x = input_at(state, store, slot)
+        return None if x is None else state.inputs.read(x)[1]
+    if not (state.engine.memory.replays or COLUMNS in store.codecs):
+        return None
+    held = store.fields.get(COLUMNS, store.fields[INPUTS])
+    return inputs.from_columns(download(held[slot]))
+
+
 def described(engine: Engine, store: Store, slot: int) -> tuple[Any, Key | None]:
     """Its target and its key."""
     own = engine.target.values({name: held[slot] for name, held in store.fields.items()})

@@ -32,9 +32,11 @@ def as_table(xs: object) -> Table | None:
     return Table(values, values.shape[1] if names is None else names)
 
 
-def learn_table(session: Session, table: Table, ys: list[Any]) -> bool:
+def learn_table(session: Session, table: Table, ys: list[Any], weights: np.ndarray) -> bool:
     """All or none. False, with nothing done, where the rows must be read one by one."""
     if (session.state.engine and not session.state.compiled) or len(ys) != len(table.values):
+        return False
+    if not weights.all():
         return False
     types, is_amount = set(map(type, ys)), not session.state.target.has_labels()
     if not types <= ({float, int, bool} if is_amount else {str, int, bool}):
@@ -44,7 +46,8 @@ def learn_table(session: Session, table: Table, ys: list[Any]) -> bool:
     ):
         return False
     codes = {} if is_amount else {label: code for code, label in enumerate(dict.fromkeys(ys))}
-    checked = session.check([Row(table.sample(0), ys[0]), *(Row(ABSENT, label) for label in codes)])
+    first = Row(table.sample(0), ys[0], weight=weights.item(np.argmax(weights != 1)))
+    checked = session.check([first, *(Row(ABSENT, label) for label in codes)])
     if not ((path := checked.state.compiled) and _has_columns(path.columns, table)):
         return False
     session.settle(checked)
@@ -56,10 +59,9 @@ def learn_table(session: Session, table: Table, ys: list[Any]) -> bool:
             indices, classes = np.array([known.get(y, -1) for y in codes], float), len(known)
         chunk = targets[start : start + CHUNK_ROWS]
         rows = table.values[start : start + CHUNK_ROWS]
-        if not (
-            taken := path.learn_table(rows, table.names, chunk if is_amount else indices[chunk])
-        ):
-            one = session.check([Row(table.sample(start), ys[start])])
+        chunk, own = chunk if is_amount else indices[chunk], weights[start : start + CHUNK_ROWS]
+        if not (taken := path.learn_table(rows, table.names, chunk, own)):
+            one = session.check([Row(table.sample(start), ys[start], weight=own.item(0))])
             session.commit(one._replace(reservation=checked.reservation))
         start += taken or 1
     return True

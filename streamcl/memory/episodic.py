@@ -15,6 +15,7 @@ from streamcl.core.shape import Shape
 from streamcl.memory.admission import Admission
 from streamcl.memory.long_keys import LongKeys
 from streamcl.memory.store import KEY, Store, Values
+from streamcl.memory.weighing import Weighing
 from streamcl.samples.kind import Fields
 
 NOT_STORED = -1
@@ -67,7 +68,7 @@ class Memory:
         self.store = store
         marks = {"stored_at": np.int32, "learned": np.bool_}
         self.recent = Store(store.codecs, store.device, marks)
-        self.long_keys = LongKeys()
+        self.long_keys, self.weighing = LongKeys(), Weighing()
 
     @property
     def is_empty(self) -> bool:

@@ -22,6 +22,8 @@ Codecs = Mapping[str, Codec]
 Values = Mapping[str, np.ndarray]
 #: Columns that say which sample a slot holds, and not what has been learned of it.
 KEY, ARRIVED = "key", "arrived"
+#: A column that comes with the first weight other than 1, and in which 0 stands for 1.
+WEIGHT = "weight"
 #: A column for samples that a change of rule may have outdated. They are not replayed.
 QUARANTINED = "doubted"
 #: A column of bytes objects: each sample's input as its kind packs it, or 0 for none.
@@ -73,7 +75,7 @@ class Store(Part):
         self.fields = self._allocate(0, self.shape, codecs)
         self.columns: dict[str, Any] = {"label": np.zeros(0, np.int32)}
         #: The columns that a new label leaves as they are.
-        self.lasting = {KEY, ARRIVED, "stored_at", "learned"}
+        self.lasting = {KEY, ARRIVED, WEIGHT, "stored_at", "learned"}
         self.add_columns(columns)
         self.columns |= {name: torch.zeros(0, 0, device=device) for name in class_columns}
 
@@ -115,8 +117,8 @@ class Store(Part):
 
     @property
     def metadata_nbytes_per_slot(self) -> int:
-        plain = (column.itemsize for column in self.columns.values() if column.ndim == 1)
-        return sum(plain) - self.key_width
+        others = (column for name, column in self.columns.items() if name not in (KEY, WEIGHT))
+        return sum(column.itemsize for column in others if column.ndim == 1)
 
     @property
     def key_width(self) -> int:
@@ -127,6 +129,15 @@ class Store(Part):
         if width > self.key_width:
             keys = self.columns.get(KEY, np.zeros(self.capacity, "S1"))
             self.columns[KEY] = keys.astype(f"S{width}")
+
+    def add_weights(self) -> None:
+        self.columns.setdefault(WEIGHT, np.zeros(self.capacity, np.float32))
+
+    def weights(self, slots: np.ndarray) -> np.ndarray:
+        if WEIGHT not in self.columns:
+            return np.ones(np.shape(slots))
+        held = self.columns[WEIGHT][slots].astype(np.float64)
+        return np.where(held == 0, 1.0, held)
 
     def with_keys(self, keys: Collection[bytes]) -> np.ndarray:
         if KEY not in self.columns:
@@ -314,6 +325,8 @@ class Store(Part):
             copy_saved(held[: self.size], state[name], name)
         if KEY in state["columns"]:
             self.widen_keys(state["columns"][KEY].shape[1])
+        if WEIGHT in state["columns"]:
+            self.add_weights()
         for name, column in self.columns.items():
             self.columns[name] = with_rows(column[:0], self.capacity)
             if name == SOURCE:

@@ -62,4 +62,4 @@ _SETTINGS = DefaultSettings(
     drift=True,
     prior="stream",
 )
-RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True, when_picked=ADAPTIVE)}
+RECIPES = {"default": Recipe(default, _SETTINGS, sparse=True, weighs=True, when_picked=ADAPTIVE)}

@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 from streamcl.engine.interfaces import Objective, one_hot
 from streamcl.memory.episodic import Batch
 from streamcl.memory.store import Store
+from streamcl.samples.kind import WEIGHTS
 
 #: The weight of one batch in the moving average of each class's share.
 SHARE_RATE = 0.02
@@ -31,4 +32,7 @@ class PriorAdjusted(Objective):
         self.shares.lerp_(hot.mean(0, dtype=torch.float64), SHARE_RATE)
         prior = self.shares.float().add_(even, alpha=SHARE_RATE)
         offsets = prior.log().nan_to_num_(neginf=0)
-        return cross_entropy(logits + offsets, hot.lerp_(prior / prior.sum(), self.smoothing))
+        wanted = hot.lerp_(prior / prior.sum(), self.smoothing)
+        if WEIGHTS in batch.fields:
+            wanted *= batch.fields[WEIGHTS][:, None]
+        return cross_entropy(logits + offsets, wanted)

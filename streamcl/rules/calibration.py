@@ -33,9 +33,15 @@ class CalibrationState(NamedTuple):
 
 
 def calibrate(
-    c: CalibrationState, logits: F64, offsets: F64, labels: I32, rows: int, classes: int
+    c: CalibrationState,
+    logits: F64,
+    offsets: F64,
+    labels: I32,
+    weights: F64,
+    shape: tuple[int, int],
 ) -> None:
     """The prior's `offsets` are added after the factor."""
+    rows, classes = shape
     reach = min(max(NEWEST_SHARE * c.observed[0], MIN_REACH), MAX_REACH)
     c.observed[0] += rows
     kept, losses, factors, sums, shares = (
@@ -59,7 +65,7 @@ def calibrate(
                 sums[k] += share * decayed(factors[k] * gap, MAX_GAP, 8)
         for k in range(_COUNT):
             loss = math.log(sums[k] / shares[own]) + min((top - row[own]) * factors[k], MAX_GAP)
-            losses[k] += min(loss, MAX_LOSS)
+            losses[k] += weights[i] * min(loss, MAX_LOSS)
 
 
 def settle_factor(c: CalibrationState) -> None:

@@ -16,6 +16,7 @@ from streamcl.rules.arrays import (
     softmax,
     total,
 )
+from streamcl.rules.chances import ChanceState, note_chances
 from streamcl.rules.mixture import (
     DECAY,
     FEW,
@@ -57,6 +58,7 @@ class ClassState(NamedTuple):
     has_come: U8
     returns: I64
     bias: BiasState
+    evidence: ChanceState
     #: What the network says of the sample: its outputs, their calibration, and the prior.
     outputs: F64
     factor: F64
@@ -90,10 +92,10 @@ def observe_class(
     w: WindowState,
     found: Search,
     embedding: F32,
-    label: int,
-    key: int,
+    sample: tuple[int, int, float],
 ) -> None:
-    """Take a sample that the network has yet to learn."""
+    """Take a sample that the network has yet to learn: its label, its key and its weight."""
+    label, key, own_weight = sample
     if c.returns[0] < MIN_RETURNS and w.size[0] and w.labels[w.size[0] - 1] != label:
         c.returns[0] += c.has_come[label]
     end, weight = look_back(r, w, found)
@@ -101,7 +103,7 @@ def observe_class(
         _read(c, m, w, found, r.delayed if r.lag[0] else r.linear, end)
         # No reader could have named a class whose first label had not yet come.
         if c.has_come[label] and (not r.lag[0] or m.readings[COUNTS * c.classes + label] != 0):
-            _score(c, m, label, weight)
+            _score(c, m, label, weight * own_weight, own_weight)
         _at_votes(m.votes, found.closeness, w.labels, label, end)
         reweigh(w.metric, w.used[0], found, m.votes, end)
     take(r, w, embedding, label, key, (0.0, 0.0))
@@ -192,11 +194,14 @@ def _served(c: ClassState, readings: F64, readers: int, chances: F64, evens: int
     softmax(chances, c.classes)
 
 
-def _score(c: ClassState, m: MixtureState, label: int, weight: float) -> None:
+def _score(c: ClassState, m: MixtureState, label: int, weight: float, own_weight: float) -> None:
     classes, count, readings, chances = c.classes, m.readers, m.readings, c.chances
     _served(c, readings, count, chances, 0)
     fill(c.bias.tally, 2 * classes, 0.0)
-    add_to_tally(c.bias, chances, label, classes)
+    add_to_tally(c.bias, chances, label, classes, own_weight)
+    if c.evens:
+        _served(c, readings, count, chances, 1)
+    note_chances(c.evidence, chances, label, classes, own_weight)
     step_biases(c.bias, 1, classes)
     _weigh(c.served, readings, count, classes, chances)
     softmax(chances, classes)

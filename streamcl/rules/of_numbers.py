@@ -5,6 +5,7 @@ Their weights minimise the squared error, which is the log loss of a Gaussian.
 
 from streamcl.rules.arrays import F32, F64, clipped, dot, total
 from streamcl.rules.columns import ScaleState, decoded, floored, spread_of, standard, standard_of
+from streamcl.rules.intervals import IntervalState, note_error
 from streamcl.rules.mixture import (
     DECAY,
     FEW,
@@ -25,13 +26,18 @@ _REACHES = tuple(map(len, FADINGS))
 def answer_number(
     m: MixtureState, r: LinearState, w: WindowState, found: Search, own: float
 ) -> float:
-    """`own` is the network's output. Recent samples say little of one beyond all the targets."""
-    answer, spread = decoded(r.scale, own), spread_of(r.scale)
-    beyond = (answer - clipped(answer, r.scale.lowest[0], r.scale.highest[0])) / spread
-    if w.size[0]:
-        _read(m, r.scale, w, found, r.linear, own, w.size[0])
-        answer += dot(m.weights, m.readings, m.readers) * spread / (1 + beyond * beyond)
-    return floored(r.scale, answer)
+    """`own` is the network's output."""
+    if not w.size[0]:
+        return _corrected(r.scale, own, 0.0)
+    _read(m, r.scale, w, found, r.linear, own, w.size[0])
+    return _corrected(r.scale, own, dot(m.weights, m.readings, m.readers))
+
+
+def _corrected(scale: ScaleState, own: float, correction: float) -> float:
+    """Recent samples say little of an answer beyond all the targets."""
+    answer, spread = decoded(scale, own), spread_of(scale)
+    beyond = (answer - clipped(answer, scale.lowest[0], scale.highest[0])) / spread
+    return floored(scale, answer + correction * spread / (1 + beyond * beyond))
 
 
 def observe_number(
@@ -41,17 +47,20 @@ def observe_number(
     found: Search,
     embedding: F32,
     noise: F64,
-    sample: tuple[float, float, int],
+    evidence: IntervalState,
+    sample: tuple[float, float, int, float],
 ) -> None:
-    """Take a sample that the network has yet to learn: its output, the target and the key."""
-    own, amount, key = sample
+    """Take a sample that the network has yet to learn: its output, target, key and weight."""
+    own, amount, key, own_weight = sample
     end, weight = look_back(r, w, found)
     if end > 0:
         _read(m, r.scale, w, found, r.delayed if r.lag[0] else r.linear, own, end)
         target, count, readings = standard_of(r.scale, amount), m.readers, m.readings
-        error = target - own - dot(m.weights, readings, count)
+        correction = dot(m.weights, readings, count)
+        error, answer = target - own - correction, _corrected(r.scale, own, correction)
+        note_error(evidence, r.scale, embedding, w.width, (answer, amount, own_weight))
         noise[0] += max(1 - DECAY, 4 / (r.seen[0] + 4)) * (error * error + 1e-12 - noise[0])
-        weight /= noise[0]
+        weight = weight * own_weight / noise[0]
         for i in range(count):
             m.system[i] = weight * error * readings[i]
             for j in range(count):

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from streamcl.rules.arrays import F64, I32, clipped, fill, softmax
+from streamcl.rules.weighing import WeighingState, mean_weight
 
 MAX_BIAS = 1.0
 #: Twice the mean distance of the classes' arrivals from the stream's middle is 0 where the mix is
@@ -38,16 +39,17 @@ class PriorState(NamedTuple):
     offsets: F64
     growth: F64
     bias: BiasState
+    weighing: WeighingState
     #: Spare, with a number for each class.
     spare: F64
 
 
-def add_to_tally(b: BiasState, chances: F64, label: int, classes: int) -> None:
+def add_to_tally(b: BiasState, chances: F64, label: int, classes: int, weight: float) -> None:
     """The probabilities that it gave to a sample not yet learned."""
-    b.tally[label] += 1
+    b.tally[label] += weight
     for other in range(classes):
-        b.tally[other] -= chances[other]
-        b.tally[classes + other] += chances[other] * (1 - chances[other])
+        b.tally[other] -= weight * chances[other]
+        b.tally[classes + other] += weight * chances[other] * (1 - chances[other])
 
 
 def step_biases(b: BiasState, rows: int, classes: int) -> None:
@@ -61,16 +63,16 @@ def step_biases(b: BiasState, rows: int, classes: int) -> None:
 
 
 def compare_logits(
-    p: PriorState, logits: F64, factor: float, labels: I32, rows: int, classes: int
+    p: PriorState, logits: F64, factor: float, labels: I32, weights: F64, shape: tuple[int, int]
 ) -> None:
     """`factor` calibrates them, and they lack the offsets."""
-    chances = p.spare
+    (rows, classes), chances = shape, p.spare
     fill(p.bias.tally, 2 * classes, 0.0)
     for i in range(rows):
         for label in range(classes):
             chances[label] = logits[i * classes + label] * factor + p.offsets[label]
         softmax(chances, classes)
-        add_to_tally(p.bias, chances, labels[i], classes)
+        add_to_tally(p.bias, chances, labels[i], classes, weights[i])
     step_biases(p.bias, rows, classes)
 
 
@@ -113,6 +115,7 @@ def settle_prior(p: PriorState, classes: int) -> None:
             novelty = _between(first[c] * own[c], LATENESS) / (1 + count * count / NEW_SAMPLES**2)
             unsteady = max(turnover * trend, novelty)
             shares[c] = share + unsteady * (usual - share) + (1 - turnover) * p.bias.biases[c]
+            shares[c] += math.log(mean_weight(p.weighing, c))
             top = max(top, shares[c])
     for c in range(classes):
         if counts[c]:

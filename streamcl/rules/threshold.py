@@ -28,8 +28,11 @@ def chance_of(logit: float) -> float:
     return 1 / (1 + math.exp(min(-logit, 700.0)))
 
 
-def count_logits(t: ThresholdState, outputs: F64, lists: I32, rows: int, classes: int) -> None:
+def count_logits(
+    t: ThresholdState, outputs: F64, lists: I32, weights: F64, shape: tuple[int, int]
+) -> None:
     """Each of `lists` has `MAX_LABELS` indices, or -1s. The first class stands for no label."""
+    rows, classes = shape
     reach = clipped(NEWEST_SHARE * t.seen[0], MIN_REACH, MAX_REACH)
     kept, hits, totals = (1 - 1 / reach) ** rows, t.hits, t.totals
     t.seen[0] += rows
@@ -38,10 +41,10 @@ def count_logits(t: ThresholdState, outputs: F64, lists: I32, rows: int, classes
     for i in range(rows):
         row, labels = outputs[i * classes :], lists[i * MAX_LABELS :]
         for label in range(1, classes):
-            totals[_bin(row[label])] += 1
+            totals[_bin(row[label])] += weights[i]
         for j in range(MAX_LABELS):
             if labels[j] > 0:
-                hits[_bin(row[labels[j]])] += 1
+                hits[_bin(row[labels[j]])] += weights[i]
 
 
 def _bin(output: float) -> int:

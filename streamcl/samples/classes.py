@@ -18,7 +18,7 @@ from streamcl.samples.target_kind import TargetKind
 
 class Classes(TargetKind):
     noun, subject, output, classifies = "label", "a classifier", "probabilities", True
-    exports = "peft", "merged", "onnx"
+    exports, is_additive = ("peft", "merged", "onnx"), True
 
     def read(self, y: object, task: Label | None, x: object) -> Encoded:
         if isinstance(label := as_label(y), str) and not label.strip():
@@ -55,6 +55,10 @@ class Classes(TargetKind):
         """By the least margin. The logarithm tells the sure samples apart too."""
         *rest, second, _ = np.sort(np.append(row, 0)).tolist()
         return math.log(sum(rest) + 2 * second + 1e-30)
+
+    def additive(self, rows: np.ndarray, column: int) -> np.ndarray:
+        """The others' sum keeps the digits that 1 − p would lose."""
+        return np.log((rows[:, column] + 1e-300) / (np.delete(rows, column, 1).sum(1) + 1e-300))
 
     def classes(self, groups: Iterable[Any]) -> list[Label]:
         return list(groups)

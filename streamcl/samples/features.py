@@ -110,12 +110,14 @@ def _entries(x: Mapping[Any, Any]) -> np.ndarray:
         elif value is not None:
             rows.append((CODE if type(value) is Code else NUMBER, name, value, 0))
         if isinstance(value, Moment):
-            rows += ((NUMBER, _cycle_hash(key, of), at, 0) for of, at in value.cycles().items())
+            rows += ((NUMBER, cycle_hash(key, of), at, 0) for of, at in value.cycles().items())
     return np.array([(key, value, kind, field) for kind, key, value, field in sorted(rows)], ENTRY)
 
 
 def field_of(name_hash: int) -> int:
-    return 1 + name_hash % (FIELDS - 1)
+    """The vocabulary reads its low byte. The rest tells a stored category's key from others."""
+    more, field = divmod(name_hash, FIELDS - 1)
+    return 1 + field + (more % 128 << 8)
 
 
 def _words(text: str) -> set[str]:
@@ -154,7 +156,7 @@ def _category_hash(key: Key, value: str) -> int:
 
 
 @lru_cache(4096)
-def _cycle_hash(key: Key, cycle: str) -> int:
+def cycle_hash(key: Key, cycle: str) -> int:
     return _hash(f"{key!a} {cycle}")
 
 

@@ -51,6 +51,13 @@ class KeyNames(Part):
     def is_empty(self) -> bool:
         return not self._counts
 
+    def allow(self, nbytes: float) -> None:
+        """Before any sample."""
+        self._free = self.max_nbytes = min(MAX_NBYTES, max(self.max_nbytes, int(nbytes)))
+
+    def names(self) -> list[str]:
+        return sorted(self._counts)
+
     def see(self, names: tuple[Any, ...]) -> None:
         if names is not self._run and names != self._run:
             self._count()

@@ -29,6 +29,8 @@ from streamcl.samples.vocabulary import Vocabulary
 INPUTS = "inputs"
 #: In training, the field that says which rows are in their first replay.
 FRESH = "fresh"
+#: Likewise, where samples have weights: each row's, relative to the usual one.
+WEIGHTS = "weights"
 #: A batch, by field.
 Fields = Mapping[str, Tensor]
 
@@ -50,6 +52,7 @@ class Encoded(NamedTuple):
     source: bytes = b""
     #: A dict's keys.
     names: tuple[Any, ...] = ()
+    weight: float = 1.0
 
 
 class InputKind(ABC):
@@ -71,6 +74,8 @@ class InputKind(ABC):
     buckets: ClassVar[int] = 1
     #: Whether a pass is so cheap that weighing thousands of slots for its batch would outlast it.
     has_cheap_passes: ClassVar[bool] = False
+    #: Whether an input is made of fields, which an explanation can exchange.
+    has_fields: ClassVar[bool] = False
     #: Whether a label's own name can be read as an input.
     has_words: ClassVar[bool] = False
     #: Whether an input that is smaller than its slot is padded, and not resized.
@@ -176,6 +181,26 @@ class InputKind(ABC):
     def as_read(self, stored: np.ndarray) -> np.ndarray:
         """What `read` would give, for an input that is stored like this."""
         return stored
+
+    def fields_of(self, x: object, values: np.ndarray) -> list[Any]:
+        """For a kind that `has_fields`, as are the next four: their names in an input."""
+        raise NotImplementedError
+
+    def fields_among(self, inputs: list[np.ndarray]) -> list[Any]:
+        """The names that it can tell, in inputs that have been read."""
+        raise NotImplementedError
+
+    def owners(self, names: Sequence[Any], own: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """From an input to the place of each value's field, or -1. `own` has just these fields."""
+        raise NotImplementedError
+
+    def blank(self, values: np.ndarray) -> np.ndarray:
+        """An input like this one, with every field missing."""
+        raise NotImplementedError
+
+    def from_columns(self, stored: np.ndarray) -> np.ndarray:
+        """As `as_read`, for the values after the `frozen_values`. Those are then missing."""
+        return self.as_read(stored)
 
     def columns_of(self, batch: Tensor) -> Tensor:
         """For a kind that `observes`: the values that it keeps statistics of, a row for each."""

@@ -58,7 +58,7 @@ def as_any_target(y: Any) -> Label | float | tuple[Label, ...]:
 
 class LabelLists(TargetKind):
     noun, subject, output = "list of labels", "a learner of several labels", "probabilities"
-    exports, index_field = ("onnx",), INDICES
+    exports, index_field, is_additive = ("onnx",), INDICES, True
     score_names = "sample_f1", "last_label_f1"
 
     def __init__(self, backbone: Backbone) -> None:
@@ -74,9 +74,9 @@ class LabelLists(TargetKind):
         field[: len(indices), 0, 0] = indices
         return {INDICES: field}
 
-    def watch(self, outputs: np.ndarray, values: np.ndarray | None) -> None:
+    def watch(self, outputs: np.ndarray, values: np.ndarray | None, weights: np.ndarray) -> None:
         assert values is not None
-        self.threshold.observe(outputs, values)
+        self.threshold.observe(outputs, values, weights)
 
     def fade(self, kept: float) -> None:
         self.threshold.fade(kept)
@@ -134,6 +134,9 @@ class LabelLists(TargetKind):
     def doubt(self, row: np.ndarray) -> float:
         """By the label that lies nearest to the threshold."""
         return -math.log(np.abs(row - self.threshold.probability).min(initial=1) + 1e-30)
+
+    def additive(self, rows: np.ndarray, column: int) -> np.ndarray:
+        return np.log((rows[:, column] + 1e-300) / (1 - rows[:, column] + 1e-16))
 
     def values(self, batch: Fields) -> Tensor | None:
         return batch.get(INDICES)

@@ -70,7 +70,7 @@ class _Scale(Part):
 
 class Numbers(TargetKind):
     noun, subject, output, metric = "number", "a learner of numbers", "number", "mean_error"
-    exports, has_amounts = ("onnx",), True
+    exports, has_amounts, is_additive = ("onnx",), True, True
     score_names = "mean_absolute_error", "last_value_error"
 
     def __init__(self, backbone: Backbone) -> None:

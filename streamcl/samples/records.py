@@ -37,7 +37,7 @@ CHECKED_AFTER = 100
 
 class Records(KeptKind):
     name, noun, variant, observes = "features", "record", "records", True
-    dtype, fixed_shapes = torch.float64, False
+    dtype, fixed_shapes, has_fields = torch.float64, False, True
     names_in = staticmethod(names_in)
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
@@ -164,6 +164,26 @@ class Records(KeptKind):
     def reduced(self, values: np.ndarray) -> np.ndarray:
         ids, others = np.split(values, [self.tokens])
         return _joined(ids, self.table.reduced(others))
+
+    def fields_of(self, x: object, values: np.ndarray) -> list[Any]:
+        return list(dict.fromkeys([*self.names, *self.table.fields_of(x, values)]))
+
+    def fields_among(self, inputs: list[np.ndarray]) -> list[Any]:
+        others = self.table.fields_among([values[self.tokens :] for values in inputs])
+        return list(dict.fromkeys([*self.names, *others]))
+
+    def owners(self, names: Sequence[Any], own: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        of_texts = np.arange(self.tokens) // self.max_tokens
+        of_others = self.table.owners(names, own[self.tokens :])
+        return lambda values: np.append(of_texts, of_others(values[self.tokens :]))
+
+    def blank(self, values: np.ndarray) -> np.ndarray:
+        tokens = np.zeros(self.tokens, ENTRY)
+        tokens["key"], tokens["kind"] = PADDING, TOKEN
+        return tokens
+
+    def from_columns(self, stored: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.blank(stored), self.table.as_read(stored)])
 
     def columns_of(self, batch: Tensor) -> Tensor:
         return batch[:, self.tokens :].flatten(1)

@@ -228,7 +228,7 @@ class SparseDicts(Dicts):
 class Words(SparseDicts):
     """Texts that are learned from scratch, each as a dict with that one text."""
 
-    name, noun, variant = "texts", "text", "words"
+    name, noun, variant, has_fields = "texts", "text", "words", False
 
     @staticmethod
     def recognises(x: object) -> bool:

@@ -32,6 +32,8 @@ class TargetKind(ABC):
     classifies: ClassVar[bool] = False
     #: Whether its targets are amounts, which `values` gives.
     has_amounts: ClassVar[bool] = False
+    #: Whether `additive` gives its answers as numbers.
+    is_additive: ClassVar[bool] = False
     #: Where a sample has several classes: the field that holds their indices, and then -1s.
     index_field: ClassVar[str | None] = None
     #: The name of the mean of `score`. An "accuracy" lies from 0 to 1.
@@ -62,7 +64,9 @@ class TargetKind(ABC):
         """The `index_field` of a sample with these classes."""
         return {}
 
-    def watch(self, outputs: np.ndarray, values: np.ndarray | None) -> None:  # noqa: B027
+    def watch(  # noqa: B027
+        self, outputs: np.ndarray, values: np.ndarray | None, weights: np.ndarray
+    ) -> None:
         """See the head's outputs for samples that it has yet to learn, and their `values`."""
 
     def fade(self, kept: float) -> None:  # noqa: B027
@@ -126,6 +130,10 @@ class TargetKind(ABC):
     def doubt(self, row: np.ndarray) -> float | None:
         """How much a label would tell, for a decoded row. None if the row does not say."""
         return None
+
+    def additive(self, rows: np.ndarray, column: int) -> np.ndarray:
+        """One column of decoded rows, on the scale on which contributions add up."""
+        return rows[:, column]
 
     def blank(self) -> Any:
         """The answer before any learning."""

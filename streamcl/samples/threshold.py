@@ -35,9 +35,9 @@ class Threshold(Part):
     def state(self) -> ThresholdState:
         return gathered(ThresholdState, self)
 
-    def observe(self, outputs: np.ndarray, lists: np.ndarray) -> None:
+    def observe(self, outputs: np.ndarray, lists: np.ndarray, weights: np.ndarray) -> None:
         flat = outputs.astype(np.float64).ravel(), lists.astype(np.int32).ravel()
-        compiled(count_logits)(self.state(), *flat, *outputs.shape)
+        compiled(count_logits)(self.state(), *flat, weights, outputs.shape)
 
     def fade(self, kept: float) -> None:
         self.hits *= kept

@@ -4,6 +4,7 @@ import datetime as dt
 from contextlib import suppress
 from typing import Self
 
+CYCLES = "hour", "weekday", "day of the year"
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
 
@@ -26,11 +27,8 @@ class Moment(float):
     def cycles(self) -> dict[str, float]:
         """By the clock of its own zone, which is the one that people go by."""
         time = self.time
-        return {
-            "hour": time.hour + time.minute / 60 + time.second / 3600,
-            "weekday": time.weekday(),
-            "day of the year": time.timetuple().tm_yday,
-        }
+        hour = time.hour + time.minute / 60 + time.second / 3600
+        return dict(zip(CYCLES, (hour, time.weekday(), time.timetuple().tm_yday), strict=True))
 
 
 def iso_time(text: str) -> Moment | None:

@@ -1,6 +1,6 @@
 """Vectors and feature dicts. They are stored raw, so a replayed one gets today's statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,10 +28,11 @@ from streamcl.samples.features import (
     names_in,
     read_features,
 )
-from streamcl.samples.frames import is_row
+from streamcl.samples.frames import from_row, is_row
 from streamcl.samples.key_names import MAX_COMPARED, KeyNames, RenamedKeyError, near_match
 from streamcl.samples.kind import FRESH, INPUTS, Encoded, Fields, InputKind
 from streamcl.samples.line import FITTED_COLUMNS, Line
+from streamcl.samples.owners import Owners, names_among, names_with_missing
 from streamcl.samples.quantiles import MIN_VALUES, Quantiles
 from streamcl.samples.spelled import CODE, MAX_SPELLED, MONEY, NUMBERS
 
@@ -53,7 +54,7 @@ class _Limits(Part):
 class Vectors(InputKind):
     name, noun, variant, observes = "features", "sample", "vectors", True
     #: float32 would round a time to two minutes.
-    dtype, has_cheap_passes, is_surveyed = torch.float64, True, True
+    dtype, has_cheap_passes, is_surveyed, has_fields = torch.float64, True, True, True
     columns_kind: ClassVar[type[Columns]] = Columns
     lost: ClassVar[str | None] = None
 
@@ -165,6 +166,18 @@ class Vectors(InputKind):
     def as_read(self, stored: np.ndarray) -> np.ndarray:
         return self.columns.unplaced(stored.ravel())
 
+    def fields_of(self, x: object, values: np.ndarray) -> list[Any]:
+        return list(range(len(values)))
+
+    def fields_among(self, inputs: list[np.ndarray]) -> list[Any]:
+        return list(range(self.shape.height))
+
+    def owners(self, names: Sequence[Any], own: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda values: np.arange(len(values))
+
+    def blank(self, values: np.ndarray) -> np.ndarray:
+        return values[:0] if values.dtype.names else np.full_like(values, np.nan)
+
     def columns_of(self, batch: Tensor) -> Tensor:
         return batch[:, : self.shape.height].flatten(1)
 
@@ -244,6 +257,15 @@ class Dicts(Vectors):
 
     def taken_columns(self) -> int:
         return int(self.columns.taken)
+
+    def fields_of(self, x: object, values: np.ndarray) -> list[Any]:
+        return names_with_missing(from_row(x))
+
+    def fields_among(self, inputs: list[np.ndarray]) -> list[Any]:
+        return names_among(np.concatenate(inputs), self.key_names.names())
+
+    def owners(self, names: Sequence[Any], own: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        return Owners(names, own)
 
     def check_question(self, names: tuple[Any, ...]) -> bool:
         known, places = self.key_names, self.columns.places

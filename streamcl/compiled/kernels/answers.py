@@ -9,6 +9,7 @@ from streamcl.rules.columns import decoded, floored
 from streamcl.rules.of_classes import answer_class, observe_class
 from streamcl.rules.of_numbers import answer_number, observe_number
 from streamcl.rules.threshold import FIRST_LOGIT, chance_of
+from streamcl.rules.weighing import relative_weight
 from streamcl.rules.window import search
 
 
@@ -53,11 +54,11 @@ def answer(s: State, out: Pointer) -> bool:
 def show_readers(s: State, label: int, amount: float) -> None:
     if not _look_at_row(s):
         return
+    weight, m = relative_weight(s.weighing, s.given_weights[s.place]), s.mixture
     if s.is_amount:
-        sample = s.outputs[0], amount, s.key_hash
-        observe_number(s.mixture, s.linear, s.window, s.search, s.embedding, s.noise, sample)
+        number, evidence = (s.outputs[0], amount, s.key_hash, weight), s.error_evidence
+        observe_number(m, s.linear, s.window, s.search, s.embedding, s.noise, evidence, number)
     else:
-        observe_class(
-            s.of_classes, s.mixture, s.linear, s.window, s.search, s.embedding, label, s.key_hash
-        )
+        sample = label, s.key_hash, weight
+        observe_class(s.of_classes, m, s.linear, s.window, s.search, s.embedding, sample)
     s.is_examined = 0

@@ -7,12 +7,13 @@ import numpy as np
 from streamcl.budget.ledger import FLOP_ITEMS
 from streamcl.compiled.kernels.answers import answer, show_readers
 from streamcl.compiled.kernels.inputs import place_entries, place_values, tokens_fit
-from streamcl.compiled.kernels.memory import draw, offer
+from streamcl.compiled.kernels.memory import draw, offer, weight_in
 from streamcl.compiled.kernels.network import backward, differentiate_loss, forward
 from streamcl.compiled.kernels.tokens import find_in_batch, observe_tokens, step_tokens
 from streamcl.compiled.kernels.watching import examine_slots, unwatched, watch
 from streamcl.compiled.layout import (
     ANSWER,
+    BOUND,
     DONE,
     EXAMINE,
     GENERAL,
@@ -27,9 +28,11 @@ from streamcl.engine.readers import FLOP_SHARE
 from streamcl.memory.retrieval import FreshFirst
 from streamcl.rules.arrays import bit_length, highest, total
 from streamcl.rules.columns import limit, note_target, observe_columns, refresh_scale, standardise
+from streamcl.rules.intervals import half_width
 from streamcl.rules.memory import uniform
 from streamcl.rules.mixture import readers_flops
 from streamcl.rules.prior import count_class, settle_prior
+from streamcl.rules.weighing import count_weight, loss_weight
 from streamcl.samples.spelled import MAX_MAGNITUDE
 from streamcl.samples.vocabulary import FLOPS_PER_WEIGHT
 
@@ -72,9 +75,10 @@ def _take(s: State, target: Pointer) -> bool:
         observe_columns(s.targets, target, 1)
         note_target(s.scale, s.targets, amount)
     s.samples += 1
+    change = count_weight(s.weighing, label, s.given_weights[s.place]) if s.weighs else 0.0
     if s.has_prior:
         p = s.prior
-        p.growth[0] += count_class(p.counts, p.first, p.last, p.times, label, s.samples)
+        p.growth[0] += count_class(p.counts, p.first, p.last, p.times, label, s.samples) + change
     offer(s, label, amount, s.samples % 2**32)
     if s.earns:
         s.credit += (
@@ -134,11 +138,20 @@ def _update(s: State) -> bool:
     _pay(s, _RETRIEVAL, _SLOT_FLOPS * min(s.size, s.pool))
     _pay(s, _VOCABULARY, FLOPS_PER_WEIGHT * found * s.classes)
     differentiate_loss(s, outputs)
+    if s.weighs:
+        _weigh(s, outputs)
     backward(s)
     if found:
         step_tokens(s, found, outputs)
     s.steps, s.skipped = s.steps + 1, 0
     return True
+
+
+def _weigh(s: State, at_outputs: Pointer) -> None:
+    for i in range(s.rows):
+        weight = loss_weight(s.weighing, s.labels[s.slots[i]], weight_in(s, s.slots[i]))
+        for label in range(s.classes):
+            at_outputs[label * s.lanes + i] *= weight
 
 
 def run(state: int, mode: int, given: int, wanted: int, count: int) -> int:
@@ -158,10 +171,14 @@ def run(state: int, mode: int, given: int, wanted: int, count: int) -> int:
             place_entries(s)
         elif not place_values(s, values + i * s.given):
             return GENERAL
-        if mode == ANSWER:
+        s.place = i * s.weighs
+        if mode in (ANSWER, BOUND):
             if not answer(s, targets + i * s.answer_width):
                 return NOT_FINITE
             s.done, s.best = i + 1, highest(targets + i * s.answer_width, s.answer_width)
+            if mode == BOUND:
+                asked = targets[0], targets[1]
+                targets[1] = half_width(s.error_evidence, s.scale, s.embedding, s.width, asked)
             continue
         if mode == SHOW:
             show_readers(s, 0 if s.is_amount else int(targets[0]), targets[0])

@@ -28,6 +28,8 @@ def offer(s: State, label: int, amount: float, arrival: int) -> None:
         s.keys[slot * s.key_width + i] = s.key[i] if i < s.key_length else 0
     s.labels[slot], s.uses[slot] = label, 0
     sizes[label] += 1
+    if s.weighs:
+        s.slot_weights[slot] = s.given_weights[s.place]
     if s.is_amount:
         s.amounts[slot] = amount
     for i in range(MAX_LABELS if s.has_lists else 0):
@@ -36,6 +38,11 @@ def offer(s: State, label: int, amount: float, arrival: int) -> None:
         s.arrived[slot], s.newest_slots[arrival % s.noted] = arrival, slot
     if s.follows_drift:
         s.doubted[slot] = 0
+
+
+def weight_in(s: State, slot: int) -> float:
+    """`Store.weights`."""
+    return float(s.slot_weights[slot]) if s.weighs and s.slot_weights[slot] else 1.0
 
 
 def draw(s: State) -> None:

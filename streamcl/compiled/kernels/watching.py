@@ -2,15 +2,19 @@
 
 import numpy as np
 
+from streamcl.compiled.kernels.memory import weight_in
 from streamcl.compiled.kernels.network import examine
 from streamcl.compiled.native import Pointer, State, viewed
 from streamcl.rules.arrays import highest
 from streamcl.rules.calibration import calibrate, settle_factor
+from streamcl.rules.chances import note_lists, note_logits
 from streamcl.rules.columns import decoded, floored
 from streamcl.rules.drift import judge_errors, log_guesses
+from streamcl.rules.intervals import note_error
 from streamcl.rules.novelty import follow_means, measure, note_scores
 from streamcl.rules.prior import compare_logits
 from streamcl.rules.threshold import MAX_LABELS, count_logits, settle_threshold
+from streamcl.rules.weighing import relative_weight
 
 
 def unwatched(s: State) -> int:
@@ -45,6 +49,7 @@ def watch(s: State, count: int) -> None:
         row = s.stored + slot * (s.width + 2 * s.slot_tokens)
         is_finite &= examine(s, row, s.slot_tokens, s.embeddings + i * s.width, outputs)
         s.watched_labels[i], s.watched_arrivals[i] = s.labels[slot], s.arrived[slot]
+        s.watched_weights[i] = relative_weight(s.weighing, weight_in(s, slot))
     if is_finite:
         _observe(s, count)
     settle_factor(s.calibration)
@@ -54,21 +59,28 @@ def watch(s: State, count: int) -> None:
 
 def _observe(s: State, count: int) -> None:
     classes, labels, logits, guesses = s.classes, s.watched_labels, s.logits, s.guesses
+    weights, shape = s.watched_weights, (count, classes)
     measure(s.novelty, s.embeddings, count, classes, s.strangeness)
     note_scores(s.novelty, s.strangeness, labels, count)
     follow_means(s.novelty, s.embeddings, labels, count)
     if s.is_amount:
         for i in range(count):
-            logits[i] = abs(floored(s.scale, decoded(s.scale, logits[i])) - s.amounts[s.slots[i]])
+            answer, amount = floored(s.scale, decoded(s.scale, logits[i])), s.amounts[s.slots[i]]
+            logits[i], sample = abs(answer - amount), (answer, amount, weights[i])
+            if not s.window.rows:
+                note_error(s.error_evidence, s.scale, s.embeddings + i * s.width, s.width, sample)
         judge_errors(logits, count, s.usual_error, s.errors, guesses)
     elif s.has_lists:
         for i in range(count * MAX_LABELS):
             s.watched_lists[i] = s.lists[s.slots[i // MAX_LABELS] * MAX_LABELS + i % MAX_LABELS]
-        count_logits(s.threshold, logits, s.watched_lists, count, classes)
+        note_lists(s.chance_evidence, logits, s.threshold.line, s.watched_lists, weights, shape)
+        count_logits(s.threshold, logits, s.watched_lists, weights, shape)
     else:
-        calibrate(s.calibration, logits, s.offsets, labels, count, classes)
+        if not s.window.rows:
+            note_logits(s.chance_evidence, logits, s.factor[0], s.offsets, labels, weights, shape)
+        calibrate(s.calibration, logits, s.offsets, labels, weights, shape)
         if s.has_prior:
-            compare_logits(s.prior, logits, s.factor[0], labels, count, classes)
+            compare_logits(s.prior, logits, s.factor[0], labels, weights, shape)
         for i in range(count):
             guesses[i] = highest(logits + i * classes, classes)
     if s.follows_drift:

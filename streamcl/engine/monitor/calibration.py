@@ -22,12 +22,18 @@ class Calibration(Part):
         )
 
     def observe(
-        self, logits: np.ndarray, labels: np.ndarray, prior: np.ndarray | None = None
+        self,
+        logits: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray,
+        prior: np.ndarray | None = None,
     ) -> None:
         """The `prior`'s offsets are added after the factor."""
-        rows, classes = logits.shape
+        classes = logits.shape[1]
         offsets = np.zeros(classes) if prior is None else prior
-        compiled(calibrate)(self.state(classes), logits.ravel(), offsets, labels, rows, classes)
+        compiled(calibrate)(
+            self.state(classes), logits.ravel(), offsets, labels, weights, logits.shape
+        )
 
     def fade(self, kept: float) -> None:
         self.losses *= kept

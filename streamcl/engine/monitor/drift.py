@@ -15,7 +15,6 @@ from streamcl.budget.ledger import Bill, total_of
 from streamcl.core.state import Counters
 from streamcl.engine.components import TrainContext
 from streamcl.engine.interfaces import Unlearner
-from streamcl.engine.monitor.calibration import Calibration
 from streamcl.engine.monitor.error_log import ErrorLog, Rise
 from streamcl.engine.monitor.novelty import squared_distances
 from streamcl.engine.predictor import StorePredictor
@@ -60,7 +59,7 @@ class DriftAdapter:
         stored: StorePredictor,
         unlearner: Unlearner,
         error_log: ErrorLog,
-        calibration: Calibration,
+        on_change: Callable[[], None],
         width: int,
     ) -> None:
         self.weights, self.memory, self.store, self.rng = (
@@ -70,7 +69,7 @@ class DriftAdapter:
             context.rng,
         )
         self.stored, self.unlearner = stored, unlearner
-        self.error_log, self.calibration, self.width = error_log, calibration, width
+        self.error_log, self.on_change, self.width = error_log, on_change, width
         self.target = context.target
         #: The quick readers, which hear how each change ends.
         self.mixture: Mixture | None = None
@@ -208,7 +207,7 @@ class DriftAdapter:
         if self.inputs.vocabulary:
             self.inputs.vocabulary.restart()
         self.error_log.clear(classes)
-        self.calibration.losses[:] = 0
+        self.on_change()
 
     def _is_due(self, samples: int) -> bool:
         store, state = self.store, self.state

@@ -14,12 +14,14 @@ from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.monitor.calibration import Calibration
 from streamcl.engine.monitor.drift import DriftAdapter
 from streamcl.engine.monitor.error_log import ErrorLog
+from streamcl.engine.monitor.evidence import Chances, Errors
 from streamcl.engine.monitor.novelty import Novelty, NoveltyScore
-from streamcl.engine.predictor import StorePredictor
+from streamcl.engine.predictor import Examined, StorePredictor
 from streamcl.engine.prior import ClassPrior
-from streamcl.memory.store import ARRIVED
+from streamcl.memory.store import ARRIVED, Store
 from streamcl.rules.arrays import flat
 from streamcl.rules.calibration import MAX_REACH, MIN_REACH, NEWEST_SHARE
+from streamcl.rules.chances import note_lists, note_logits
 from streamcl.rules.drift import DETECT_FLOPS, judge_errors
 from streamcl.rules.prior import COMPARE_FLOPS
 
@@ -72,6 +74,10 @@ class PrequentialMonitor:
         whitens = fits and not (self.embeddings_move or inputs.observes)
         self.novelty: Novelty = NoveltyScore(self.width, whitens, max(MIN_ENTRIES, entries // 8))
         self.calibration, self.newest = Calibration(), _Newest(max(2, trace.rows // 2))
+        self.weighing = memory.weighing
+        self.evidence = (Errors if self.target.scale_state() else Chances)(spare_nbytes)
+        #: Unless the quick readers have the last word, and so give the evidence.
+        self.gives_evidence = True
         self.drift: DriftAdapter | None = None
         if self.options.follows_drift:
             self.drift = DriftAdapter(
@@ -79,14 +85,14 @@ class PrequentialMonitor:
                 stored,
                 unlearner,
                 ErrorLog(entries, unsteady=self.embeddings_move),
-                self.calibration,
+                self._start_afresh,
                 self.width,
             )
 
     def tables(self) -> dict[str, Part]:
         own = {"calibration": self.calibration, "familiarity": self.novelty}
         drift = self.drift and {"mistakes": self.drift.error_log, "doubts": self.drift.state}
-        return {**own, "watched": self.newest, **(drift or {})}
+        return {**own, "watched": self.newest, "evidence": self.evidence, **(drift or {})}
 
     def note(self, slot: int, arrival: int) -> None:
         self.newest.slots[arrival % len(self.newest.slots)] = slot
@@ -121,27 +127,24 @@ class PrequentialMonitor:
             flops = self.stored.flops(len(order)) + len(order) * self.flops()
             yield Bill({"watching": flops})
             newest.purse[...] = int(newest.purse) - flops
-            embeddings, outputs, values = self.stored.examine(self.source, order)
-            self.observe(embeddings, outputs, self.source.labels[order], values, arrived[order])
+            self.observe(self.stored.examine(self.source, order), self.source, order)
             self.settle()
         newest.seen[...] = samples
         newest.purse[...] = min(0, int(newest.purse) + int(self.options.share * work_flops))
 
     def observe(
-        self,
-        embeddings: np.ndarray,
-        outputs: np.ndarray,
-        labels: np.ndarray,
-        values: np.ndarray | None,
-        arrivals: np.ndarray,
-        could_be_right: bool = True,
+        self, examined: Examined, store: Store, slots: np.ndarray, could_be_right: bool = True
     ) -> None:
         """Take predictions that were made before their samples were learned.
 
         A miss on a class's first sample says nothing of how sure the head should be.
         """
+        (embeddings, outputs, values), labels = examined, store.labels[slots]
+        weights, arrivals = self._weights(store, slots), store.column(ARRIVED)[slots]
         if not np.isfinite(outputs.sum() + embeddings.sum()):
             return
+        if self.gives_evidence and could_be_right:
+            self._give_evidence(examined, labels, weights)
         self.novelty.score(embeddings, labels)
         if not self.embeddings_move:
             self.novelty.observe(embeddings, labels)
@@ -149,12 +152,12 @@ class PrequentialMonitor:
             outputs = outputs.astype(np.float64)
             if could_be_right:
                 offsets = self.prior.offsets if self.prior else None
-                self.calibration.observe(outputs, labels, offsets)
+                self.calibration.observe(outputs, labels, weights, offsets)
             if self.prior and could_be_right:
-                self.prior.compare_logits(outputs, float(self.calibration.factor), labels)
+                self.prior.compare_logits(outputs, float(self.calibration.factor), labels, weights)
             guesses = outputs.argmax(1)
         elif not self.target.has_amounts:
-            self.target.watch(outputs, values)
+            self.target.watch(outputs, values, weights)
             return
         else:
             errors, newest = self._errors(outputs, values), self.newest
@@ -164,15 +167,16 @@ class PrequentialMonitor:
             self.drift.suspect(rise)
 
     def recalibrate(
-        self, outputs: np.ndarray, labels: np.ndarray, values: np.ndarray | None
+        self, outputs: np.ndarray, values: np.ndarray | None, store: Store, slots: np.ndarray
     ) -> None:
         """By these held-out predictions alone."""
+        labels, weights = store.labels[slots], self._weights(store, slots)
         self.calibration.restart((self.network.head.classes / 4) ** CLASSES_POWER, TRUST)
         self.target.fade(0)
         if len(labels) and self.target.classifies:
-            self.calibration.observe(outputs.astype(np.float64), labels)
+            self.calibration.observe(outputs.astype(np.float64), labels, weights)
         elif len(labels):
-            self.target.watch(outputs, values)
+            self.target.watch(outputs, values, weights)
         self.calibration.settle()
         for _ in range(NEWTON_STEPS):
             self.target.settle()
@@ -185,7 +189,7 @@ class PrequentialMonitor:
         arrivals = self.source.column(ARRIVED)[slots]
         reach = np.clip(NEWEST_SHARE * samples, MIN_REACH, MAX_REACH)
         share = np.exp((arrivals.astype(np.int64) - samples) % -(2**32) / reach).sum() / reach
-        for part in (self.calibration, self.prior, self.target):
+        for part in (self.calibration, self.prior, self.target, self.evidence):
             if part:
                 part.fade(math.exp(-DISTRUST * share))
         return self.drift.discount(slots) if self.drift else 0
@@ -208,7 +212,36 @@ class PrequentialMonitor:
         """Of `observe`, for one sample."""
         classes = self.network.head.classes
         rules = COMPARE_FLOPS * classes * bool(self.prior) + DETECT_FLOPS * bool(self.drift)
+        rules += self.evidence.flops(classes)
         return self.novelty.flops(classes) + self.calibration.flops(classes) + rules
+
+    def _give_evidence(self, examined: Examined, labels: np.ndarray, weights: np.ndarray) -> None:
+        (embeddings, outputs, values), evidence = examined, self.evidence
+        outputs, scale = outputs.astype(np.float64), self.target.scale_state()
+        if isinstance(evidence, Errors):
+            assert scale
+            assert values is not None
+            answers = self.target.decode(outputs, 1).ravel().tolist()
+            samples = zip(answers, values.ravel().tolist(), weights.tolist(), strict=True)
+            for embedding, sample in zip(embeddings, samples, strict=True):
+                evidence.observe(scale, embedding, sample)
+            return
+        state, shape = evidence.state(outputs.shape[1]), outputs.shape
+        if threshold := self.target.threshold_state():
+            lists = np.ravel(values).astype(np.int32)
+            compiled(note_lists)(state, outputs.ravel(), threshold.line, lists, weights, shape)
+        else:
+            offsets = self.prior.offsets if self.prior else np.zeros(shape[1])
+            factor = float(self.calibration.factor)
+            compiled(note_logits)(state, outputs.ravel(), factor, offsets, labels, weights, shape)
+
+    def _weights(self, store: Store, slots: np.ndarray) -> np.ndarray:
+        return np.asarray(self.weighing.relative(store.weights(slots)))
+
+    def _start_afresh(self) -> None:
+        """Another rule holds from now on."""
+        self.calibration.losses[:] = 0
+        self.evidence.fade(0)
 
     def _errors(self, outputs: np.ndarray, values: np.ndarray | None) -> np.ndarray:
         return np.abs(self.target.decode(outputs.astype(np.float64), 1) - values).ravel()

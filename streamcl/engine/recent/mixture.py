@@ -6,7 +6,7 @@ step scores the quick readers as they stood one horizon earlier, when the sample
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,8 @@ class Mixture(Part, ABC):
     #: The linear reader's weights and then its bias: now, and as they stood `behind` samples ago.
     linear: np.ndarray
     delayed: np.ndarray
+    #: Where it notes how its answers fared. The monitor owns it.
+    evidence: Any
 
     def __init__(self, window: Window, target: TargetKind, evens: bool) -> None:
         """With `evens`, the answer is for classes of equal shares."""
@@ -72,10 +74,12 @@ class Mixture(Part, ABC):
     def answer(self, slow: Slow) -> np.ndarray:
         """The probabilities, or the one number."""
 
-    def observe(self, slow: Slow, label: int, amount: float, key: bytes) -> None:
+    def observe(
+        self, slow: Slow, label: int, amount: float, key: bytes, weight: float = 1.0
+    ) -> None:
         """Take a sample that the network has yet to learn."""
         if np.isfinite(np.add.reduce(slow.outputs) + np.add.reduce(slow.embedding)):
-            self._observe(slow, label, amount, key_hash(key))
+            self._observe(slow, label, amount, key_hash(key), weight)
 
     def states(self, outputs: int, spare: Spare = np.empty) -> Searched:
         window, readers, scale = self.window, len(self.start), self.target.scale_state()
@@ -132,4 +136,4 @@ class Mixture(Part, ABC):
         return states
 
     @abstractmethod
-    def _observe(self, slow: Slow, label: int, amount: float, key: int) -> None: ...
+    def _observe(self, slow: Slow, label: int, amount: float, key: int, weight: float) -> None: ...

@@ -4,6 +4,7 @@ import numpy as np
 
 from streamcl.core.jit import compiled
 from streamcl.engine.biases import Biases
+from streamcl.engine.monitor.evidence import Chances
 from streamcl.engine.recent.mixture import Mixture, Slow
 from streamcl.engine.recent.window import Window
 from streamcl.rules.arrays import Array, Spare, gathered
@@ -35,6 +36,7 @@ class ClassMixture(Mixture, Biases):
     def __init__(self, window: Window, target: TargetKind, evens: bool) -> None:
         Mixture.__init__(self, window, target, evens)
         Biases.__init__(self)
+        self.evidence = Chances()
         shape = 0, len(window.embeddings) + 1
         self.linear, self.delayed = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         self.has_come, self.returns = np.zeros(0, np.bool_), np.zeros((), np.int64)
@@ -51,6 +53,7 @@ class ClassMixture(Mixture, Biases):
         """`said` has the network's outputs, their factor and the prior's offsets."""
         chances, banks = spare(classes, np.float64), spare(3 * BANKS * classes, np.float64)
         own = {"classes": classes, "evens": int(self.evens), "bias": self.bias_state(spare)}
+        own["evidence"] = self.evidence.state(0, spare)
         return gathered(ClassState, self, chances=chances, banks=banks, **own, **said)
 
     def answer(self, slow: Slow) -> np.ndarray:
@@ -58,9 +61,9 @@ class ClassMixture(Mixture, Biases):
         compiled(answer_class)(self._asked(slow), *self._searched(slow), chances)
         return chances
 
-    def _observe(self, slow: Slow, label: int, amount: float, key: int) -> None:
+    def _observe(self, slow: Slow, label: int, amount: float, key: int, weight: float) -> None:
         compiled(observe_class)(
-            self._asked(slow), *self._searched(slow), slow.embedding, label, key
+            self._asked(slow), *self._searched(slow), slow.embedding, (label, key, weight)
         )
 
     def _asked(self, slow: Slow) -> ClassState:

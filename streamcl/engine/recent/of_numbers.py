@@ -3,6 +3,7 @@
 import numpy as np
 
 from streamcl.core.jit import compiled
+from streamcl.engine.monitor.evidence import Errors
 from streamcl.engine.recent.mixture import Mixture, Slow
 from streamcl.engine.recent.window import Window
 from streamcl.rules.arrays import flat
@@ -20,11 +21,12 @@ class NumberMixture(Mixture):
         shape = 2, len(window.embeddings) + 1
         self.linear, self.delayed = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         #: The answers' mean squared error.
-        self.noise = np.ones(())
+        self.noise, self.evidence = np.ones(()), Errors()
 
     def answer(self, slow: Slow) -> np.ndarray:
         return np.array([compiled(answer_number)(*self._searched(slow), slow.outputs[0])])
 
-    def _observe(self, slow: Slow, label: int, amount: float, key: int) -> None:
-        sample = float(slow.outputs[0]), amount, key
-        compiled(observe_number)(*self._searched(slow), slow.embedding, flat(self.noise), sample)
+    def _observe(self, slow: Slow, label: int, amount: float, key: int, weight: float) -> None:
+        sample = float(slow.outputs[0]), amount, key, weight
+        own = flat(self.noise), self.evidence.state()
+        compiled(observe_number)(*self._searched(slow), slow.embedding, *own, sample)

@@ -30,7 +30,7 @@ from streamcl.memory.episodic import Batch
 from streamcl.memory.recorder import Recorder
 from streamcl.networks.binned import binned_layer
 from streamcl.rules.vocabulary import Found
-from streamcl.samples.kind import FRESH, INPUTS, Fields
+from streamcl.samples.kind import FRESH, INPUTS, WEIGHTS, Fields
 
 #: From the freeze depth and the batch that ran, to the update's price.
 Pricing = Callable[[int, Fields], Items]
@@ -192,6 +192,10 @@ class TrainStep:
         )
         if parts.freezer:
             notes["flops_by_depth"] = np.array(self.prices.flops_by_depth, np.float64)
+        if (weighing := self.memory.weighing).is_on:
+            groups, slots = (a.astype(np.int64) for a in download_all(batch.targets, batch.slots))
+            weights = weighing.in_loss(groups.tolist(), self.memory.store.weights(slots))
+            notes[WEIGHTS] = weights.astype(np.float32)
         fields = self.network.inputs.collated(batch.fields)
         if self.network.inputs.line:
             fields = self.context.target.less(
@@ -248,6 +252,8 @@ class TrainStep:
 
     def _loss(self, logits: Tensor, feed: Feed) -> Tensor:
         targets, active = feed["targets"], feed["active"]
+        if not self.parts.objective and WEIGHTS in feed:
+            return (self.context.target.loss(logits, targets, feed, "none") * feed[WEIGHTS]).mean()
         if not self.parts.objective:
             return self.context.target.loss(logits, targets, feed)
         batch = Batch(feed, targets, feed["slots"], self.memory.window)
@@ -326,7 +332,8 @@ class TrainStep:
     def _layout(self) -> Hashable:
         """Changes whenever the graphs' work does, or a tensor that they use is replaced."""
         rows = len(self.network.head.weight)
-        return rows, self.memory.store.allocations, self.prices.teacher_passes
+        allocations, weighs = self.memory.store.allocations, self.memory.weighing.is_on
+        return rows, allocations, self.prices.teacher_passes, weighs
 
     def _changing(self) -> TensorGroups:
         """Every tensor that `_forward` or `_backward` changes."""

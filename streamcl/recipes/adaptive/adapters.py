@@ -54,7 +54,7 @@ class _Excerpts(Memory):
 
     def __init__(self, context: TrainContext) -> None:
         self.context, self.window, self.admission = context, 0, context.memory.admission
-        self.store = _Trainable(context.memory.store)
+        self.store, self.weighing = _Trainable(context.memory.store), context.memory.weighing
 
     def replay(self, slots: Tensor, labels: Tensor, rows: int) -> Batch:
         context, store = self.context, self.store

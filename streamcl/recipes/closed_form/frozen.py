@@ -11,7 +11,6 @@ from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.predictor import Examined
 from streamcl.engine.schedule import Schedule
 from streamcl.memory.episodic import NOT_STORED
-from streamcl.memory.store import ARRIVED
 
 #: Samples wait here for credit. One that is still waiting after this many more is skipped.
 WAITING_SLOTS = 16
@@ -50,21 +49,15 @@ class FrozenSchedule(Schedule, Unlearner, ABC):
 
     def _show(self, examined: Examined, position: int, counts: np.ndarray) -> None:
         """A prediction from before its sample was learned. `counts` are of those that were."""
-        embeddings, outputs, values = examined
-        columns, labels = self.memory.recent.columns, self.memory.recent.labels[[position]]
+        recent, places = self.memory.recent, np.array([position])
+        label = int(recent.labels[position])
         if self.mixture:
             (slow,) = self.predictor(None).each(examined)
-            key = self.memory.key_of(self.memory.recent, position)
-            self.mixture.observe(slow, labels.item(), 0 if values is None else values.item(), key)
+            amount = 0 if examined.values is None else examined.values.item()
+            weight = float(self.memory.weighing.relative(recent.weights(places).item()))
+            self.mixture.observe(slow, label, amount, self.memory.key_of(recent, position), weight)
         if self.monitor:
-            self.monitor.observe(
-                embeddings,
-                outputs,
-                labels,
-                values,
-                columns[ARRIVED][[position]],
-                bool(counts[labels.item()]),
-            )
+            self.monitor.observe(examined, recent, places, bool(counts[label]))
 
     @abstractmethod
     def _count_in(self, slots: np.ndarray, sign: int) -> None:

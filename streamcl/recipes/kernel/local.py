@@ -4,6 +4,7 @@ It fits what the trend leaves of their targets. So a sample counts as soon as it
 question costs one search and one small solve, however many samples there have been.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from streamcl.core.devices import download, upload
 from streamcl.core.linalg import divided, nearest, squared_distances
 from streamcl.engine.interfaces import Readout
-from streamcl.memory.store import QUARANTINED, Store
+from streamcl.memory.store import QUARANTINED, WEIGHT, Store
 from streamcl.recipes.kernel.trend import Trend
 from streamcl.samples.kind import INPUTS
 from streamcl.samples.target_kind import TargetKind
@@ -22,6 +23,8 @@ from streamcl.samples.target_kind import TargetKind
 NEIGHBOURS, NEAREST_NAMES = 80, 16
 #: The kernel is exp(−SHARPNESS × squared distance / variance), and its ridge is NOISE.
 SHARPNESS, NOISE = 1.5, 0.2
+#: A neighbour's weight divides its ridge. Beyond this one, float32 could not solve for it.
+MAX_WEIGHT = 1000
 #: What is known of a label's name.
 UNREAD, NO_WORD, EMBEDDED = range(3)
 _ROWS_AT_ONCE = 128
@@ -57,12 +60,11 @@ class LocalFit(Readout):
     def for_export(self, head: Any) -> Readout:
         store, pools = self.store, []
         slots, named = np.flatnonzero(self.is_trusted()), np.flatnonzero(self.naming == EMBEDDED)
-        for held, targets, count in (
-            (held_points(store)[slots], self._targets(slots, head.classes), NEIGHBOURS),
-            (self.names[named], torch.eye(head.classes)[named], NEAREST_NAMES),
-        ):
+        stored = held_points(store)[slots], self._targets(slots, head.classes), self._roots(slots)
+        names = self.names[named], torch.eye(head.classes)[named], torch.ones(len(named))
+        for held, targets, roots, count in ((*stored, NEIGHBOURS), (*names, NEAREST_NAMES)):
             if len(held):
-                pools.append((held, targets - head(held[:, :-1]), min(count, len(held))))
+                pools.append((held, targets - head(held[:, :-1]), roots, min(count, len(held))))
         return _Exported(pools, self.trend.variance, self.target)
 
     def held_out(self, head: Any, slots: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -73,14 +75,15 @@ class LocalFit(Readout):
         held, trusted = held_points(self.store), upload(self.is_trusted(), self.store.device)
         points, own = held[upload(slots, held.device), :-1], self._targets(slots, head.classes)
         copies = (squared_distances(points, held) <= self.trend.variance * COPY_SHARE) & trusted
-        distances, near, targets = self._nearest(points, head.classes, copies)
-        estimates, left, mass = self._fitted(head, points, distances, near, targets)
-        count = copies.sum(1, keepdim=True).clamp(min=1)
+        pool = self._nearest(points, head.classes, copies)
+        estimates, left, mass = self._fitted(head, points, *pool)
+        weights = upload(self.store.weights(np.arange(len(held))).astype(np.float32), held.device)
+        count = (copies * weights).sum(1).maximum(weights[upload(slots, held.device)])[:, None]
         leverage, influence = self.trend.influences(points, left, mass)
         errors = count * (own - head(points)) / (1 - count * leverage).clamp(min=1e-3)
         others = self.trend.masses[: head.classes] - count * own
         logits = self.target.from_estimates(estimates - influence * errors)
-        return logits, ((others >= own / 2) | (own == 0)).all(1)
+        return logits, ((others >= own * count.clamp(max=1) / 2) | (own == 0)).all(1)
 
     def held_out_flops(self, rows: int) -> int:
         width = self.trend.width
@@ -92,35 +95,49 @@ class LocalFit(Readout):
         return self._fitted(head, points, *pool)[0] if pool else head(points)
 
     def _fitted(
-        self, head: Any, points: Tensor, distances: Tensor, near: Tensor, targets: Tensor
+        self,
+        head: Any,
+        points: Tensor,
+        distances: Tensor,
+        near: Tensor,
+        targets: Tensor,
+        roots: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The estimates; and what the neighbours leave of each point, and of its weight of 1."""
         kernel, similarities = _kernels(distances, near, self.trend.variance)
-        weights = divided(similarities.mT, kernel, NOISE)
+        weights = divided(similarities.mT, kernel, NOISE if roots is None else NOISE / roots**2)
         # The trend is linear, so it is applied once, and not to each neighbour.
         left, taken = points - (weights @ near)[:, 0, :-1], weights.sum(2)
         estimates = head(left) - taken * head.bias[: head.classes] + (weights @ targets)[:, 0]
         return estimates, left, 1 - taken
 
     def _nearest(self, points: Tensor, outputs: int, without: Tensor | None = None) -> list[Tensor]:
-        """Of the samples and of the names: their distances, points and targets."""
-        pools, device, trusted = [], points.device, self.is_trusted()
+        """Of the samples and of the names: their distances, points, targets and any `_roots`."""
+        pools, device, trusted = list[list[Tensor]](), points.device, self.is_trusted()
+        weighs = WEIGHT in self.store.columns
         if count := min(NEIGHBOURS, int(trusted.sum())):
             excluded = without if trusted.all() else upload(~trusted, device)
             if without is not None and excluded is not None:
                 excluded = excluded | without
             distances, slots = nearest(points, held := held_points(self.store), count, excluded)
             near = held.index_select(0, slots.flatten()).unflatten(0, slots.shape)
-            targets = self._targets(download(slots).ravel(), outputs)
-            pools.append((distances, near, targets.unflatten(0, slots.shape)))
+            targets = self._targets((places := download(slots)).ravel(), outputs)
+            pools.append([distances, near, targets.unflatten(0, slots.shape)])
+            pools[-1] += [self._roots(places)] if weighs else []
         if len(named := np.flatnonzero(self.naming == EMBEDDED)):
             held = self.names.index_select(0, classes := upload(named, device))
             count = min(NEAREST_NAMES, len(named))
             distances, rows = nearest(points, held, count)
             targets = classes[rows][..., None] == torch.arange(outputs, device=device)
             near = held.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-            pools.append((distances, near, targets.float()))
+            pools.append([distances, near, targets.float()])
+            pools[-1] += [torch.ones_like(distances)] if weighs else []
         return [torch.cat(part, 1) for part in zip(*pools, strict=True)]
+
+    def _roots(self, slots: np.ndarray) -> Tensor:
+        """Of their weights."""
+        weights = self.store.weights(slots).clip(max=MAX_WEIGHT)
+        return upload(np.sqrt(weights).astype(np.float32), self.store.device)
 
     def _targets(self, slots: np.ndarray, outputs: int) -> Tensor:
         store = self.store
@@ -141,26 +158,31 @@ class _Exported(Readout):
     """ONNX has no solver, so the inverse comes from Newton-Schulz iterations."""
 
     def __init__(
-        self, pools: list[tuple[Tensor, Tensor, int]], variance: Tensor, target: TargetKind
+        self, pools: list[tuple[Tensor, Tensor, Tensor, int]], variance: Tensor, target: TargetKind
     ) -> None:
         self.pools, self.variance, self.target = pools, variance, target
+        self.heaviest = max([1.0, *(float(roots.max()) ** 2 for _, _, roots, _ in pools)])
 
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
         found = []
-        for held, residuals, count in self.pools:
+        for held, residuals, roots, count in self.pools:
             distances, rows = nearest(features, held, count)
-            found.append((distances, held[rows], residuals[rows]))
+            found.append((distances, held[rows], residuals[rows], roots[rows, None]))
         if not found:
             return self.target.from_estimates(head(features))
-        distances, near, residuals = (torch.cat(part, 1) for part in zip(*found, strict=True))
+        distances, near, residuals, roots = (torch.cat(p, 1) for p in zip(*found, strict=True))
         kernel, similarities = _kernels(distances, near, self.variance)
+        kernel, similarities = kernel * roots * roots.mT, similarities * roots
         # Its eigenvalues lie between NOISE and this, so the error ends below e to the -30.
         identity = torch.eye(rows_in_all := distances.shape[1])
-        kernel, inverse = kernel + NOISE * identity, identity / (rows_in_all + NOISE)
-        for _ in range(14):
+        kernel, inverse = (
+            kernel + NOISE * identity,
+            identity / (rows_in_all * self.heaviest + NOISE),
+        )
+        for _ in range(14 + math.ceil(math.log2(self.heaviest))):
             inverse = inverse @ (2 * identity - kernel @ inverse)
         return self.target.from_estimates(
-            head(features) + ((inverse @ similarities).mT @ residuals)[:, 0]
+            head(features) + ((roots * (inverse @ similarities)).mT @ residuals)[:, 0]
         )
 
 

@@ -105,7 +105,7 @@ class KernelSchedule(FrozenSchedule):
 
     def start_over(self, classes: list[int]) -> None:
         """Samples that have left the store cannot be withdrawn, so they leave the sums."""
-        if self.trend.count > self.store.drawable:
+        if self.trend.count > self.store.drawable or self.memory.weighing.is_on:
             self._sum_again()
 
     def restandardised(self) -> None:
@@ -135,7 +135,7 @@ class KernelSchedule(FrozenSchedule):
                 position,
                 self.admission.seen,
             )
-        self.trend.add(point, self._targets(recent, np.array([position]), sample))
+        self._add(point, recent, np.array([position]), sample)
         fields = {
             **sample,
             **beside,
@@ -230,7 +230,7 @@ class KernelSchedule(FrozenSchedule):
         outputs, is_fair = map(download, found)
         values = self.target.values(store.read(slots := slots[is_fair]))
         self.monitor.recalibrate(
-            outputs[is_fair], store.labels[slots], None if values is None else download(values)
+            outputs[is_fair], None if values is None else download(values), store, slots
         )
 
     def _calibrated_rows(self) -> int:
@@ -271,7 +271,7 @@ class KernelSchedule(FrozenSchedule):
         for start in range(0, len(slots), _ROWS_AT_ONCE):
             batch = self.store.read(some := slots[start : start + _ROWS_AT_ONCE])
             points = batch[INPUTS].flatten(1)[:, :-1]
-            self.trend.add(points, self._targets(self.store, some, batch), sign)
+            self._add(points, self.store, some, batch, sign)
         self._changed(len(slots))
 
     def _take_out(self, position: int) -> None:
@@ -279,8 +279,12 @@ class KernelSchedule(FrozenSchedule):
         if self.moves:  # A survey may have left it out already.
             self._sum_again()
         else:
-            targets = self._targets(recent, np.array([position]), sample)
-            self.trend.add(self.points.of_one(sample[INPUTS]), targets, -1)
+            self._add(self.points.of_one(sample[INPUTS]), recent, np.array([position]), sample, -1)
+
+    def _add(
+        self, points: Tensor, store: Store, slots: np.ndarray, fields: Fields, sign: int = 1
+    ) -> None:
+        self.trend.add(points, self._targets(store, slots, fields), sign, store.weights(slots))
 
     def _targets(self, store: Store, slots: np.ndarray, fields: Fields) -> Tensor:
         groups = upload(store.labels[slots], store.device)

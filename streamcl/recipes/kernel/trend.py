@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from streamcl.core.devices import upload
 from streamcl.core.linalg import divided
 from streamcl.core.state import Part
 
@@ -18,22 +19,28 @@ class Trend(Part):
     def __init__(self, width: int) -> None:
         self.width = width
         self.products = torch.zeros(width, width, dtype=torch.float64)
-        self.total, self.count = torch.zeros(width, dtype=torch.float64), np.zeros((), np.int64)
+        self.total, self.count = torch.zeros(width, dtype=torch.float64), np.zeros(())
         #: For each output: the points weighted by their targets, and the targets.
         self.sums = torch.zeros(0, width, dtype=torch.float64)
         self.masses = torch.zeros(0, dtype=torch.float64)
         #: Of the points, as of the last solve. It sets the kernel's width too.
         self.variance = torch.ones(())
 
-    def add(self, points: Tensor, targets: Tensor, sign: int = 1) -> None:
+    def add(
+        self, points: Tensor, targets: Tensor, sign: int = 1, weights: np.ndarray | None = None
+    ) -> None:
         """With a `sign` of -1, it takes out samples that it has seen."""
         points, targets = points.double(), targets.double()
-        self.products.addmm_(points.T, points, alpha=sign)
+        weighted, mass = points, len(points)
+        if weights is not None and (weights != 1).any():
+            column, mass = upload(weights[:, None], points.device), weights.sum()
+            weighted, targets = points * column, targets * column
+        self.products.addmm_(points.T, weighted, alpha=sign)
         self.sums.addmm_(targets.T, points, alpha=sign)
-        self.total.add_(points.sum(0), alpha=sign)
+        self.total.add_(weighted.sum(0), alpha=sign)
         self.masses.add_(targets.sum(0), alpha=sign)
-        self.count += sign * len(points)
-        if not self.count:
+        self.count += sign * mass
+        if self.count <= 1e-12 * mass:
             self.clear()
 
     def add_flops(self) -> int:
@@ -56,20 +63,24 @@ class Trend(Part):
         self.variance.copy_(variance)
         covariances = torch.addr(self.sums, self.masses, centre, alpha=-1)
         weights = divided(covariances, scatter, RIDGE * variance)
-        return weights, self.masses / max(1, int(self.count)) - (weights * centre).sum(1)
+        return weights, self.masses / self._mass - (weights * centre).sum(1)
 
     def influences(self, points: Tensor, asked: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
         """How much of each point's target is in its own estimate, and in that of an `asked` one.
 
         That is a weighted sum of points, and `masses` are the sums of its weights.
         """
-        (centre, scatter, variance), count = self._moments(), max(1, int(self.count))
+        (centre, scatter, variance), count = self._moments(), self._mass
         pulls = divided(own := points.double() - centre, scatter, RIDGE * variance)
         of_asked = (pulls * (asked - masses * centre)).sum(1, keepdim=True) + masses / count
         return ((pulls * own).sum(1, keepdim=True) + 1 / count).float(), of_asked.float()
 
+    @property
+    def _mass(self) -> float:
+        return float(self.count) or 1
+
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        centre = self.total / (count := max(1, int(self.count)))
+        centre = self.total / (count := self._mass)
         scatter = torch.addr(self.products, self.total, centre, alpha=-1)
         # One imagined sample, of the variance of random unit vectors, for when there are few.
         return centre, scatter, (scatter.trace().clamp(min=0) + 1) / count
