@@ -17,6 +17,7 @@ _BY_MODULE = {
     "compiled": "table-speed table-growth table-scaling first-answer",
     "concepts": "concepts",
     "crashes": "crashes",
+    "decisions": "decisions intervals asking",
     "doubts": "doubts",
     "features": "drift-rules drift-numbers calibration label-swap",
     "generation": "gen-default gen-orders",

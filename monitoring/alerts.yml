@@ -60,3 +60,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: One prediction in a hundred takes over 250 ms.}
+      - alert: StreamclLabelsMissing
+        expr: streamcl_warnings > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Only some samples get a label. The status says more."}

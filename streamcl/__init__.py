@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from streamcl.parts import register
     from streamcl.recipes.registry import methods
     from streamcl.river_classifier import RiverClassifier, RiverRegressor
+    from streamcl.sklearn_estimators import SklearnClassifier, SklearnRegressor
     from streamcl.testing.contract import check_method
 
 __version__ = VERSION
@@ -40,6 +41,8 @@ __all__ = [
     "RiverClassifier",
     "RiverRegressor",
     "Runner",
+    "SklearnClassifier",
+    "SklearnRegressor",
     "Usage",
     "check_method",
     "create",
@@ -59,6 +62,8 @@ _LAZY = {
     "RiverClassifier": "river_classifier",
     "RiverRegressor": "river_classifier",
     "Runner": "live.runner",
+    "SklearnClassifier": "sklearn_estimators",
+    "SklearnRegressor": "sklearn_estimators",
     "check_method": "testing.contract",
     "create": "learner.factory",
     "evaluate": "experiment.evaluating",

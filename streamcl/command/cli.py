@@ -9,7 +9,14 @@ from typing import Any
 import click
 
 import streamcl
-from streamcl.command.options import COUNT, config_options, device_option, plugin_option, typed
+from streamcl.command.options import (
+    COUNT,
+    config_options,
+    device_option,
+    json_or_text,
+    plugin_option,
+    typed,
+)
 from streamcl.core.errors import StreamclError
 from streamcl.core.extras import import_extra
 from streamcl.experiment.config import BACKBONES, data_option
@@ -105,6 +112,13 @@ def run(
 @click.option(
     "--max-pending", type=COUNT, default=10_000, metavar="N", help="Samples awaiting a label."
 )
+@click.option(
+    "--default-label",
+    type=json_or_text,
+    metavar="LABEL",
+    help="For a sample whose own label does not come. It is read as JSON, or else as a text.",
+)
+@click.option("--default-after", type=float, metavar="S", help="How long a sample waits for that.")
 @click.option("--max-classes", type=COUNT, default=1000, metavar="N", help="Beyond it, 413.")
 @click.option(
     "--skip-damaged", is_flag=True, help="Go on without acknowledged records that the journal lost."
@@ -135,6 +149,8 @@ def serve(state: Path | None, follow: Path | None, device: str, **options: Any) 
         "checkpoint_seconds",
         "queue_size",
         "max_pending",
+        "default_label",
+        "default_after",
         "name",
         "snapshot_space",
     )

@@ -1,5 +1,6 @@
 """Options that several commands take. Those of a run are made from the fields of `RunConfig`."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import Field, fields
@@ -43,6 +44,12 @@ def _parse_settings(
                 value = number(text)
         settings[option_name(name)] = value
     return settings
+
+
+def json_or_text(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 def _load_plugins(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> None:

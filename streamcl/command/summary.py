@@ -47,8 +47,15 @@ def prequential_rows(result: Result) -> Iterator[tuple[str, str]]:
         return
     yield "Accuracy", _beside_baselines(found)
     yield "Balanced accuracy", _percent(found["balanced_accuracy"])
+    yield from _ranking_rows(found)
     yield "Log loss", "undefined" if found["log_loss"] is None else f"{found['log_loss']:.3f}"
     yield "Kappa-temporal", _percent(found["kappa"])
+
+
+def _ranking_rows(found: Result) -> Iterator[tuple[str, str]]:
+    if found.get("roc_auc") is not None:
+        yield "ROC AUC", f"{found['roc_auc']:.3f}"
+        yield "Average precision", f"{found['average_precision']:.3f}, of the rarer class"
 
 
 def _beside_baselines(found: Result) -> str:
@@ -78,6 +85,7 @@ def _accuracy_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "Score", f"ROUGE-L; the untouched model scores {untouched}"
     yield "A_AUC", _percent(result["a_auc"])
     yield "A_last", _percent(result["a_last"])
+    yield from _ranking_rows(result)
     if generative:
         yield "Exact match", exact
     if prequential := result["prequential"]:

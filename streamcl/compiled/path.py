@@ -35,8 +35,8 @@ from streamcl.core.host import ExactArithmetic, default_torch_modes
 from streamcl.core.interrupts import uninterrupted
 from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.predictor import NOT_FINITE_ANSWER
-from streamcl.engine.recent.window import key_hash
 from streamcl.samples.features import CODE, ENTRY, name_hashes, names_in
+from streamcl.samples.keys import key_hash
 from streamcl.samples.kind import INPUTS, Encoded
 
 #: The types whose values are read as they are.
@@ -119,6 +119,7 @@ class CompiledPath:
             target is not None
             and (not key or len(key) <= self.engine.memory.store.key_width)
             and (weight == 1 or (weight and self._weighing.is_on))
+            and not self.engine.wanted.weights
             and self._pack(x, target)
         ):
             return False

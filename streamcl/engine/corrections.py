@@ -30,8 +30,8 @@ class Corrections:
         self.memory = memory = engine.memory
         self.store, self.recent = memory.store, memory.recent
 
-    def relabel(self, key: bytes, target: Encoded) -> int:
-        """A number or an answer stays in its group."""
+    def relabel(self, key: bytes, target: Encoded, marks: Sequence[int] = ()) -> int:
+        """A number or an answer stays in its group. Any `marks` choose among the key's samples."""
         engine, byte_budget, group = self.engine, self.byte_budget, None
         if not self._holds([key]):
             return 0
@@ -46,7 +46,11 @@ class Corrections:
             group = byte_budget.group_among(indices) or byte_budget.labels.indices[target.group]
             fields |= engine.target.indexed(indices)
         (slots, positions), had = self._with_keys([key]), self._stored_classes()
-        count = self._recount([key], slots, positions, group or 0, engine.target.amount(target))
+        keys = [key] * (not marks or self._count(slots, positions) == 1)
+        if marks:  # The quick readers know a sample by its key alone.
+            slots = slots[np.isin(self.store.marks()[slots], marks)]
+            positions = positions[np.isin(self.recent.marks()[positions], marks)]
+        count = self._recount(keys, slots, positions, group or 0, engine.target.amount(target))
         self._discount(slots, positions)
         self._withdraw(slots, positions)
         for store, places in ((self.store, slots), (self.recent, positions)):

@@ -15,7 +15,7 @@ from streamcl.core.host import ExactArithmetic
 from streamcl.core.interrupts import uninterrupted
 from streamcl.core.shape import Shape
 from streamcl.core.state import State
-from streamcl.engine.active import RecentDoubts
+from streamcl.engine.active import RecentDoubts, Wanted
 from streamcl.engine.byte_budget import ByteBudget, Footprint, Reservation
 from streamcl.engine.components import TrainContext
 from streamcl.engine.compression import Compression
@@ -57,6 +57,7 @@ class Engine:
         tables |= {"prior": schedule.prior} if schedule.prior else {}
         tables |= {"survey": schedule.survey} if schedule.survey else {}
         self.doubts = tables["doubts_asked"] = RecentDoubts()
+        self.wanted = tables["wanted"] = Wanted(context.spare_nbytes * bool(schedule.survey))
         self.byte_budget = ByteBudget(
             context, self.ledger, tables, schedule.itemised, schedule.reprice
         )

@@ -66,7 +66,7 @@ class Correction:
     #: The class that it names, and the one that it gives.
     old: Label | None = None
     new: Any = None
-    #: In a snapshot, it may also forget samples by `Store.marks`.
+    #: `Store.marks`: more samples to forget in a snapshot, or the only ones of its key to relabel.
     marks: tuple[int, ...] = ()
 
     @classmethod
@@ -117,7 +117,8 @@ class Correction:
             if self.new is None:
                 return Corrections(engine).forget(keys, self.old, self.marks)
             if self.old is None:
-                return Corrections(engine).relabel(keys[0], state.target.read(self.new, None, ""))
+                target = state.target.read(self.new, None, "")
+                return Corrections(engine).relabel(keys[0], target, self.marks)
             if self.new in known and self.new != self.old:
                 _require_memory(state, "merge classes")
             Corrections(engine).rename(self.old, self.new)

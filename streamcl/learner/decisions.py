@@ -4,7 +4,7 @@ import math
 from numbers import Real
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_share, shown
-from streamcl.engine.monitor.evidence import Chances, Errors
+from streamcl.engine.evidence import Chances, Errors
 from streamcl.learner.session import Session
 from streamcl.learner.state import LearnerState
 from streamcl.samples.labels import Label, as_label
@@ -20,7 +20,7 @@ def threshold(
     if (precision is None) == (recall is None):
         raise InvalidValueError("a threshold takes one of precision and recall")
     wanted = precision if recall is None else recall
-    if isinstance(wanted, bool) or not (isinstance(wanted, Real) and 0 < wanted <= 1):  # type: ignore[operator]
+    if isinstance(wanted, bool) or not (isinstance(wanted, Real) and 0 < wanted <= 1):
         raise InvalidValueError(
             f"a precision or a recall is above 0 and at most 1: {shown(wanted)}"
         )

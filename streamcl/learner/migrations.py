@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from streamcl.budget.spec import AUTO_SAMPLE_NBYTES, Budget
-from streamcl.core.state import State
-from streamcl.engine.active import KEPT_DOUBTS
-from streamcl.engine.monitor.evidence import Chances, Errors
+from streamcl.core.state import Part, State
+from streamcl.engine.active import KEPT_DOUBTS, Wanted
+from streamcl.engine.evidence import Chances, Errors
 from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.planning import BIN_NBYTES, choose_bins, mlp_width
 from streamcl.recipes.recipe import updates
@@ -213,16 +213,17 @@ def _from_version_10(saved: State) -> None:
         return
     memory, tables = saved["learner"]["config"]["budget"]["memory"], state["tables"]
     tables["weighing"] = dict.fromkeys(("counts", "masses"), torch.zeros(0, dtype=torch.float64))
-    if "watched" not in tables:
-        return
     spare = memory if isinstance(memory, int) else AUTO_SAMPLE_NBYTES
-    evidence = Errors(spare) if "target_scale" in tables else Chances(spare)
-    tables["evidence"] = {
-        name: own if isinstance(own, int) else torch.zeros(0)
-        for name, own in evidence.state_dict().items()
+    parts: dict[str, Part] = {
+        "wanted": Wanted(spare * ("survey" in tables and not isinstance(memory, int)))
     }
-    if memory == "auto":
-        state["ledger"]["byte_cap"] += evidence.nbytes(len(state["network"]["head.weight"]))
+    if "watched" in tables:
+        parts["evidence"] = Errors(spare) if "target_scale" in tables else Chances(spare)
+    for table, part in parts.items():
+        empty = part.state_dict().items()
+        tables[table] = {k: own if isinstance(own, int) else torch.zeros(0) for k, own in empty}
+        if memory == "auto":
+            state["ledger"]["byte_cap"] += part.nbytes(len(state["network"]["head.weight"]))
 
 
 def _ranges(columns: State, stored: torch.Tensor) -> State:

@@ -118,6 +118,8 @@ class Session:
                 assert engine
                 if self.state.config.backbone != checked.state.config.backbone:
                     sample = self._read_again(sample)
+                if engine.wanted.weights:
+                    sample = engine.wanted.weighed(sample)
                 classes, columns = len(engine.byte_budget.labels), engine.inputs.taken_columns()
                 reserved = self.reserved or checked.reservation
                 (self.state.compiled or engine).learn(sample, reserved, earns)
@@ -258,7 +260,11 @@ class Session:
             if engine.monitor:
                 embeddings = current.examined([engine.inputs.reduced(self.read(x))]).embeddings
                 doubt = math.log(engine.monitor.strangeness(embeddings).clip(0).item() + 1e-30)
-        return engine.doubts.wants(doubt, share)
+        if not engine.schedule.survey:
+            return engine.doubts.wants(doubt, share)
+        if (weight := engine.doubts.drawn(doubt, share)) and self.state.config.method.weighs:
+            engine.wanted.add(self.read(x), weight)
+        return weight > 0
 
     def read(self, x: object, asked: bool = True) -> np.ndarray:
         """A question. One that nobody has `asked`, but is only scored, may have any keys."""

@@ -36,7 +36,7 @@ def learn_table(session: Session, table: Table, ys: list[Any], weights: np.ndarr
     """All or none. False, with nothing done, where the rows must be read one by one."""
     if (session.state.engine and not session.state.compiled) or len(ys) != len(table.values):
         return False
-    if not weights.all():
+    if not weights.all() or (session.state.engine and session.state.engine.wanted.weights):
         return False
     types, is_amount = set(map(type, ys)), not session.state.target.has_labels()
     if not types <= ({float, int, bool} if is_amount else {str, int, bool}):

@@ -20,7 +20,7 @@ from streamcl.samples.kind import INPUTS, Encoded
 GROWTH = 1.5
 _READERS = "window", "mixture"
 #: Tables that take their sizes from what they load.
-_SELF_SIZED = "vocabulary", "long_keys", "weighing", "evidence", *_READERS
+_SELF_SIZED = "vocabulary", "long_keys", "weighing", "evidence", "wanted", *_READERS
 
 
 def after(

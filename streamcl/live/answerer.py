@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamcl.budget.ledger import Usage
+from streamcl.learner.explain import explain, importances
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.public import Learner, session_of
 from streamcl.learner.state import LearnerState
@@ -18,7 +19,13 @@ from streamcl.samples.labels import Label
 
 #: A search gives way while a prediction has been asked for within this time.
 BUSY_SECONDS = 1
+#: From this many samples on, one class is a sign of trouble.
+MIN_ONE_CLASS = 20
 _TOTALS = "samples", "steps", "flops", "flop_budget", "rule_changes", "skipped_steps"
+_ONE_CLASS = (
+    "every sample has had the same label, so it answers that one with certainty; if the others' "
+    "labels never come, set default_label"
+)
 
 
 class Answerer:
@@ -48,6 +55,33 @@ class Answerer:
         with self.steady, self.lock:
             return neighbours(self.session, x, count, self._give_way)
 
+    def explain(self, x: object, label: Label | None, task: Label | None) -> dict[Any, float]:
+        with self.steady, self.lock:
+            return explain(self.session, x, label, task, self._lend)
+
+    def importances(self) -> dict[Any, float]:
+        with self.steady, self.lock:
+            return importances(self.session, self._give_way)
+
+    def threshold(
+        self, label: Label, precision: float | None, recall: float | None
+    ) -> float | None:
+        with self.lock:
+            return self.learner.threshold(label, precision=precision, recall=recall)
+
+    def interval(
+        self, x: object, coverage: float, task: Label | None
+    ) -> tuple[float, float] | None:
+        with self.lock:
+            return self.learner.predict_interval_one(x, coverage, task=task)
+
+    @property
+    def knows_one_class(self) -> bool:
+        """It is then always right, as far as it is told."""
+        session = self.session
+        is_alone = len(session.classes) == 1 and not session.state.target.threshold_state()
+        return is_alone and session.samples >= MIN_ONE_CLASS
+
     def samples(self) -> Iterator[Sample]:
         with self.steady:
             return samples(self.session.state)
@@ -65,6 +99,7 @@ class Answerer:
             missing = self.batcher.watch.missing_columns()
         return {
             "plan": plan,
+            "warnings": [_ONE_CLASS] * self.knows_one_class,
             "encoder": standing and standing.encoder,
             "budget_unused": bool(standing and standing.is_idle),
             "forgetting_owed": (standing and standing.owed_within) or 0,
@@ -82,6 +117,10 @@ class Answerer:
         usage = usage or self.learner.usage
         frozen = sum(depth * steps for depth, steps in usage.steps_by_freeze_depth.items())
         return {name: getattr(usage, name) for name in _TOTALS} | {"frozen_blocks": frozen}
+
+    def _lend(self, _: float) -> None:
+        with self.lock.lent():
+            pass
 
     def _give_way(self, seconds: float) -> None:
         """A request needs the interpreter too, on its way to the lock and back."""

@@ -22,7 +22,7 @@ from streamcl.live.source import Positions, log
 from streamcl.samples.keys import Key
 from streamcl.samples.labels import Label
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 #: The journal's name among a checkpoint's positions.
 SOURCE = "journal"
 #: An id is remembered for this many records.
@@ -282,7 +282,7 @@ def _names(keys: Iterable[object], label: object) -> list[bytes]:
 
 
 def _halves(record: Record) -> list[bytes]:
-    if record.id is None:
+    if record.id is None or record.is_default:
         return []
     name = str(record.id).encode(errors="surrogatepass")
     return [

@@ -50,6 +50,8 @@ class Keeper:
         self.checkpoint_seconds, self.snapshot_seconds = checkpoint_seconds, snapshot_seconds
         #: Told the positions of each checkpoint, once it is durable.
         self.commit: Callable[[Positions], None] = lambda positions: None
+        #: That of the default labels, which a restart goes on from.
+        self.clock: Callable[[], float] | None = None
         self.due = time.monotonic() + checkpoint_seconds
         self._saved_records, self._snapshot_records = 0, -1
         # By the wall clock, so that frequent restarts cannot put it off for ever.
@@ -91,6 +93,8 @@ class Keeper:
     def save(self, even_if_unchanged: bool = False) -> None:
         started, erases = time.monotonic(), bool(self._unerased)
         try:
+            if self.clock and len(self.progress.pending):
+                self.folder.journal.set_fact("clock", self.clock())
             if erases:
                 for correction, one, position in self._unerased:
                     self.folder.dead_letters.erase(correction)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from streamcl.core.state import State
-from streamcl.engine.recent.window import key_hash
 from streamcl.learner.corrections import Correction
 from streamcl.live.records import Record, renamed
+from streamcl.samples.keys import key_hash
 
 MAX_NBYTES = 256 * 2**20
 #: The ids of samples that no longer wait are remembered, as hashes, up to this many capacities.
@@ -18,8 +18,9 @@ REMEMBERED = 10
 #: So each label that comes too late has this share of a new sample given up instead. It is below 1,
 #: so that samples which never get a label still leave.
 PATIENCE = 0.9
-_GIVEN_UP, _SETTLED = range(2)
-_PARTS = ("x", "y", "task", "key", "answer", "asked_at")
+#: What became of a sample. From the last on, it had the default label, and the rest is its receipt.
+_GIVEN_UP, _SETTLED, _DEFAULTED = range(3)
+_PARTS = ("x", "y", "task", "key", "answer", "asked_at", "weight")
 
 
 class Pending:
@@ -41,6 +42,11 @@ class Pending:
 
     def join(self, record: Record) -> Record | None:
         """The whole record, once it has an input and a target. A repeat replaces the earlier."""
+        if record.is_default:
+            if str(record.id) not in self._samples:
+                return None
+            self._remember(record, _SETTLED)
+            return replace(self._take(str(record.id)) or record, y=record.y, is_default=True)
         fate = self._gone.pop(_hash(record), None) if self._gone else None
         if earlier := self._take(str(record.id)):
             missing = {n: getattr(earlier, n) for n in _PARTS if getattr(record, n) is None}
@@ -49,9 +55,21 @@ class Pending:
             return record
         if record.x is None and fate == _GIVEN_UP:
             self._patience = min(self._patience + PATIENCE, self.capacity)
-        if record.x is not None or fate != _SETTLED:
+        if record.x is not None or (fate or 0) < _SETTLED:
             self._put(record)
         return None
+
+    def samples(self) -> Iterator[Record]:
+        """The oldest first."""
+        return iter(self._samples.values())
+
+    def note_default(self, record: Record, receipt: int) -> None:
+        self._remember(record, _DEFAULTED + receipt)
+
+    def receipt(self, label: Record) -> int | None:
+        """If its sample has had the default in its place."""
+        fate = self._gone.get(_hash(label), 0) if self._gone and label.x is None else 0
+        return fate - _DEFAULTED if fate >= _DEFAULTED and not label.is_default else None
 
     def correct(self, correction: Correction) -> list[Record]:
         """As for stored samples. Returns the waiting samples that it has given a label."""

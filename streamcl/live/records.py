@@ -24,8 +24,9 @@ from streamcl.samples.labels import Label, as_label, label_nbytes
 from streamcl.samples.pixels import as_pixels
 from streamcl.samples.target_kind import TargetKind
 from streamcl.samples.values import Value, plain_features, restored, stored
+from streamcl.samples.weights import as_weight
 
-FIELDS = ("x", "y", "id", "task", "key")
+FIELDS = ("x", "y", "id", "task", "key", "weight")
 #: The most of an unreadable input that a dead letter keeps, in characters.
 MAX_SHOWN = 65_536
 #: For a label, an id or a task.
@@ -56,6 +57,11 @@ class Record:
     answer: tuple[Any, ...] | None = None
     #: Likewise, how many samples had been learned by then.
     asked_at: int | None = None
+    #: Likewise, the time by the clock of the default labels.
+    since: float | None = None
+    weight: float | None = None
+    #: Whether `y` is the default label, which is only for a sample that still waits.
+    is_default: bool = False
     #: In place of a sample.
     correction: Correction | None = None
     #: Likewise: work for the writer's thread, such as a snapshot. It is never journalled.
@@ -65,7 +71,13 @@ class Record:
 
     @classmethod
     def checked(
-        cls, x: object, y: object, id: object = None, task: object = None, key: object = None
+        cls,
+        x: object,
+        y: object,
+        id: object = None,
+        task: object = None,
+        key: object = None,
+        weight: object = None,
     ) -> Self:
         if x is None and y is None:
             raise InvalidValueError("the record has neither x nor y")
@@ -74,17 +86,18 @@ class Record:
             raise InvalidValueError(f"the record has no {missing}, and no id to wait for it by")
         return cls(
             None if x is None else plain_sample(x),
-            None if y is None else _checked_target(y),
+            None if y is None else checked_target(y),
             None if id is None else _checked_id(id),
             checked_name(task, "task"),
             key=None if key is None else as_key(key),
+            weight=None if weight is None else as_weight(weight),
         )
 
     @classmethod
     def correcting(cls, action: str, given: Mapping[str, Any]) -> Self:
         correction = Correction.checked(action, given)
         if action == "relabel":  # `rows_of` checks a label, once it is known to be no answer.
-            _checked_target(correction.new)
+            checked_target(correction.new)
         else:
             checked_name(correction.new, "label")
         return cls(correction=correction)
@@ -126,6 +139,9 @@ class Record:
             "answer": self.answer,
             "asked_at": self.asked_at,
             "refusal": self.refusal,
+            "since": self.since,
+            "weight": self.weight,
+            "is_default": self.is_default or None,
         }
         head |= {name: value for name, value in optional.items() if value is not None}
         if self.correction:
@@ -191,7 +207,8 @@ def rows_of(records: Sequence[Record], session: Session) -> list[Row]:
         for label in session.state.target.classes([y]):
             checked_name(label, "label")
         x = ABSENT if record.x is None else record.x
-        rows.append(Row(x, ABSENT if y is None else y, record.task, record.own_key))
+        weight = 1.0 if record.weight is None else record.weight
+        rows.append(Row(x, ABSENT if y is None else y, record.task, record.own_key, weight))
     return rows
 
 
@@ -275,7 +292,7 @@ def _names_in(item: Any) -> dict[str, Any]:
     if isinstance(item, tuple | list) and len(item) == 2:
         item = {"y": item[1]}
     found: dict[str, Any] = {}
-    for name, check in (("key", as_key), ("id", _checked_id), ("y", _checked_target)):
+    for name, check in (("key", as_key), ("id", _checked_id), ("y", checked_target)):
         with suppress(TypeError, ValueError, KeyError):
             found[name] = check(item[name]) if isinstance(item, dict) else None
     return found
@@ -286,7 +303,7 @@ def _checked_id(id: object) -> Key:
     return as_key(str(name) if isinstance(name, bool) else name)
 
 
-def _checked_target(y: object) -> Any:
+def checked_target(y: object) -> Any:
     if isinstance(y := as_any_target(y), tuple | float):
         return y
     return checked_name(y, "label or an answer", MAX_ANSWER_NBYTES)

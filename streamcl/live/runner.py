@@ -33,7 +33,7 @@ from streamcl.live.snapshots import REQUESTED
 from streamcl.live.source import Source
 from streamcl.live.writer import Writer
 from streamcl.samples.keys import Key
-from streamcl.samples.labels import Label
+from streamcl.samples.labels import Label, as_label
 
 
 class Runner:
@@ -54,6 +54,9 @@ class Runner:
         snapshot_seconds: the time between snapshots; None for none but those asked for.
         snapshot_space: the most that all snapshots may take on the disk.
         skip_damaged: go on without records that the journal has lost.
+        default_label: the label of a sample that has waited `default_after` seconds for its own.
+            If that still comes, it corrects the sample.
+        default_after: those seconds. They pass only while a runner is at work.
     """
 
     def __init__(
@@ -70,6 +73,8 @@ class Runner:
         snapshot_seconds: float | None = 3600,
         snapshot_space: int | str = "2GiB",
         skip_damaged: bool = False,
+        default_label: Any = None,
+        default_after: float | None = None,
     ) -> None:
         if not isinstance(learner, Learner | None):
             raise InvalidTypeError(f"learner must come from create or load, not be {learner!r:.80}")
@@ -92,6 +97,8 @@ class Runner:
         self._own_writer = writer = Writer(
             self.learner, inbox, Progress(pending), seconds_per_sample, self.name
         )
+        if not (default_label is default_after is None):
+            writer.give_defaults(default_label, default_after)
         self._folder = folder = (
             None if state is None else StateFolder(Path(state), space, skip_damaged)
         )
@@ -102,12 +109,14 @@ class Runner:
                     writer, writer.progress, folder, checkpoint_seconds, snapshot_seconds
                 )
                 self._resume(writer.keeper, warn=learner is not None)
+                if defaults := writer.defaults:
+                    defaults.resume(folder.journal.fact("clock"))
+                    writer.keeper.clock = lambda: defaults.now
             self._is_saved = bool(folder and folder.has_checkpoint)
             writer.start()
             undo.callback(writer.thread.join)
             undo.callback(inbox.close)
-            if folder:
-                self._replay(folder.journal)
+            self._replay(folder.journal if folder else None)
             undo.pop_all()
         # Otherwise an exit would lose the queue, and end the writer inside torch, which aborts.
         atexit.register(self.close)
@@ -146,6 +155,7 @@ class Runner:
         id: str | int | None = None,
         task: Label | None = None,
         key: Key | None = None,
+        weight: float | None = None,
         timeout: float | None = None,
     ) -> None:
         """Queue a sample and its label or, with an `id`, either one.
@@ -153,7 +163,8 @@ class Runner:
         It waits while the queue is full, and raises `queue.Full` after `timeout` seconds. With a
         state folder, the record then survives a kill. Without a `key`, its `id` is its key.
         """
-        self._put(read_or_refuse({"x": x, "y": y, "id": id, "task": task, "key": key}), timeout)
+        given = {"x": x, "y": y, "id": id, "task": task, "key": key, "weight": weight}
+        self._put(read_or_refuse(given), timeout)
 
     def flush(self) -> None:
         """Wait until the queue is empty. With a state folder, a power cut then loses nothing."""
@@ -217,6 +228,28 @@ class Runner:
         self._writer.session.require_probabilities()
         answers = self._writer.batcher.ask(several(self._writer.session, xs), task, None)
         return [answer.probabilities for answer in answers]
+
+    def threshold(
+        self, label: Label, *, precision: float | None = None, recall: float | None = None
+    ) -> float | None:
+        """As the learner's."""
+        return self._writer.threshold(label, precision, recall)
+
+    def predict_interval_one(
+        self, x: object, coverage: float = 0.9, *, task: Label | None = None
+    ) -> tuple[float, float] | None:
+        """As the learner's."""
+        return self._writer.interval(x, coverage, task)
+
+    def explain(
+        self, x: object, *, label: Label | None = None, task: Label | None = None
+    ) -> dict[Any, float]:
+        """As the learner's. Learning pauses meanwhile, and predictions go on."""
+        return self._writer.explain(x, label, None if task is None else as_label(task, "task"))
+
+    def importances(self) -> dict[Any, float]:
+        """As the learner's. Learning pauses meanwhile, and predictions go on."""
+        return self._writer.importances()
 
     def wants_label(self, x: object, share: float = 0.1, *, task: Label | None = None) -> bool:
         """As the learner's."""
@@ -291,9 +324,25 @@ class Runner:
                 self._keeper().save(even_if_unchanged=True)
             self._is_saved = True
 
-    def _replay(self, journal: Journal) -> None:
-        journal.adopt(dict(self._writer.progress.positions))
-        self._writer.catch_up(journal)
+    def _offer(self, records: list[Record]) -> bool:
+        """For the writer, which must wait for nobody."""
+        if not self._order.acquire(blocking=False):
+            return False
+        try:
+            if (writer := self._writer).inbox.closed:
+                return False
+            return writer.inbox.put(writer.journalled(records) if self._folder else records)
+        finally:
+            self._order.release()
+
+    def _replay(self, journal: Journal | None) -> None:
+        if defaults := self._writer.defaults:
+            defaults.check(self._writer.session.state)
+        if journal:
+            journal.adopt(dict(self._writer.progress.positions))
+            self._writer.catch_up(journal)
+        if defaults:
+            defaults.offer = self._offer
 
     def _sync(self) -> None:
         with self._order:

@@ -14,13 +14,12 @@ from streamcl.budget.units import format_nbytes
 from streamcl.core.errors import CheckpointError, InvalidValueError, shown
 from streamcl.core.files import remove_scratch, sync_folder
 from streamcl.core.state import State
-from streamcl.engine.recent.window import key_hash
 from streamcl.learner.checkpoint import read_checkpoint, read_part, write_checkpoint
 from streamcl.learner.corrections import Correction
 from streamcl.learner.state import LearnerState, restore
 from streamcl.live.classes import ClassBook
 from streamcl.live.source import log
-from streamcl.samples.keys import Key, packed_key
+from streamcl.samples.keys import Key, key_hash, packed_key
 from streamcl.samples.labels import Label
 
 FORMAT_VERSION = 1

@@ -5,8 +5,10 @@ import time
 from collections import deque
 from typing import Any
 
+import numpy as np
 from prometheus_client import Histogram
 
+from streamcl.core.ranking import NO_RANKING, ranking_scores
 from streamcl.live.history import History
 from streamcl.live.source import Source
 
@@ -16,6 +18,8 @@ ACCURACY_WINDOW = 1000
 SCORING_SHARE, MAX_WEIGHT = 0.05, 8
 #: The first samples are all scored, since so few would give no figure.
 ALWAYS_SCORED = 100
+#: Ranking scores reach further back, to so many of the rarer class, within so many samples.
+RARE_SAMPLES, MAX_RANKED = 100, 20_000
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 LATENCIES = {
     "learn": "Time to learn a sample, with the updates that it set off.",
@@ -23,6 +27,33 @@ LATENCIES = {
     "checkpoint": "Time to write a checkpoint.",
 }
 REASONS = ("invalid", "unmatched", "queue_full", "storage")
+
+
+class Ranking:
+    """For two classes: the newest probabilities of the second, the truths, and their weights."""
+
+    def __init__(self) -> None:
+        self._rows, self._count = np.zeros((0, 3)), 0
+
+    def note(self, classes: list[Any], shares: list[Any], truth: Any, weight: float) -> None:
+        if len(classes) != 2 or truth not in classes:
+            self._count = 0
+            return
+        if len(self._rows) == self._count < MAX_RANKED:
+            self._rows = np.resize(self._rows, (min(MAX_RANKED, 2 * self._count + 64), 3))
+        chance = sum(share for label, share in shares if label == classes[1])
+        self._rows[self._count % MAX_RANKED] = chance, truth == classes[1], weight
+        self._count += 1
+
+    def scores(self, classes: int) -> dict[str, float | None]:
+        """It may be asked while another thread notes."""
+        count = self._count
+        if classes != 2 or not count:
+            return dict(NO_RANKING)
+        chances, truths, weights = np.roll(self._rows[:count], -count, 0)[::-1].T
+        rarer = np.minimum(truths.cumsum(), (1 - truths).cumsum())
+        end = max(weights.cumsum().searchsorted(ACCURACY_WINDOW), rarer.searchsorted(RARE_SAMPLES))
+        return ranking_scores(chances[: end + 1], truths[: end + 1] > 0, weights[: end + 1])
 
 
 class RunnerStats:
@@ -41,8 +72,8 @@ class RunnerStats:
         self.latency = {activity: own.labels(name) for activity, own in self.histograms.items()}
         self.rejected = dict.fromkeys(REASONS, 0)
         self.unlabelled = self.unfunded = self.checkpoint_failures = self.drift_alarms = 0
-        self.lost_letters = 0
-        self.history = History()
+        self.lost_letters = self.defaulted = 0
+        self.history, self.ranking = History(), Ranking()
         #: The last sample's.
         self.horizon: int | None = None
         #: A broker's, where records come from one.
@@ -69,7 +100,7 @@ class RunnerStats:
     def restart(self) -> None:
         """The scores so far were another learner's."""
         self._outcomes.clear()
-        self._errors = None
+        self._errors, self.ranking = None, Ranking()
 
     def draw_weight(self, busy: bool) -> float:
         """How many samples the next one's score will stand for; 0 if it is not to be scored."""

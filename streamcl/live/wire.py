@@ -70,6 +70,10 @@ class SampleRequest:
     task: _Name | StrictBool | None = None
     key: Annotated[_Name | None, Field(description="What a correction finds the sample by.")] = None
 
+    weight: Annotated[
+        StrictInt | StrictFloat | None, Field(description="How many samples it counts as.")
+    ] = None
+
     def __post_init__(self) -> None:
         is_prompt = isinstance(self.x, str | None) or is_chat(self.x)
         if self.images is not None and not (is_prompt and self.image is None):
@@ -103,7 +107,7 @@ class LearnRequest(SampleRequest):
     ] = None
 
     def record(self, x: object) -> Record:
-        return Record.checked(x, self.y, self.id, self.task, self.key)
+        return Record.checked(x, self.y, self.id, self.task, self.key, self.weight)
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ class PredictRequest(SampleRequest):
         if x is None:
             raise InvalidValueError("a prediction takes x and no y")
         if self.id is not None:
-            return Record.checked(x, None, self.id, self.task, self.key)
+            return Record.checked(x, None, self.id, self.task, self.key, self.weight)
         return Record(plain_sample(x), task=checked_name(self.task, "task"))
 
 
@@ -152,6 +156,7 @@ def to_json(record: Record) -> dict[str, Any]:
         return {record.correction.action: record.correction.arguments()}
     x: Any = record.x
     data = {"x": x, "y": record.y, "id": record.id, "task": record.task, "key": record.key}
+    data["weight"] = record.weight
     if isinstance(x, np.ndarray) and x.ndim == 3:
         data |= {"x": None, "image": _as_png(x)}
     elif isinstance(x, Prompt):

@@ -17,6 +17,7 @@ from streamcl.learner.corrections import Correction
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Checked
 from streamcl.live.answerer import Answerer
+from streamcl.live.defaults import Defaults, correction_for, receipt_for
 from streamcl.live.inbox import Inbox
 from streamcl.live.journal import Journal
 from streamcl.live.keeper import Keeper, Progress
@@ -29,6 +30,8 @@ from streamcl.samples.keys import unpacked_key
 #: A sample that waits keeps the probabilities of this many labels. The others share what is left.
 KEPT_PROBABILITIES = 5
 MIN_PROBABILITY = 1e-6
+#: It warns once so many samples, and this share of them, were given up with no label.
+MIN_UNLABELLED, UNLABELLED_SHARE = 10, 0.1
 
 
 class Writer(Answerer):
@@ -46,10 +49,14 @@ class Writer(Answerer):
         self.seconds_per_sample = seconds_per_sample
         #: None without a state folder.
         self.keeper: Keeper | None = None
+        self.defaults: Defaults | None = None
         self.failure: BaseException | None = None
         self._learning = TimeBank(max_saved=1)
         self._refusals = SparseLog(logging.WARNING, "a record was refused")
         self._losses = SparseLog(logging.ERROR, "a dead letter is lost")
+
+    def give_defaults(self, label: Any, seconds: float | None) -> None:
+        self.defaults = Defaults(label, seconds, self.pending, self._refusals)
 
     def start(self) -> None:
         self.session.share(self.lock)
@@ -105,7 +112,9 @@ class Writer(Answerer):
     def status(self) -> dict[str, Any]:
         stats, source = self.stats, self.stats.source
         queued = len(self.inbox)  # First, so that with none queued all the rest is current.
-        return super().status() | {
+        status = super().status()
+        return status | {
+            "warnings": [*status["warnings"], *self._warnings()],
             "running": self.thread.is_alive() and not self.failure,
             "records": self.progress.records,
             "queued": queued,
@@ -113,9 +122,11 @@ class Writer(Answerer):
             "pending": len(self.pending),
             "horizon": stats.horizon or self.learner.horizon,
             "unlabelled": stats.unlabelled,
+            "defaulted": stats.defaulted,
             "unfunded": stats.unfunded,
             **dict.fromkeys(("accuracy", "mean_error")),
-            self.session.state.target.metric: stats.mean_score,
+            self.session.state.target.metric: None if self.knows_one_class else stats.mean_score,
+            **stats.ranking.scores(status["classes"]),
             "scored": stats.scored,
             "drift_alarms": stats.drift_alarms,
             "lost_letters": stats.lost_letters,
@@ -125,6 +136,15 @@ class Writer(Answerer):
             "checkpoint_age": time.monotonic() - stats.saved_at if self.keeper else None,
             "checkpoint_failures": stats.checkpoint_failures,
         }
+
+    def _warnings(self) -> list[str]:
+        lost = self.stats.unlabelled
+        if lost < max(MIN_UNLABELLED, UNLABELLED_SHARE * (lost + self.stats.history.samples)):
+            return []
+        return [
+            f"{lost:,} samples were given up with no label, so the rest may not stand for the "
+            "stream; set default_label, or raise max_pending"
+        ]
 
     def _run(self) -> None:
         try:
@@ -140,9 +160,13 @@ class Writer(Answerer):
                 self.session.share(None)
 
     def _work(self) -> None:
-        inbox, keeper = self.inbox, self.keeper
+        inbox, keeper, defaults = self.inbox, self.keeper, self.defaults
         while not inbox.closed or len(inbox):
-            if record := inbox.peek(keeper.seconds_until_due() if keeper else 60):
+            seconds = keeper.seconds_until_due() if keeper else 60
+            if defaults:
+                defaults.queue_those_due()
+                seconds = min(seconds, defaults.seconds_until_due())
+            if record := inbox.peek(seconds):
                 with self.steady:
                     (self._obey if record.command or record.correction else self._take)(record)
                 inbox.done()
@@ -157,9 +181,23 @@ class Writer(Answerer):
         with self.lock:
             if record.refusal:
                 self._reject(record, record.refusal)
+            elif (receipt := self.pending.receipt(record)) is not None:
+                self._replace_default(record, receipt)
             elif whole := self._joined(record):
                 self._learn(whole)
+            if record.is_default and self.defaults:
+                self.defaults.queued = max(0, self.defaults.queued - 1)
             self._pass(record)
+
+    def _replace_default(self, late: Record, receipt: int) -> None:
+        correction, state = correction_for(late, receipt, self.session.state), self.session.state
+        try:
+            rows_of([late], self.session)
+            if not (correction and self.book.apply(correction, state)):
+                cause = "its sample had the default label, and is no longer stored"
+                self._reject(late, cause, "unmatched")
+        except (TypeError, ValueError) as error:
+            self._reject(late, str(error))
 
     def _pass(self, record: Record) -> None:
         self.progress.records += 1
@@ -219,9 +257,12 @@ class Writer(Answerer):
                 record = replace(
                     record, answer=self._answer(record, KEPT_PROBABILITIES), asked_at=asked_at
                 )
+            record = replace(record, since=self.defaults.now if self.defaults else None)
         whole = self.pending.join(record)
         for held in self.pending.overflow():
-            if held.y is None:
+            if held.y is None and self.defaults:  # It would be lost before its time.
+                self._learn(replace(held, y=self.defaults.label, is_default=True))
+            elif held.y is None:
                 self.stats.unlabelled += 1
             else:
                 self._reject(held, "no sample came with this label's id", "unmatched")
@@ -239,6 +280,8 @@ class Writer(Answerer):
     def _learn(self, record: Record) -> bool:
         if not ((checked := self._checked(record)) and (engine := checked.state.engine)):
             return False
+        if record.weight == 0:
+            return False
         self._score(record, len(self.inbox) > 1 and not engine.schedule.reuses_predictions)
         self._follow_horizon(record)
         earns = self.seconds_per_sample is None or self._learning.seconds >= 0
@@ -247,6 +290,9 @@ class Writer(Answerer):
         seconds = time.perf_counter() - started
         self._learning.add((self.seconds_per_sample or 0) - seconds)
         self.stats.unfunded += not earns
+        if record.is_default:
+            self.pending.note_default(record, receipt_for(record, self.session.state))
+            self.stats.defaulted += 1
         self.stats.took("learn", seconds)
         self.stats.latency["learn"].observe(seconds)
         if engine.ledger.counts["rule_changes"] > changes:
@@ -267,6 +313,8 @@ class Writer(Answerer):
         if weight := 1 if record.answer else self.stats.draw_weight(busy):
             answer, *shares = record.answer or self._answer(record, None)
             score, loss = target.score(answer, record.y), self._log_loss(shares, record.y)
+            if len(shares) == 2:
+                self.stats.ranking.note(self.session.classes, shares, record.y, weight)
         self.stats.note(score, weight, target.metric)
         self.stats.history.note(score, loss, weight)
         if target.has_labels():

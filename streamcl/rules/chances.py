@@ -10,7 +10,7 @@ from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS, chance_of
 LOWEST, STEP, BINS = -10.0, 1 / 7, 128
 #: A class's counts reach back over about this share of its own samples, within these limits. So a
 #: rare class is judged over a longer time than a common one.
-NEWEST_SHARE, MIN_REACH, MAX_REACH = 1 / 3, 30.0, 400.0
+NEWEST_SHARE, MIN_REACH, MAX_REACH = 1 / 3, 30.0, 700.0
 #: For each class, and for the fading of one.
 CLASS_FLOPS, FADING_FLOPS = 6, 2 * BINS
 

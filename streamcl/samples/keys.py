@@ -1,5 +1,7 @@
 """The keys that users put on samples, and the bytes that the memory holds for each."""
 
+import hashlib
+
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.samples.labels import as_label
 
@@ -34,3 +36,8 @@ def unpacked_key(packed: bytes) -> Key | None:
 
 def key_width(packed: bytes) -> int:
     return -(-len(packed) // KEY_STEP) * KEY_STEP
+
+
+def key_hash(key: bytes) -> int:
+    """0 for no key."""
+    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), signed=True) if key else 0

@@ -1,9 +1,10 @@
 """The HTTP routes."""
 
+import math
 from functools import partial
 from importlib.resources import files
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from prometheus_client import generate_latest
@@ -11,6 +12,7 @@ from prometheus_client import generate_latest
 from streamcl.core.validation import validated
 from streamcl.core.version import VERSION
 from streamcl.learner.corrections import ACTIONS
+from streamcl.learner.decisions import require_intervals
 from streamcl.learner.neighbours import Neighbour
 from streamcl.learner.stored import require_inputs
 from streamcl.live.answerer import Answerer
@@ -26,6 +28,7 @@ from streamcl.server.requests import (
     ReadOnlyError,
     RouteLimiter,
     as_json,
+    read_nothing,
     read_object,
     read_records,
 )
@@ -36,6 +39,13 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; "
     "img-src data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
 )
+
+
+class _Asked(NamedTuple):
+    reject: float | None
+    wants_label: float | None
+    explain: bool
+    coverage: float | None
 
 
 def make_app(served: Intake | Replica, token: str | None) -> FastAPI:
@@ -77,32 +87,49 @@ def _add_questions(routes: APIRouter, answerer: Answerer, intake: Intake | None)
     predicting, searching = RouteLimiter(answerer), RouteLimiter(answerer, at_once=SLOW_AT_ONCE)
     questions = partial(read_records, answerer, intake, PredictRequest)
 
-    def answer(
-        reject: float | None, share: float | None, records: list[Record], batch: bool
-    ) -> object:
+    def answer(asked: _Asked, records: list[Record], batch: bool) -> object:
         if (kept := [record for record in records if record.id is not None]) and not intake:
             raise ReadOnlyError("a replica cannot keep a sample for its label; leave out the id")
-        answers = _answers(answerer, records, reject)
-        if share is not None:
-            known = answerer.session.state.engine
-            wanted = (answerer.wants_label(r.x, share, r.task) if known else True for r in records)
-            answers = [schema.WantsResponse(**vars(a), wants_label=next(wanted)) for a in answers]
+        answers = _answers(answerer, records, asked.reject)
+        full = [vars(a) | _more(answerer, r, asked) for a, r in zip(answers, records, strict=True)]
         if kept and intake:
             intake.accept(kept)
-        return answers if batch else answers[0]
+        return full if batch else full[0]
 
     @routes.post("/predict", openapi_extra=schema.PREDICT)
     async def predict(
         request: Request,
         reject: float | None = None,
         wants_label: Annotated[float | None, Query(gt=0, le=1)] = None,
+        explain: bool = False,
+        coverage: Annotated[float | None, Query(gt=0, lt=1)] = None,
     ) -> Response:
         """Predict. A sample with an `id` is kept until `/learn` gets its label.
 
         With `reject=0.05`, a sample stranger than all but 5% of the recent ones gets no label.
         With `wants_label=0.1`, each answer says whether its sample is in the tenth most worth one.
+        With `explain=true` it has an `explanation` and, with `coverage=0.9`, a number's `interval`.
         """
-        return await predicting.serve(request, questions, partial(answer, reject, wants_label))
+        asked = _Asked(reject, wants_label, explain, coverage)
+        limiter = searching if explain else predicting
+        return await limiter.serve(request, questions, partial(answer, asked))
+
+    @routes.get("/threshold")
+    async def threshold(
+        request: Request, label: str, precision: float | None = None, recall: float | None = None
+    ) -> Response:
+        """The probability of `label` that reaches the precision or the recall; or null."""
+
+        def find() -> object:
+            known = {json_key(one): one for one in answerer.session.classes}
+            return {"threshold": answerer.threshold(known.get(label, label), precision, recall)}
+
+        return await predicting.serve(request, read_nothing, find)
+
+    @routes.get("/importances")
+    async def importances(request: Request) -> Response:
+        """Each field's or word's share in the answers to the newest samples."""
+        return await searching.serve(request, read_nothing, lambda: _named(answerer.importances()))
 
     def find(count: int, inputs: bool, records: list[Record], batch: bool) -> object:
         if inputs:
@@ -204,6 +231,24 @@ def _add_reports(routes: APIRouter, answerer: Answerer, intake: Intake | None) -
         """In Prometheus's text format."""
         text = generate_latest(registry_of([answerer]))
         return Response(text, media_type="text/plain; version=0.0.4")
+
+
+def _more(answerer: Answerer, record: Record, asked: _Asked) -> dict[str, Any]:
+    """What was asked for beside the answer."""
+    found, known, x, task = dict[str, Any](), answerer.session.state.engine, record.x, record.task
+    if asked.wants_label is not None:
+        found["wants_label"] = answerer.wants_label(x, asked.wants_label, task) if known else True
+    if asked.explain:
+        found["explanation"] = _named(answerer.explain(x, None, task)) if known else {}
+    if asked.coverage is not None:
+        require_intervals(answerer.session.state, asked.coverage)
+        ends = answerer.interval(x, asked.coverage, task) if known else None
+        found["interval"] = ends and [end if math.isfinite(end) else None for end in ends]
+    return found
+
+
+def _named(amounts: dict[Any, float]) -> dict[str, float]:
+    return {json_key(name): amount for name, amount in amounts.items()}
 
 
 def _shown(neighbour: Neighbour, with_input: bool) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def from_uploads(
         columns.setdefault(name, []).append(text)
     if not files or any(len(column) != len(files) for column in columns.values()):
         raise InvalidValueError(
-            "a form holds image files, and any y, id, task or key once for each file"
+            "a form holds image files, and any y, id, task, key or weight once for each file"
         )
     pixels = MAX_PIXELS
     for number, file in enumerate(_within_batch(files)):
@@ -67,6 +67,8 @@ def from_uploads(
         if "y" in given:
             given["y"] = target.from_form(given["y"], labels, parse_json)
         with _naming(number, len(files) > 1):
+            if "weight" in given:
+                given["weight"] = parse_json(given["weight"])
             record = validated(model, given, "field").record(x := decode_image(file, pixels))
         pixels -= _pixels(x)
         yield record

@@ -46,6 +46,8 @@ class Intake:
         #: By their spelling in JSON: those that are known or on their way, and perhaps some others.
         self.labels: dict[str, Label] = {}
         self._recount()
+        if writer.defaults:
+            writer.defaults.offer = self._offer
 
     def check_open(self) -> None:
         if self.writer.inbox.closed:
@@ -59,14 +61,7 @@ class Intake:
             if not (records := self.journal.unseen(records)):
                 return 0
             self.check_open()
-            try:
-                labels, records = self._journalled(records)
-            except ValueError:  # Labels that came to nothing may be taking its room.
-                self._recount()
-                labels, records = self._journalled(records)
-            self.labels = labels
-            self._follow(records)
-            self.writer.inbox.put(records)  # Should it have closed, the next start replays them.
+            self._queue(records)
             return len(records)
 
     def correct(self, record: Record) -> int:
@@ -89,6 +84,26 @@ class Intake:
             self._reserve(self._pending.unjoined.values())
             self._recount()
         return before
+
+    def _queue(self, records: Sequence[Record]) -> None:
+        try:
+            labels, records = self._journalled(records)
+        except ValueError:  # Labels that came to nothing may be taking its room.
+            self._recount()
+            labels, records = self._journalled(records)
+        self.labels = labels
+        self._follow(records)
+        self.writer.inbox.put(records)  # Should it have closed, the next start replays them.
+
+    def _offer(self, records: list[Record]) -> bool:
+        """For the writer, which must wait for nobody."""
+        if self.writer.inbox.closed or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            self._queue(records)
+        finally:
+            self._lock.release()
+        return True
 
     def _command(self, command: Callable[[], str]) -> str:
         if not self.writer.inbox.put([Record(command=command, outcome=(outcome := Future[str]()))]):

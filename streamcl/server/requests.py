@@ -23,7 +23,7 @@ from streamcl.server.intake import Intake, StoppedError
 BODIES_AT_ONCE, SLOW_AT_ONCE = 16, 2
 BODY_SECONDS = 30
 #: The parameters that are a route's own, and no field of an uploaded image's record.
-_OPTIONS = "reject", "count", "wants_label", "inputs"
+_OPTIONS = "reject", "count", "wants_label", "inputs", "explain", "coverage"
 
 
 class ReadOnlyError(Exception):
@@ -111,6 +111,10 @@ async def read_object(request: Request) -> Callable[[], list[dict[str, Any]]]:
     if not isinstance(given := parse_json(body or b"{}"), dict):
         raise InvalidTypeError("the body must be one JSON object")
     return lambda: [given]
+
+
+async def read_nothing(_: Request) -> Callable[[], list[Any]]:
+    return list
 
 
 def rows_of_json(body: bytes, model: bodies.Model) -> tuple[list[Record], bool]:

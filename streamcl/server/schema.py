@@ -36,8 +36,12 @@ class PredictResponse:
 
 
 @dataclass(frozen=True)
-class WantsResponse(PredictResponse):
-    wants_label: bool
+class FullerResponse(PredictResponse):
+    """It has those of these that were asked for. An interval's infinite end is null."""
+
+    wants_label: bool = False
+    explanation: dict[str, float] | None = None
+    interval: list[float | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ def _exchange(bodies: dict[str, Any], answer: object) -> dict[str, Any]:
 _X = {"x": {"amount": 12.5, "country": "fr"}}
 LEARN = _operation(LearnRequest, _X | {"y": "ok", "id": "order-1"}, _schema(LearnResponse))
 PREDICT = _operation(
-    PredictRequest, _X, _one_or_many({"anyOf": [_schema(PredictResponse), _schema(WantsResponse)]})
+    PredictRequest, _X, _one_or_many({"anyOf": [_schema(PredictResponse), _schema(FullerResponse)]})
 )
 NEIGHBOURS = _operation(
     PredictRequest, _X, _one_or_many({"type": "array", "items": _schema(Neighbour)})

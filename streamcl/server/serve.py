@@ -101,7 +101,7 @@ def _answer(
 
 
 class ServedRunner(Runner):
-    def _replay(self, journal: Journal) -> None:
+    def _replay(self, journal: Journal | None) -> None:
         """The intake does, once the folder's options have been read."""
 
 
@@ -143,6 +143,8 @@ def opened(
         if stand_in is not None and not session.state.engine:
             session.state = session.choose(stand_in)
             session.share(writer.lock)
+        if writer.defaults:
+            writer.defaults.check(session.state)
         yield runner, Intake(writer, max_classes)
 
 

@@ -8,7 +8,7 @@ from numpy_monitor import NumpyBiases
 
 from streamcl.engine.recent.of_classes import ClassMixture
 from streamcl.engine.recent.of_numbers import NumberMixture
-from streamcl.engine.recent.window import Window, key_hash
+from streamcl.engine.recent.window import Window
 from streamcl.rules import of_classes
 from streamcl.rules.mixture import CLASS_RATE, DECAY, FEW, IN_HINDSIGHT, NUMBER_RATE, RIDGE
 from streamcl.rules.of_classes import (
@@ -40,6 +40,7 @@ from streamcl.rules.window import (
     MUTED,
     NEAR,
 )
+from streamcl.samples.keys import key_hash
 
 SHARES = dict(zip((LAST, LATELY), of_classes.FADINGS, strict=True))
 Search = namedtuple("Search", "roots sums distances closeness")

@@ -10,11 +10,11 @@ from streamcl.budget.ledger import Bill
 from streamcl.core.jit import compiled
 from streamcl.core.state import Part
 from streamcl.engine.components import TrainContext
+from streamcl.engine.evidence import Chances, Errors
 from streamcl.engine.interfaces import Unlearner
 from streamcl.engine.monitor.calibration import Calibration
 from streamcl.engine.monitor.drift import DriftAdapter
 from streamcl.engine.monitor.error_log import ErrorLog
-from streamcl.engine.monitor.evidence import Chances, Errors
 from streamcl.engine.monitor.novelty import Novelty, NoveltyScore
 from streamcl.engine.predictor import Examined, StorePredictor
 from streamcl.engine.prior import ClassPrior
@@ -228,7 +228,7 @@ class PrequentialMonitor:
             return
         state, shape = evidence.state(outputs.shape[1]), outputs.shape
         if threshold := self.target.threshold_state():
-            lists = np.ravel(values).astype(np.int32)
+            lists = np.array(values, np.int32).ravel()
             compiled(note_lists)(state, outputs.ravel(), threshold.line, lists, weights, shape)
         else:
             offsets = self.prior.offsets if self.prior else np.zeros(shape[1])

@@ -12,11 +12,12 @@ import numpy as np
 
 from streamcl.core.jit import compiled
 from streamcl.core.state import Part
-from streamcl.engine.recent.window import Window, key_hash
+from streamcl.engine.recent.window import Window
 from streamcl.rules.arrays import Spare, gathered
 from streamcl.rules.columns import ScaleState
 from streamcl.rules.mixture import RIDGE, LinearState, MixtureState, readers_flops, teach
 from streamcl.rules.window import Search, WindowState, search
+from streamcl.samples.keys import key_hash
 from streamcl.samples.target_kind import TargetKind
 
 #: A correction teaches the linear reader again, from this many of the newest samples.

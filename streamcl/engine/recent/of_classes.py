@@ -4,7 +4,7 @@ import numpy as np
 
 from streamcl.core.jit import compiled
 from streamcl.engine.biases import Biases
-from streamcl.engine.monitor.evidence import Chances
+from streamcl.engine.evidence import Chances
 from streamcl.engine.recent.mixture import Mixture, Slow
 from streamcl.engine.recent.window import Window
 from streamcl.rules.arrays import Array, Spare, gathered

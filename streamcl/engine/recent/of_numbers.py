@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamcl.core.jit import compiled
-from streamcl.engine.monitor.evidence import Errors
+from streamcl.engine.evidence import Errors
 from streamcl.engine.recent.mixture import Mixture, Slow
 from streamcl.engine.recent.window import Window
 from streamcl.rules.arrays import flat

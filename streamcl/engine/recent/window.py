@@ -1,6 +1,5 @@
 """The newest samples' embeddings and targets, the oldest first."""
 
-import hashlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from streamcl.core.state import Part
 from streamcl.rules.arrays import Spare, gathered
 from streamcl.rules.window import Search, WindowState
+from streamcl.samples.keys import key_hash
 
 #: A label, a key's hash, an amount with the network's answer for it, and a flag.
 ROW_NBYTES = 29
@@ -59,8 +59,3 @@ class Window(Part):
         labels = self.labels[: self.size]
         labels[labels == index] = into or 0
         labels[labels > index] -= 1
-
-
-def key_hash(key: bytes) -> int:
-    """0 for no key."""
-    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), signed=True) if key else 0

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamcl.core.errors import DataError
+from streamcl.core.ranking import NO_RANKING, ranking_scores
 from streamcl.core.state import State
 from streamcl.data.dataset import Dataset
 from streamcl.data.streams import Stream
@@ -34,6 +35,8 @@ class _Record:
     last_correct: list[float] = field(default_factory=list)
     #: At the end: each task's accuracy given its id and, for a learner that routes, of its routing.
     routed: list[list[float]] = field(default_factory=list)
+    #: At the end, for two classes.
+    ranking: dict[str, float | None] = field(default_factory=NO_RANKING.copy)
     #: For written answers: exact matches, examples, and the untouched model's scores.
     written: dict[str, Any] = field(default_factory=dict)
 
@@ -75,6 +78,10 @@ class AnytimeEvaluator:
         right = predicted == self.test.classes
         if self.gives_task_ids and position == self.points[-1] and isinstance(learner, Learner):
             record.routed = self._routed(learner, as_tested)
+        is_binary = sorted(as_tested) == [0, 1] and len(self.class_sizes) == 2
+        if is_binary and position == self.points[-1] and isinstance(learner, Learner):
+            chances = np.concatenate(list(self.examiner.probabilities(learner, asked)))
+            record.ranking = ranking_scores(chances[:, 1], self.test.classes[asked] == as_tested[1])
 
         record.position = position
         record.predictions += len(asked)
@@ -97,6 +104,7 @@ class AnytimeEvaluator:
             "score": "accuracy",
             "a_auc": metrics.area_under_curve([point["samples"] for point in curve], accuracies),
             "a_last": accuracies[-1],
+            **self.record.ranking,
             "curve": curve,
             "per_class_accuracy": [
                 {

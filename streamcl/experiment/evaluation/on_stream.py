@@ -45,6 +45,7 @@ class StreamEvaluator:
             "score": self.score,
             "a_auc": scored.correct / scored.samples,
             "a_last": curve[-1][self.score],
+            **scored.ranking(),
             "curve": curve,
             "per_class_accuracy": [],
             "tasks": None,

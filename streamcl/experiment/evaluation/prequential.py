@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+
+from streamcl.core.ranking import NO_RANKING, ranking_scores
 from streamcl.data.dataset import Dataset, Sample
 from streamcl.experiment.evaluation.examiner import Entrant
 from streamcl.samples.target_kind import TargetKind
@@ -32,6 +35,8 @@ class Prequential:
     waiting: list[list[float]] = field(default_factory=list)
     #: The places in the stream of the last labels, as many as the horizon.
     revealed: list[int] = field(default_factory=list)
+    #: For each of two classes: how often its samples gave it each log-odds. None for more classes.
+    ranked: list[dict[str, int]] | None = field(default_factory=lambda: [dict[str, int](), dict[str, int]()])
 
     def ask(
         self,
@@ -60,6 +65,10 @@ class Prequential:
         self.last_label_correct += target.stream_score(last, stream.target(index))
         self.with_chances += len(loss)
         self.log_loss += sum(loss)
+        self.ranked = self.ranked if group < 2 else None
+        if self.ranked and loss:
+            odds = f"{-math.log(max(math.expm1(loss[0]), MIN_PROBABILITY)):.2f}"
+            self.ranked[group][odds] = self.ranked[group].get(odds, 0) + 1
         for table, amount in ((self.class_sizes, 1), (self.class_correct, score)):
             table += [0] * (group + 1 - len(table))
             table[group] += amount
@@ -78,4 +87,16 @@ class Prequential:
             "balanced_accuracy": sum(recalls) / len(recalls) if recalls else None,
             "kappa": (own - last) / (1 - last) if last < 1 else None,
             "log_loss": self.log_loss / self.with_chances if self.with_chances else None,
+            **self.ranking(),
         }
+
+    def ranking(self) -> dict[str, float | None]:
+        rows = [
+            (float(odds) * (2 * group - 1), group, count)
+            for group, counts in enumerate(self.ranked or ())
+            for odds, count in counts.items()
+        ]
+        if not rows:
+            return dict(NO_RANKING)
+        scores, groups, counts = np.array(rows).T
+        return ranking_scores(scores, groups > 0, counts)
