@@ -59,9 +59,11 @@ class Wanted(Part):
 
     item = "evidence"
 
-    def __init__(self, spare_nbytes: float = 0) -> None:
+    def __init__(self) -> None:
+        self.most, self.weights = 0, dict[int, float]()
+
+    def allow(self, spare_nbytes: float) -> None:
         self.most = min(MAX_WANTED, int(spare_nbytes / SPARE_NBYTES_EACH))
-        self.weights: dict[int, float] = {}
 
     def add(self, values: np.ndarray, weight: float) -> None:
         self.weights[_digest(values)] = float(np.float32(weight))

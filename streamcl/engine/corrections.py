@@ -84,8 +84,9 @@ class Corrections:
         if names := self.engine.inputs.key_names:
             names.forget(count, None if whole < 0 else self.store.size)
         if index is not None:
-            count += self._drop(index, None, before)
+            count += self._drop(index, None, None)
         self._finish(had)
+        self._keep_rejection_rate(before)
         return count
 
     def rename(self, old: Label, new: Label) -> None:

@@ -24,8 +24,8 @@ class Chances(Part):
     class_arrays = ("hits", "totals", "seen", "held")
     CLASS_NBYTES = 8 * (BINS + 1)
 
-    def __init__(self, spare_nbytes: float = 0) -> None:
-        self.most = int(BYTE_SHARE * spare_nbytes / self.CLASS_NBYTES)
+    def __init__(self) -> None:
+        self.most = 0
         self.hits, self.totals = (np.zeros((0, BINS), np.float32) for _ in range(2))
         self.seen, self.held = (np.zeros(0, np.float32) for _ in range(2))
         self._class_rows = 0
@@ -53,7 +53,7 @@ class Chances(Part):
         """The counts soon give way to new ones, and serve until then."""
         self.seen *= kept
 
-    def flops(self, classes: int) -> int:
+    def flops(self, classes: int, width: int) -> int:
         return self.most and chances.CLASS_FLOPS * classes + chances.FADING_FLOPS
 
     def rows(self, name: str, class_rows: int) -> int:
@@ -63,8 +63,8 @@ class Chances(Part):
         self._class_rows = class_rows
         super().grow(class_rows)
 
-    def give_up(self) -> None:
-        self._resize(0)
+    def allow(self, spare_nbytes: float) -> None:
+        self._resize(int(BYTE_SHARE * spare_nbytes / self.CLASS_NBYTES))
 
     def drop_class(self, index: int, into: int | None) -> None:
         """A merged class gets other probabilities than either part did."""
@@ -104,8 +104,8 @@ class Errors(Part):
     NBYTES = 4 * (sum(SIZES) + sum(SIZES[1:3]))
     sums: np.ndarray
 
-    def __init__(self, spare_nbytes: float = 0) -> None:
-        self._resize(BYTE_SHARE * spare_nbytes >= self.NBYTES)
+    def __init__(self) -> None:
+        self._resize(False)
 
     def state(self, spare: Spare = np.empty) -> IntervalState:
         own = spare(2 * intervals.FOLDED, np.float32)
@@ -127,11 +127,13 @@ class Errors(Part):
         if self.is_kept and (seen := self.sums[intervals.SEEN]) > intervals.MAX_REACH / 10:
             self.sums[intervals.SEEN] = max(seen * kept, intervals.MAX_REACH / 10)
 
-    def flops(self, classes: int) -> int:
-        return intervals.FLOPS * self.is_kept
+    def flops(self, classes: int, width: int) -> int:
+        return self.is_kept * (
+            intervals.VALUE_FLOPS * min(width, intervals.FOLDED) + intervals.COUNT_FLOPS
+        )
 
-    def give_up(self) -> None:
-        self._resize(False)
+    def allow(self, spare_nbytes: float) -> None:
+        self._resize(BYTE_SHARE * spare_nbytes >= self.NBYTES)
 
     def state_dict(self) -> State:
         return super().state_dict() | {"is_kept": self.is_kept}

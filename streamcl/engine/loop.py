@@ -57,7 +57,7 @@ class Engine:
         tables |= {"prior": schedule.prior} if schedule.prior else {}
         tables |= {"survey": schedule.survey} if schedule.survey else {}
         self.doubts = tables["doubts_asked"] = RecentDoubts()
-        self.wanted = tables["wanted"] = Wanted(context.spare_nbytes * bool(schedule.survey))
+        self.wanted = tables["wanted"] = Wanted()
         self.byte_budget = ByteBudget(
             context, self.ledger, tables, schedule.itemised, schedule.reprice
         )
@@ -71,7 +71,10 @@ class Engine:
         if self.inputs.vocabulary and budget.memory is not None:
             self.inputs.vocabulary.max_nbytes = VOCABULARY_SHARE * max(0, spare)
         if self.inputs.key_names:
-            self.inputs.key_names.allow(NAME_SHARE * context.spare_nbytes)
+            self.inputs.key_names.allow(NAME_SHARE * spare)
+        if self.monitor:
+            self.monitor.evidence.allow(max(0, spare))
+        self.wanted.allow(max(0, spare) * bool(schedule.survey))
         self.readers = QuickReaders(context, schedule, self.byte_budget)
         if horizon:
             self.readers.set_horizon(horizon)
@@ -313,9 +316,6 @@ class Engine:
         byte_budget, ledger = self.byte_budget, self.ledger
         if not ledger.fits(byte_budget.held()):
             self.weights.prepare(0)  # Folded weights only save time, so they go before any sample.
-        stored = byte_budget.nbytes_by_item(byte_budget.footprint(), self.memory.store.size)
-        if self.monitor and not ledger.fits(stored):
-            self.monitor.evidence.give_up()
         if not ledger.fits(minimum := byte_budget.min_nbytes(byte_budget.footprint())):
             ledger.byte_cap = ledger.counted(minimum)
             warnings.warn(

@@ -30,6 +30,8 @@ APART = 6
 #: It waits for as many samples as there have been, up to the second number. That
 #: is doubled from the third on. After a new column it waits no longer than the last.
 MIN_WAIT, MAX_WAIT, LONG_STREAM, NEW_COLUMN_WAIT = 8, 512, 8192, 32
+#: Before this many samples, it waits the least, since one wild value still spoils a scale.
+YOUNG = 32
 #: It takes at most this share of a budget in FLOPs. The second number is its price for each value.
 SHARE, VALUE_FLOPS = 0.05, 40
 
@@ -62,7 +64,8 @@ class Survey(Part):
         if not (flops := self.max_flops(samples)):
             return
         yield Bill({"statistics": flops - self._examining_flops() + self._look(samples)})
-        wait = min(max(MIN_WAIT, samples), MAX_WAIT * (1 + (samples >= LONG_STREAM)))
+        wait = samples if samples >= YOUNG else MIN_WAIT
+        wait = min(wait, MAX_WAIT * (1 + (samples >= LONG_STREAM)))
         paid_after = math.ceil(flops / (SHARE * self.flops_per_sample))
         self.due_at[...] = samples + max(wait, paid_after)
 

@@ -9,7 +9,7 @@ from streamcl.learner.session import Session
 from streamcl.learner.state import LearnerState
 from streamcl.samples.labels import Label, as_label
 
-_NO_BYTES = "this learner's cap leaves no bytes for {}; refit it with a larger one"
+_NO_BYTES = "this learner has set no bytes aside for {}; refit it, if need be with a larger cap"
 
 
 def threshold(

@@ -104,6 +104,8 @@ def importances(session: Session, pause: Pause = None) -> dict[Any, float]:
     if not session.predictor():
         return {}
     asker = _Asker(session, None, pause)
+    if asker.inputs.frozen_values != 0 or not asker.inputs.has_fields:
+        require_inputs(session.state)
     sizes = _by_permuting(asker) if asker.inputs.has_fields else _by_explaining(asker)
     whole = sum(sizes.values()) or 1
     return {name: size / whole for name, size in sorted(sizes.items(), key=lambda one: -one[1])}
@@ -200,7 +202,6 @@ def _of_words(asker: _Asker, text: str, column: int) -> dict[Any, float]:
 
 def _by_explaining(asker: _Asker) -> dict[Any, float]:
     """How much each word has spoken for the answers to the newest texts."""
-    require_inputs(asker.state)
     sizes = Counter[Any]()
     for text in _newest_texts(asker):
         if len(row := asker.rows([asker.session.read(text)])[0]):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from streamcl.budget.spec import AUTO_SAMPLE_NBYTES, Budget
-from streamcl.core.state import Part, State
+from streamcl.core.state import State
 from streamcl.engine.active import KEPT_DOUBTS, Wanted
 from streamcl.engine.evidence import Chances, Errors
 from streamcl.recipes.catalog import ADAPTIVE
@@ -43,6 +43,8 @@ def migrate_checkpoint(saved: State, version: int) -> None:
     """In place, on all that a checkpoint file holds."""
     for step in _STEPS[version - 1 :]:
         step(saved)
+    if "candidate" in saved:
+        migrate_checkpoint(saved["candidate"], version)
 
 
 def migrate_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,24 +208,28 @@ def _from_version_9(saved: State) -> None:
 
 
 def _from_version_10(saved: State) -> None:
-    """It had no weights and no evidence. Loading gives that up, if it would cost a sample."""
+    """It had no weights and no evidence, which under a cap that the user has set would cost slots.
+
+    The kernel head saved both halves of its symmetric sums.
+    """
     if "run" in saved:
         saved["run"]["prequential"]["ranked"] = None
     if not (state := saved.get("learner", {}).get("state")):
         return
     memory, tables = saved["learner"]["config"]["budget"]["memory"], state["tables"]
     tables["weighing"] = dict.fromkeys(("counts", "masses"), torch.zeros(0, dtype=torch.float64))
-    spare = memory if isinstance(memory, int) else AUTO_SAMPLE_NBYTES
-    parts: dict[str, Part] = {
-        "wanted": Wanted(spare * ("survey" in tables and not isinstance(memory, int)))
-    }
+    parts: dict[str, Wanted | Errors | Chances] = {"wanted": Wanted()}
     if "watched" in tables:
-        parts["evidence"] = Errors(spare) if "target_scale" in tables else Chances(spare)
+        parts["evidence"] = Errors() if "target_scale" in tables else Chances()
     for table, part in parts.items():
+        if not isinstance(memory, int) and (table != "wanted" or "survey" in tables):
+            part.allow(AUTO_SAMPLE_NBYTES)
         empty = part.state_dict().items()
         tables[table] = {k: own if isinstance(own, int) else torch.zeros(0) for k, own in empty}
         if memory == "auto":
             state["ledger"]["byte_cap"] += part.nbytes(len(state["network"]["head.weight"]))
+    if "total" in (trend := tables.get("trend", {})):
+        trend["products"] = trend["products"][*torch.tril_indices(*trend["products"].shape)]
 
 
 def _ranges(columns: State, stored: torch.Tensor) -> State:

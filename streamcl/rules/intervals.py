@@ -23,7 +23,8 @@ KNOTS = 32
 LEVEL_RATE, KNOT_RATE, LINEAR_RATE = 0.01, 0.01, 0.02
 #: An error counts for no more than this many usual ones.
 MAX_RATIO = 4.0
-FLOPS = 16 * FOLDED + 3 * BINS
+#: For each folded value, and for the histogram.
+VALUE_FLOPS, COUNT_FLOPS = 16, 3 * BINS
 _LEVELS = len(MISSES)
 #: Among the `sums`.
 SEEN, HELD, LEVEL, LENGTH = range(4)

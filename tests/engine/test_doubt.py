@@ -27,9 +27,21 @@ def test_any_share_is_kept_whatever_the_ties(share, levels, seed):
     assert rate == pytest.approx(share, abs=0.08 * (share * (1 - share)) ** 0.5 + 0.003)
 
 
-@pytest.mark.parametrize("target", ["class", "labels", "number"])
-def test_the_share_holds_when_only_the_wanted_samples_are_learned(target):
-    learner, asked = small_learner(target=target), []
+@given(st.sampled_from([0.05, 0.5, 0.95, 1]), st.floats(0, 5), st.integers(0, 99))
+def test_drawn_labels_keep_the_share_and_their_weights_stand_for_the_stream(share, spread, seed):
+    doubts, drawn = RecentDoubts(), np.random.default_rng(seed).normal(0, spread, 1000)
+    weights = np.array([doubts.drawn(doubt, share) for doubt in drawn.tolist()])
+    error = (share * (1 - share) / 1000) ** 0.5
+    assert np.mean(weights > 0) == pytest.approx(share, abs=4 * error)
+    assert weights.mean() == pytest.approx(share, abs=(8 + 12 * share) * error)
+
+
+@pytest.mark.parametrize(
+    ("method", "target"),
+    [("slda", "class"), *(("default", target) for target in ("class", "labels", "number"))],
+)
+def test_the_share_holds_when_only_the_wanted_samples_are_learned(method, target):
+    learner, asked = small_learner(method=method, target=target), []
     for x, y in blobs(1500):
         asked.append((learner.wants_label(x, 0.2), x, y))
         if asked[-1][0]:
@@ -42,7 +54,8 @@ def test_the_share_holds_when_only_the_wanted_samples_are_learned(target):
     assert state_of(twin) == state_of(learner)
     if target == "class":
         wrong = np.array([(wanted, learner.predict_one(x) != y) for wanted, x, y in asked[700:]])
-        assert wrong[wrong[:, 0], 1].mean() > 2 * wrong[~wrong[:, 0], 1].mean()
+        lead = 1.3 if method == "default" else 2  # Its small network also asks at random.
+        assert wrong[wrong[:, 0], 1].mean() > lead * wrong[~wrong[:, 0], 1].mean()
 
 
 @pytest.mark.parametrize("method", ["default", "slda", "kernel"])

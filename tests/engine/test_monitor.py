@@ -90,7 +90,9 @@ def test_a_regression_that_never_changes_raises_no_alarm(seed):
 def test_calibration_finds_the_factor_by_which_logits_are_too_sure():
     rng = np.random.default_rng(0)
     true = rng.normal(size=(900, 4)).astype(np.float32) * 2
-    (calibration := Calibration()).observe(8 * true, (true + rng.gumbel(size=true.shape)).argmax(1))
+    (calibration := Calibration()).observe(
+        8 * true, (true + rng.gumbel(size=true.shape)).argmax(1), np.ones(len(true))
+    )
     calibration.settle()
     assert calibration.factor == pytest.approx(1 / 8, rel=0.15)
 
@@ -131,7 +133,9 @@ def test_a_young_learners_first_predictions_set_neither_the_factor_nor_the_limit
     for count in range(800):
         true = rng.normal(size=(1, 4))
         scale = 100 if count < 100 else 1
-        calibration.observe(scale * true, (true + rng.gumbel(size=true.shape)).argmax(1))
+        calibration.observe(
+            scale * true, (true + rng.gumbel(size=true.shape)).argmax(1), np.ones(len(true))
+        )
     calibration.settle()
     assert 0.6 < calibration.factor < 1.3
 

@@ -144,7 +144,7 @@ def test_a_budget_too_short_for_them_still_holds():
 
 
 def test_corrections_reach_the_window():
-    learner = streamcl.create(horizon=1)
+    learner = streamcl.create(horizon=1, settings={"drift": False})  # A long run is like a change.
     for key, (x, y) in enumerate([*runs(400), *[({"noise": 0.123456}, 2)] * 6]):
         learner.learn_one(x, y, key=min(key, 400))
     window, asked = engine_of(learner).schedule.mixture.window, {"noise": 0.1}

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from helpers import events
 from river import evaluate, forest, metrics
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 import streamcl
 from streamcl.command.cli import main
@@ -55,6 +56,10 @@ def test_the_scores_are_those_of_a_plain_loop(horizon):
         "kappa": (right.mean() - last) / (1 - last),
         "log_loss": np.mean(losses),
     }
+    ranked = [(y == "high", p.get("high", 0)) for p, y in zip(chances, truth, strict=True) if p]
+    for name, score in (("roc_auc", roc_auc_score), ("average_precision", average_precision_score)):
+        wanted = pytest.approx(score(*zip(*ranked, strict=True)), abs=2e-3)
+        assert result["prequential"].pop(name) == result[name] == wanted
     assert result["prequential"] == pytest.approx(expected, abs=1e-4)
     assert [point["accuracy"] for point in result["curve"]] == pytest.approx(
         [right[n : n + 40].mean() for n in range(0, 150, 40)]

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import streamcl
 from streamcl import Budget
 from streamcl.engine.model.optimizer import Rates
+from streamcl.learner.session import Row
 from streamcl.recipes.adaptive import debts
 from streamcl.recipes.adaptive.scoring import carried_over
 from streamcl.recipes.adaptive.trials import _lead
@@ -202,7 +203,7 @@ def test_the_deadline_holds_with_no_credit_and_a_held_out_sample_costs_nothing(a
     adapted.forget(keys=range(280))
     session = adapted._session
     for x, y in ASKED[:9]:
-        session.commit(session.check([(x, y, None, None)]), earns=False)
+        session.commit(session.check([Row(x, y)]), earns=False)
     assert adapted.plan.split(", ")[1:2] == ["frozen"]
     assert "owed" not in adapted.plan
     assert schedule.debts.started_at >= 300

@@ -82,7 +82,7 @@ def learned_odds(rows, smoothing, steps, rate):
     """Of the common class over the one that has one of the rows, from a bias alone."""
     objective, bias = PriorAdjusted(smoothing), torch.zeros(16, requires_grad=True)
     objective.grow(16)
-    batch, active = Batch(None, torch.tensor([0] * (rows - 1) + [1]), None), torch.arange(16) < 2
+    batch, active = Batch({}, torch.tensor([0] * (rows - 1) + [1]), None), torch.arange(16) < 2
     for _ in range(steps):
         loss = objective.loss(bias.expand(rows, 16).where(active, -1e9), active, batch, None)
         bias.detach().sub_(*torch.autograd.grad(loss, bias), alpha=rate)
@@ -108,7 +108,7 @@ def test_smoothing_spreads_over_the_classes_seen_and_no_spare_row():
     objective, targets = PriorAdjusted(smoothing=0.2), torch.tensor([0, 1, 2])
     objective.grow(16)
     logits, active = torch.arange(48.0).sin().view(3, 16), torch.arange(16) < 3
-    loss = objective.loss(logits.where(active, -1e9), active, Batch(None, targets, None), None)
+    loss = objective.loss(logits.where(active, -1e9), active, Batch({}, targets, None), None)
     expected = nn.functional.cross_entropy(logits[:, :3], targets, label_smoothing=0.2)
     torch.testing.assert_close(loss, expected)
 

@@ -57,7 +57,7 @@ class NumpyPrior(NumpyBiases, ClassPrior):
         self.times[label] = self.times.item(label) + arrival
         self.growth[...] = self.growth.item() + 1 / (count + 1)
 
-    def compare_logits(self, logits, factor, labels):
+    def compare_logits(self, logits, factor, labels, weights):
         logits = logits * factor
         chances = np.exp(
             logits - np.maximum.reduce(logits, 1)[:, None] + self.offsets[: logits.shape[1]]
@@ -86,7 +86,7 @@ class NumpyPrior(NumpyBiases, ClassPrior):
 
 
 class NumpyCalibration(Calibration):
-    def observe(self, logits, labels, prior=None):
+    def observe(self, logits, labels, weights, prior=None):
         """The `prior`'s offsets are added after the factor."""
         gaps = np.maximum(logits - logits.max(1, keepdims=True), -1000000.0)
         scaled = np.maximum(gaps.T[:, :, None] * FACTORS, -60)
@@ -96,7 +96,7 @@ class NumpyCalibration(Calibration):
         reach = min(max(NEWEST_SHARE * int(self.observed), MIN_REACH), MAX_REACH)
         self.observed[...] = int(self.observed) + len(labels)
         self.losses *= (1 - 1 / reach) ** len(labels)
-        self.losses += np.minimum(losses, MAX_LOSS).sum(0)
+        self.losses += weights @ np.minimum(losses, MAX_LOSS)
 
     def settle(self):
         """Until the evidence says otherwise, the factor is 1."""

@@ -62,9 +62,9 @@ def test_the_prior_and_the_calibration(seed, is_sorted):
     for start, labels in enumerate(np.split(np.sort(stream) if is_sorted else stream, 100)):
         logits = 5 * rng.normal(size=(3, CLASSES)) + 4 * np.eye(CLASSES)[labels]
         for own, calibration in zip(priors, calibrations, strict=True):
-            calibration.observe(logits, labels, own.offsets)
+            calibration.observe(logits, labels, np.array([0.5, 1, 2]), own.offsets)
             calibration.settle()
-            own.compare_logits(logits, 0.3, labels)
+            own.compare_logits(logits, 0.3, labels, np.ones(3))
             for arrival, label in enumerate(labels.tolist(), start=3 * start + 1):
                 own.observe(label, arrival)
             own.settle()

@@ -98,7 +98,7 @@ def test_the_threshold_and_the_calibration_are_those_of_a_search():
     outputs, lists = np.pad(logits - FIRST_LOGIT, [(0, 0), (1, 0)]), np.full((4000, MAX_LABELS), -1)
     lists[:, :8] = np.where(applies, np.arange(1, 9), -1)
     for rows in np.split(np.arange(4000), 100):
-        tuned.observe(outputs[rows], lists[rows]), tuned.settle()
+        tuned.observe(outputs[rows], lists[rows], np.ones(len(lists[rows]))), tuned.settle()
     scores = [f1_score(applies, logits >= t, average="micro") for t in (tuned.edge, *range(-5, 4))]
     assert scores[0] > max(scores) - 0.01
     assert tuned.line == pytest.approx([0.5, -1.5], abs=0.12)

@@ -62,7 +62,6 @@ def _observe(s: State, count: int) -> None:
     weights, shape = s.watched_weights, (count, classes)
     measure(s.novelty, s.embeddings, count, classes, s.strangeness)
     note_scores(s.novelty, s.strangeness, labels, count)
-    follow_means(s.novelty, s.embeddings, labels, count)
     if s.is_amount:
         for i in range(count):
             answer, amount = floored(s.scale, decoded(s.scale, logits[i])), s.amounts[s.slots[i]]
@@ -83,6 +82,7 @@ def _observe(s: State, count: int) -> None:
             compare_logits(s.prior, logits, s.factor[0], labels, weights, shape)
         for i in range(count):
             guesses[i] = highest(logits + i * classes, classes)
+    follow_means(s.novelty, s.embeddings, labels, count)
     if s.follows_drift:
         label, guess, start, rate = log_guesses(s.log, labels, guesses, s.watched_arrivals, count)
         if label >= 0:  # As `DriftAdapter.suspect` does.

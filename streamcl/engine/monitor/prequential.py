@@ -75,7 +75,7 @@ class PrequentialMonitor:
         self.novelty: Novelty = NoveltyScore(self.width, whitens, max(MIN_ENTRIES, entries // 8))
         self.calibration, self.newest = Calibration(), _Newest(max(2, trace.rows // 2))
         self.weighing = memory.weighing
-        self.evidence = (Errors if self.target.scale_state() else Chances)(spare_nbytes)
+        self.evidence = Errors() if self.target.scale_state() else Chances()
         #: Unless the quick readers have the last word, and so give the evidence.
         self.gives_evidence = True
         self.drift: DriftAdapter | None = None
@@ -188,7 +188,8 @@ class PrequentialMonitor:
         """
         arrivals = self.source.column(ARRIVED)[slots]
         reach = np.clip(NEWEST_SHARE * samples, MIN_REACH, MAX_REACH)
-        share = np.exp((arrivals.astype(np.int64) - samples) % -(2**32) / reach).sum() / reach
+        left = np.exp((arrivals.astype(np.int64) - samples) % -(2**32) / reach)
+        share = (left * self._weights(self.source, slots)).sum() / reach
         for part in (self.calibration, self.prior, self.target, self.evidence):
             if part:
                 part.fade(math.exp(-DISTRUST * share))
@@ -212,7 +213,7 @@ class PrequentialMonitor:
         """Of `observe`, for one sample."""
         classes = self.network.head.classes
         rules = COMPARE_FLOPS * classes * bool(self.prior) + DETECT_FLOPS * bool(self.drift)
-        rules += self.evidence.flops(classes)
+        rules += self.evidence.flops(classes, self.width)
         return self.novelty.flops(classes) + self.calibration.flops(classes) + rules
 
     def _give_evidence(self, examined: Examined, labels: np.ndarray, weights: np.ndarray) -> None:

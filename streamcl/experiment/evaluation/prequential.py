@@ -36,7 +36,9 @@ class Prequential:
     #: The places in the stream of the last labels, as many as the horizon.
     revealed: list[int] = field(default_factory=list)
     #: For each of two classes: how often its samples gave it each log-odds. None for more classes.
-    ranked: list[dict[str, int]] | None = field(default_factory=lambda: [dict[str, int](), dict[str, int]()])
+    ranked: list[dict[str, int]] | None = field(
+        default_factory=lambda: [dict[str, int](), dict[str, int]()]
+    )
 
     def ask(
         self,

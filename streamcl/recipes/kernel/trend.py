@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamcl.core.devices import upload
+from streamcl.core.devices import download, upload
 from streamcl.core.linalg import divided
-from streamcl.core.state import Part
+from streamcl.core.state import Part, State, copy_saved
 
 #: The ridge, in units of the points' total variance.
 RIDGE = 2
@@ -56,6 +56,17 @@ class Trend(Part):
             self.sums[into] += self.sums[index]
             self.masses[into] += self.masses[index]
         super().drop_class(index, into)
+
+    def state_dict(self) -> State:
+        """Nothing reads the upper half of the products, which would be a fifth of a checkpoint."""
+        lower = download(self.products)[np.tri(self.width, dtype=bool)]
+        return super().state_dict() | {"products": lower}
+
+    def load_state_dict(self, state: State) -> None:
+        products, is_lower = np.empty((self.width, self.width)), np.tri(self.width, dtype=bool)
+        copy_saved(lower := np.empty(np.count_nonzero(is_lower)), state["products"], "products")
+        products[is_lower] = products.T[is_lower] = lower
+        super().load_state_dict(state | {"products": torch.from_numpy(products)})
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The head's weights and biases."""
