@@ -24,6 +24,8 @@ tests:
       - {series: 'streamcl_rejected_total{learner="ill",reason="invalid"}', values: 0+9x20}
       - {series: 'streamcl_missing_columns{learner="well"}', values: 0x20}
       - {series: 'streamcl_missing_columns{learner="ill"}', values: 1x20}
+      - {series: 'streamcl_named_failed{learner="well"}', values: 0x20}
+      - {series: 'streamcl_named_failed{learner="ill"}', values: 1x20}
       - {series: 'streamcl_warnings{learner="well"}', values: 0x20}
       - {series: 'streamcl_warnings{learner="ill"}', values: 1x20}
       - {series: 'streamcl_drift_alarms_total{learner="well"}', values: 3x20}
@@ -36,7 +38,7 @@ tests:
       - expr: count by (learner) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
-          - {labels: '{learner="ill"}', value: 11}
+          - {labels: '{learner="ill"}', value: 12}
   - name: a server that dies beside one that lives, for longer than an hour
     interval: 1m
     input_series:

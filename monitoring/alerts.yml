@@ -65,3 +65,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Only some samples get a label. The status says more."}
+      - alert: StreamclNamedLearnerFailed
+        expr: streamcl_named_failed > 0
+        labels: {severity: critical}
+        annotations: {summary: "A named learner has stopped learning. /learners names it."}

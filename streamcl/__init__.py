@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from streamcl.learner.neighbours import Neighbour
     from streamcl.learner.public import Learner
     from streamcl.live.kafka import KafkaSource
+    from streamcl.live.pool import Pool
     from streamcl.live.redis import RedisSource
     from streamcl.live.runner import Runner, serve_metrics
     from streamcl.parts import register
@@ -36,6 +37,7 @@ __all__ = [
     "KafkaSource",
     "Learner",
     "Neighbour",
+    "Pool",
     "Prompt",
     "RedisSource",
     "RiverClassifier",
@@ -58,6 +60,7 @@ _LAZY = {
     "KafkaSource": "live.kafka",
     "Learner": "learner.public",
     "Neighbour": "learner.neighbours",
+    "Pool": "live.pool",
     "RedisSource": "live.redis",
     "RiverClassifier": "river_classifier",
     "RiverRegressor": "river_classifier",

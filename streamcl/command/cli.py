@@ -119,6 +119,8 @@ def run(
     help="For a sample whose own label does not come. It is read as JSON, or else as a text.",
 )
 @click.option("--default-after", type=float, metavar="S", help="How long a sample waits for that.")
+@click.option("--max-learners", type=COUNT, default=10_000, metavar="N", help="Beyond it, 413.")
+@click.option("--max-open", type=COUNT, default=64, metavar="N", help="Named learners in memory.")
 @click.option("--max-classes", type=COUNT, default=1000, metavar="N", help="Beyond it, 413.")
 @click.option(
     "--skip-damaged", is_flag=True, help="Go on without acknowledged records that the journal lost."
@@ -134,7 +136,9 @@ def serve(state: Path | None, follow: Path | None, device: str, **options: Any) 
         import_extra(module, "serve")
     if bool(state) == bool(follow):
         raise click.UsageError("give either --state or --follow")
-    if follow and (unused := sorted(typed(options).keys() - {"host", "port", "token", "name"})):
+    if follow and (
+        unused := sorted(typed(options).keys() - {"host", "port", "token", "name", "max_open"})
+    ):
         flag = "set" if unused[0] == "method_settings" else unused[0].replace("_", "-")
         raise click.UsageError(f"a replica learns nothing, so it takes no --{flag}")
     from streamcl.server import serve as server
@@ -142,7 +146,10 @@ def serve(state: Path | None, follow: Path | None, device: str, **options: Any) 
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("streamcl").setLevel(logging.INFO)
     access = server.Access(
-        *map(options.pop, ("host", "port", "token", "max_classes", "skip_damaged"))
+        *map(
+            options.pop,
+            ("host", "port", "token", "max_classes", "skip_damaged", "max_open", "max_learners"),
+        )
     )
     names = (
         "seconds_per_sample",

@@ -97,7 +97,9 @@ def copy_saved(table: np.ndarray | Tensor, saved: Tensor, name: str) -> None:
             f"the backbone is not the one that was saved: {name} is {list(table.shape)} here, "
             f"and {list(saved.shape)} in the file"
         )
-    (table.detach() if isinstance(table, Tensor) else torch.from_numpy(table)).copy_(saved)
+    own = table.detach() if isinstance(table, Tensor) else torch.from_numpy(table)
+    if not (own.is_cpu and own.data_ptr() == saved.data_ptr()):  # Others may be reading it.
+        own.copy_(saved)
 
 
 def load_module(module: torch.nn.Module, saved: State) -> None:

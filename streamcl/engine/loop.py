@@ -226,6 +226,11 @@ class Engine:
             elif byte_budget.labels:
                 byte_budget.make_room(byte_budget.footprint())
 
+    def release(self) -> None:
+        """It cannot be used again. Its parts hold each other, so their bytes would long stay."""
+        for part in filter(None, (self.schedule, self.byte_budget, self.monitor, self)):
+            vars(part).clear()
+
     def samples_until_change(self) -> int:
         """At least 1. Predictions stay as they are until then, unless a class arrives."""
         follows_each = self.schedule.mixture or ((known := self.inputs.vocabulary) and known.shifts)

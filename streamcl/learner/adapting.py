@@ -39,7 +39,7 @@ log = logging.getLogger("streamcl")
 
 def planned(config: LearnerConfig, backbone: Backbone, size: Size) -> Adapting | None:
     assert isinstance(config.settings, AdaptiveSettings)
-    module, rank, merges = backbone.module, config.settings.rank, True
+    module, rank, merges = backbone.module, config.settings.rank, config.may_merge
     if not rank:
         return None
     try:
@@ -59,7 +59,7 @@ def planned(config: LearnerConfig, backbone: Backbone, size: Size) -> Adapting |
         spare = cap - backbone.nbytes_by_item()["weights"] - waiting - 8 * frozen.feature_width**2
         each = 4 * COPIES * sum(sum(weight.shape) for weight in weights)
         rank = min(rank, int(ADAPTER_SHARE * spare / each))
-        merges = spare - rank * each - sum(weight.nbytes for weight in weights) >= MERGING_SPARE
+        merges &= spare - rank * each - sum(weight.nbytes for weight in weights) >= MERGING_SPARE
     if rank <= 0:
         return None
     twin = _twin(backbone, rank)

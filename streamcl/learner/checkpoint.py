@@ -4,7 +4,6 @@ docs/reference/formats.md describes the format. A change to what is stored needs
 and a function in migrations.py that the fixtures in tests/fixtures prove.
 """
 
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -21,6 +20,7 @@ from streamcl.core.files import replacing
 from streamcl.core.host import default_torch_modes
 from streamcl.core.state import State
 from streamcl.learner.migrations import CHECKPOINT_VERSION, migrate_checkpoint
+from streamcl.networks.encoders import digest_of
 
 _HEADER_KEY = "streamcl"
 _TENSOR_MARK = "$tensor"
@@ -127,9 +127,4 @@ def _join(node: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def _digest(tree: Any, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(json.dumps(tree).encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return digest_of(tensors, json.dumps(tree).encode())

@@ -78,6 +78,8 @@ class LearnerConfig:
     adapting: Adapting | None = None
     #: The pool of bins of an `mlp`, for a recipe that is `sparse`.
     bins: int = 0
+    #: Whether an adapter may be merged into a copy of the weights. In a pool, none is.
+    may_merge: bool = True
 
     @property
     def method(self) -> Recipe:
@@ -142,7 +144,15 @@ class LearnerConfig:
         flops = (self.budget.flops_per_sample or math.inf) / max(1, len(self.text_fields))
         reading = self.max_tokens, flops if self.method.reads_whole and not saved else None
         backbone = make_backbone(
-            source, size, self.seed, not saved, description, *reading, self.bins
+            source,
+            size,
+            self.seed,
+            not saved,
+            description,
+            *reading,
+            self.bins,
+            self.method.is_frozen,
+            saved.get("encoder") if saved else None,
         )
         if self.text_fields and not backbone.reader:
             raise InvalidValueError("text_fields needs a backbone of texts, or none")

@@ -17,11 +17,11 @@ from streamcl.core.shape import Shape
 from streamcl.core.state import State
 from streamcl.engine.byte_budget import Footprint
 from streamcl.engine.loop import Engine
-from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.learner.choice import TEXT_MODEL, left_open, pretrained, recipe_for
 from streamcl.learner.config import LearnerConfig
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Session
+from streamcl.learner.shared_files import read_whole
 from streamcl.learner.state import LearnerState, refuse_unused, restore
 from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.settings import AUTO, Settings
@@ -153,9 +153,18 @@ def load(
     backbone: nn.Module | None = None,
 ) -> Learner:
     """Load a checkpoint. No code is stored, so your own `backbone` must be passed again."""
-    if "learner" not in (saved := read_checkpoint(path)):
+    if "learner" not in (saved := read_whole(path)):
         raise CheckpointError(f"{path} holds a rival's run, and no learner")
     return Learner(Session(restore(saved["learner"], asked_for(device), backbone)))
+
+
+@default_torch_modes()
+def for_a_pool(state: LearnerState) -> LearnerState:
+    """Of a learner with no sample yet. A merged adapter would take half an encoder's bytes."""
+    state = replace(state, config=replace(state.config, may_merge=False))
+    if state.engine and state.config.adapting:
+        return state.with_engine(state.engine.inputs.shape[:2])
+    return state
 
 
 def restore_into(session: Session, saved: State) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from streamcl.core.errors import check_integer
 from streamcl.core.host import default_torch_modes
 from streamcl.learner.session import Session
-from streamcl.learner.stored import described, input_at
+from streamcl.learner.stored import described, input_at, numbers_at
 from streamcl.samples.keys import Key
 from streamcl.samples.labels import Label
 
@@ -29,6 +29,8 @@ class Neighbour:
     similarity: float
     #: Its input, as `Learner.samples` gives it. None where the learner stores none.
     x: Any = field(default=None, compare=False, repr=False)
+    #: For a dict that is stored as hashes: those of its numbers whose names are known.
+    numbers: dict[str, float] | None = field(default=None, compare=False, repr=False)
 
 
 @default_torch_modes()
@@ -60,5 +62,6 @@ def neighbours(
         similarities = engine.inputs.similarities(distances[nearest]).tolist()
         for slot, similarity in zip(slots[nearest].tolist(), similarities, strict=True):
             target, key = described(engine, store, slot)
-            found.append(Neighbour(key, target, similarity, input_at(state, store, slot)))
+            held = input_at(state, store, slot), numbers_at(state, store, slot)
+            found.append(Neighbour(key, target, similarity, *held))
     return sorted(found, key=lambda neighbour: -neighbour.similarity)[:count]

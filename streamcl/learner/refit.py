@@ -1,79 +1,126 @@
 """A new learner that has been taught nothing but what an old one stores."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 from torch import nn
 
 from streamcl.budget.spec import BudgetLike, as_budget
-from streamcl.core.errors import InvalidValueError
+from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.core.host import default_torch_modes
 from streamcl.engine.loop import NOTHING_RESERVED, Engine
 from streamcl.learner.build import build
 from streamcl.learner.choice import on_another_backbone
 from streamcl.learner.config import LearnerConfig
 from streamcl.learner.resolve import resolve
-from streamcl.learner.session import Row, Session
+from streamcl.learner.session import Checked, Row, Session
 from streamcl.learner.state import LearnerState, refuse_unused
 from streamcl.learner.stored import described, holds_raw_inputs, input_at, lack_of_inputs
 from streamcl.memory.store import Store
 from streamcl.recipes.kernel.points import COLUMNS
 from streamcl.samples.kind import INPUTS, Encoded
 
+#: What an old learner's stored samples are taught from: their inputs, their fields, or nothing.
+Source = Literal["inputs", "fields"] | None
 
-@default_torch_modes()
+
+@dataclass(frozen=True)
+class Refit:
+    session: Session
+    source: Source
+
+    @property
+    def teaches(self) -> bool:
+        return self.source is not None
+
+    @classmethod
+    @default_torch_modes()
+    def of(
+        cls,
+        state: LearnerState,
+        backbone: str | nn.Module | None,
+        budget: BudgetLike,
+        settings: Mapping[str, Any] | None,
+    ) -> Self:
+        """With a new learner that has been taught nothing yet."""
+        old = state.engine
+        assert old
+        if (given := state.config.backbone if backbone is None else backbone) is None:
+            raise InvalidValueError("pass your own module, as it was at first, as backbone=")
+        is_other = (given if isinstance(given, str) else None) != state.config.backbone
+        config = on_another_backbone(state.config, given) if is_other else state.config
+        config, size, side = (
+            _changed(config, budget, settings),
+            old.inputs.shape[:2],
+            config.image_size,
+        )
+        made = config.make_backbone(given, ((side, side) if side else None) if is_other else size)
+        new = LearnerState(config, made, state.named_device, given=(*(settings or ()),))
+        if old.inputs.name not in {kind.name for kind in new.kinds}:
+            raise InvalidTypeError(f"{config.backbone} takes no {old.inputs.name}")
+        reads_otherwise = is_other and (made.description or state.backbone.description)
+        if _lack_of_memory(state) or (lack_of_inputs(state) and reads_otherwise):
+            return cls(Session(new), None)
+        if not lack_of_inputs(state) and (is_other or config.method.keeps_inputs):
+            return cls(Session(new), "inputs")
+        refuse_unused(config, new.given, (type(old.inputs),), made)
+        config, made = resolve(config, made, size, device := state.device())
+        engine = build(config, made, size, device)
+        return cls(
+            Session(LearnerState(config, made, state.named_device).running(engine)), "fields"
+        )
+
+    def teach(self, state: LearnerState, store: Store, slot: int) -> bool:
+        """One of the old learner's stored samples. False if its input was not kept."""
+        old, session = state.engine, self.session
+        assert old
+        if self.source == "fields":
+            session.commit(
+                Checked(session.state, [_as_arrival(old, store, slot)], NOTHING_RESERVED)
+            )
+        elif (x := input_at(state, store, slot)) is not None:
+            y, key = described(old, store, slot)
+            session.commit(session.check([Row(x, y, None, key, _weight(store, slot))]))
+        else:
+            return False
+        return True
+
+
 def refitted(
     state: LearnerState,
-    source: str | nn.Module | None,
+    backbone: str | nn.Module | None,
     budget: BudgetLike,
     settings: Mapping[str, Any] | None,
 ) -> Session:
-    old = _with_a_memory(state)
-    if (source := state.config.backbone if source is None else source) is None:
-        raise InvalidValueError("pass your own module, as it was at first, as backbone=")
-    name = source if isinstance(source, str) else None
-    is_other = name != state.config.backbone
-    config = on_another_backbone(state.config, source) if is_other else state.config
-    config = _changed(config, budget, settings)
-    size = old.inputs.shape[:2]
-    side = config.image_size
-    backbone = config.make_backbone(source, ((side, side) if side else None) if is_other else size)
-    session = Session(
-        LearnerState(config, backbone, state.named_device, given=(*(settings or ()),))
-    )
-    places = [(store, slot) for store, slots in old.memory.places() for slot in slots.tolist()]
-    places = [places[n] for n in np.random.default_rng(config.seed).permutation(len(places))]
-    if lack := lack_of_inputs(state):
-        if is_other and (backbone.description or state.backbone.description):
-            raise InvalidValueError(f"this learner cannot take another backbone, since {lack}")
-    elif is_other or config.method.keeps_inputs:
-        for place in places:
-            if (x := input_at(state, *place)) is not None:
-                y, key = described(old, *place)
-                session.commit(session.check([Row(x, y, None, key, _weight(*place))]))
-        return session
-    refuse_unused(config, session.state.given, (type(old.inputs),), backbone)
-    config, backbone = resolve(config, backbone, size, device := state.device())
-    engine = build(config, backbone, size, device)
-    for place in places:
-        engine.learn(_as_arrival(old, *place), NOTHING_RESERVED)
-    return Session(LearnerState(config, backbone, state.named_device).running(engine))
+    if lack := _lack_of_memory(state):
+        raise InvalidValueError(lack)
+    if not (refit := Refit.of(state, backbone, budget, settings)).teaches:
+        raise InvalidValueError(
+            f"this learner cannot take another backbone, since {lack_of_inputs(state)}"
+        )
+    assert state.engine
+    places = [(s, slot) for s, slots in state.engine.memory.places() for slot in slots.tolist()]
+    for number in np.random.default_rng(state.config.seed).permutation(len(places)):
+        refit.teach(state, *places[number])
+    return refit.session
 
 
-def _with_a_memory(state: LearnerState) -> Engine:
+def _lack_of_memory(state: LearnerState) -> str | None:
     config, old = state.config, state.engine
     if not (old and old.memory.admission and old.memory.correctable):
-        raise InvalidValueError(f"this {config.recipe} learner has no memory to refit from")
+        return f"this {config.recipe} learner has no memory to refit from"
     if not (holds_raw_inputs(old) or config.method.keeps_inputs):
-        raise InvalidValueError(
+        return (
             f"{config.recipe} stores no inputs to refit from. It trains no weights, so forget has "
             "taken stored samples out exactly"
         )
-    if old.inputs.fields:
-        raise InvalidValueError("a prompt's images are not stored, so it cannot be taught again")
-    return old
+    return (
+        "a prompt's images are not stored, so it cannot be taught again"
+        if old.inputs.fields
+        else None
+    )
 
 
 def _changed(

@@ -57,6 +57,21 @@ def input_at(state: LearnerState, store: Store, slot: int) -> Any:
     return x and x()
 
 
+def numbers_at(state: LearnerState, store: Store, slot: int) -> dict[str, float] | None:
+    assert state.engine
+    inputs = state.engine.inputs
+    if not (inputs.key_names and lack_of_inputs(state)) or not (
+        store is state.engine.memory.recent
+        or COLUMNS in store.codecs
+        or state.engine.memory.replays
+    ):
+        return None
+    held = store.fields.get(COLUMNS, store.fields[INPUTS])[slot][None]
+    return inputs.named_numbers(
+        download(held.flatten(1) if COLUMNS in store.codecs else inputs.columns_of(held))[0]
+    )
+
+
 def read_again(state: LearnerState, slot: int) -> np.ndarray | None:
     """A stored sample with fields as `read` gives it, as far as they were kept."""
     assert state.engine

@@ -21,7 +21,8 @@ def library_of(backbone: Backbone) -> dict[str, Any]:
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 
-    if "library" not in vars(backbone):
+    holder = vars(backbone.encoder or backbone)
+    if "library" not in holder:
         model: Any = copy.copy(backbone.module.get_submodule("model"))
         vars(model)["_weight_conversions"] = None  # Those of the family, and not of one file.
         own = {n: torch.empty(t.shape, device="meta") for n, t in model.state_dict().items()}
@@ -30,8 +31,8 @@ def library_of(backbone: Backbone) -> dict[str, Any]:
         renamed = {
             names[id(t)]: name for name, t in on_hub.items() if names.get(id(t), name) != name
         }
-        vars(backbone)["library"] = {"version": transformers.__version__, "hub_names": renamed}
-    return vars(backbone)["library"]
+        holder["library"] = {"version": transformers.__version__, "hub_names": renamed}
+    return holder["library"]
 
 
 def adopt_stored(saved: State, backbone: Backbone) -> Backbone:

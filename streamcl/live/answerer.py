@@ -47,6 +47,12 @@ class Answerer:
         for name, total in self._totals().items():
             self.undone[name] += max(0, before[name] - total)
 
+    def go_over_to(self, state: LearnerState, book: ClassBook) -> None:
+        """As `take_over`, for a state that learns, and to which the scores so far do not belong."""
+        self.take_over(state, book)
+        self.session.share(self.lock)
+        self.stats.restart()
+
     def wants_label(self, x: object, share: float, task: Label | None) -> bool:
         with self.lock:
             return self.learner.wants_label(self.batcher.watch.note(x), share, task=task)
@@ -86,6 +92,11 @@ class Answerer:
         with self.steady:
             return samples(self.session.state)
 
+    def example(self) -> Any:
+        with self.lock:
+            engine = self.session.state.engine
+            return engine.inputs.example() if engine and engine.labels else None
+
     def classes(self) -> list[dict[str, Any]]:
         with self.lock:
             book, stored = self.book, stored_counts(self.session.state)
@@ -106,6 +117,8 @@ class Answerer:
             **self._totals(usage),
             "undone": undone,
             "classes": classes,
+            "stored": usage.stored_samples,
+            "slots": usage.memory_slots,
             "nbytes": usage.nbytes,
             "byte_budget": usage.byte_budget,
             "unknown_questions": self.batcher.watch.unknown_questions,

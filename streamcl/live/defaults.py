@@ -44,6 +44,10 @@ class Defaults:
         latest = max((record.since or 0 for record in self.pending.samples()), default=0)
         self._origin = time.monotonic() - max(clock or 0, latest)
 
+    def advance(self, seconds: float) -> None:
+        """For the time that it spent closed in a pool that was at work."""
+        self._origin -= seconds
+
     def check(self, state: LearnerState) -> None:
         try:
             state.target.read(self.label, None, "")
@@ -79,18 +83,17 @@ def receipt_for(record: Record, state: LearnerState) -> int:
 
 
 def correction_for(late: Record, receipt: int, state: LearnerState) -> Correction | None:
-    """None if that sample has left the memory. Without arrivals, it goes by the id as a key."""
+    """None if that sample has left the memory. Failing its arrival, it goes by the id as a key."""
     if not (engine := state.engine) or late.id is None:
         return None
     memory, arrival = engine.memory, receipt >> _KEY_BITS
-    if ARRIVED not in memory.store.columns:
-        return Correction("relabel", (late.id,), new=late.y)
-    for store in memory.tables().values():
+    for store in memory.tables().values() if ARRIVED in memory.store.columns else ():
         for slot in np.flatnonzero(store.column(ARRIVED) == arrival).tolist():
             packed = memory.key_of(store, slot)
             if _receipt(arrival, packed) == receipt and (key := unpacked_key(packed)) is not None:
                 return Correction("relabel", (key,), new=late.y, marks=(arrival,))
-    return None
+    is_its_key = _receipt(arrival, packed_key(late.id)) == receipt
+    return Correction("relabel", (late.id,), new=late.y) if is_its_key else None
 
 
 def _receipt(arrival: int, key: bytes) -> int:

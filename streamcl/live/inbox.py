@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from streamcl.live.records import Record
 
@@ -19,6 +19,8 @@ class Inbox:
         self._records: deque[tuple[Record, int]] = deque()
         self._nbytes = 0
         self._changed = threading.Condition()
+        #: Told when a record comes to an empty queue, and when that is closed.
+        self.wake: Callable[[], None] = lambda: None
 
     def __len__(self) -> int:
         """Counting the record that the writer has in hand."""
@@ -42,17 +44,16 @@ class Inbox:
         with self._changed:
             if self.closed:
                 return False
-            if not self._records:
-                self._changed.notify_all()
+            was_empty = not self._records
             for record in records:
                 self._records.append((record, nbytes := record.nbytes))
                 self._nbytes += nbytes
-            return True
+        if was_empty:
+            self.wake()
+        return True
 
-    def peek(self, timeout: float) -> Record | None:
+    def peek(self) -> Record | None:
         with self._changed:
-            if not (self._records or self.closed):
-                self._changed.wait(timeout)
             return self._records[0][0] if self._records else None
 
     def done(self) -> None:
@@ -73,3 +74,4 @@ class Inbox:
                 self._records.clear()
                 self._nbytes = 0
             self._changed.notify_all()
+        self.wake()

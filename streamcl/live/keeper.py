@@ -12,13 +12,15 @@ from datetime import datetime
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.state import State
 from streamcl.learner.corrections import Correction
+from streamcl.learner.shared_files import store_apart
 from streamcl.learner.state import LearnerState
 from streamcl.live.answerer import Answerer
+from streamcl.live.candidate import Candidate
 from streamcl.live.classes import ClassBook
 from streamcl.live.folder import StateFolder
 from streamcl.live.journal import SOURCE
 from streamcl.live.pending import Pending
-from streamcl.live.snapshots import BEFORE_ROLLBACK, SCHEDULED, Erasure, Snapshot
+from streamcl.live.snapshots import BEFORE_PROMOTION, BEFORE_ROLLBACK, SCHEDULED, Erasure, Snapshot
 from streamcl.live.source import Positions, log
 from streamcl.live.timing import TimeBank
 
@@ -28,11 +30,12 @@ ERASING_SHARE, ERASING_SECONDS = 0.2, 2
 
 @dataclass
 class Progress:
-    """What a checkpoint holds beside the learner and its classes. A rollback keeps it."""
+    """What a checkpoint holds beside the learner and its classes. A rollback ends the candidate."""
 
     pending: Pending
     records: int = 0
     positions: dict[str, int | str] = field(default_factory=dict)
+    candidate: Candidate | None = None
 
 
 class Keeper:
@@ -104,14 +107,15 @@ class Keeper:
                 )
                 self._unerased.clear()
             if even_if_unchanged or self.progress.records != self._saved_records:
-                self._write(self.owner.session.state, self.owner.book, self.folder.journal.undone)
+                owner, undone = self.owner, self.folder.journal.undone
+                self._write(owner.session.state, owner.book, undone, self.progress.candidate)
             elif self.folder.journal.is_held:
                 self.folder.journal.empty_log()
         finally:
             self.due = time.monotonic() + self.checkpoint_seconds
             self._erasing.add(erases * (started - time.monotonic()))
         self.owner.stats.saved_at = time.monotonic()
-        self.folder.note_current()
+        self.folder.note_current(self.owner.session.samples)
 
     def snapshot(self, reason: str) -> str:
         self.folder.snapshots.trim(name := self._take(reason))
@@ -120,21 +124,32 @@ class Keeper:
 
     def rollback(self, name: str) -> str:
         """Writing the checkpoint is the one step that makes it so. Returns the way back."""
-        owner, snapshots, journal = self.owner, self.folder.snapshots, self.folder.journal
+        owner, snapshots = self.owner, self.folder.snapshots
         self.save()
         earlier, before = snapshots.read(name, owner.session.state), self._take(BEFORE_ROLLBACK)
         undone = [*earlier.undone, [earlier.position + 1, self._position]]
         try:
-            self._write(earlier.state, earlier.book, undone)
-            with owner.lock:
-                owner.take_over(earlier.state, earlier.book)
-                journal.undone = undone
-                owner.session.share(owner.lock)
-                owner.stats.restart()
+            self._go_over(earlier.state, earlier.book, undone)
             owner.stats.history.mark("rollback", name)
         finally:
             snapshots.trim(before)
         return before
+
+    def promote(self, state: LearnerState, book: ClassBook) -> str:
+        """As `rollback`, to the candidate's state."""
+        before = self._take(BEFORE_PROMOTION)
+        try:
+            self._go_over(state, book, self.folder.journal.undone)
+        finally:
+            self.folder.snapshots.trim(before)
+        return before
+
+    def _go_over(self, state: LearnerState, book: ClassBook, undone: list[list[int]]) -> None:
+        self._write(state, book, undone, None)
+        with self.owner.lock:
+            self.owner.go_over_to(state, book)
+            self.folder.journal.undone, self.progress.candidate = undone, None
+        self.folder.note_current(self.owner.session.samples)
 
     @property
     def _position(self) -> int:
@@ -148,11 +163,17 @@ class Keeper:
             state.target.metric: owner.stats.mean_score
         }
         snapshot = Snapshot(state, owner.book, self._position, self.folder.journal.undone)
-        name = self.folder.snapshots.take(snapshot, reason, scores)
+        name = self.folder.snapshots.take(snapshot, reason, scores | {"scored": owner.stats.scored})
         self._snapshot_at, self._snapshot_records = time.time(), self.progress.records
         return name
 
-    def _write(self, state: LearnerState, book: ClassBook, undone: list[list[int]]) -> None:
+    def _write(
+        self,
+        state: LearnerState,
+        book: ClassBook,
+        undone: list[list[int]],
+        candidate: Candidate | None,
+    ) -> None:
         progress = self.progress
         live = {
             "records": progress.records,
@@ -162,9 +183,14 @@ class Keeper:
             "undone": undone,
         }
         with self.owner.lock:
-            learner = state.snapshot()
+            saved = {"learner": state.snapshot(), "live": live}
         with self.owner.stats.latency["checkpoint"].time():
-            self.folder.write({"learner": learner, "live": live})
+            store_apart(saved["learner"], state, self.folder.encoders)
+            if candidate:
+                own = candidate.session.state
+                learner = store_apart(own.snapshot(), own, self.folder.encoders)
+                saved["candidate"] = candidate.state_dict() | {"learner": learner}
+            self.folder.write(saved)
         self._saved_records = progress.records
         for tell in (self.folder.journal.trim, self.commit):
             try:

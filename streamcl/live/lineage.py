@@ -70,6 +70,10 @@ class Lineages:
         for branches in self._branches.values():
             branches[:] = [b._replace(marks=np.intersect1d(b.marks, marks)) for b in branches]
 
+    def lose_marks(self) -> None:
+        """Another learner has taken over. Forgetting part of a merge now takes all of it."""
+        self._branches.clear()
+
     def _own(self, label: Label) -> set[int]:
         return self.of(label).difference(*(b.lineage for b in self._branches.get(label, [])))
 

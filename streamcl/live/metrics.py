@@ -1,6 +1,6 @@
 """Runners' figures for Prometheus. Nothing is registered globally, or kept in a learner."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, core
@@ -47,22 +47,35 @@ _GAUGES = {
     "pending": ("pending_records", "Samples and labels that wait for each other."),
     "horizon": ("horizon_samples", "How far ahead of its label the last sample was asked about."),
     "checkpoint_age": ("checkpoint_age_seconds", "Time since the checkpoint was up to date."),
+    "owner_running": ("owner_running", "For a replica: whether anything holds its folder."),
+    "alarm": ("alarm", "Whether some classes have suddenly gone wrong."),
     "staleness": (
         "staleness_seconds",
         "Time since a replica was known to hold all that was learned.",
     ),
 }
+_OF_POOL = {
+    "learners": "Named learners.",
+    "open": "Those in memory.",
+    "failed": "Those of them whose learning has stopped.",
+    "queued": "Records that wait in all their queues.",
+}
 _LEARNER = ["learner"]
 
 
 class _Runners(Collector):
-    def __init__(self, writers: Sequence[Answerer]) -> None:
+    def __init__(self, writers: Sequence[Answerer], pool: Mapping[str, int]) -> None:
+        self.pool = pool
         self.writers = {writer.stats.name: writer for writer in writers}
         if len(self.writers) < len(writers):
             raise InvalidValueError("each runner needs a name= of its own")
 
     def collect(self) -> Iterator[core.Metric]:
         statuses = {name: writer.status() for name, writer in self.writers.items()}
+        for status in statuses.values():
+            status["alarm"] = bool(status.get("alarm"))
+        for key, count in self.pool.items():
+            yield core.GaugeMetricFamily(f"streamcl_named_{key}", _OF_POOL[key], count)
         yield from _plain(core.GaugeMetricFamily, _GAUGES, statuses)
         for status in statuses.values():
             status |= {key: status[key] + lost for key, lost in status["undone"].items()}
@@ -98,7 +111,9 @@ def _plain(
         yield family
 
 
-def registry_of(writers: Sequence[Answerer]) -> CollectorRegistry:
+def registry_of(
+    writers: Sequence[Answerer], pool: Mapping[str, int] | None = None
+) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Runners(writers))
+    registry.register(_Runners(writers, pool or {}))
     return registry

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -62,6 +63,9 @@ class Record:
     weight: float | None = None
     #: Whether `y` is the default label, which is only for a sample that still waits.
     is_default: bool = False
+    #: In a pool: its learner's name, and its place among all that a broker has given the pool.
+    learner: str | None = None
+    origin: Position | None = None
     #: In place of a sample.
     correction: Correction | None = None
     #: Likewise: work for the writer's thread, such as a snapshot. It is never journalled.
@@ -140,6 +144,7 @@ class Record:
             "asked_at": self.asked_at,
             "refusal": self.refusal,
             "since": self.since,
+            "origin": self.origin,
             "weight": self.weight,
             "is_default": self.is_default or None,
         }
@@ -162,8 +167,7 @@ class Record:
         line, _, values = packed.partition(b"\n")
         head = json.loads(line)
         head["y"] = _as_name(head["y"])
-        if "answer" in head:
-            head["answer"] = tuple(head["answer"])
+        head |= {name: tuple(head[name]) for name in ("answer", "origin") if name in head}
         if "correction" in head:
             head["correction"] = Correction.checked(*head["correction"])
         elif "array" in head:
@@ -247,6 +251,15 @@ def checked_name(value: object, role: str, maximum: int = MAX_NAME_NBYTES) -> La
     return name
 
 
+def as_learner_name(name: object) -> str:
+    """7 and "7" are one name."""
+    if not isinstance(name, str | Integral) or isinstance(name, bool):
+        raise InvalidTypeError(f"a learner's name is a string, not {shown(name)}")
+    if not (text := str(checked_name(name, "learner's name"))).strip():
+        raise InvalidValueError("a learner's name must not be empty")
+    return text
+
+
 def as_record(item: object) -> Record:
     """From an `(x, y)` pair, a dict with some of `FIELDS`, or one such as `{"forget": {...}}`."""
     if isinstance(item, Record):
@@ -255,6 +268,9 @@ def as_record(item: object) -> Record:
         return Record.checked(*item)
     if not isinstance(item, Mapping):
         raise InvalidTypeError(f"a record is an (x, y) pair or a dict, not {type(item).__name__}")
+    if "learner" in item:
+        rest = {name: value for name, value in item.items() if name != "learner"}
+        return replace(as_record(rest), learner=as_learner_name(item["learner"]))
     if len(item) == 1 and (action := next(iter(item))) in ACTIONS:
         if not isinstance(item[action], Mapping):
             raise InvalidTypeError(
@@ -292,7 +308,12 @@ def _names_in(item: Any) -> dict[str, Any]:
     if isinstance(item, tuple | list) and len(item) == 2:
         item = {"y": item[1]}
     found: dict[str, Any] = {}
-    for name, check in (("key", as_key), ("id", _checked_id), ("y", checked_target)):
+    for name, check in (
+        ("key", as_key),
+        ("id", _checked_id),
+        ("y", checked_target),
+        ("learner", as_learner_name),
+    ):
         with suppress(TypeError, ValueError, KeyError):
             found[name] = check(item[name]) if isinstance(item, dict) else None
     return found

@@ -1,39 +1,52 @@
 """The public runner: a learner that is fed by some threads, and asked by others."""
 
 import atexit
+import json
 import os
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 from wsgiref.simple_server import WSGIServer
 
 from prometheus_client import generate_latest, start_http_server
 
+from streamcl.budget.spec import BudgetLike
 from streamcl.budget.units import parse_nbytes
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_integer, check_positive
 from streamcl.learner.factory import create, restore_into
 from streamcl.learner.neighbours import Neighbour
 from streamcl.learner.public import Learner, session_of, several
+from streamcl.live import trying
+from streamcl.live.candidate import Candidate
 from streamcl.live.classes import ClassBook
+from streamcl.live.crew import Crew
 from streamcl.live.folder import StateFolder
 from streamcl.live.inbox import Inbox
 from streamcl.live.journal import Journal
 from streamcl.live.keeper import Keeper, Progress
 from streamcl.live.metrics import registry_of
 from streamcl.live.pending import Pending
-from streamcl.live.records import Record, read_or_refuse
+from streamcl.live.records import MAX_SHOWN, Record, read_or_refuse
 from streamcl.live.signals import Stopper, exiting_on_sigterm
 from streamcl.live.snapshots import REQUESTED
 from streamcl.live.source import Source
+from streamcl.live.wire import to_json
 from streamcl.live.writer import Writer
 from streamcl.samples.keys import Key
 from streamcl.samples.labels import Label, as_label
+
+
+class Lodging(NamedTuple):
+    """What the runners of a pool share."""
+
+    crew: Crew
+    root: Path
 
 
 class Runner:
@@ -58,6 +71,8 @@ class Runner:
             If that still comes, it corrects the sample.
         default_after: those seconds. They pass only while a runner is at work.
     """
+
+    _lodging: Lodging | None = None
 
     def __init__(
         self,
@@ -99,8 +114,9 @@ class Runner:
         )
         if not (default_label is default_after is None):
             writer.give_defaults(default_label, default_after)
+        crew, root = self._lodging or (Crew(1), None)
         self._folder = folder = (
-            None if state is None else StateFolder(Path(state), space, skip_damaged)
+            None if state is None else StateFolder(Path(state), space, skip_damaged, root)
         )
         with ExitStack() as undo:
             if folder:
@@ -108,18 +124,18 @@ class Runner:
                 writer.keeper = Keeper(
                     writer, writer.progress, folder, checkpoint_seconds, snapshot_seconds
                 )
-                self._resume(writer.keeper, warn=learner is not None)
+                self._resume(writer.keeper, warn=learner is not None and not root)
                 if defaults := writer.defaults:
                     defaults.resume(folder.journal.fact("clock"))
                     writer.keeper.clock = lambda: defaults.now
             self._is_saved = bool(folder and folder.has_checkpoint)
-            writer.start()
-            undo.callback(writer.thread.join)
+            writer.start(crew)
+            undo.callback(writer.ended.wait)
             undo.callback(inbox.close)
             self._replay(folder.journal if folder else None)
             undo.pop_all()
-        # Otherwise an exit would lose the queue, and end the writer inside torch, which aborts.
-        atexit.register(self.close)
+        if not root:  # An exit would lose the queue, and end the writer inside torch, which aborts.
+            atexit.register(self.close)
 
     def __enter__(self) -> Self:
         self._exits.enter_context(exiting_on_sigterm())
@@ -141,9 +157,9 @@ class Runner:
             exits.callback(self.close)
             for record in self._stopper.items(self._read(records)):
                 if record and isinstance(records, Source):
-                    self._writer.put(record)
+                    self._writer.put(_unnamed(record))
                 elif record:
-                    self._put(record)
+                    self._put(_unnamed(record))
                 elif self._writer.inbox.closed:
                     break
 
@@ -180,9 +196,8 @@ class Runner:
         atexit.unregister(self.close)
         if os.getpid() != self._process:  # It is the parent's to close.
             return
-        with self._order:
-            (writer := self._writer).inbox.close()
-        writer.thread.join()
+        begin_closing(self)
+        (writer := self._writer).ended.wait()
         if self._folder:
             self._folder.release()
         writer.raise_failure()
@@ -269,7 +284,7 @@ class Runner:
 
     def snapshot(self) -> str:
         """Keep the learner as it is after all that was submitted before. Returns the name."""
-        return self._command(partial(self._keeper().snapshot, REQUESTED))
+        return self._writer.command(partial(self._keeper().snapshot, REQUESTED))
 
     def snapshots(self) -> list[dict[str, Any]]:
         """Each one's `name`, `time`, `samples`, recent `accuracy`, `reason` and `nbytes`."""
@@ -282,7 +297,33 @@ class Runner:
         position and the records that wait for each other stay as they are.
         """
         (keeper := self._keeper()).folder.snapshots.require(snapshot)
-        return self._command(partial(keeper.rollback, snapshot))
+        return self._writer.command(partial(keeper.rollback, snapshot))
+
+    def try_candidate(
+        self,
+        *,
+        backbone: str | None = None,
+        budget: BudgetLike = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Run another learner beside this one, in place of any earlier candidate.
+
+        It starts from the stored samples, as `refit` does, and then gets every record too.
+        """
+        trying.begin(self._writer, backbone, budget, settings)
+
+    def candidate(self) -> dict[str, Any] | None:
+        """How it compares with the live learner, or None; docs/guides/many.md lists the keys."""
+        return candidate.report() if (candidate := self._writer.progress.candidate) else None
+
+    def promote(self) -> str | None:
+        """Let the candidate take over. With a state folder, returns the snapshot to go back to."""
+        trying.wait_for_stored(self._writer)
+        return self._writer.command(partial(trying.promote, self._writer))
+
+    def drop_candidate(self) -> None:
+        """Erase it."""
+        trying.drop(self._writer)
 
     def status(self) -> dict[str, Any]:
         """Plain data; docs/guides/live.md lists the keys."""
@@ -355,10 +396,6 @@ class Runner:
         self._sync()
         return self._writer.outcome(outcome)
 
-    def _command(self, command: Callable[[], str]) -> str:
-        self._writer.put(Record(command=command, outcome=(outcome := Future[str]())))
-        return self._writer.outcome(outcome)
-
     def _resume(self, keeper: Keeper, warn: bool) -> None:
         folder, writer = keeper.folder, self._writer
         if not (saved := folder.read()):
@@ -372,6 +409,8 @@ class Runner:
         writer.book = ClassBook(writer.session.state, saved.get("live", {}).get("classes"))
         if "live" in saved:
             keeper.load_state_dict(saved["live"])
+        if "candidate" in saved:
+            writer.progress.candidate = Candidate.restored(saved["candidate"], writer.session.state)
 
     def _read(self, records: Iterable[Any] | Source) -> Iterator[Record | None]:
         if not isinstance(records, Source):
@@ -382,6 +421,53 @@ class Runner:
             )
         self._keeper().commit, self._writer.stats.source = records.commit, records
         return records.read(dict(self._writer.progress.positions))
+
+
+Own = TypeVar("Own", bound=Runner)
+
+
+def _unnamed(record: Record) -> Record:
+    """It must not teach one learner what was meant for many."""
+    if record.learner is None or record.refusal:
+        return record
+    cause, text = (
+        "the record names a learner; give such records to a Pool",
+        json.dumps(to_json(record)),
+    )
+    return Record(text[:MAX_SHOWN], record.y, record.id, None, record.position, cause, record.key)
+
+
+def lodged(kind: type[Own], lodging: Lodging, *arguments: Any, **options: Any) -> Own:
+    """A runner of a pool."""
+    runner = kind.__new__(kind)
+    runner._lodging = lodging
+    kind.__init__(runner, *arguments, **options)
+    return runner
+
+
+def begin_closing(runner: Runner) -> None:
+    with runner._order:
+        runner._writer.inbox.close()
+
+
+def release(runner: Runner) -> None:
+    """For a pool, once the writer has ended: the folder, and the learner's bytes at once."""
+    writer, folder = runner._writer, runner._folder
+    candidate = writer.progress.candidate
+    for session in (writer.session, *([candidate.session] if candidate else [])):
+        if engine := session.state.engine:
+            session.state = replace(session.state, engine=None, compiled=None)
+            engine.release()
+    if folder:
+        folder.release()
+
+
+def put(runner: Runner, record: Record) -> None:
+    runner._put(record)
+
+
+def sync(runner: Runner) -> None:
+    runner._sync()
 
 
 def writer_of(runner: Runner) -> Writer:

@@ -14,8 +14,9 @@ from streamcl.budget.units import format_nbytes
 from streamcl.core.errors import CheckpointError, InvalidValueError, shown
 from streamcl.core.files import remove_scratch, sync_folder
 from streamcl.core.state import State
-from streamcl.learner.checkpoint import read_checkpoint, read_part, write_checkpoint
+from streamcl.learner.checkpoint import read_part, write_checkpoint
 from streamcl.learner.corrections import Correction
+from streamcl.learner.shared_files import read_whole, store_apart
 from streamcl.learner.state import LearnerState, restore
 from streamcl.live.classes import ClassBook
 from streamcl.live.source import log
@@ -26,6 +27,7 @@ FORMAT_VERSION = 1
 #: Each one makes forgetting take longer.
 MAX_SNAPSHOTS = 48
 SCHEDULED, REQUESTED, BEFORE_ROLLBACK = "scheduled", "requested", "before a rollback"
+BEFORE_PROMOTION = "before a promotion"
 #: Scheduled snapshots make way first, down to this many.
 KEPT_SCHEDULED = 2
 _OWN_FILES = f"{'[0-9]' * 8}-{'[0-9]' * 6}-{'[0-9a-f]' * 4}.safetensors"
@@ -58,8 +60,8 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, folder: Path, max_nbytes: int) -> None:
-        self.folder, self.max_nbytes = folder, max_nbytes
+    def __init__(self, folder: Path, max_nbytes: int, encoders: Path) -> None:
+        self.folder, self.max_nbytes, self.encoders = folder, max_nbytes, encoders
         #: By name, the oldest first. It is replaced whole, since other threads read it.
         self._known: dict[str, dict[str, Any]] = {}
         remove_scratch(folder, _OWN_FILES)
@@ -102,7 +104,7 @@ class Snapshots:
     def read(self, name: str, like: LearnerState) -> Snapshot:
         """On the device of the learner `like`, and with any module of the user's that it has."""
         self.require(name)
-        saved = read_checkpoint(self._path(name))
+        saved = read_whole(self._path(name))
         own = None if saved["learner"]["config"]["backbone"] else like.backbone.module
         state, about = restore(saved["learner"], like.named_device, own), saved["snapshot"]
         return Snapshot(
@@ -163,9 +165,8 @@ class Snapshots:
             "keys": np.concatenate(hashes),
             "lineages": [[label, sorted(book.lineages.of(label))] for label in labels],
         }
-        write_checkpoint(
-            self._path(name), {"learner": snapshot.state.snapshot(), "snapshot": about}
-        )
+        learner = store_apart(snapshot.state.snapshot(), snapshot.state, self.encoders)
+        write_checkpoint(self._path(name), {"learner": learner, "snapshot": about})
         self._note(name, facts)
 
     def _note(self, name: str, facts: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from prometheus_client import Histogram
 
 from streamcl.core.ranking import NO_RANKING, ranking_scores
+from streamcl.live.alarm import Alarm
 from streamcl.live.history import History
 from streamcl.live.source import Source
 
@@ -73,7 +74,7 @@ class RunnerStats:
         self.rejected = dict.fromkeys(REASONS, 0)
         self.unlabelled = self.unfunded = self.checkpoint_failures = self.drift_alarms = 0
         self.lost_letters = self.defaulted = 0
-        self.history, self.ranking = History(), Ranking()
+        self.history, self.ranking, self.alarm = History(), Ranking(), Alarm()
         #: The last sample's.
         self.horizon: int | None = None
         #: A broker's, where records come from one.
@@ -100,7 +101,7 @@ class RunnerStats:
     def restart(self) -> None:
         """The scores so far were another learner's."""
         self._outcomes.clear()
-        self._errors, self.ranking = None, Ranking()
+        self._errors, self.ranking, self.alarm = None, Ranking(), Alarm()
 
     def draw_weight(self, busy: bool) -> float:
         """How many samples the next one's score will stand for; 0 if it is not to be scored."""

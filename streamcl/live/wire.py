@@ -5,7 +5,7 @@ import binascii
 import io
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from streamcl.core.prompt import Prompt
 from streamcl.core.shape import Shape
 from streamcl.core.validation import validated
 from streamcl.learner.corrections import ACTIONS
-from streamcl.live.records import Record, checked_name, plain_sample
+from streamcl.live.records import Record, as_learner_name, checked_name, plain_sample
 from streamcl.samples import pixels
 from streamcl.samples.pixels import DECODE_ERRORS, as_pixels, open_image
 from streamcl.samples.times import Moment
@@ -132,10 +132,13 @@ def parse_json(text: bytes | str) -> Any:
 
 def decode_message(message: bytes) -> object:
     """A broker's message, as a record or a correction."""
-    if is_correction(data := as_object(parse_json(message))):
-        return data
+    data = as_object(parse_json(message))
+    name = as_learner_name(data.pop("learner")) if "learner" in data else None
+    if is_correction(data):
+        return data | ({} if name is None else {"learner": name})
     request = validated(LearnRequest, data, "field")
-    return request.record(request.sample(MAX_PIXELS))
+    record = request.record(request.sample(MAX_PIXELS))
+    return record if name is None else replace(record, learner=name)
 
 
 def as_object(data: object) -> dict[str, Any]:

@@ -5,10 +5,11 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -17,6 +18,7 @@ from streamcl.learner.corrections import Correction
 from streamcl.learner.public import Learner
 from streamcl.learner.session import Checked
 from streamcl.live.answerer import Answerer
+from streamcl.live.crew import Crew
 from streamcl.live.defaults import Defaults, correction_for, receipt_for
 from streamcl.live.inbox import Inbox
 from streamcl.live.journal import Journal
@@ -30,6 +32,8 @@ from streamcl.samples.keys import unpacked_key
 #: A sample that waits keeps the probabilities of this many labels. The others share what is left.
 KEPT_PROBABILITIES = 5
 MIN_PROBABILITY = 1e-6
+#: After this long, the other writers of its crew get a turn.
+TURN_SECONDS = 0.02
 #: It warns once so many samples, and this share of them, were given up with no label.
 MIN_UNLABELLED, UNLABELLED_SHARE = 10, 0.1
 
@@ -44,13 +48,16 @@ class Writer(Answerer):
         name: str,
     ) -> None:
         super().__init__(learner, name)
-        self.thread = threading.Thread(target=self._run, name="streamcl-writer", daemon=True)
+        self.ended = threading.Event()
         self.inbox, self.progress, self.pending = inbox, progress, progress.pending
         self.seconds_per_sample = seconds_per_sample
         #: None without a state folder.
         self.keeper: Keeper | None = None
         self.defaults: Defaults | None = None
         self.failure: BaseException | None = None
+        self.on_end: Callable[[], None] = lambda: None
+        #: Set where all that it holds is about to be erased.
+        self.is_abandoned = False
         self._learning = TimeBank(max_saved=1)
         self._refusals = SparseLog(logging.WARNING, "a record was refused")
         self._losses = SparseLog(logging.ERROR, "a dead letter is lost")
@@ -58,9 +65,33 @@ class Writer(Answerer):
     def give_defaults(self, label: Any, seconds: float | None) -> None:
         self.defaults = Defaults(label, seconds, self.pending, self._refusals)
 
-    def start(self) -> None:
+    def start(self, crew: Crew) -> None:
         self.session.share(self.lock)
-        self.thread.start()
+        self.inbox.wake = partial(crew.wake, self)
+        crew.add(self)
+
+    def take_turn(self) -> float | None:
+        try:
+            if (seconds := self._work()) is not None:
+                return seconds
+        except BaseException as error:  # The learner may be half changed, so nothing is saved.
+            log.exception("learning has stopped")
+            self.failure = error
+        self.inbox.close(discard=True)
+        self.inbox.wake = lambda: None
+        self._refusals.flush()
+        self._losses.flush()
+        with self.lock:
+            self.session.share(None)
+        self.ended.set()
+        self.on_end()
+        return None
+
+    def command(self, command: Callable[[], Any]) -> Any:
+        """Have the writer do it, after all that is queued."""
+        if not self.inbox.put([Record(command=command, outcome=(outcome := Future[Any]()))]):
+            self.raise_closed()
+        return self.outcome(outcome)
 
     def put(self, record: Record) -> None:
         """It waits while the queue is full."""
@@ -105,7 +136,7 @@ class Writer(Answerer):
     def outcome(self, future: "Future[Any]") -> Any:
         """Wait for a correction or a command that was queued."""
         while not wait([future], timeout=0.1).done:
-            if not (self.thread.is_alive() or future.done()):
+            if self.ended.is_set() and not future.done():
                 raise RuntimeError(f"learning has stopped: {self.failure}")
         return future.result()
 
@@ -113,9 +144,11 @@ class Writer(Answerer):
         stats, source = self.stats, self.stats.source
         queued = len(self.inbox)  # First, so that with none queued all the rest is current.
         status = super().status()
+        snapshots = self.keeper.folder.snapshots.listed() if self.keeper else []
         return status | {
             "warnings": [*status["warnings"], *self._warnings()],
-            "running": self.thread.is_alive() and not self.failure,
+            "running": not (self.ended.is_set() or self.failure),
+            "has_candidate": bool(self.progress.candidate),
             "records": self.progress.records,
             "queued": queued,
             "queue_size": self.inbox.capacity,
@@ -128,6 +161,7 @@ class Writer(Answerer):
             self.session.state.target.metric: None if self.knows_one_class else stats.mean_score,
             **stats.ranking.scores(status["classes"]),
             "scored": stats.scored,
+            "alarm": stats.alarm.status(status["samples"], self.session.classes, snapshots),
             "drift_alarms": stats.drift_alarms,
             "lost_letters": stats.lost_letters,
             "missed": source.missed if source else 0,
@@ -136,6 +170,14 @@ class Writer(Answerer):
             "checkpoint_age": time.monotonic() - stats.saved_at if self.keeper else None,
             "checkpoint_failures": stats.checkpoint_failures,
         }
+
+    def problem(self) -> str | None:
+        """What most needs a look, for a list of learners."""
+        if self.failure:
+            return f"learning has stopped: {self.failure}"
+        if self.stats.alarm.status(self.session.samples, [], []):
+            return "its errors have suddenly risen"
+        return "it knows only one class" if self.knows_one_class else None
 
     def _warnings(self) -> list[str]:
         lost = self.stats.unlabelled
@@ -146,36 +188,37 @@ class Writer(Answerer):
             "stream; set default_label, or raise max_pending"
         ]
 
-    def _run(self) -> None:
-        try:
-            self._work()
-        except BaseException as error:  # The learner may be half changed, so nothing is saved.
-            log.exception("learning has stopped")
-            self.failure = error
-        finally:
-            self.inbox.close(discard=True)
-            self._refusals.flush()
-            self._losses.flush()
-            with self.lock:
-                self.session.share(None)
-
-    def _work(self) -> None:
+    def _work(self) -> float | None:
+        """As `take_turn`."""
         inbox, keeper, defaults = self.inbox, self.keeper, self.defaults
-        while not inbox.closed or len(inbox):
-            seconds = keeper.seconds_until_due() if keeper else 60
+        end = time.monotonic() + TURN_SECONDS
+        while not self.is_abandoned and (not inbox.closed or len(inbox)):
             if defaults:
                 defaults.queue_those_due()
-                seconds = min(seconds, defaults.seconds_until_due())
-            if record := inbox.peek(seconds):
+            if record := inbox.peek():
                 with self.steady:
                     (self._obey if record.command or record.correction else self._take)(record)
                 inbox.done()
             if keeper and keeper.seconds_until_due() <= 0:
                 with self.steady:
                     keeper.do_what_is_due()
-        if keeper:
+            if not record or time.monotonic() > end:
+                return self._between_turns()
+        if keeper and not self.is_abandoned:
             with self.steady:
                 keeper.save()
+        return None
+
+    def _between_turns(self) -> float:
+        if (candidate := self.progress.candidate) and candidate.is_behind:
+            with self.steady:
+                candidate.catch_up(self.session.state)
+            return 0
+        if len(self.inbox) or self.inbox.closed:
+            return 0
+        return min(
+            (own.seconds_until_due() for own in (self.keeper, self.defaults) if own), default=60
+        )
 
     def _take(self, record: Record) -> None:
         with self.lock:
@@ -190,10 +233,10 @@ class Writer(Answerer):
             self._pass(record)
 
     def _replace_default(self, late: Record, receipt: int) -> None:
-        correction, state = correction_for(late, receipt, self.session.state), self.session.state
+        correction = correction_for(late, receipt, self.session.state)
         try:
             rows_of([late], self.session)
-            if not (correction and self.book.apply(correction, state)):
+            if not (correction and self._apply_to_both(correction)):
                 cause = "its sample had the default label, and is no longer stored"
                 self._reject(late, cause, "unmatched")
         except (TypeError, ValueError) as error:
@@ -201,8 +244,7 @@ class Writer(Answerer):
 
     def _pass(self, record: Record) -> None:
         self.progress.records += 1
-        if record.position:
-            self.progress.positions[record.position[0]] = record.position[1]
+        self.progress.positions.update(filter(None, (record.position, record.origin)))
 
     def _obey(self, record: Record) -> None:
         outcome = record.outcome or Future()
@@ -228,8 +270,15 @@ class Writer(Answerer):
 
     def _apply(self, correction: Correction) -> int:
         rows_of([Record(correction=correction)], self.session)
-        count = self.book.apply(correction, self.session.state)
+        count = self._apply_to_both(correction)
         return count + sum(map(self._learn, self.pending.correct(correction)))
+
+    def _apply_to_both(self, correction: Correction) -> int:
+        count = self.book.apply(correction, self.session.state)
+        if candidate := self.progress.candidate:
+            with self.lock.lent():
+                candidate.correct(correction, self.session.state)
+        return count
 
     def _forget(self, correction: Correction) -> int:
         """In a snapshot, a class's samples may still have the labels that they were first given."""
@@ -284,6 +333,13 @@ class Writer(Answerer):
             return False
         self._score(record, len(self.inbox) > 1 and not engine.schedule.reuses_predictions)
         self._follow_horizon(record)
+        if candidate := self.progress.candidate:
+            answer = self._answer(record, 1)[0]
+            with self.lock.lent():
+                if self.stats.horizon:
+                    candidate.session.follow(self.stats.horizon)
+                candidate.compare(record, answer)
+                candidate.learn(record)
         earns = self.seconds_per_sample is None or self._learning.seconds >= 0
         started, changes = time.perf_counter(), engine.ledger.counts["rule_changes"]
         self.session.commit(checked, earns)
@@ -297,6 +353,8 @@ class Writer(Answerer):
         self.stats.latency["learn"].observe(seconds)
         if engine.ledger.counts["rule_changes"] > changes:
             self.stats.history.mark("change of rule")
+        if self.stats.alarm.follow(self.session.state):
+            self.stats.history.mark("alarm")
         return True
 
     def _follow_horizon(self, record: Record) -> None:
@@ -313,6 +371,8 @@ class Writer(Answerer):
         if weight := 1 if record.answer else self.stats.draw_weight(busy):
             answer, *shares = record.answer or self._answer(record, None)
             score, loss = target.score(answer, record.y), self._log_loss(shares, record.y)
+            if loss is not None and self.stats.alarm.note(record.y, answer, self.session.samples):
+                self.stats.history.mark("alarm")
             if len(shares) == 2:
                 self.stats.ranking.note(self.session.classes, shares, record.y, weight)
         self.stats.note(score, weight, target.metric)

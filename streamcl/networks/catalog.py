@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -12,10 +13,10 @@ from torch import nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, check_choice, check_integer
 from streamcl.core.rng import seeded
-from streamcl.networks import huggingface
+from streamcl.networks import encoders, huggingface
 from streamcl.networks.builtin import BUILT_IN, Size, compact, mlp
 from streamcl.networks.prompt_tokens import PromptReader
-from streamcl.networks.text import TextReader, read_whole
+from streamcl.networks.text import TextReader, read_whole, reader_for
 from streamcl.networks.tokens import DEFAULT_TOKENS, MAX_TOKENS, MIN_TOKENS
 from streamcl.networks.windows import Windows
 
@@ -45,6 +46,11 @@ class Backbone:
     text_fields: tuple[str, ...] = ()
     #: Of a stored learner's trained weights. Another transformers may call them in another one.
     stored_order: tuple[str, ...] = ()
+    #: Set where its weights are shared with other learners, and so must never change.
+    encoder: encoders.Encoder | None = None
+
+    def shared(self) -> "Backbone":
+        return replace(self, encoder=encoders.shared(self.module, _form(self.description)))
 
     def for_size(self, size: Size) -> "Backbone":
         return self.rebuild(size) if self.rebuild and size != self.native_size else self
@@ -83,10 +89,13 @@ def make_backbone(
     max_tokens: int | None = None,
     text_flops: float | None = None,
     bins: int = 0,
+    is_frozen: bool = False,
+    encoder: encoders.Encoder | None = None,
 ) -> Backbone:
     """`download=False` skips pretrained weights that a checkpoint is about to replace.
 
-    With `text_flops`, a text is read whole, as far as they pay.
+    With `text_flops`, a text is read whole, as far as they pay. One that `is_frozen` shares its
+    weights, and an `encoder` holds those of the checkpoint.
     """
     if isinstance(source, nn.Module):
         if any(nn.parameter.is_lazy(parameter) for parameter in source.parameters()):
@@ -98,11 +107,16 @@ def make_backbone(
         return _from_timm(source.removeprefix("timm:"), seed, size, download)
     if source.startswith("hf:"):
         name = source.removeprefix("hf:")
+        if is_frozen and download:
+            encoder, description = _frozen_from_files(name)
         description = description or huggingface.describe(name)
-        with seeded(seed):
-            module: Any = huggingface.build(name, description, download)
+        encoder = encoder if encoder and encoder.form == _form(description) else None
+        with nullcontext() if encoder else seeded(seed):
+            module: Any = (
+                encoder.module() if encoder else huggingface.build(name, description, download)
+            )
         if "tokenizer" not in description:
-            return Backbone(module, None, channels_last=False, description=description)
+            return Backbone(module, None, False, description=description, encoder=encoder)
         if text_flops:
             if max_tokens is not None:
                 check_integer("max_tokens", max_tokens, MIN_TOKENS, MAX_TOKENS)
@@ -113,8 +127,10 @@ def make_backbone(
         usual = min(description.get("tokens", DEFAULT_TOKENS), maximum)
         tokens = usual if max_tokens is None else max_tokens
         tokens = check_integer("max_tokens", tokens, MIN_TOKENS, maximum)
-        reader = TextReader(description["tokenizer"], tokens, description.get("unknown"))
-        return Backbone(module, (tokens, 1), False, description=description, reader=reader)
+        reader = reader_for(description["tokenizer"], tokens, description.get("unknown"))
+        return Backbone(
+            module, (tokens, 1), False, description=description, reader=reader, encoder=encoder
+        )
     if source.startswith("compact:"):
         return _compact(_width(source, MAX_COMPACT_WIDTH), seed, size or (32, 32))
     if source.startswith("mlp:"):
@@ -125,6 +141,23 @@ def make_backbone(
     check_choice("backbone", source, [*BUILT_IN, *forms])
     with seeded(seed):
         return Backbone(BUILT_IN[source](), (32, 32), channels_last=True)
+
+
+def _frozen_from_files(name: str) -> tuple[encoders.Encoder, dict[str, Any]]:
+    if (encoder := encoders.named(name)) and encoder.description:
+        return encoder, encoder.description
+    description = huggingface.describe(name)
+    with seeded(0):  # It draws only weights that are never used.
+        module = huggingface.build(name, description, True)
+    encoders.remember(name, encoder := encoders.shared(module, _form(description)), description)
+    return encoder, description
+
+
+def _form(description: dict[str, Any] | None) -> object:
+    """All that decides how its module is built."""
+    return [
+        (description or {}).get(key) for key in ("config", "pooling", "pools", "mean", "std", "bgr")
+    ]
 
 
 def _width(source: str, maximum: int) -> int:

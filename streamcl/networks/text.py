@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,10 @@ class TextReader:
         self.tokenizer.save(str(folder / "tokenizer.json"))
 
 
+#: A reader holds no state, and takes more bytes than all else of a small learner.
+reader_for = lru_cache(4)(TextReader)
+
+
 class TextEncoder(nn.Module):
     windows: Windows | None = None
 
@@ -139,20 +144,26 @@ def read_whole(
 
     Without a `max_tokens`, there are only as many as the `affordable` tokens fill.
     """
-    from tokenizers import Tokenizer
-
-    skip_markup(tokenizer := Tokenizer.from_str(description["tokenizer"]))
-    description, most = description | {"tokenizer": tokenizer.to_str()}, description["most_tokens"]
-    model = json.loads(description["tokenizer"])["model"]
-    description["unknown"] = model.get("unk_id") or tokenizer.token_to_id(
-        model.get("unk_token") or ""
+    most = description["most_tokens"]
+    tokenizer, unknown, windows = _without_markup(
+        description["tokenizer"], min(DEFAULT_TOKENS, most)
     )
-    tokenizer.no_padding()
-    windows = Windows.of(tokenizer, min(DEFAULT_TOKENS, most))
+    description = description | {"tokenizer": tokenizer, "unknown": unknown}
     tokens = min(WHOLE_TOKENS, windows.tokens_in(int(min(affordable, MAX_TOKENS) // windows.size)))
     if tokens <= windows.size if max_tokens is None else max_tokens <= most:
         return description
     return description | {"windows": list(windows), "tokens": tokens, "most_tokens": MAX_TOKENS}
+
+
+@lru_cache(4)
+def _without_markup(tokenizer_json: str, size: int) -> tuple[str, int | None, Windows]:
+    from tokenizers import Tokenizer
+
+    skip_markup(tokenizer := Tokenizer.from_str(tokenizer_json))
+    model = json.loads(changed := tokenizer.to_str())["model"]
+    unknown = model.get("unk_id") or tokenizer.token_to_id(model.get("unk_token") or "")
+    tokenizer.no_padding()
+    return changed, unknown, Windows.of(tokenizer, size)
 
 
 def unadapted_layers(model: Any, *others: nn.Module) -> tuple[str, ...]:

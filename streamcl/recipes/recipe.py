@@ -77,6 +77,8 @@ class Recipe:
     correctable: bool = True
     #: Whether a vocabulary takes the keys that the network has no input for, and an `mlp` has bins.
     sparse: bool = False
+    #: Whether it never changes a pretrained backbone's own weights, which learners then share.
+    is_frozen: bool = False
     #: Whether its samples may have weights.
     weighs: bool = False
     #: Whether it reads a long text in windows, and passes over markup.

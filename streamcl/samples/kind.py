@@ -194,6 +194,14 @@ class InputKind(ABC):
         """From an input to the place of each value's field, or -1. `own` has just these fields."""
         raise NotImplementedError
 
+    def named_numbers(self, columns: np.ndarray) -> dict[str, float]:
+        """For a kind with `key_names`: one row of `columns_of`, by the names that it knows."""
+        raise NotImplementedError
+
+    def example(self) -> Any:
+        """An input with the usual fields, and no one sample's values; None where there are none."""
+        return None
+
     def blank(self, values: np.ndarray) -> np.ndarray:
         """An input like this one, with every field missing."""
         raise NotImplementedError

@@ -177,6 +177,12 @@ class Records(KeptKind):
         of_others = self.table.owners(names, own[self.tokens :])
         return lambda values: np.append(of_texts, of_others(values[self.tokens :]))
 
+    def named_numbers(self, columns: np.ndarray) -> dict[str, float]:
+        return self.table.named_numbers(columns)
+
+    def example(self) -> Any:
+        return self.table.example() | dict.fromkeys(self.names, "")
+
     def blank(self, values: np.ndarray) -> np.ndarray:
         tokens = np.zeros(self.tokens, ENTRY)
         tokens["key"], tokens["kind"] = PADDING, TOKEN

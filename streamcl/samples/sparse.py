@@ -242,6 +242,9 @@ class Words(SparseDicts):
     def rows(xs: Iterable[Any]) -> Iterable[Any]:
         return from_frame(xs, of_text=True)
 
+    def example(self) -> Any:
+        return None
+
     @staticmethod
     def bins_for(values: np.ndarray) -> int:
         return 0

@@ -175,6 +175,9 @@ class Vectors(InputKind):
     def owners(self, names: Sequence[Any], own: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         return lambda values: np.arange(len(values))
 
+    def example(self) -> Any:
+        return list(map(_rounded, self.columns.means.tolist()))
+
     def blank(self, values: np.ndarray) -> np.ndarray:
         return values[:0] if values.dtype.names else np.full_like(values, np.nan)
 
@@ -267,6 +270,21 @@ class Dicts(Vectors):
     def owners(self, names: Sequence[Any], own: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         return Owners(names, own)
 
+    def named_numbers(self, columns: np.ndarray) -> dict[str, float]:
+        places = (
+            (name, self.columns.places.get(name_hash(name))) for name in self.key_names.names()
+        )
+        found = {name: columns.item(place) for name, place in places if place is not None}
+        return {name: value for name, value in found.items() if value == value}
+
+    def example(self) -> Any:
+        """A category's values are known only as hashes, so it is left empty."""
+        means = self.named_numbers(self.columns.means)
+        return {
+            name: _rounded(means[name]) if name in means else ""
+            for name in self.key_names.columns()
+        }
+
     def check_question(self, names: tuple[Any, ...]) -> bool:
         known, places = self.key_names, self.columns.places
         if known.is_empty or any(
@@ -288,6 +306,10 @@ class Dicts(Vectors):
             "spelled": patterns | {"numbers": {mark: own.pattern for mark, own in NUMBERS.items()}},
             "words": words | {"power": self.word_power} if self.columns.reads_words else None,
         }
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
 
 
 def _write(table: Tensor, values: np.ndarray) -> None:

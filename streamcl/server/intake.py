@@ -8,8 +8,10 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from streamcl.core.errors import InvalidValueError
+from streamcl.live import trying
 from streamcl.live.pending import Pending
 from streamcl.live.records import Record, rows_of, target_of
 from streamcl.live.snapshots import REQUESTED
@@ -50,8 +52,7 @@ class Intake:
             writer.defaults.offer = self._offer
 
     def check_open(self) -> None:
-        if self.writer.inbox.closed:
-            raise StoppedError("learning has stopped; see the server's log")
+        self._check_running()
         if self.writer.inbox.is_full:
             raise queue.Full("the queue is full; try again")
 
@@ -73,17 +74,30 @@ class Intake:
         return self.writer.outcome(outcome)
 
     def snapshot(self) -> str:
-        return self._command(partial(self.keeper.snapshot, REQUESTED))
+        self._check_running()
+        return self.writer.command(partial(self.keeper.snapshot, REQUESTED))
 
     def rollback(self, name: str) -> str:
-        """Nothing is accepted meanwhile, since it would be checked against the wrong learner."""
         self.keeper.folder.snapshots.require(name)
+        return self._exchange(partial(self.keeper.rollback, name))
+
+    def promote(self) -> str:
+        trying.wait_for_stored(self.writer)
+        return self._exchange(partial(trying.promote, self.writer))
+
+    def _exchange(self, command: Callable[[], Any]) -> str:
+        """Records wait meanwhile, since they would be checked against the wrong learner."""
         with self._lock:
-            before = self._command(partial(self.keeper.rollback, name))
+            self._check_running()
+            before = self.writer.command(command)
             self.writer.session.reserved = None
             self._reserve(self._pending.unjoined.values())
             self._recount()
         return before
+
+    def _check_running(self) -> None:
+        if self.writer.inbox.closed:
+            raise StoppedError("learning has stopped; see the server's log")
 
     def _queue(self, records: Sequence[Record]) -> None:
         try:
@@ -104,11 +118,6 @@ class Intake:
         finally:
             self._lock.release()
         return True
-
-    def _command(self, command: Callable[[], str]) -> str:
-        if not self.writer.inbox.put([Record(command=command, outcome=(outcome := Future[str]()))]):
-            self.check_open()
-        return self.writer.outcome(outcome)
 
     def _journalled(self, records: Sequence[Record]) -> tuple[dict[str, Label], list[Record]]:
         return self._with_labels(records), self.writer.journalled(records, self._reserving(records))

@@ -71,6 +71,20 @@ class RollbackResponse(SnapshotResponse):
     undo: str
 
 
+@dataclass(frozen=True)
+class CandidateRequest:
+    """A budget is a preset's name, or the arguments of `Budget`."""
+
+    backbone: StrictStr | None = None
+    budget: StrictStr | dict[str, Any] | None = None
+    settings: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class PromotionResponse:
+    undo: str
+
+
 def _schema(model: Any) -> dict[str, Any]:
     return adapter(model).json_schema() | {"additionalProperties": False}
 
@@ -118,7 +132,14 @@ CORRECTIONS = {
     )
     for action, model in ACTIONS.items()
 }
-SNAPSHOT, ROLLBACK = (
+SNAPSHOT, ROLLBACK, PROMOTE = (
     _exchange({"application/json": {"schema": _schema(asked)}}, _schema(answer))
-    for asked, answer in ((SnapshotRequest, SnapshotResponse), (RollbackRequest, RollbackResponse))
+    for asked, answer in (
+        (SnapshotRequest, SnapshotResponse),
+        (RollbackRequest, RollbackResponse),
+        (SnapshotRequest, PromotionResponse),
+    )
+)
+CANDIDATE = _exchange(
+    {"application/json": {"schema": _schema(CandidateRequest)}}, {"type": "object"}
 )

@@ -3,37 +3,25 @@
 import ipaddress
 import socket
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 
-from streamcl.core.errors import InvalidValueError, UnusedSettingError
+from streamcl.core.errors import InvalidValueError
 from streamcl.core.interrupts import STOP_SIGNALS, handling
-from streamcl.experiment.config import RunConfig, check_unchanged
-from streamcl.experiment.configured import learner_for
-from streamcl.learner.choice import served_side
-from streamcl.learner.factory import create
-from streamcl.learner.migrations import migrate_options
-from streamcl.learner.public import Learner, session_of
-from streamcl.learner.state import LearnerState
-from streamcl.live.journal import Journal
-from streamcl.live.runner import Runner, writer_of
 from streamcl.live.source import log
-from streamcl.live.writer import Writer
-from streamcl.samples.registry import kind_of
+from streamcl.live.tenants import MAX_LEARNERS, MAX_OPEN
 from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
+from streamcl.server.opening import opened, tenants_of
 from streamcl.server.replica import Replica
+from streamcl.server.served import Followed, Named, Owned, Served
 
 SHUTDOWN_SECONDS = 10
-#: From the options and the kind of data, to a learner.
-Maker = Callable[[RunConfig, str], Learner]
 
 
 @dataclass(frozen=True)
@@ -43,6 +31,8 @@ class Access:
     token: str | None
     max_classes: int
     skip_damaged: bool = False
+    max_open: int = MAX_OPEN
+    max_learners: int = MAX_LEARNERS
 
 
 def serve(
@@ -54,7 +44,14 @@ def serve(
         opened(state, given, device, access.max_classes, running, access.skip_damaged) as parts,
     ):
         runner, intake = parts
-        _answer(listener, access, intake, intake.writer, runner.close)
+        tenants = tenants_of(intake, device, running, access.max_open, access.max_learners)
+
+        def close() -> None:
+            with closing(runner):
+                tenants.close()
+
+        with closing(tenants):
+            _answer(listener, access, intake, Owned(tenants), intake.writer.ended.wait, close)
         log.info("Saved %d samples in %s", runner.status()["samples"], state)
 
 
@@ -66,18 +63,20 @@ def follow(folder: Path, access: Access, device: str, name: str) -> None:
             replica.stopped.set()
             replica.thread.join()
 
-        _answer(listener, access, replica, replica, close)
+        named = Followed(folder, device, access.max_open)
+        _answer(listener, access, replica, named, replica.thread.join, close)
 
 
 def _answer(
     listener: socket.socket,
     access: Access,
     served: Intake | Replica,
-    answerer: Writer | Replica,
+    named: Named,
+    wait_for_end: Callable[[], object],
     close: Callable[[], None],
 ) -> None:
-    """Until a signal comes, or the answerer's thread ends."""
-    app = make_app(served, access.token)
+    """Until a signal comes, or the unnamed learner's work ends and there is no other."""
+    app = make_app(served, access.token, named)
     server = uvicorn.Server(
         uvicorn.Config(
             app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, ws="none"
@@ -88,64 +87,17 @@ def _answer(
         server.should_exit = True
 
     def stop_with_the_thread() -> None:
-        answerer.thread.join()
-        stop()
+        wait_for_end()
+        if not named.totals()["learners"]:
+            stop()
 
     threading.Thread(target=stop_with_the_thread, daemon=True).start()
     host = f"[{access.host}]" if ":" in access.host else access.host
     with handling(STOP_SIGNALS, stop):
-        learned, port = answerer.status()["samples"], listener.getsockname()[1]
+        learned, port = Served.of(served).answerer.session.samples, listener.getsockname()[1]
         log.info("Serving on http://%s:%d, with %d samples learned", host, port, learned)
         server.run([listener])
         close()
-
-
-class ServedRunner(Runner):
-    def _replay(self, journal: Journal | None) -> None:
-        """The intake does, once the folder's options have been read."""
-
-
-@contextmanager
-def opened(
-    state: Path,
-    given: dict[str, Any],
-    device: str,
-    max_classes: int,
-    running: dict[str, Any],
-    skip_damaged: bool = False,
-) -> Iterator[tuple[Runner, Intake]]:
-    """A state folder, with its journal replayed."""
-    with warnings.catch_warnings():
-        # This learner only stands in, until a checkpoint or the first input replaces it.
-        warnings.filterwarnings("ignore", "the learner in")
-        runner = ServedRunner(create(device=device), state, skip_damaged=skip_damaged, **running)
-    with closing(runner):
-        writer = writer_of(runner)
-        assert writer.keeper
-        journal = writer.keeper.folder.journal
-        has_records = runner.status()["samples"] or not journal.is_empty()
-        config, session = _config(journal, given, has_records, device), writer.session
-        if not has_records:  # Records that lack this mark were learned from scratch, if small.
-            journal.set_fact("picks_for_small_images", True)
-        session.choose = partial(
-            _first_learner if given and not has_records else _stored_learner,
-            config,
-            partial(
-                learner_for,
-                device=device,
-                small_from_scratch=not journal.fact("picks_for_small_images"),
-            ),
-        )
-        if config.horizon and session.state.engine and session.state.config.takes_a_horizon:
-            with writer.lock:
-                session.set_horizon(config.horizon)
-        stand_in = {} if config.text_fields else config.defaults.stand_in
-        if stand_in is not None and not session.state.engine:
-            session.state = session.choose(stand_in)
-            session.share(writer.lock)
-        if writer.defaults:
-            writer.defaults.check(session.state)
-        yield runner, Intake(writer, max_classes)
 
 
 def _listen(access: Access) -> socket.socket:
@@ -164,43 +116,3 @@ def _listen(access: Access) -> socket.socket:
     # asyncio leaves Nagle's algorithm on for a socket made this way: 40 ms more for each answer.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _config(journal: Journal, given: dict[str, Any], has_records: bool, device: str) -> RunConfig:
-    """The options are kept, so that a restart with none replays into the same learner."""
-    before = migrate_options(journal.fact("options") or {})
-    if has_records:
-        # How late labels come is the caller's affair, and may change.
-        before |= {"horizon": given["horizon"]} if "horizon" in given else {}
-        check_unchanged(RunConfig(**before), given, f"the learner in {journal.path.parent}")
-        if "horizon" in given:
-            journal.set_fact("options", before)
-        return RunConfig(**before)
-    if not given:
-        return RunConfig(**before)
-    config = RunConfig(**given)
-    # A wrong option is refused now, and not at the first request.
-    if_features = (
-        config.max_features or config.text_fields or "standardise" in config.method_settings
-    )
-    learner_for(
-        config, "texts" if config.max_tokens else "features" if if_features else "images", device
-    )
-    journal.set_fact("options", given)
-    return config
-
-
-def _first_learner(config: RunConfig, make: Maker, x: object) -> LearnerState:
-    config = replace(config, image_size=config.image_size or served_side(x))
-    return session_of(make(config, kind_of(x).name)).state
-
-
-def _stored_learner(config: RunConfig, make: Maker, x: object) -> LearnerState:
-    """A folder's own options always open, so a setting with no effect is passed over."""
-    try:
-        return replace(_first_learner(config, make, x), given=())
-    except UnusedSettingError as error:
-        _, unused = error.args
-        kept = {name: v for name, v in config.method_settings.items() if name not in unused}
-        arguments: dict[str, Any] = dict.fromkeys(unused.keys() & vars(config).keys())
-        return _stored_learner(replace(config, method_settings=kept, **arguments), make, x)

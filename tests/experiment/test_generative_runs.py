@@ -20,7 +20,7 @@ from streamcl.experiment.run import Run
 from streamcl.learner.checkpoint import read_checkpoint
 from streamcl.samples.answers import Answers
 from streamcl.server.app import make_app
-from streamcl.server.serve import opened
+from streamcl.server.opening import opened
 from streamcl.testing.language_models import lessons, tiny_language_model
 
 SETTINGS = {"rank": 2, "answer_tokens": 4, "batch_size": 4, "learning_rate": 0.02}

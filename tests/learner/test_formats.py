@@ -26,7 +26,7 @@ import streamcl
 from streamcl.command.cli import main
 from streamcl.learner.checkpoint import read_checkpoint, write_checkpoint
 from streamcl.networks.builtin import BUILT_IN
-from streamcl.server.serve import opened
+from streamcl.server.opening import opened
 from streamcl.testing.contract import tensor_nbytes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

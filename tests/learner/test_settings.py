@@ -8,7 +8,7 @@ from helpers import SHORT_STREAM_SETTINGS, events, feed, make, samples, state_of
 import streamcl
 from streamcl.parts import Objective
 from streamcl.server.app import make_app
-from streamcl.server.serve import opened
+from streamcl.server.opening import opened
 from streamcl.testing.language_models import tiny_language_model
 
 ALL = {"layers": "all"}

@@ -3,7 +3,7 @@
 from helpers import engine_of, events, feed, make, samples, state_of
 
 import streamcl
-from streamcl.server.serve import opened
+from streamcl.server.opening import opened
 
 STREAM = events(80)
 

@@ -22,7 +22,7 @@ from streamcl.networks.chat_template import describe_form
 from streamcl.networks.prompt_tokens import PromptReader
 from streamcl.samples.answers import Answers
 from streamcl.server.app import make_app
-from streamcl.server.serve import opened
+from streamcl.server.opening import opened
 from streamcl.testing.language_models import tiny_language_model
 
 pytestmark = pytest.mark.usefixtures("fp32")

@@ -18,7 +18,7 @@ from streamcl.experiment.evaluation.label_lists import f1_scores
 from streamcl.rules.threshold import FIRST_LOGIT, MAX_LABELS
 from streamcl.samples.threshold import Threshold, sigmoid
 from streamcl.server.app import make_app
-from streamcl.server.serve import opened
+from streamcl.server.opening import opened
 
 TAGS = ["red", "green", "blue"]
 FORMS = {

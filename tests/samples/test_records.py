@@ -13,7 +13,7 @@ from tiny_models import texts
 
 import streamcl
 from streamcl.server.app import make_app
-from streamcl.server.serve import opened
+from streamcl.server.opening import opened
 
 FIELDS = ["Title", "body"]
 pytestmark = pytest.mark.usefixtures("tiny_defaults")

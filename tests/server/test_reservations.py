@@ -9,7 +9,7 @@ from helpers import make, samples
 import streamcl
 from streamcl.server.app import make_app
 from streamcl.server.intake import Intake
-from streamcl.server.serve import ServedRunner
+from streamcl.server.opening import ServedRunner
 
 PIXELS = samples(1)[0][0].tolist()
 

@@ -38,8 +38,8 @@ from streamcl.live import journal
 from streamcl.live.wire import decode_image
 from streamcl.server import bodies
 from streamcl.server.app import make_app
+from streamcl.server.opening import opened
 from streamcl.server.replica import Replica
-from streamcl.server.serve import opened
 
 STREAM = events(90)
 RECORDS = [{"x": x, "y": y, "id": number} for number, (x, y) in enumerate(STREAM)]
@@ -82,6 +82,8 @@ def test_it_learns_and_answers_as_a_bare_learner_does(tmp_path):
         routes = {"/learn", "/predict", "/status", "/metrics", "/healthz"}
         routes |= {"/relabel", "/forget", "/rename", "/neighbours"}
         routes |= {"/classes", "/snapshots", "/rollback", "/history"}
+        routes |= {"/threshold", "/importances", "/candidate", "/candidate/promote"}
+        routes |= {"/learners", "/learners/NAME"}
         assert set(client.get("/openapi.json").json()["paths"]) == routes
 
 

@@ -107,7 +107,8 @@ def _schedule(context: TrainContext, settings: SolvedSettings) -> ClosedFormSche
 
 def _frozen(parts: Callable[[ModelSpec, Any], Parts], settings: Settings, **toy: int) -> Recipe:
     usual = "timm:resnet18.a1_in1k", Budget(updates_per_sample=1), _schedule
-    return Recipe(parts, settings, *usual, replaceable=(), freezes=False, toy=Toy(toy, 30_000))
+    facts: dict[str, Any] = {"replaceable": (), "freezes": False, "is_frozen": True}
+    return Recipe(parts, settings, *usual, **facts, toy=Toy(toy, 30_000))
 
 
 RECIPES = {

@@ -82,6 +82,7 @@ RECIPES = {
         replaceable=(),
         freezes=False,
         fits_any_target=True,
+        is_frozen=True,
         weighs=True,
         reads_whole=True,
         toy=Toy({}, 60_000),
