@@ -28,6 +28,8 @@ _BY_MODULE = {
     "ledger": "ledger",
     "live": "live-rate live-latency live-overload",
     "long_texts": "long-texts",
+    "many": "many-bytes many-served equal-candidates",
+    "many_kills": "many-kills",
     "no_options": "no-options text-speed",
     "offline_lora": "offline-lora",
     "on_call": "durable-rate busy-latency bad-hour long-run",

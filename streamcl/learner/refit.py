@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from streamcl.budget.spec import BudgetLike, as_budget
-from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.core.errors import InvalidValueError
 from streamcl.core.host import default_torch_modes
 from streamcl.engine.loop import NOTHING_RESERVED, Engine
 from streamcl.learner.build import build
@@ -59,7 +59,9 @@ class Refit:
         made = config.make_backbone(given, ((side, side) if side else None) if is_other else size)
         new = LearnerState(config, made, state.named_device, given=(*(settings or ()),))
         if old.inputs.name not in {kind.name for kind in new.kinds}:
-            raise InvalidTypeError(f"{config.backbone} takes no {old.inputs.name}")
+            raise InvalidValueError(
+                f"this learner cannot take another backbone that reads no {old.inputs.name}"
+            )
         reads_otherwise = is_other and (made.description or state.backbone.description)
         if _lack_of_memory(state) or (lack_of_inputs(state) and reads_otherwise):
             return cls(Session(new), None)

@@ -74,8 +74,8 @@ class _Runners(Collector):
         statuses = {name: writer.status() for name, writer in self.writers.items()}
         for status in statuses.values():
             status["alarm"] = bool(status.get("alarm"))
-        for key, count in self.pool.items():
-            yield core.GaugeMetricFamily(f"streamcl_named_{key}", _OF_POOL[key], count)
+        for key, text in _OF_POOL.items():
+            yield core.GaugeMetricFamily(f"streamcl_named_{key}", text, self.pool.get(key))
         yield from _plain(core.GaugeMetricFamily, _GAUGES, statuses)
         for status in statuses.values():
             status |= {key: status[key] + lost for key, lost in status["undone"].items()}

@@ -300,3 +300,44 @@ def test_redis_is_read_on_after_a_crash_and_while_it_refuses_writes(redis_url, t
     with consuming(tmp_path / "state", streamcl.RedisSource(redis_url, "events"), 50) as runner:
         assert (runner.status()["samples"], runner.status()["connected"]) == (50, True)
     client.config_set("save", "")
+
+
+@needs("redis-server")
+def test_a_pool_gives_each_record_once_to_the_learner_that_it_names(redis_url, tmp_path):
+    client = redis.Redis.from_url(redis_url)
+    records = [
+        {"x": x, "y": y, "id": n, "learner": "abc"[n % 3]} for n, (x, y) in enumerate(STREAM)
+    ]
+    records += [{"learner": "a", "forget": {"keys": [3]}}, {"learner": "b", "x": 5, "y": "bad"}]
+    for record in (*records, {"x": STREAM[0][0], "y": "unnamed"}):
+        client.xadd("events", {"record": json.dumps(record)})
+
+    @contextmanager
+    def reading(folder):
+        pool = streamcl.Pool(folder, max_open=2, checkpoint_seconds=3600, device="cpu")
+        source = streamcl.RedisSource(redis_url, "events")
+        (thread := threading.Thread(target=pool.run, args=[source])).start()
+        try:
+            until(lambda: sum(number for _, number in pool._positions.values()) == 93)
+            pool.flush()
+            yield pool
+        finally:
+            pool.stop()
+            thread.join()
+
+    def counts(pool):
+        return {row["name"]: row["samples"] for row in pool.learners()}
+
+    with reading(tmp_path / "a") as pool:
+        assert counts(pool) == {"a": 30, "b": 30, "c": 30, "default": 1}
+        until(lambda: len(pool._tenants.open_names()) <= 2)
+        shutil.copytree(tmp_path / "a", tmp_path / "killed")
+    with reading(tmp_path / "killed") as pool:
+        assert counts(pool) == {"a": 30, "b": 30, "c": 30, "default": 1}
+        assert pool["a"].status()["stored"] == 29
+        assert len(list(tmp_path.glob("killed/learners/*/dead-letters.jsonl"))) == 1
+        del pool["c"]
+        shutil.copytree(tmp_path / "killed", tmp_path / "again")
+    with reading(tmp_path / "again") as pool:
+        assert list(pool) == ["a", "b", "default"]
+    assert client.xpending("events", "streamcl")["pending"] == 0
