@@ -49,9 +49,9 @@ def prepare_lives(*modules: str) -> None:
     processes.set_forkserver_preload([*slow, *modules])
 
 
-def serve(state: Path, port: int) -> None:
+def serve(state: Path, port: int, more: str = "") -> None:
     torch.set_num_threads(1)
-    options = f"--flops-per-sample {FLOPS} --memory {MEMORY} --port {port}"
+    options = f"--flops-per-sample {FLOPS} --memory {MEMORY} --port {port} {more}"
     command_line(serve_arguments(state, f"{options} --checkpoint-seconds {CHECKPOINT_SECONDS}"))
 
 
