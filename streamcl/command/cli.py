@@ -1,5 +1,6 @@
 """The `streamcl` command. torch is imported inside each command, so that `--help` is quick."""
 
+import gc
 import logging
 import sys
 import warnings
@@ -143,6 +144,9 @@ def serve(state: Path | None, follow: Path | None, device: str, **options: Any) 
         raise click.UsageError(f"a replica learns nothing, so it takes no --{flag}")
     from streamcl.server import serve as server
 
+    # A full collection stops every request for a third of a second, and each learner that is
+    # opened would bring one nearer.
+    gc.set_threshold(10_000, 10, 100)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("streamcl").setLevel(logging.INFO)
     access = server.Access(

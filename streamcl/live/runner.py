@@ -458,6 +458,7 @@ def release(runner: Runner) -> None:
         if engine := session.state.engine:
             session.state = replace(session.state, engine=None, compiled=None)
             engine.release()
+    writer.keeper = writer.defaults = None  # Both hold the writer.
     if folder:
         folder.release()
 

@@ -1,6 +1,5 @@
 """Frozen weights, held once in a process for as long as any learner uses them."""
 
-import copy
 import hashlib
 import threading
 from collections.abc import Mapping
@@ -11,6 +10,8 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+
+from streamcl.core.copying import deep_copy
 
 #: What a learner may have set on its own copy.
 _OWN_ATTRIBUTES = "windows", "stored_adapters"
@@ -78,7 +79,7 @@ def _encoder(digest: str, module: nn.Module, form: object) -> Encoder:
 
 def _viewing(module: nn.Module) -> nn.Module:
     views = {id(weight): nn.Parameter(weight.detach()) for weight in module.parameters()}
-    return copy.deepcopy(module, views)
+    return deep_copy(module, views)
 
 
 def _stamp(name: str) -> object:

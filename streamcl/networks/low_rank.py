@@ -1,6 +1,5 @@
 """Giving a backbone's linear layers a trainable low-rank update, and fixing all else."""
 
-import copy
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
+from streamcl.core.copying import deep_copy
 from streamcl.core.devices import upload
 from streamcl.core.errors import InvalidValueError
 from streamcl.core.rng import seeded
@@ -125,7 +125,7 @@ def halve_frozen_layers(module: nn.Module, backbone: nn.Module) -> None:
 
 def frozen_copy(backbone: nn.Module) -> nn.Module:
     shared = {id(tensor): tensor for tensor in (*backbone.parameters(), *backbone.buffers())}
-    return copy.deepcopy(backbone, shared).requires_grad_(False)
+    return deep_copy(backbone, shared).requires_grad_(False)
 
 
 def matching_layers(backbone: nn.Module, wanted: str) -> dict[str, bool]:

@@ -53,6 +53,9 @@ class Intake:
 
     def check_open(self) -> None:
         self._check_running()
+        self.check_room()
+
+    def check_room(self) -> None:
         if self.writer.inbox.is_full:
             raise queue.Full("the queue is full; try again")
 

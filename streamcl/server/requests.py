@@ -75,7 +75,8 @@ class RouteLimiter:
         try:
             async with own, self._turns:
                 if self.writes and self.unnamed.owner() and (served := self._open(name)):
-                    served.owner().check_open()
+                    intake = served.owner()  # A named one may be closing, and is then reopened.
+                    (intake.check_open if name is None else intake.check_room)()
                 async with asyncio.timeout(BODY_SECONDS):
                     rows = await read(request)
                 return await run_in_threadpool(self._answer, name, rows, work, if_unknown)

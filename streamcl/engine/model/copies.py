@@ -2,15 +2,19 @@
 
 import copy
 from collections.abc import Collection
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from streamcl.core.copying import deep_copy
 from streamcl.core.state import State, copy_saved
 from streamcl.core.torch_private import foreach_copy_, foreach_lerp_
 from streamcl.engine.model.network import Network
 
 FLOPS_PER_VALUE = 3
+_IN_HEAD = "head."
 
 
 class ModelCopy:
@@ -22,11 +26,21 @@ class ModelCopy:
         self.names = [
             n for n in tensors if n in trained or n.endswith((".running_mean", ".running_var"))
         ]
-        # The rest is shared with the live network, and takes no more bytes.
-        fixed = (tensor for name, tensor in tensors.items() if name not in self.names)
-        shared = {id(part): part for part in (*fixed, live.inputs, live.trace, live.rng_scope)}
-        self.network = copy.deepcopy(live, shared)
+        self.head = copy.deepcopy(live.head)
+        below = (name for name in self.names if not name.startswith(_IN_HEAD))
+        self._pairs = {name: (_cloned(tensors[name]), tensors[name]) for name in below}
         self._pair_up()
+
+    @cached_property
+    def network(self) -> Network:
+        """Made at first use, since some copies are only ever copied from."""
+        live = self.live
+        # The rest is shared with the live network, and takes no more bytes.
+        fixed = (*_named_tensors(live).values(), live.inputs, live.trace, live.rng_scope)
+        memo: dict[int, Any] = {id(part): part for part in fixed}
+        memo |= {id(source): own for own, source in self._pairs.values()}
+        memo |= zip(map(id, live.head.modules()), self.head.modules(), strict=True)
+        return deep_copy(live, memo)
 
     @property
     def nbytes(self) -> int:
@@ -51,31 +65,31 @@ class ModelCopy:
 
     def grow(self, class_rows: int) -> None:
         """Follow the live head, which has already grown."""
-        self.network.head.grow(class_rows)
+        self.head.grow(class_rows)
         self._pair_up()
 
     def add_class(self) -> None:
         """Start the newest class from its live row."""
-        head = self.network.head
+        head = self.head
         while head.classes < self.live.head.classes:
             head.weight.detach()[head.classes] = self.live.head.weight.detach()[head.classes]
             head.classes += 1
 
     def drop_class(self, index: int, into: int | None) -> None:
-        self.network.head.drop_class(index, into)
+        self.head.drop_class(index, into)
 
     def state_dict(self) -> State:
         return {"tensors": dict(zip(self.names, self._own, strict=True))}
 
     def load_state_dict(self, state: State) -> None:
-        self.network.head.classes = self.live.head.classes
+        self.head.classes = self.live.head.classes
         for name, tensor in zip(self.names, self._own, strict=True):
             copy_saved(tensor, state["tensors"][name], name)
 
     def _pair_up(self) -> None:
-        own, sources = _named_tensors(self.network), _named_tensors(self.live)
-        self._own = [own[name] for name in self.names]
-        self._sources = [sources[name] for name in self.names]
+        own, sources = _named_tensors(self.head), _named_tensors(self.live.head)
+        pairs = self._pairs | {_IN_HEAD + name: (own[name], sources[name]) for name in own}
+        self._own, self._sources = ([pairs[name][side] for name in self.names] for side in (0, 1))
 
 
 class ModelEma(ModelCopy):
@@ -106,5 +120,10 @@ class ModelEma(ModelCopy):
         super().load_state_dict(state)
 
 
-def _named_tensors(network: Network) -> dict[str, Tensor]:
+def _cloned(tensor: Tensor) -> Tensor:
+    own = tensor.detach().clone()
+    return nn.Parameter(own, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else own
+
+
+def _named_tensors(network: nn.Module) -> dict[str, Tensor]:
     return {**dict(network.named_parameters()), **dict(network.named_buffers())}

@@ -39,7 +39,10 @@ MAX_SKIPPED = 10
 
 
 class TrainStep:
-    def __init__(self, context: TrainContext, novelty: Novelty | None = None) -> None:
+    def __init__(
+        self, context: TrainContext, novelty: Novelty | None = None, answers: bool = True
+    ) -> None:
+        """Without `answers`, the average of its weights is only copied from."""
         self.context, self.parts, self.memory = context, context.parts, context.memory
         self.network = network = context.weights.network
         self.forced_depth = context.forced_depth
@@ -57,7 +60,8 @@ class TrainStep:
             trained, span = self.optimizer.parameters, options.ema_span
             self.average = ModelEma(network, trained, decay, span)
             context.weights.model_copies["average"] = self.average
-            context.weights.serving_network = self.average.network
+            if answers:
+                context.weights.serving_network = self.average.network
         recomputes = network.rng_scope.borrows or network.trace.reenters
         capturable = network.inputs.fixed_shapes and not recomputes
         graphed = options.cuda_graphs and capturable and network.device.type == "cuda"

@@ -81,7 +81,8 @@ class Adapters(Part):
             if isinstance(part, StorePart):
                 context.memory.store.add_columns(part.columns)
         self.step = TrainStep(
-            replace(context, parts=parts, weights=self.weights, memory=self.memory, prior=None)
+            replace(context, parts=parts, weights=self.weights, memory=self.memory, prior=None),
+            answers=False,
         )
         self.candidate, self.answering = map(self.step.add_copy, ("candidate", "answering"))
         self.counts = Counters("steps")
