@@ -20,6 +20,7 @@ class Crew:
         self._due: dict[Member, float] = {}
         #: Those that have a turn, and whether more work has come for them meanwhile.
         self._working: dict[Member, bool] = {}
+        self._started: list[threading.Thread] = []
 
     def add(self, member: Member) -> None:
         with self._changed:
@@ -27,7 +28,14 @@ class Crew:
             self._changed.notify()
             if self._threads < min(self.most_threads, len(self._due) + len(self._working)):
                 self._threads += 1
-                threading.Thread(target=self._work, name="streamcl-writer", daemon=True).start()
+                thread = threading.Thread(target=self._work, name="streamcl-writer", daemon=True)
+                thread.start()
+                self._started = [*filter(threading.Thread.is_alive, self._started), thread]
+
+    def join(self) -> None:
+        """Once all members have ended. An exit would abort while a thread frees their tensors."""
+        for thread in self._started:
+            thread.join()
 
     def wake(self, member: Member) -> None:
         with self._changed:

@@ -114,7 +114,7 @@ class Runner:
         )
         if not (default_label is default_after is None):
             writer.give_defaults(default_label, default_after)
-        crew, root = self._lodging or (Crew(1), None)
+        self._crew, root = self._lodging or (Crew(1), None)
         self._folder = folder = (
             None if state is None else StateFolder(Path(state), space, skip_damaged, root)
         )
@@ -129,7 +129,7 @@ class Runner:
                     defaults.resume(folder.journal.fact("clock"))
                     writer.keeper.clock = lambda: defaults.now
             self._is_saved = bool(folder and folder.has_checkpoint)
-            writer.start(crew)
+            writer.start(self._crew)
             undo.callback(writer.ended.wait)
             undo.callback(inbox.close)
             self._replay(folder.journal if folder else None)
@@ -198,6 +198,8 @@ class Runner:
             return
         begin_closing(self)
         (writer := self._writer).ended.wait()
+        if not self._lodging:
+            self._crew.join()
         if self._folder:
             self._folder.release()
         writer.raise_failure()

@@ -59,8 +59,9 @@ class Tenants(Generic[Own]):
         self._encoders: set[object] = set()
         self.homes.tidy()
         self.count = len(paths := self.homes.paths())
-        if unclosed := [path for path in paths if (path / UNCLOSED).exists()]:
-            threading.Thread(target=self._recover, args=[unclosed], daemon=True).start()
+        unclosed = [path for path in paths if (path / UNCLOSED).exists()]
+        self._recovery = threading.Thread(target=self._recover, args=[unclosed], daemon=True)
+        self._recovery.start()
 
     @contextmanager
     def using(self, name: str, makes: bool = False) -> Iterator[Own | None]:
@@ -114,6 +115,8 @@ class Tenants(Generic[Own]):
                 self._make_room(0)
                 self._changed.wait(0.05)
             self._encoders.clear()
+        self._recovery.join()
+        self._lodging.crew.join()
 
     def _taken(self, name: str, makes: bool) -> _Tenant[Own] | None:
         path = self.homes.path(name)

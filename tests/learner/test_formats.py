@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from tiny_models import hard_texts, texts
 import streamcl
 from streamcl.command.cli import main
 from streamcl.learner.checkpoint import read_checkpoint, write_checkpoint
+from streamcl.live.source import Source
 from streamcl.networks.builtin import BUILT_IN
 from streamcl.server.opening import opened
 from streamcl.testing.contract import tensor_nbytes
@@ -271,3 +273,20 @@ def test_a_journal_keeps_its_times_and_lists(tmp_path):
         runner.flush()
     columns = engine_of(runner.learner).inputs.columns
     assert (runner.learner.usage.samples, columns.taken) == (4, 5)  # A time's four, and a tag.
+
+
+def test_a_stored_learner_keeps_its_evidence(fp32):
+    learner = opened_fixture("weights-v11")[0]
+    assert learner.threshold("high", recall=0.9) == pytest.approx(0.570947, abs=1e-5)
+
+
+def test_a_pool_opens_with_its_encoder_its_candidate_its_journal_and_its_positions(tmp_path):
+    """The journal has five weighted rows, and one that got the default label."""
+    with streamcl.Pool(shutil.copytree(FIXTURES / "pool-v1", tmp_path / "a"), device="cpu") as pool:
+        pool["rows"].flush()
+        assert list(pool) == ["Texts/1", "rows"]
+        assert pool["Texts/1"].predict_proba_one("red")["odd"] == pytest.approx(1.9685e-4, rel=0.01)
+        assert (pool["rows"].status()["samples"], pool["rows"].candidate()["samples"]) == (46, 6)
+        source = Mock(Source, **{"read.return_value": iter(())})
+        pool.run(source)
+    source.read.assert_called_once_with({"tickets/0": 7})

@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from helpers import engine_of, events, feed, files_holding, small_learner, state
 from tiny_models import hard_texts, save_text_model
 
 import streamcl
+from streamcl.live.crew import Crew
 from streamcl.live.runner import writer_of
 
 STREAM, TEXTS = events(60), hard_texts(30, 0)
@@ -99,6 +101,16 @@ def test_threads_files_and_memory_do_not_grow_with_the_learners(tmp_path):
         threads, files = held()
         assert (threads - before[0] <= 8, files - before[1] <= 22) == (True, True)
     until(lambda: held()[0] <= before[0] and held()[1] <= before[1])
+
+
+@pytest.mark.parametrize("is_pool", [True, False])
+def test_no_thread_outlives_a_close(is_pool, tmp_path, monkeypatch):
+    """An exit aborts the process if one is still inside torch."""
+    work, before = Crew._work, set(threading.enumerate())
+    monkeypatch.setattr(Crew, "_work", lambda crew: (work(crew), time.sleep(0.2)))
+    with streamcl.Pool(tmp_path) if is_pool else streamcl.Runner() as own:
+        (own["a"] if is_pool else own).submit([1.0], "x")
+    assert set(threading.enumerate()) <= before
 
 
 def test_deleting_one_erases_all_of_it_and_no_other(tmp_path):
