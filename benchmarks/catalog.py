@@ -24,6 +24,7 @@ _BY_MODULE = {
     "generation_costs": "gen-ledger",
     "gpu": "gpu",
     "growth": "growth growth-paths",
+    "interfaces": "interfaces",
     "kills": "kills",
     "ledger": "ledger",
     "live": "live-rate live-latency live-overload",

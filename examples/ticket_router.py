@@ -123,7 +123,8 @@ def main():
             live_a_year(router, tickets, off_topic)
         finally:
             router.close()
-        traces = [file.name for file in Path(state).iterdir() if b"spring-0" in file.read_bytes()]
+        files = filter(Path.is_file, Path(state).rglob("*"))
+        traces = [file.name for file in files if b"spring-0" in file.read_bytes()]
         print("Files that still hold the forgotten ticket's key:", traces)
         streamcl.load(Path(state, "checkpoint.safetensors")).export(given.export, format="onnx")
     print("Exported:", sorted(file.name for file in given.export.iterdir()))

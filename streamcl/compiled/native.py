@@ -3,8 +3,10 @@
 Every private interface of numba is in this module. Where it fails, the general engine works.
 """
 
+import logging
 import operator
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -294,8 +296,16 @@ class _Unfinished(JITCodeLibrary):
         self._finalized = True
 
 
+@cache
+def _announce() -> None:
+    logging.getLogger("streamcl").warning(
+        "streamcl is compiling its loop for tables, which takes about half a minute. It is cached."
+    )
+
+
 class _ForCallers(Compiler):
     def compile_extra(self, function: Any) -> Any:
+        _announce()  # Only a miss of the cache comes here.
         state, handle = self.state, [0].copy  # A dispatcher tells its overloads by builtins.
         state.flags.no_compile = True
         state.library = _Unfinished(state.targetctx.codegen(), function.__name__)

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -54,3 +54,15 @@ def padding_of(conv: nn.Conv2d) -> list[int]:
 def convolution_of(conv: nn.Conv2d) -> Any:
     """The layer's `forward`, with a weight and a bias of the caller's."""
     return conv._conv_forward
+
+
+def packs_bf16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def pack_linear(weight: Tensor, rows: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight.default(weight, rows)
+
+
+def packed_linear(x: Tensor, packed: Tensor, bias: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")

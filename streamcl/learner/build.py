@@ -18,6 +18,7 @@ from streamcl.learner.config import LearnerConfig
 from streamcl.networks.binned import binned_layer
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
+from streamcl.networks.packed import can_pack
 from streamcl.recipes.planning import weight_nbytes
 from streamcl.recipes.recipe import ModelSpec
 from streamcl.recipes.settings import AUTO, MonitorSettings, StepSettings
@@ -54,6 +55,10 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
     is_small = inputs.fixed_shapes and trace.forward_flops_of(1) <= MAX_FP32_FLOPS
     is_free = settings.precision == AUTO and isinstance(settings, StepSettings)
     network.answers_in_fp32 = is_small and is_free and device.type == "cpu"
+    is_capped = isinstance(budget.memory, int)  # Packed weights are outside the ledger.
+    network.packs = config.shares_weights(device) and not is_capped and can_pack(bf16)
+    if adapted:
+        adapted.network.packs = network.packs
     memory, spare = parts.memory_for(inputs, target), AUTO_SAMPLE_NBYTES
     if isinstance(budget.memory, int):
         fixed, trained = weight_nbytes(module)

@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import nn
 
 from streamcl.budget.spec import Budget, as_arguments
 from streamcl.core.errors import InvalidValueError, check_integer
 from streamcl.core.state import State
 from streamcl.networks.builtin import Size
-from streamcl.networks.catalog import Backbone, make_backbone
+from streamcl.networks.catalog import Backbone, is_pretrained, make_backbone
 from streamcl.networks.generation.loading import GenerationOptions, make_language_model
 from streamcl.networks.trace import Trace
 from streamcl.recipes.recipe import Recipe
@@ -200,6 +201,10 @@ class LearnerConfig:
 
     def with_token_limit(self, backbone: Backbone) -> Self:
         return replace(self, max_tokens=backbone.reader.max_tokens) if backbone.reader else self
+
+    def shares_weights(self, device: torch.device) -> bool:
+        """Whether its backbone's are held once in the process, and never change."""
+        return self.method.is_frozen and is_pretrained(self.backbone or "") and device.type == "cpu"
 
     def trainable(self, backbone: Backbone) -> Backbone:
         """As the recipe alters it."""

@@ -23,7 +23,7 @@ from streamcl.learner.config import LearnerConfig
 from streamcl.learner.resolve import resolve
 from streamcl.learner.weight_names import adopt_stored, library_of
 from streamcl.networks.builtin import Size
-from streamcl.networks.catalog import Backbone, is_pretrained
+from streamcl.networks.catalog import Backbone
 from streamcl.recipes.catalog import ADAPTIVE
 from streamcl.recipes.registry import ON_ADAPTERS, methods
 from streamcl.recipes.settings import Problem
@@ -101,9 +101,8 @@ class LearnerState:
 
     def running(self, engine: Engine) -> Self:
         """With an engine that is ready for its next sample."""
-        state, config = replace(self, engine=engine, compiled=_compiled(engine)), self.config
-        is_fixed = config.method.is_frozen and is_pretrained(config.backbone or "")
-        if is_fixed and not self.backbone.encoder and engine.network.device == CPU:
+        state = replace(self, engine=engine, compiled=_compiled(engine))
+        if self.config.shares_weights(engine.network.device) and not self.backbone.encoder:
             return replace(state, backbone=self.backbone.shared())
         return state
 

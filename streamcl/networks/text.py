@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
 from streamcl.networks.markup import skip_markup
+from streamcl.networks.packed import bert_states, is_packing, is_plain_bert
 from streamcl.networks.pooling import Pooling
 from streamcl.networks.tokens import (
     DEFAULT_TOKENS,
@@ -97,7 +98,7 @@ class TextEncoder(nn.Module):
         model.config.get_text_config().use_cache = False
         if model.config.is_encoder_decoder:
             model.decoder = None  # With no prompt, its state is almost the same for every text.
-        self.unadapted = unadapted_layers(model)
+        self.unadapted, self.is_plain_bert = unadapted_layers(model), is_plain_bert(model)
 
     def example(self) -> Tensor:
         return torch.ones(1, 4, dtype=torch.int64)
@@ -132,6 +133,8 @@ class TextEncoder(nn.Module):
     def _encode(self, ids: Tensor) -> Tensor:
         config, real = self.model.config, ids != PADDING
         ids = ids.where(real, max(0, getattr(config, "pad_token_id", None) or 0))  # It may be -1.
+        if self.is_plain_bert and not torch.compiler.is_exporting() and is_packing():
+            return self.pooling(bert_states(self.model, ids, real), real)
         encoder = self.model.encoder if config.is_encoder_decoder else self.model
         hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return self.pooling(hidden.float(), real)

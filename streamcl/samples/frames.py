@@ -64,13 +64,15 @@ def from_frame(xs: Any, of_text: bool) -> Any:
 
 
 def as_numbers(xs: Any) -> tuple[np.ndarray, tuple[Any, ...] | None] | None:
-    """An array or a pandas frame of numbers alone: as float64, and with any names."""
+    """An array or a frame of numbers alone: as float64, and with any names."""
     if type(xs) is np.ndarray and xs.ndim == 2 and xs.dtype.kind in "biuf":
         return np.ascontiguousarray(xs, np.float64), None
     if is_pandas(xs, "DataFrame") and all(dtype.kind in "biuf" for dtype in xs.dtypes):
         values = xs.to_numpy(np.float64, na_value=np.nan)
         return np.ascontiguousarray(values), tuple(_names(xs.columns))
-    return None
+    # A stream has no shape, and could not be read a second time.
+    is_whole = len(getattr(xs, "shape", ())) == 2 and not is_pandas(xs, "DataFrame")
+    return _arrow_numbers(table) if is_whole and (table := _from_arrow(xs)) is not None else None
 
 
 def one_column(values: Any, role: str) -> Any:
@@ -106,6 +108,17 @@ def _arrow_fields(column: Any) -> list[str]:
     import pyarrow
 
     return [field.name for field in column.type] if pyarrow.types.is_struct(column.type) else []
+
+
+def _arrow_numbers(table: Any) -> tuple[np.ndarray, tuple[Any, ...]] | None:
+    from pyarrow.types import is_boolean, is_floating, is_integer
+
+    names, columns = _arrow_fields(table), table.flatten()
+    kinds = (column.type for column in columns)
+    if not (names and all(is_floating(k) or is_integer(k) or is_boolean(k) for k in kinds)):
+        return None
+    values = [column.cast("float64", safe=False).to_numpy() for column in columns]
+    return np.column_stack(values), tuple(_names(names))
 
 
 def _is_sparse(x: object) -> bool:

@@ -19,6 +19,7 @@ from torch import nn
 
 import streamcl
 from streamcl import Budget
+from streamcl.samples.frames import as_numbers
 from streamcl.samples.vocabulary import BUCKET_ROWS, Vocabulary
 from streamcl.testing.contract import tensor_nbytes
 
@@ -185,6 +186,17 @@ def test_every_container_of_a_table_teaches_the_same(table, labels):
     learner.learn_many(table, labels([0, 1, 2] * 4))
     plain = feed(streamcl.create(backbone="mlp:8"), list(zip(ROWS, [0, 1, 2] * 4, strict=True)))
     assert state_of(learner) == state_of(plain)
+
+
+@pytest.mark.parametrize("form", [pl.DataFrame, pa.Table.from_pylist])
+def test_an_arrow_frame_of_numbers_is_taken_whole_and_teaches_the_same(form):
+    rows = [{"a": n / 7, "b": n if n % 5 else None, "c": n > 9 if n else None} for n in range(60)]
+    learner, labels = streamcl.create(backbone="mlp:8"), [0, 1, 2] * 20
+    assert as_numbers(form(rows))[1] == ("a", "b", "c")
+    learner.learn_many(form(rows), labels)
+    plain = feed(streamcl.create(backbone="mlp:8"), list(zip(rows, labels, strict=True)))
+    assert state_of(learner) == state_of(plain)
+    assert learner.predict_many(form(rows)) == plain.predict_many(rows)
 
 
 def test_sparse_matrices_and_missing_values_in_arrays():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from streamcl.core.rng import RngScope
 from streamcl.networks.folding import Folded
 from streamcl.networks.heads import GrowingHead
+from streamcl.networks.packed import packing
 from streamcl.networks.trace import Trace
 from streamcl.samples.kind import Fields, InputKind
 
@@ -25,6 +26,8 @@ class Network(nn.Module):
         self.bf16 = bf16
         #: Whether one sample alone is answered in fp32 all the same, since that is quicker.
         self.answers_in_fp32 = False
+        #: Whether its frozen weights may be held once more, in a layout that is quicker.
+        self.packs = False
         inputs.adopt(trace)
         if trace.reenters:
             backbone.register_forward_pre_hook(_tracked)
@@ -68,14 +71,19 @@ class Network(nn.Module):
         self.set_training(training)
         draws = ("training" if training else "evaluation") in self.trace.draws
         bf16 = self.bf16 and not (alone and self.answers_in_fp32)
-        if not (draws or bf16):
+        packs = self.packs and not training
+        if not (draws or bf16 or packs):
             yield
             return
         # Outside training the draws are always the same, so that predicting changes no state.
         source = RngScope(self.device).seed(0) if draws and not training else self.rng_scope
         # Cast weights must not be cached, or a CUDA graph could replay stale ones.
         autocast = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
-        with source.own(draws), autocast() if bf16 else nullcontext():
+        with (
+            source.own(draws),
+            autocast() if bf16 else nullcontext(),
+            packing() if packs else nullcontext(),
+        ):
             yield
 
     def folded(self) -> Folded | None:
