@@ -93,11 +93,9 @@ def photographs(root: Path) -> Pairs:
 
 
 def frames(root: Path) -> Pairs:
-    table = pandas.read_csv(root / "real/adult.csv")
-    ys, strings = table.pop("label").tolist(), table
-    numbers = table.apply(
-        lambda column: column.factorize(sort=True)[0] if column.dtype.kind == "O" else column
-    )
+    numbers = pandas.read_csv(root / "real/adult.csv")
+    ys, named = numbers.pop("label").tolist(), numbers.columns[numbers.nunique() < 20]
+    strings = numbers.assign(**{name: "v" + numbers[name].astype(str) for name in named})
 
     def taught(xs: object, ys: list, keyed: bool = False, **options: str) -> Callable:
         learn = streamcl.create(device="cpu", **options).learn_many

@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -131,12 +132,15 @@ def _resumed_config(saved: State, given: dict[str, Any], out: Path) -> RunConfig
 
 
 def _drive(run: Run, out: Path, console: Console, tensorboard: bool) -> None:
-    plan = run.learner.plan
+    plan, shown_at = run.learner.plan, 0.0
     with _progress_bar(console) as bar:
         task = bar.add_task("learning  ", total=run.length, completed=run.position, score="")
 
         def watch(evaluated: bool) -> None:
-            nonlocal plan
+            nonlocal plan, shown_at
+            if not (evaluated or run.evaluates_next or time.monotonic() > shown_at + 0.05):
+                return  # A table's row takes less time than this would.
+            shown_at = time.monotonic()
             if run.learner.plan != plan:
                 plan = run.learner.plan
                 console.print(f"For this budget and input size, it is {_network(run)}.")

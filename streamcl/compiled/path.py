@@ -123,13 +123,14 @@ class CompiledPath:
             and self._pack(x, target)
         ):
             return False
-        words, names = self._words, self.key_names
-        before = words[_SAMPLES]
-        try:
-            return self._learn(self._values, self._target, 1, key, weight) > 0
-        finally:  # Ctrl-C may be heard once the sample is in.
-            if names and words[_SAMPLES] > before:
-                names.see(names_in(x) if words[_GAPS] else cast(Any, self._names))
+        return self._learn_packed(x, key, weight)
+
+    def learn_beside(self, x: Any, sample: Encoded) -> bool:
+        """As `learn_plain`, for a sample that has been checked without its input."""
+        if not (self._takes(sample) and self._pack(x, 0)):
+            return False
+        self._put_target(sample)
+        return self._learn_packed(x, sample.key, sample.weight)
 
     def learn_table(
         self, table: np.ndarray, names: Names, targets: np.ndarray, weights: np.ndarray
@@ -150,15 +151,9 @@ class CompiledPath:
     def learn(self, sample: Encoded, reservation: Reservation, earns: bool = True) -> None:
         """As `Engine.learn`."""
         engine, values = self.engine, sample.fields[INPUTS]
-        label, *more = map(engine.byte_budget.labels.indices.get, (sample.group, *sample.more))
-        fits = None not in (label, *more) and len(sample.key) <= engine.memory.store.key_width
-        fits = fits and (sample.weight == 1 or self._weighing.is_on)
-        if fits and not self._brings_columns(values):
+        if self._takes(sample) and not self._brings_columns(values):
             self._prepare(len(values))
-            for field in engine.target.indexed(more).values():
-                self._binding.held["given_list"][:] = field.ravel()
-                label = engine.byte_budget.group_among(more)
-            self._buffer[0] = engine.target.amount(sample) if self.has_amounts else label
+            self._put_target(sample)
             count = self._put(self._decoded(values))
             before = self._words[_SAMPLES]
             try:
@@ -170,6 +165,32 @@ class CompiledPath:
         engine.learn(sample, reservation, earns, spends=False, show=self._show)
         self._prepare(0)
         self._call(SPEND, 0, 0, 0)
+
+    def _takes(self, sample: Encoded) -> bool:
+        """Whether there is room for its labels, its key and its weight."""
+        known = self.engine.byte_budget.labels.indices
+        return (
+            all(label in known for label in (sample.group, *sample.more))
+            and len(sample.key) <= self.engine.memory.store.key_width
+            and (sample.weight == 1 or self._weighing.is_on)
+        )
+
+    def _put_target(self, sample: Encoded) -> None:
+        engine = self.engine
+        label, *more = map(engine.byte_budget.labels.indices.get, (sample.group, *sample.more))
+        for field in engine.target.indexed(more).values():
+            self._binding.held["given_list"][:] = field.ravel()
+            label = engine.byte_budget.group_among(more)
+        self._buffer[0] = engine.target.amount(sample) if self.has_amounts else label
+
+    def _learn_packed(self, x: Any, key: bytes, weight: float) -> bool:
+        words, names = self._words, self.key_names
+        before = words[_SAMPLES]
+        try:
+            return self._learn(self._values, self._target, 1, key, weight) > 0
+        finally:  # Ctrl-C may be heard once the sample is in.
+            if names and words[_SAMPLES] > before:
+                names.see(names_in(x) if words[_GAPS] else cast(Any, self._names))
 
     def _show(self, sample: Encoded, group: int) -> None:
         """As `QuickReaders.observe`, which would have the rules compiled a second time."""

@@ -180,7 +180,11 @@ class Run:
         if self.config.prequential:
             self._ask(inputs)
         with self._timed("train"):
-            learner.learn_many(inputs, labels, task=self.stream.task_id(start))
+            task = self.stream.task_id(start)
+            if isinstance(learner, Learner) and len(inputs) == 1:  # A table's row has a short way.
+                learner.learn_one(inputs[0], labels[0], task=task)
+            else:
+                learner.learn_many(inputs, labels, task=task)
         self.position += len(inputs)
         for index in range(start, self.position) if self.config.prequential else ():
             self.prequential.reveal(samples, index, self.horizon, self.target)

@@ -130,7 +130,8 @@ def _begin(
         config.max_features or config.text_fields or (config.picks and not config.method.sparse)
     )
     # With no choice made, a trial network for images could refuse nothing.
-    is_open = is_open or (config.picks and not given and config.budget == Budget())
+    is_usual = config.picks or (config.recipe == "default" and config.backbone == AUTO and not size)
+    is_open = is_open or (is_usual and not given and config.budget == Budget())
     if is_open or not (likely_size := size or backbone.native_size):
         config.trainable(backbone)  # It refuses a backbone with no layer to adapt.
         Ledger(config.budget).require(backbone.nbytes_by_item(), "the backbone's weights alone")

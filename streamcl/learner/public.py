@@ -182,22 +182,17 @@ class Learner:
             raise InvalidTypeError(f"xs must list the {noun}s in order, and a set has none")
         labels = as_list(one_column(ys, "ys"))
         masses = _weights_for(len(labels), weights)
-        if (
-            keys is None
-            and (table := as_table(xs))
-            and learn_table(self._session, table, labels, masses)
-        ):
-            return
-        named = [None] * len(labels) if keys is None else list(one_column(keys, "keys"))
+        named = [None] * len(labels) if keys is None else [*map(_as_key, one_column(keys, "keys"))]
         if len(named) != len(labels):
             raise InvalidValueError(f"got {len(labels)} labels but {len(named)} keys")
+        if (table := as_table(xs)) and learn_table(self._session, table, labels, masses, named):
+            return
 
         def rows() -> Iterator[Row]:  # Each is read as it comes, since its buffer may be reused.
             count = 0
             for count, x in enumerate(several(self._session, xs), start=1):
                 if count <= len(labels):
-                    key, weight = _as_key(named[count - 1]), masses.item(count - 1)
-                    yield Row(x, labels[count - 1], task, key, weight)
+                    yield Row(x, labels[count - 1], task, named[count - 1], masses.item(count - 1))
             if count != len(labels):
                 raise InvalidValueError(f"got {count} {noun}s but {len(labels)} labels")
 

@@ -1,4 +1,4 @@
-"""Whole tables of numbers through the compiled path, with no Python step for each row."""
+"""Whole tables of numbers through the compiled path, with no row read on its own."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from streamcl.compiled.layout import CHUNK_ROWS
 from streamcl.learner.session import ABSENT, Row, Session
 from streamcl.samples.features import name_hashes
 from streamcl.samples.frames import as_numbers
+from streamcl.samples.keys import Key
 from streamcl.samples.spelled import MAX_MAGNITUDE
 
 
@@ -32,12 +33,17 @@ def as_table(xs: object) -> Table | None:
     return Table(values, values.shape[1] if names is None else names)
 
 
-def learn_table(session: Session, table: Table, ys: list[Any], weights: np.ndarray) -> bool:
+def learn_table(
+    session: Session, table: Table, ys: list[Any], weights: np.ndarray, keys: list[Key | None]
+) -> bool:
     """All or none. False, with nothing done, where the rows must be read one by one."""
     if (session.state.engine and not session.state.compiled) or len(ys) != len(table.values):
         return False
     if not weights.all() or (session.state.engine and session.state.engine.wanted.weights):
         return False
+    is_listed = session.state.config.target == "labels"
+    if is_listed or keys.count(None) < len(keys):
+        return _learn_each(session, table, list(zip(ys, keys, weights.tolist(), strict=True)))
     types, is_amount = set(map(type, ys)), not session.state.target.has_labels()
     if not types <= ({float, int, bool} if is_amount else {str, int, bool}):
         return False
@@ -64,6 +70,24 @@ def learn_table(session: Session, table: Table, ys: list[Any], weights: np.ndarr
             one = session.check([Row(table.sample(start), ys[start], weight=own.item(0))])
             session.commit(one._replace(reservation=checked.reservation))
         start += taken or 1
+    return True
+
+
+def _learn_each(session: Session, table: Table, rest: list[tuple[Any, Key | None, float]]) -> bool:
+    """With keys or lists of labels, each row takes a call. Its numbers still need no reading."""
+
+    def row(place: int, has_input: bool) -> Row:
+        y, key, weight = rest[place]
+        return Row(table.sample(place) if has_input else ABSENT, y, None, key, weight)
+
+    checked = session.check(row(place, place == 0) for place in range(len(rest)))
+    if not ((path := checked.state.compiled) and _has_columns(path.columns, table)):
+        return False
+    session.settle(checked)
+    for place, sample in enumerate(checked.samples):
+        if not (session.state.compiled or path).learn_beside(table.sample(place), sample):
+            one = session.check([row(place, True)])
+            session.commit(one._replace(reservation=checked.reservation))
     return True
 
 

@@ -194,6 +194,22 @@ def test_a_table_a_restart_and_any_questions_leave_the_same_state(form, target):
         assert whole.predict_proba_many(table) == [whole.predict_proba_one(x) for x in xs]
 
 
+@pytest.mark.parametrize("target", ["class", "number", "labels"])
+@pytest.mark.parametrize("form", ["vectors", "dicts"])
+def test_a_table_with_keys_or_lists_teaches_as_its_rows_do(form, target):
+    xs, ys = zip(*stream(form, target.replace("labels", "class"), 400, 1), strict=True)
+    ys = [[y, y + 1][:y] for y in ys] if target == "labels" else ys
+    keys = [[n, None, "k" * (1 + n // 10)][n % 3] for n in range(len(xs))]
+    weights = [1 + (n > 200) * (n % 2) for n in range(len(xs))]
+    table = np.array(xs) if form == "vectors" else pandas.DataFrame(xs)
+    whole, listed = (streamcl.create(target=target, seed=1, device="cpu") for _ in "ab")
+    with pytest.raises(TypeError, match="key"):
+        whole.learn_many(table, ys, keys=[*keys[1:], 1.5])
+    whole.learn_many(table, ys, keys=keys, weights=weights)
+    listed.learn_many(list(xs), ys, keys=keys, weights=weights)
+    assert state_of(whole) == state_of(listed)
+
+
 def test_a_table_with_unknown_columns_is_answered_and_one_bad_row_refuses_it_all():
     learner = feed(streamcl.create(device="cpu"), stream("dicts", "class", 100, 0))
     table = pandas.DataFrame({"a": [1.0, -2, 3], "new": [np.nan, 5, np.nan]})
