@@ -15,9 +15,8 @@ _HOOKS = "__deepcopy__", "__getstate__", "__setstate__", "__reduce_ex__", "__red
 
 def deep_copy(module: Module, memo: dict[int, Any]) -> Module:
     """As `copy.deepcopy`, which still copies any layer that has its own way of being copied."""
-    plain = [
-        layer for layer in module.modules() if id(layer) not in memo and _is_plain(type(layer))
-    ]
+    own_layers: list[Any] = [layer for layer in module.modules() if id(layer) not in memo]
+    plain = [layer for layer in own_layers if _is_plain(layer.__class__)]
     memo |= {id(layer): object.__new__(type(layer)) for layer in plain}
     for layer in plain:
         own = vars(memo[id(layer)])

@@ -389,7 +389,7 @@ def several(session: Session, xs: Iterable[Any]) -> Iterable[Any]:
         raise InvalidTypeError(
             f"xs must hold several {noun}s; use the _one methods for a single {noun}"
         )
-    return rows
+    return rows if rows is xs else state.inputs.together(rows)
 
 
 def session_of(learner: Learner) -> Session:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Any, cast
@@ -58,7 +58,7 @@ def read_features(x: Any) -> np.ndarray:
         )
     if len(x) > MAX_FEATURES:
         raise InvalidValueError(f"a sample has at most {MAX_FEATURES:,} features, not {len(x):,}")
-    return _entries(x) if isinstance(x, Mapping) else _vector(x)
+    return as_entries(sorted(entry_rows(x))) if isinstance(x, Mapping) else _vector(x)
 
 
 def is_embedding(sample: np.ndarray) -> bool:
@@ -81,7 +81,7 @@ def holds_plain_values(x: dict[Any, Any]) -> bool:
 
 def names_in(x: Any) -> tuple[Any, ...]:
     """The keys that have a value, in a dict or a row that has been read."""
-    x = x if type(x) is dict else from_row(x)
+    x = x if isinstance(x, dict) else from_row(x)
     if not isinstance(x, Mapping):
         return ()
     if not FLAT_TYPES.issuperset(map(type, x.values())):
@@ -96,8 +96,8 @@ def name_hashes(names: tuple[Any, ...]) -> list[int] | None:
     return [name_hash(plain_key(name)) for name in names]
 
 
-def _entries(x: Mapping[Any, Any]) -> np.ndarray:
-    """By kind, and then in the order of their hashes and so not of the dict."""
+def entry_rows(x: Mapping[Any, Any]) -> list[tuple[int, int, float, int]]:
+    """They sort by kind, and then in the order of their hashes and so not of the dict."""
     rows = []
     for key, given in plain_features(x).items():
         name, value = name_hash(key), cast(Any, given)
@@ -111,7 +111,11 @@ def _entries(x: Mapping[Any, Any]) -> np.ndarray:
             rows.append((CODE if type(value) is Code else NUMBER, name, value, 0))
         if isinstance(value, Moment):
             rows += ((NUMBER, cycle_hash(key, of), at, 0) for of, at in value.cycles().items())
-    return np.array([(key, value, kind, field) for kind, key, value, field in sorted(rows)], ENTRY)
+    return rows
+
+
+def as_entries(rows: Iterable[tuple[int, int, float, int]]) -> np.ndarray:
+    return np.array([(key, value, kind, field) for kind, key, value, field in rows], ENTRY)
 
 
 def field_of(name_hash: int) -> int:
