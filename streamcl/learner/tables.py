@@ -1,6 +1,6 @@
 """Whole tables of numbers through the compiled path, with no row read on its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ def as_table(xs: object) -> Table | None:
 
 
 def learn_table(
-    session: Session, table: Table, ys: list[Any], weights: np.ndarray, keys: list[Key | None]
+    session: Session, table: Table, ys: list[Any], weights: np.ndarray, keys: Sequence[Key | None]
 ) -> bool:
     """All or none. False, with nothing done, where the rows must be read one by one."""
     if (session.state.engine and not session.state.compiled) or len(ys) != len(table.values):
