@@ -83,13 +83,15 @@ class Survey(Part):
         if ARRIVED in store.columns:
             newest = np.flatnonzero(store.column(ARRIVED) > max(0, samples % 2**32 - NEWEST_ROWS))
             slots = np.union1d(slots, newest[-NEWEST_ROWS:])
+        fair = slots
         if (values := self.target.values(store.filled())) is not None and self.inputs.line:
             amounts = download(values).ravel()
             far, passes = self._survey_targets(_spread(trusted, TARGETS), amounts)
             slots = np.union1d(slots, far)
             amounts = np.where(self.target.is_wild(amounts[slots]), np.nan, amounts[slots])
         rows = store.fields[INPUTS].index_select(0, upload(slots, store.device))
-        self._follow(self.inputs.survey(download(self.inputs.columns_of(rows)), amounts))
+        is_fair = None if len(slots) == len(fair) else np.isin(slots, fair)
+        self._follow(self.inputs.survey(download(self.inputs.columns_of(rows)), amounts, is_fair))
         return passes
 
     def _survey_targets(self, slots: np.ndarray, amounts: np.ndarray) -> tuple[np.ndarray, int]:

@@ -32,7 +32,7 @@ class Encoder:
     description: dict[str, Any] | None = None
 
     def module(self) -> nn.Module:
-        """Its layers and buffers are its own, and its parameters are views of the `weights`."""
+        """Its layers and saved buffers are its own, and its parameters view the `weights`."""
         return _viewing(self.template).train()
 
 
@@ -79,7 +79,10 @@ def _encoder(digest: str, module: nn.Module, form: object) -> Encoder:
 
 def _viewing(module: nn.Module) -> nn.Module:
     views = {id(weight): nn.Parameter(weight.detach()) for weight in module.parameters()}
-    return deep_copy(module, views)
+    # Such tables as the positions are not saved, and so never loaded into.
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    fixed = {id(table): table for table in module.buffers() if id(table) not in saved}
+    return deep_copy(module, views | fixed)
 
 
 def _stamp(name: str) -> object:

@@ -15,6 +15,8 @@ LOWEST, STEP, BINS = -5.0, 1 / 16, 192
 NEWEST_SHARE, MIN_REACH, MAX_REACH = 1 / 3, 50.0, 2000.0
 #: The shares of misses that it steers towards, and by how much one sample moves each level.
 MISSES, GAIN = (0.5, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01), 0.02
+#: A level with more misses than this takes shorter steps, or it would wander.
+QUICKEST = 0.1
 #: An embedding is folded into this many values, and each counts by its size too.
 FOLDED = 128
 #: The answer is read on two rulers of this many knots: one even, and one logarithmic.
@@ -130,7 +132,7 @@ def _count(v: IntervalState, place: int, weight: float) -> None:
     )
     for level in range(_LEVELS if sums[SEEN] > MIN_REACH else 0):
         is_missed = beyond < MISSES[level] * math.exp(v.steering[level])
-        step = GAIN * weight * (MISSES[level] - is_missed)
+        step = GAIN * min(1.0, QUICKEST / MISSES[level]) * weight * (MISSES[level] - is_missed)
         v.steering[level] = clipped(v.steering[level] + step, -3.0, 0.7)
     reach = clipped(NEWEST_SHARE * sums[SEEN], MIN_REACH, MAX_REACH)
     kept = min(1.0, (reach - 1) / max(1.0, sums[HELD]))

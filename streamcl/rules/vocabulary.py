@@ -15,6 +15,8 @@ CROWDED = 26
 LEARNING_RATE, PRIOR_VARIANCE = 1.0, 8.0
 #: A field's gain starts at the first, lies between the others, and moves by about this share.
 GAINS, GAIN_RATE = (0.7, 0.03, 3.0), 0.06
+#: For a number, a key that has come this often has its weight, and its gain would only wander.
+SETTLED_COUNT = 500
 #: In an embedding, a token is spread over a place for each of these, so that few tokens collide.
 SHIFTS = 16, 28, 40
 
@@ -157,7 +159,8 @@ def step_gains(
     fill(by_field, v.field_count, 0.0)
     for i in range(count):
         sample, row = found.samples[i], found.rows[i]
-        for label in range(classes if fresh[sample] else 0):
+        is_settled = classes == 1 and v.counts[row] >= SETTLED_COUNT
+        for label in range(classes if fresh[sample] and not is_settled else 0):
             term = (
                 v.weights[row * v.class_rows + label] * at_outputs[sample * down + label * across]
             )

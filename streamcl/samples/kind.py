@@ -218,7 +218,9 @@ class InputKind(ABC):
         """Likewise: drop any single value not among these. Returns whether there was one."""
         raise NotImplementedError
 
-    def survey(self, rows: np.ndarray, targets: np.ndarray | None) -> Rebinning | None:
+    def survey(
+        self, rows: np.ndarray, targets: np.ndarray | None, is_fair: np.ndarray | None = None
+    ) -> Rebinning | None:
         """For a kind that `is_surveyed`, as are the next four. A wild target is NaN."""
         raise NotImplementedError
 

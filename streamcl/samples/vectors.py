@@ -121,10 +121,15 @@ class Vectors(InputKind):
         beyond = (scores - scores.clamp(*self._range(seen=True))) / scales
         return self.line.amounts(torch.where(beyond.isnan(), 0, beyond))
 
-    def survey(self, rows: np.ndarray, targets: np.ndarray | None) -> Rebinning | None:
+    def survey(
+        self, rows: np.ndarray, targets: np.ndarray | None, is_fair: np.ndarray | None = None
+    ) -> Rebinning | None:
         columns = self._varying()
         found = Quantiles(rows := rows[:, columns])
-        self.columns.follow(columns, found.usual())
+        # Rows that were picked for their targets would make a rare value look usual.
+        self.columns.follow(
+            columns, (found if is_fair is None else Quantiles(rows[is_fair])).usual()
+        )
         if self.line and targets is not None and (tame := targets == targets).sum() >= MIN_VALUES:
             means, scales, _ = standardisation = self.columns.standardisation()
             scores = np.nan_to_num((rows[tame] - means[columns]) * scales[columns])

@@ -41,7 +41,7 @@ def test_drawn_labels_keep_the_share_and_their_weights_stand_for_the_stream(shar
     [("slda", "class"), *(("default", target) for target in ("class", "labels", "number"))],
 )
 def test_the_share_holds_when_only_the_wanted_samples_are_learned(method, target):
-    learner, asked = small_learner(method=method, target=target), []
+    learner, asked = small_learner(method=method, backbone="auto", target=target), []
     for x, y in blobs(1500):
         asked.append((learner.wants_label(x, 0.2), x, y))
         if asked[-1][0]:

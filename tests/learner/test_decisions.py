@@ -92,7 +92,7 @@ def amounts(count, seed):
     "options", [{}, {"horizon": 1}, pytest.param({"method": "kernel"}, marks=pytest.mark.slow)]
 )
 def test_an_intervals_width_follows_the_sample(options):
-    learner, (xs, ys) = streamcl.create(target="number", **options), amounts(900, 1)
+    learner, (xs, ys) = streamcl.create(target="number", **options), amounts(3000, 1)
     learner.learn_many(*amounts(3000, 0))
     before, by_noise = state_of(learner), xs[:, 1].argsort()
     for coverage in (0.5, 0.9):

@@ -4,6 +4,7 @@ import copy
 import datetime as dt
 
 import numpy as np
+import pandas
 import pandas as pd
 import pytest
 import torch
@@ -28,6 +29,19 @@ def test_an_awkward_table_is_learned(name):
     found = CASES[name](7)
     assert found.get("accuracy", 1) > (0.9 if "column" in name or "first dict" in name else 0.97)
     assert found.get("over_true", 1) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(("written", "seed"), [(float, 2), (float, 3), (str, 7), (str, 11)])
+def test_the_answers_to_a_rare_flag_stay_where_they_are(written, seed):
+    """Neither a survey of its far targets nor the gain of its column moves them."""
+    rng, learner = np.random.default_rng(seed), streamcl.create(target="number", seed=seed)
+    flags, noise = rng.random(20_000) < 1 / 500, rng.normal(size=(20_000, 2))
+    xs = pandas.DataFrame({"a": noise[:, 0], "flag": list(map(written, flags.tolist()))})
+    for start in range(0, len(xs), 2000):
+        some = slice(start, start + 2000)
+        learner.learn_many(xs[some], (10 + noise[:, 1] + 100 * flags)[some])
+        answers = [learner.predict_one({"a": 0, "flag": written(flag)}) for flag in (False, True)]
+        assert start < 10_000 or answers == pytest.approx([10, 110], rel=0.07)
 
 
 def binned(rows, pool=64):

@@ -110,8 +110,8 @@ def test_a_full_memory_gives_way_to_400_classes(method):
     cap = (320 if method == "default" else 200) * 1024  # It has a second head.
     learner = make(method, budget=streamcl.Budget(updates_per_sample=0.02, memory=cap))
     rng = np.random.default_rng(0)
-    feed(learner, [(image_of(i % 2, rng), i % 2) for i in range(cap // 186)])
-    before = learner.usage
+    slots = feed(learner, [(image_of(i, rng), i) for i in range(2)]).usage.memory_slots
+    before = feed(learner, [(image_of(i % 2, rng), i % 2) for i in range(slots)]).usage
     assert before.stored_samples == before.memory_slots
     for label in range(2, 400):
         learner.learn_one(image_of(label, rng), label)
