@@ -41,12 +41,10 @@ def learn_table(
         return False
     if not weights.all() or (session.state.engine and session.state.engine.wanted.weights):
         return False
-    is_listed = session.state.config.target == "labels"
-    if is_listed or keys.count(None) < len(keys):
-        return _learn_each(session, table, list(zip(ys, keys, weights.tolist(), strict=True)))
     types, is_amount = set(map(type, ys)), not session.state.target.has_labels()
-    if not types <= ({float, int, bool} if is_amount else {str, int, bool}):
-        return False
+    is_plain = types <= ({float, int, bool} if is_amount else {str, int, bool})
+    if not is_plain or keys.count(None) < len(keys):
+        return _learn_each(session, table, list(zip(ys, keys, weights.tolist(), strict=True)))
     if is_amount and not (
         max(map(abs, ys)) <= MAX_MAGNITUDE and np.isfinite(np.array(ys, float)).all()
     ):
@@ -74,7 +72,7 @@ def learn_table(
 
 
 def _learn_each(session: Session, table: Table, rest: list[tuple[Any, Key | None, float]]) -> bool:
-    """With keys or lists of labels, each row takes a call. Its numbers still need no reading."""
+    """With keys or such targets as lists, each row takes a call. Its numbers need no reading."""
 
     def row(place: int, has_input: bool) -> Row:
         y, key, weight = rest[place]
