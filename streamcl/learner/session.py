@@ -282,8 +282,8 @@ class Session:
     def _draft(self, rows: Iterable[Row], behind: Reservation) -> Checked:
         """Every refusal but that for room."""
         state, samples, firsts = self.state, [], dict[str, Any]()
-        for x, y, task, key, weight in rows:
-            fields, cut, source, names = {}, False, b"", ()
+        for row in rows:
+            x, fields, cut, source, names = row.x, {}, False, b"", ()
             if x is not ABSENT:
                 if not (state.engine or firsts):
                     state = (self.choose(x) if self.choose else state).for_first(x)
@@ -293,18 +293,10 @@ class Session:
                 if state.config.method.keeps_inputs and issubclass(kind, KeptKind):
                     source = kind.source(x)
             text = x if isinstance(x, str | Prompt) or is_chat(x) else ""
-            samples.append((fields, cut, (source, names), text, y, task, key, weight))
+            samples.append((fields, cut, (source, names), text, row[1:]))
         encoded = []
-        for (
-            fields,
-            cut,
-            beside,
-            text,
-            y,
-            task,
-            key,
-            weight,
-        ) in samples:  # The first may pick a reader.
+        # Targets come second, since the first input may pick their reader.
+        for fields, cut, beside, text, (y, task, key, weight) in samples:
             if weight != 1 and not state.config.method.weighs:
                 raise InvalidValueError(
                     f"{state.config.recipe} cannot use weights; default and kernel can"

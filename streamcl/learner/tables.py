@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamcl.compiled.layout import CHUNK_ROWS
-from streamcl.learner.session import ABSENT, Row, Session
+from streamcl.learner.session import ABSENT, Checked, Row, Session
 from streamcl.samples.features import name_hashes
 from streamcl.samples.frames import as_numbers
 from streamcl.samples.keys import Key
@@ -65,8 +65,9 @@ def learn_table(
         rows = table.values[start : start + CHUNK_ROWS]
         chunk, own = chunk if is_amount else indices[chunk], weights[start : start + CHUNK_ROWS]
         if not (taken := path.learn_table(rows, table.names, chunk, own)):
-            one = session.check([Row(table.sample(start), ys[start], weight=own.item(0))])
-            session.commit(one._replace(reservation=checked.reservation))
+            _learn_in_full(
+                session, Row(table.sample(start), ys[start], weight=own.item(0)), checked
+            )
         start += taken or 1
     return True
 
@@ -84,9 +85,13 @@ def _learn_each(session: Session, table: Table, rest: list[tuple[Any, Key | None
     session.settle(checked)
     for place, sample in enumerate(checked.samples):
         if not (session.state.compiled or path).learn_beside(table.sample(place), sample):
-            one = session.check([row(place, True)])
-            session.commit(one._replace(reservation=checked.reservation))
+            _learn_in_full(session, row(place, True), checked)
     return True
+
+
+def _learn_in_full(session: Session, row: Row, table: Checked) -> None:
+    """A row that the compiled path has not taken. The rest of its table keeps its room."""
+    session.commit(session.check([row])._replace(reservation=table.reservation))
 
 
 def decode_table(session: Session, table: Table) -> np.ndarray:

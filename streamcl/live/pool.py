@@ -25,7 +25,7 @@ from streamcl.live.folder import CHECKPOINT, DEAD_LETTERS, locked
 from streamcl.live.homes import NoLearnerError
 from streamcl.live.records import Record, as_learner_name, read_or_refuse
 from streamcl.live.runner import Lodging, Runner, lodged, put, sync, writer_of
-from streamcl.live.signals import Stopper, exiting_on_sigterm
+from streamcl.live.signals import Closing, Stopper
 from streamcl.live.source import Source, log
 from streamcl.live.tenants import MAX_LEARNERS, MAX_OPEN, Tenants
 from streamcl.live.timing import SparseLog
@@ -47,7 +47,7 @@ _NEED_ONE = {
 }
 
 
-class Pool:
+class Pool(Closing):
     """Many runners by name, which share their encoders and a few threads. It is thread-safe.
 
     `pool[name]` is a `Runner`, whose learner is made by its first record. `del pool[name]` erases
@@ -75,7 +75,8 @@ class Pool:
         # It refuses bad options now, and answers for the names that have no learner.
         self._blank = Runner(create(**self._creating), **self._running)
         self._blank.close()
-        self._stopper, self._exits, self._reading = Stopper(), ExitStack(), threading.RLock()
+        super().__init__()
+        self._stopper, self._reading = Stopper(), threading.RLock()
         self._root = Path(state)
         self._source: Source | None = None
         self._refusals = SparseLog(logging.WARNING, "a record was refused")
@@ -88,14 +89,6 @@ class Pool:
             undo.pop_all()
         self._process = os.getpid()
         atexit.register(self.close)
-
-    def __enter__(self) -> Self:
-        self._exits.enter_context(exiting_on_sigterm())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._exits:
-            self.close()
 
     def __getitem__(self, name: str) -> Runner:
         return _Named(self, as_learner_name(name))

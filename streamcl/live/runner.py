@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from wsgiref.simple_server import WSGIServer
 
 from prometheus_client import generate_latest, start_http_server
@@ -33,7 +33,7 @@ from streamcl.live.keeper import Keeper, Progress
 from streamcl.live.metrics import registry_of
 from streamcl.live.pending import Pending
 from streamcl.live.records import MAX_SHOWN, Record, read_or_refuse
-from streamcl.live.signals import Stopper, exiting_on_sigterm
+from streamcl.live.signals import Closing, Stopper
 from streamcl.live.snapshots import REQUESTED
 from streamcl.live.source import Source
 from streamcl.live.wire import to_json
@@ -49,7 +49,7 @@ class Lodging(NamedTuple):
     root: Path
 
 
-class Runner:
+class Runner(Closing):
     """Learns in a thread of its own, behind a bounded queue. Every method is thread-safe.
 
     Args:
@@ -107,7 +107,8 @@ class Runner:
         self.learner = learner or create()
         if horizon is not None:
             session_of(self.learner).set_horizon(horizon)
-        self._stopper, self._exits = Stopper(), ExitStack()
+        super().__init__()
+        self._stopper = Stopper()
         self._process, self._order = os.getpid(), threading.Lock()
         self._own_writer = writer = Writer(
             self.learner, inbox, Progress(pending), seconds_per_sample, self.name
@@ -136,14 +137,6 @@ class Runner:
             undo.pop_all()
         if not root:  # An exit would lose the queue, and end the writer inside torch, which aborts.
             atexit.register(self.close)
-
-    def __enter__(self) -> Self:
-        self._exits.enter_context(exiting_on_sigterm())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._exits:
-            self.close()
 
     def run(self, records: Iterable[Any] | Source) -> None:
         """Learn until `records` ends, `stop` is called, or SIGTERM or Ctrl-C comes; then close.

@@ -3,10 +3,11 @@
 import signal
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from streamcl.core.interrupts import STOP_SIGNALS, handling
 
@@ -25,6 +26,24 @@ def exiting_on_sigterm() -> Iterator[None]:
     unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     with handling([signal.SIGTERM] * unhandled, lambda number, _: sys.exit(128 + number)):
         yield
+
+
+class Closing(ABC):
+    """It is closed when its `with` block ends, on SIGTERM too."""
+
+    def __init__(self) -> None:
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._exits.enter_context(exiting_on_sigterm())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._exits:
+            self.close()
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Stopper:
