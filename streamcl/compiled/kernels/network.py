@@ -142,9 +142,12 @@ def _stored_row(s: State, drawn: int) -> Pointer:
 def _transpose(
     out: Pointer, down: int, source: Pointer, step: int, rows: int, columns: int
 ) -> None:
+    """A row's padding becomes 0, since a NaN left there would survive a weight of 0."""
     for row in range(rows):
         for column in range(columns):
             out[row * down + column] = source[column * step + row]
+        for column in range(columns, down):
+            out[row * down + column] = 0
 
 
 def _activate(s: State, tensors: Pointer, out: Pointer) -> None:
