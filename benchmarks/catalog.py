@@ -24,6 +24,7 @@ _BY_MODULE = {
     "generation_costs": "gen-ledger",
     "gpu": "gpu",
     "growth": "growth growth-paths",
+    "int8": "int8",
     "interfaces": "interfaces",
     "kills": "kills",
     "ledger": "ledger",

@@ -90,7 +90,8 @@ def frozen_passes_kept() -> Iterator[None]:
         if network in _adapted:
             return usual(network, batch)
         weights = sum(map(torch.numel, network.backbone.parameters()))
-        key = weights, network.inputs.shape[1], batch.shape, hash(batch.numpy().tobytes())
+        route = weights, network.quantises, network.inputs.shape[1]
+        key = route, batch.shape, hash(batch.numpy().tobytes())
         if key not in _features:
             _features[key] = usual(network, batch)
         return _features[key]

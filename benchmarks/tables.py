@@ -36,6 +36,8 @@ FIGURES = {
     "as_before": _percent("Answers as before"),
     "rival": _percent("Ten lines"),
     "kernel": _percent("`kernel`"),
+    "in_floats": _percent("In fp32"),
+    "gain": _percent("Difference", "+.1f"),
     "least_gain": _percent("Least gain on the way", "+.1f"),
     "over_kernel": Figure("FLOPs over `kernel`'s", 1, ".1f"),
     "late_over_kernel": Figure("The same in the last half", 1, ".1f"),

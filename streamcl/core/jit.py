@@ -26,16 +26,16 @@ class Translator:
         self.substitutes, self.salt = substitutes, salt
         self._inner = cache(lambda function: inner(self._relinked(function)))
 
-    def entry(self, function: Any) -> Any:
+    def entry(self, function: Any, **options: Any) -> Any:
         """For Python to call. It releases the GIL."""
         from numba import njit
 
         # numba renews its cache only when the function's own file changes.
-        copy, digest = self._relinked(function), hashlib.sha256(self.salt)
+        copy, digest = self._relinked(function), hashlib.sha256(self.salt + repr(options).encode())
         for part in self._sources(function, set()):
             digest.update(part)
         copy.__qualname__ += f"_{digest.hexdigest()[:10]}"
-        options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+        options |= {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
         try:
             return njit(copy, cache=True, **options)
         except RuntimeError:  # No folder can be written, so each process compiles it.
@@ -86,7 +86,12 @@ def mending(dispatcher: Any, call: Callable[..., Result], *arguments: Any) -> Re
 
 
 @cache
-def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For numpy's arrays. No index is checked, unless NUMBA_BOUNDSCHECK is set."""
-    dispatcher = _on_arrays().entry(function)
+def compiled(
+    function: Callable[Arguments, Result], reorders: bool = False
+) -> Callable[Arguments, Result]:
+    """For numpy's arrays. No index is checked, unless NUMBA_BOUNDSCHECK is set.
+
+    One that `reorders` may take its values to be finite, and reduce them in any fixed order.
+    """
+    dispatcher = _on_arrays().entry(function, fastmath=reorders)
     return partial(mending, dispatcher, dispatcher)

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _python_dispatch
@@ -15,7 +16,9 @@ without_autocast, is_any_autocast_on = torch._C._DisableAutocast, torch._C._is_a
 count_function_modes = torch._C._len_torch_function_stack
 cudnn_allows_tf32, allow_cudnn_tf32 = torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32
 running_autograd_node = torch._C._current_autograd_node
-cpu_has_bf16 = torch.cpu._is_avx512_bf16_supported
+cpu_has_bf16, cpu_has_vnni = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_vnni_supported
+int8_product = torch._int_mm
+_ONE, _ZERO = (torch.from_numpy(x) for x in (np.ones(1, np.float32), np.zeros(1, np.int64)))
 plain_attention = torch.ops.aten._scaled_dot_product_attention_math
 index_put_impl, to_copy = torch.ops.aten._index_put_impl_, torch.ops.aten._to_copy
 
@@ -56,13 +59,11 @@ def convolution_of(conv: nn.Conv2d) -> Any:
     return conv._conv_forward
 
 
-def packs_bf16() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def pack_int8(weight: Tensor) -> Tensor:
+    return torch.ops.onednn.qlinear_prepack.default(weight, None)
 
 
-def pack_linear(weight: Tensor, rows: int) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight.default(weight, rows)
-
-
-def packed_linear(x: Tensor, packed: Tensor, bias: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+def packed_product(levels: Tensor, packed: Tensor) -> Tensor:
+    """Of uint8 and int8, as float32."""
+    unscaled: Any = _ONE, _ZERO, None, 1.0, 0, torch.float32, "none", [], ""
+    return torch.ops.onednn.qlinear_pointwise.default(levels, 1.0, 0, packed, *unscaled)

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from streamcl.budget.ledger import Work
 from streamcl.core.state import Part, State
 from streamcl.engine.byte_budget import ByteBudget, Reservation
@@ -85,6 +87,14 @@ class Schedule(ABC):
         self, group: int, task: Label | None, byte_budget: ByteBudget, reservation: Reservation
     ) -> None:
         """Hear of a sample just before it is stored."""
+
+    @property
+    def foresees(self) -> bool:
+        """Whether `foresee` would save time now."""
+        return False
+
+    def foresee(self, inputs: list[np.ndarray]) -> None:  # noqa: B027
+        """These have been read, and are about to be learned. No result depends on it."""
 
     def notes(self, sample: Encoded, values: Values) -> Notes:
         """For the columns of a sample that is about to be stored, with these `values`."""

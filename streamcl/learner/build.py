@@ -14,11 +14,12 @@ from streamcl.engine.loop import Engine
 from streamcl.engine.model.network import Network
 from streamcl.engine.model.weights import Weights
 from streamcl.learner.adapting import adapted_twin
+from streamcl.learner.choice import MODELS
 from streamcl.learner.config import LearnerConfig
 from streamcl.networks.binned import binned_layer
 from streamcl.networks.builtin import Size
 from streamcl.networks.catalog import Backbone
-from streamcl.networks.packed import can_pack
+from streamcl.networks.int8.encoders import cpu_can_quantise
 from streamcl.recipes.planning import weight_nbytes
 from streamcl.recipes.recipe import ModelSpec
 from streamcl.recipes.settings import AUTO, MonitorSettings, StepSettings
@@ -55,10 +56,9 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
     is_small = inputs.fixed_shapes and trace.forward_flops_of(1) <= MAX_FP32_FLOPS
     is_free = settings.precision == AUTO and isinstance(settings, StepSettings)
     network.answers_in_fp32 = is_small and is_free and device.type == "cpu"
-    is_capped = isinstance(budget.memory, int)  # Packed weights are outside the ledger.
-    network.packs = config.shares_weights(device) and not is_capped and can_pack(bf16)
+    network.quantises = inputs.skips_padding = _quantises(config, module, device)
     if adapted:
-        adapted.network.packs = network.packs
+        adapted.network.quantises = network.quantises
     memory, spare = parts.memory_for(inputs, target), AUTO_SAMPLE_NBYTES
     if isinstance(budget.memory, int):
         fixed, trained = weight_nbytes(module)
@@ -79,6 +79,18 @@ def build(config: LearnerConfig, backbone: Backbone, size: Size, device: torch.d
         adapted,
     )
     return Engine(context, recipe.schedule(context, settings), budget, config.horizon)
+
+
+def _quantises(config: LearnerConfig, module: torch.nn.Module, device: torch.device) -> bool:
+    return (
+        config.may_quantise
+        and config.settings.precision == AUTO
+        and config.shares_weights(device)
+        and any(config.backbone == model.name for model in MODELS)
+        and not isinstance(config.budget.memory, int)  # The copy in int8 is outside the ledger.
+        and getattr(module, "can_quantise", False)
+        and cpu_can_quantise()
+    )
 
 
 def _parts(config: LearnerConfig, model: ModelSpec) -> Parts:

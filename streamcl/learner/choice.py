@@ -71,6 +71,8 @@ MULTILINGUAL_MODEL = Model(
 )
 TEXT_MODEL = Model("hf:sentence-transformers/all-MiniLM-L6-v2", 6, 384, 91)
 IMAGE_MODEL = Model("hf:facebook/dinov2-small", 12, 384, 88)
+#: Their accuracy in int8 has been measured.
+MODELS = MULTILINGUAL_MODEL, TEXT_MODEL, IMAGE_MODEL
 
 
 def recipe_for(

@@ -81,6 +81,8 @@ class LearnerConfig:
     bins: int = 0
     #: Whether an adapter may be merged into a copy of the weights. In a pool, none is.
     may_merge: bool = True
+    #: Whether its encoder may run in int8. One whose features came from floats keeps to them.
+    may_quantise: bool = True
 
     @property
     def method(self) -> Recipe:

@@ -210,12 +210,13 @@ def _from_version_9(saved: State) -> None:
 def _from_version_10(saved: State) -> None:
     """It had no weights and no evidence, which under a cap that the user has set would cost slots.
 
-    The kernel head saved both halves of its symmetric sums.
+    The kernel head saved both halves of its symmetric sums, and its encoder ran in floats.
     """
     if "run" in saved:
         saved["run"]["prequential"]["ranked"] = None
     if not (state := saved.get("learner", {}).get("state")):
         return
+    saved["learner"]["config"]["may_quantise"] = False
     memory, tables = saved["learner"]["config"]["budget"]["memory"], state["tables"]
     tables["weighing"] = dict.fromkeys(("counts", "masses"), torch.zeros(0, dtype=torch.float64))
     parts: dict[str, Wanted | Errors | Chances] = {"wanted": Wanted()}

@@ -128,7 +128,8 @@ def _lack_of_memory(state: LearnerState) -> str | None:
 def _changed(
     config: LearnerConfig, budget: BudgetLike, settings: Mapping[str, Any] | None
 ) -> LearnerConfig:
-    config = replace(config, settings=config.settings.updated({} if settings is None else settings))
+    changed = config.settings.updated({} if settings is None else settings)
+    config = replace(config, settings=changed, may_quantise=True)
     return config if budget is None else replace(config, budget=as_budget(budget))
 
 

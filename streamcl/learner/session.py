@@ -29,6 +29,8 @@ from streamcl.samples.labels import Label
 ABSENT = object()
 #: At this many classes, a learner warns if nearly every sample has brought a new one.
 MANY_LABELS = 100
+#: So many samples that are about to be learned are encoded together.
+FORESEEN = 32
 
 
 class Row(NamedTuple):
@@ -111,13 +113,15 @@ class Session:
     def commit(self, checked: Checked, earns: bool = True) -> None:
         self.settle(checked)
         with default_torch_modes():
-            for sample in checked.samples:
-                if not sample.weight:
-                    continue
+            samples = [sample for sample in checked.samples if sample.weight]
+            for place, sample in enumerate(samples):
                 engine = self.state.engine
                 assert engine
                 if self.state.config.backbone != checked.state.config.backbone:
                     sample = self._read_again(sample)
+                elif len(samples) > 1 and place % FORESEEN == 0 and engine.schedule.foresees:
+                    ahead = samples[place : place + FORESEEN]
+                    engine.schedule.foresee([one.fields[INPUTS] for one in ahead])
                 if engine.wanted.weights:
                     sample = engine.wanted.weighed(sample)
                 classes, columns = len(engine.byte_budget.labels), engine.inputs.taken_columns()

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from streamcl.live.records import Record
 
@@ -35,9 +36,9 @@ class Inbox:
             if not self._changed.wait_for(lambda: self.closed or not self.is_full, timeout):
                 raise queue.Full(f"the queue still holds {len(self)} records")
 
-    def records(self) -> list[Record]:
+    def records(self, most: int | None = None) -> list[Record]:
         with self._changed:
-            return [record for record, _ in self._records]
+            return [record for record, _ in islice(self._records, most)]
 
     def put(self, records: Sequence[Record]) -> bool:
         """False once closed. It never waits, so records may take the queue past its capacity."""

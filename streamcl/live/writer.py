@@ -7,16 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 from streamcl.core.errors import DivergedError
+from streamcl.core.host import default_torch_modes
 from streamcl.learner.corrections import Correction
 from streamcl.learner.public import Learner
-from streamcl.learner.session import Checked
+from streamcl.learner.session import FORESEEN, Checked
 from streamcl.live.answerer import Answerer
 from streamcl.live.crew import Crew
 from streamcl.live.defaults import Defaults, correction_for, receipt_for
@@ -58,6 +59,8 @@ class Writer(Answerer):
         self.on_end: Callable[[], None] = lambda: None
         #: Set where all that it holds is about to be erased.
         self.is_abandoned = False
+        #: How many of the queue's first records have been encoded ahead.
+        self._foreseen = 0
         self._learning = TimeBank(max_saved=1)
         self._refusals = SparseLog(logging.WARNING, "a record was refused")
         self._losses = SparseLog(logging.ERROR, "a dead letter is lost")
@@ -197,6 +200,7 @@ class Writer(Answerer):
                 defaults.queue_those_due()
             if record := inbox.peek():
                 with self.steady:
+                    self._foresee()
                     (self._obey if record.command or record.correction else self._take)(record)
                 inbox.done()
             if keeper and keeper.seconds_until_due() <= 0:
@@ -219,6 +223,24 @@ class Writer(Answerer):
         return min(
             (own.seconds_until_due() for own in (self.keeper, self.defaults) if own), default=60
         )
+
+    def _foresee(self) -> None:
+        """Have the samples that wait in the queue encoded together."""
+        self._foreseen, engine = max(0, self._foreseen - 1), self.session.state.engine
+        if self._foreseen or len(self.inbox) < 2 or self.seconds_per_sample is not None:
+            return
+        if not (engine and engine.schedule.foresees):
+            return
+        inputs = []
+        for record in self.inbox.records(FORESEEN):
+            if record.command or record.correction:  # It may change the encoder.
+                break
+            self._foreseen += 1
+            with suppress(TypeError, ValueError):  # Its own turn refuses it.
+                if record.x is not None and record.weight != 0:
+                    inputs.append(self.session.read(record.x, asked=False))
+        with self.lock, default_torch_modes():
+            engine.schedule.foresee(inputs)
 
     def _take(self, record: Record) -> None:
         with self.lock:

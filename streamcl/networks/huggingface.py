@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidValueError
+from streamcl.networks.int8.encoders import Dino, can_quantise, is_quantising
 from streamcl.networks.pooling import Pooling, describe_pooling, prepared
 from streamcl.networks.revisions import pinned
 from streamcl.networks.text import TextEncoder
@@ -26,7 +27,7 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, model: Any, pretrained_cfg: dict[str, Any], pools: bool) -> None:
         super().__init__()
-        self.model, self.pools = model.train(), pools
+        self.model, self.pools, self.can_quantise = model.train(), pools, can_quantise(model)
         self.pretrained_cfg = pretrained_cfg
         resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizable else {}
@@ -46,6 +47,8 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """The model's own pooling; or else a map, the class token or the mean token."""
         images = images.flip(1) if self.pretrained_cfg.get("bgr") else images
+        if self.can_quantise and is_quantising():
+            return torch.from_numpy(Dino.class_tokens(self.model, images))
         output = self.model(pixel_values=images, **self.options)
         if self.pools and (pooled := getattr(output, "pooler_output", None)) is not None:
             return pooled.flatten(1)

@@ -60,6 +60,10 @@ class LowRank(nn.Module):
         """Two matrices whose product is the update."""
         return self.up.weight * self._gains(), self.down.weight
 
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """On a CPU, and with no `values`: views of the two weights, and their product's factor."""
+        return self.up.weight.numpy(force=True), self.down.weight.numpy(force=True), self.scale
+
     @torch.no_grad()
     def restart(self, rng: Generator) -> None:
         """A random start, at which the update is zero."""

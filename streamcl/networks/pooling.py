@@ -37,6 +37,12 @@ class Pooling(nn.Module):
             )
         )
 
+    @property
+    def is_mean(self) -> bool:
+        """Whether `scaled` is all that follows the mean over the real tokens."""
+        own = self.description
+        return own["modes"] == ["mean"] and not (own["dense"] or own.get("skipped"))
+
     def download(self, name: str) -> None:
         for (linear, _), layer in zip(self.dense, self.description["dense"], strict=True):  # type: ignore[misc]
             if not (file := _file(name, f"{layer['path']}/model.safetensors")):
@@ -47,7 +53,9 @@ class Pooling(nn.Module):
         if skipped := self.description.get("skipped"):
             real = real & (real.cumsum(1) > skipped)
         pooled = [_pooled(mode, hidden, real[..., None]) for mode in self.description["modes"]]
-        features = self.dense(torch.cat(pooled, 1))
+        return self.scaled(self.dense(torch.cat(pooled, 1)))
+
+    def scaled(self, features: Tensor) -> Tensor:
         return normalize(features) if self.description["normalise"] else features
 
 

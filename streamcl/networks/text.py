@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError
+from streamcl.networks.int8.encoders import Bert, can_quantise, is_quantising
 from streamcl.networks.markup import skip_markup
-from streamcl.networks.packed import bert_states, is_packing, is_plain_bert
 from streamcl.networks.pooling import Pooling
 from streamcl.networks.tokens import (
     DEFAULT_TOKENS,
@@ -98,7 +98,8 @@ class TextEncoder(nn.Module):
         model.config.get_text_config().use_cache = False
         if model.config.is_encoder_decoder:
             model.decoder = None  # With no prompt, its state is almost the same for every text.
-        self.unadapted, self.is_plain_bert = unadapted_layers(model), is_plain_bert(model)
+        self.unadapted = unadapted_layers(model)
+        self.can_quantise = can_quantise(model) and pooling.is_mean
 
     def example(self) -> Tensor:
         return torch.ones(1, 4, dtype=torch.int64)
@@ -131,10 +132,11 @@ class TextEncoder(nn.Module):
         return self.windows.pooled(self._encode, ids) if self.windows else self._encode(ids)
 
     def _encode(self, ids: Tensor) -> Tensor:
+        if self.can_quantise and is_quantising():
+            means = Bert.means(self.model, given := ids.numpy(), given != PADDING)
+            return self.pooling.scaled(torch.from_numpy(means))
         config, real = self.model.config, ids != PADDING
         ids = ids.where(real, max(0, getattr(config, "pad_token_id", None) or 0))  # It may be -1.
-        if self.is_plain_bert and not torch.compiler.is_exporting() and is_packing():
-            return self.pooling(bert_states(self.model, ids, real), real)
         encoder = self.model.encoder if config.is_encoder_decoder else self.model
         hidden = encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return self.pooling(hidden.float(), real)

@@ -89,6 +89,8 @@ class InputKind(ABC):
     #: Whether a survey of the stored samples tells how to read them; and its linear path, if any.
     is_surveyed: ClassVar[bool] = False
     line: Line | None = None
+    #: Whether the network that it serves spends no time on padding.
+    skips_padding = False
 
     def __init__(self, backbone: Backbone, shape: Shape, device: torch.device) -> None:
         #: The network's input.
@@ -169,6 +171,10 @@ class InputKind(ABC):
     def slot_shape(self, values: np.ndarray) -> Shape:
         """The slot that these need. It refuses values that do not suit this network."""
         return self.shape
+
+    def is_brief(self, values: np.ndarray) -> bool:
+        """Whether an encoder in int8 takes much less time for several such inputs together."""
+        return False
 
     def arrival_flops(self, values: np.ndarray) -> int:
         """The price of `observe`."""

@@ -165,6 +165,11 @@ class Records(KeptKind):
         ids, others = np.split(values, [self.tokens])
         return _joined(ids, self.table.reduced(others))
 
+    def is_brief(self, values: np.ndarray) -> bool:
+        return all(
+            map(self.texts.is_brief, values["key"][: self.tokens].reshape(-1, self.max_tokens))
+        )
+
     def fields_of(self, x: object, values: np.ndarray) -> list[Any]:
         return list(dict.fromkeys([*self.names, *self.table.fields_of(x, values)]))
 

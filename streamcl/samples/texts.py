@@ -95,7 +95,10 @@ class Texts(KeptKind):
 
     def reduced(self, values: np.ndarray) -> np.ndarray:
         step = LENGTH_STEP if self.device.type == "cpu" else GPU_LENGTH_STEP
-        return trimmed(values[None], step)[0]
+        return trimmed(values[None], self.reach.one_pass if self.skips_padding else step)[0]
+
+    def is_brief(self, values: np.ndarray) -> bool:
+        return int(np.count_nonzero(values != PADDING)) <= self.reach.one_pass
 
     def collated(self, batch: Fields) -> Fields:
         return {**batch, INPUTS: trimmed(batch[INPUTS])}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from streamcl.core.rng import RngScope
 from streamcl.networks.folding import Folded
 from streamcl.networks.heads import GrowingHead
-from streamcl.networks.packed import packing
+from streamcl.networks.int8.encoders import quantising
 from streamcl.networks.trace import Trace
 from streamcl.samples.kind import Fields, InputKind
 
@@ -26,8 +26,8 @@ class Network(nn.Module):
         self.bf16 = bf16
         #: Whether one sample alone is answered in fp32 all the same, since that is quicker.
         self.answers_in_fp32 = False
-        #: Whether its frozen weights may be held once more, in a layout that is quicker.
-        self.packs = False
+        #: Whether its frozen weights are held once more, in int8, for all but training.
+        self.quantises = False
         inputs.adopt(trace)
         if trace.reenters:
             backbone.register_forward_pre_hook(_tracked)
@@ -69,21 +69,20 @@ class Network(nn.Module):
     @contextmanager
     def running(self, training: bool, alone: bool = False) -> Iterator[None]:
         self.set_training(training)
+        if self.quantises and not training:
+            with quantising():
+                yield
+            return
         draws = ("training" if training else "evaluation") in self.trace.draws
         bf16 = self.bf16 and not (alone and self.answers_in_fp32)
-        packs = self.packs and not training
-        if not (draws or bf16 or packs):
+        if not (draws or bf16):
             yield
             return
         # Outside training the draws are always the same, so that predicting changes no state.
         source = RngScope(self.device).seed(0) if draws and not training else self.rng_scope
         # Cast weights must not be cached, or a CUDA graph could replay stale ones.
         autocast = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
-        with (
-            source.own(draws),
-            autocast() if bf16 else nullcontext(),
-            packing() if packs else nullcontext(),
-        ):
+        with source.own(draws), autocast() if bf16 else nullcontext():
             yield
 
     def folded(self) -> Folded | None:

@@ -153,7 +153,7 @@ class Adapters(Part):
                 self.inputs,
                 frozen.bf16,
             )
-            self._encoder.packs = frozen.packs
+            self._encoder.quantises = frozen.quantises
         for name, layer in self.layers.items() if self.merges else ():
             pair: Any = own.get_submodule(f"{name}.adapter")
             weight = torch.addmm(layer.weight, *pair.factors())

@@ -83,6 +83,11 @@ class AdaptiveSchedule(KeepingSchedule):
                 ledger.counts["correction_flops"] += total_of(self._settle_debts())
         return notes
 
+    @property
+    def foresees(self) -> bool:
+        """A trial may end with another encoder."""
+        return super().foresees and not self.trials.state.is_open
+
     def standing(self) -> Standing:
         owed_within = self.debts.within(self._clock)
         return (

@@ -36,6 +36,8 @@ class Points(StorePredictor, Part):
         #: The last single input's digest and features. A sample that was just predicted on takes
         #: no second pass to be learned, though it is billed for one.
         self._last: tuple[bytes, bytes] = b"", b""
+        #: By digest, the features of the inputs that are about to be learned.
+        self._foreseen: dict[bytes, Tensor] = {}
         #: Likewise the last single point, with the state that it met, and its outputs.
         self._answered: tuple[object, bytes] = None, b""
 
@@ -46,24 +48,25 @@ class Points(StorePredictor, Part):
         batch = self.inputs.collated({INPUTS: batch})[INPUTS]
         (digest, kept), own = self._last, self._digest(download(batch)[0])
         if own != digest:
-            kept = download(self._frozen(batch)).tobytes()
-            self._last = own, kept
+            found = self._foreseen[own] if own in self._foreseen else self._frozen(batch)
+            self._last = own, (kept := download(found).tobytes())
         frozen = upload(np.frombuffer(kept, np.float32)[None].copy(), self.network.device)
         return self._joined(frozen, batch)
 
     def of_many(self, inputs: list[np.ndarray], memo: dict[bytes, Tensor] | None) -> Tensor:
-        device, known = self.network.device, {} if memo is None else memo
-        batch = None if self.cut is None else upload(np.array(inputs), device)
+        batch = None if self.cut is None else upload(np.array(inputs), self.network.device)
         if self.cut == 0:
             return self._joined(None, batch)
-        digests, by_shape = list(map(self._digest, inputs)), dict[object, dict[bytes, np.ndarray]]()
-        for digest, values in zip(digests, inputs, strict=True):
-            if digest not in known:
-                by_shape.setdefault(values.shape, {})[digest] = values
-        for group in by_shape.values():
-            features = self._frozen(upload(np.array(list(group.values())), device))
-            known |= zip(group, features, strict=True)
+        digests, known = list(map(self._digest, inputs)), {} if memo is None else memo
+        known |= self._encoded(
+            {d: x for d, x in zip(digests, inputs, strict=True) if d not in known}
+        )
         return self._joined(torch.stack([known[digest] for digest in digests]), batch)
+
+    def foresee(self, inputs: list[np.ndarray]) -> None:
+        own = (self.inputs.collated({INPUTS: torch.from_numpy(x[None])})[INPUTS] for x in inputs)
+        digests = (self._digest(batch[0].numpy()) for batch in own)
+        self._foreseen = self._encoded(dict(zip(digests, inputs, strict=True)))
 
     def traced(self, *given: Tensor) -> Tensor:
         if parts := self.inputs.traced_parts(self.weights.serving_network.backbone, *given):
@@ -95,7 +98,7 @@ class Points(StorePredictor, Part):
         return passes + 2 * len(self.scales) * (len(self.fit.naming) + 5)
 
     def forget_last(self) -> None:
-        self._last = b"", b""
+        self._last, self._foreseen = (b"", b""), {}
         self.outdate()
 
     def outdate(self) -> None:
@@ -131,6 +134,15 @@ class Points(StorePredictor, Part):
 
     def flops(self, rows: int) -> int:
         return rows * (self.fit.logits_flops() + 2 * self.network.head.weight.numel())
+
+    def _encoded(self, inputs: dict[bytes, np.ndarray]) -> dict[bytes, Tensor]:
+        by_shape, found = dict[object, dict[bytes, np.ndarray]](), dict[bytes, Tensor]()
+        for digest, values in inputs.items():
+            by_shape.setdefault(values.shape, {})[digest] = values
+        for group in by_shape.values():
+            features = self._frozen(upload(np.array(list(group.values())), self.network.device))
+            found |= zip(group, features, strict=True)
+        return found
 
     def _frozen(self, batch: Tensor) -> Tensor:
         return encoded(self.weights.serving_network, batch)

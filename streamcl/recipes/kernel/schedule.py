@@ -12,6 +12,7 @@ from torch import Tensor
 
 from streamcl.budget.ledger import Bill, Work, total_of
 from streamcl.core.devices import download, upload
+from streamcl.core.host import ExactArithmetic
 from streamcl.core.linalg import with_length
 from streamcl.core.state import Counters, Part
 from streamcl.engine.components import TrainContext
@@ -87,6 +88,20 @@ class KernelSchedule(FrozenSchedule):
     def flops_to_change(self) -> int:
         flops, work = self.trace.forward_flops_of(1), self.due()
         return min(flops, work.max_flops) if work else flops
+
+    @property
+    def foresees(self) -> bool:
+        """Only in int8 is a batch the same to the bit. A shorter budget may skip a sample."""
+        updates = self.byte_budget.ledger.budget.updates_per_sample or 0
+        return self.network.quantises and updates * SAMPLES_PER_UPDATE >= 1
+
+    @torch.no_grad()
+    def foresee(self, inputs: list[np.ndarray]) -> None:
+        kind = self.network.inputs
+        with self.weights.unobserved(), ExactArithmetic(self.network.device):
+            self.points.foresee(
+                [kind.reduced(values) for values in inputs if kind.is_brief(values)]
+            )
 
     def predictor(self, task: Label | None) -> Predictor:
         usual, seen = super().predictor(task), self.admission.seen
