@@ -24,14 +24,10 @@ from streamcl.rules.memory import POOL_SLOTS
 from streamcl.rules.threshold import MAX_LABELS
 from streamcl.rules.vocabulary import Found
 from streamcl.samples.bins import MAX_VALUES
-from streamcl.samples.keys import MAX_KEY_NBYTES
 from streamcl.samples.kind import INPUTS
 from streamcl.samples.label_lists import INDICES
 from streamcl.samples.numbers import VALUE
 from streamcl.samples.sparse import SLOT_SHARE, TOKEN
-
-#: As `ENTRY`, with a word for each field.
-WIDE_ENTRY = np.dtype([("key", "i8"), ("value", "f8"), ("kind", "i8"), ("field", "i8")])
 
 
 class Binding:
@@ -278,10 +274,7 @@ class Binding:
         for names, size in sizes.items():
             self.set(**{name: self.spare(size, FIELDS[name][1]) for name in names.split()})
         self.set(found=Found(*(self.spare(tokens, kind) for _, kind in layout_of(Found).values())))
-        lasting = {"places": given, "key": MAX_KEY_NBYTES + 1, "spent": len(FLOP_ITEMS)}
-        self.set(**{name: np.zeros(size, FIELDS[name][1]) for name, size in lasting.items()})
-        self.entries = np.zeros(given, WIDE_ENTRY)
-        self.set(entry_keys=self.entries.view(np.int64), entry_values=self.entries.view(np.float64))
+        self.set(places=np.zeros(given, np.int64), spent=np.zeros(len(FLOP_ITEMS), np.int64))
 
 
 def _require(name: str, dtype: Any, kind: str) -> None:

@@ -28,14 +28,15 @@ _NAMES: dict[Any, str] = {
     int: " ".join(CHANGING)
     + """
         width used own taken given tokens slot_tokens granted most_tokens hidden rows lanes classes
-        capacity can_grow quarantined key_width key_length key_hash pool wanted_buckets most_buckets
+        capacity can_grow quarantined key_width key_length key key_hashes starts answers
+        pool wanted_buckets most_buckets
         gaps has_lists answer_width has_line bins pool_bins weighs place
         is_examined noted is_amount has_prior watches follows_drift unit flops_per_sample updates
         update_flops row_flops watching_flops earns generator next_uint32 next_double done best
     """,
     float: "rate head_rate decay span smoothing watching_share word_power",
     "float64": """
-        row examined_row entry_values standardisation stored amounts shares outputs chances tally
+        row examined_row standardisation stored amounts shares outputs chances tally
         logits offsets factor usual_error noise
         fresh by_field line edges given_weights watched_weights
     """,
@@ -44,13 +45,13 @@ _NAMES: dict[Any, str] = {
         slot_weights
     """,
     "int64": """
-        places entry_keys sorted_keys sorted_places lengths arrivals spent price slots candidates
+        places sorted_keys sorted_places lengths arrivals spent price slots candidates
         heads links newest_slots newest_seen purse errors owners survey_at
         suspected suspected_label suspected_guess permille review_at
     """,
     "int32": "labels class_sizes watched_labels guesses lists given_list watched_lists",
     "uint32": "arrived watched_arrivals",
-    "uint8": "doubted keys key token_fields",
+    "uint8": "doubted keys token_fields",
     TENSORS: "weights averages moments variances counters",
     ColumnState: "columns targets",
     ScaleState: "scale",
@@ -100,7 +101,8 @@ CHUNK_ROWS = 1024
 #: engine takes.
 #: EXAMINE takes slots, and gives their embeddings and then their outputs.
 #: BOUND is ANSWER for one number. It finds a coverage after the answer, and leaves a half width.
-ANSWER, LEARN, SPEND, RESOLVED, SHOW, EXAMINE, BOUND = range(7)
+#: TEST_THEN_TRAIN is LEARN, which first leaves each sample's answer at the address `answers`.
+ANSWER, LEARN, SPEND, RESOLVED, SHOW, EXAMINE, BOUND, TEST_THEN_TRAIN = range(8)
 #: How it ends. With GENERAL, the next sample changes the state's structure or is not valid, and
 #: nothing of it was taken. With RESOLVE, one of those two is due before an update.
 DONE, GENERAL, RESOLVE, NOT_FINITE = range(4)

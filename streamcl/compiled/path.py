@@ -6,7 +6,7 @@ it and on the state, so the results are the same one at a time, in a batch, and 
 """
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -28,6 +28,7 @@ from streamcl.compiled.layout import (
     RESOLVED,
     SHOW,
     SPEND,
+    TEST_THEN_TRAIN,
 )
 from streamcl.compiled.native import fused
 from streamcl.core.errors import DivergedError
@@ -36,18 +37,20 @@ from streamcl.core.interrupts import uninterrupted
 from streamcl.engine.byte_budget import Reservation
 from streamcl.engine.predictor import NOT_FINITE_ANSWER
 from streamcl.samples.features import CODE, ENTRY, name_hashes, names_in
-from streamcl.samples.keys import key_hash
+from streamcl.samples.keys import MAX_KEY_NBYTES, PackedKeys, key_hash
 from streamcl.samples.kind import INPUTS, Encoded
+from streamcl.samples.sparse import most_wanted
+from streamcl.samples.tables import WIDE_ENTRY, MixedTable, Names, Table
 
 #: The types whose values are read as they are.
 PLAIN_TYPES = frozenset((float, int, bool, np.float64, np.float32, np.int64, np.int32))
 _MIN_GIVEN = 64
-_SAMPLES, _GIVEN, _GAPS, _EARNS, _DONE, _BEST, _KEY_LENGTH, _KEY_HASH = (
-    PLACES[name]
-    for name in ("samples", "given", "gaps", "earns", "done", "best", "key_length", "key_hash")
+_SAMPLES, _GIVEN, _GAPS, _EARNS, _DONE, _BEST, _STARTS, _ANSWERS, _KEY, _KEY_LENGTH, _KEY_HASHES = (
+    map(
+        PLACES.__getitem__,
+        "samples given gaps earns done best starts answers key key_length key_hashes".split(),
+    )
 )
-#: The names of a dict's values, in order; or the length of a vector.
-Names = tuple[Any, ...] | int
 
 
 @cache
@@ -67,6 +70,9 @@ class CompiledPath:
         self._revision, self._most_given = -1, _MIN_GIVEN
         #: Those of the last plain sample.
         self._names: Names | None = None
+        #: For one sample: its entries' start and end, then its key's hash, and then its key.
+        self._own = np.zeros(3 + MAX_KEY_NBYTES // 8 + 1, np.int64)
+        self._own_address, self._key = self._own.ctypes.data, self._own[3:].data.cast("B")
 
     def answer_plain(self, x: Any) -> bool:
         """For a dict or a vector of plain numbers. If it returns True, see `row` and `value`."""
@@ -75,14 +81,13 @@ class CompiledPath:
     def answer(self, values: np.ndarray) -> bool:
         """For any sample that has been read."""
         self._prepare(len(values))
-        count = self._put(self._decoded(values))
-        return self._answer(self._values, self._answers, count)
+        return self._answer(self._put(values), self._answers, 1)
 
     def bounded(self, values: np.ndarray, coverage: float) -> list[float]:
         """For numbers: the answer, and half the width of its interval."""
         self._prepare(len(values))
-        count, found = self._put(self._decoded(values)), np.array([0, coverage], float)
-        self._answer(self._values, found.ctypes.data, count, BOUND)
+        found = np.array([0, coverage], float)
+        self._answer(self._put(values), found.ctypes.data, 1, BOUND)
         return found.tolist()
 
     @property
@@ -94,17 +99,24 @@ class CompiledPath:
             return self.row.item()
         return self.engine.target.answers(self.row[None], self.engine.labels)[0]
 
-    def answer_table(self, table: np.ndarray, names: Names) -> Iterator[np.ndarray | None]:
-        """Rows of answers, in order. Each None stands for a sample that it cannot answer."""
-        start = 0
-        while start < len(table):
-            is_named, chunk = self._name(names), table[start : start + CHUNK_ROWS]
-            rows, done = np.empty((len(chunk), len(self.row))), 0
-            if is_named:
-                self._answer(chunk.ctypes.data, rows.ctypes.data, len(chunk))
-                done = self._words[_DONE]
-            yield rows[:done] if done else None
-            start += done or 1
+    def takes(self, table: Table, is_asked: bool = False) -> bool:
+        """Whether its numbers find columns. The room for any tokens goes by its `fullest` row."""
+        columns, keys = self.columns, table.number_keys
+        if isinstance(table, MixedTable):
+            is_known = not is_asked or all(name in self.key_names for name in table.names)
+            if not (self.has_tokens and columns.reads_words and is_known):
+                return False
+        if keys is None or (keys and not self.is_keyed) or any(~k in columns.places for k in keys):
+            return False
+        return not keys or len(keys - columns.places.keys()) <= len(columns.keys) - columns.taken
+
+    def answer_table(self, table: Table, start: int) -> np.ndarray:
+        """For some rows from `start` on; for none, if it cannot answer the first."""
+        values, count = self._aim(table, start), min(CHUNK_ROWS, len(table) - start)
+        rows = np.empty((count, len(self.row)))
+        if values:
+            self._answer(values, rows.ctypes.data, count)
+        return rows[: values and self._words[_DONE]]
 
     def learn_plain(self, x: Any, y: Any, key: bytes = b"", weight: float = 1.0) -> bool:
         """For a sample of plain numbers, with a plain target. False if it did not take it."""
@@ -125,28 +137,44 @@ class CompiledPath:
             return False
         return self._learn_packed(x, key, weight)
 
-    def learn_beside(self, x: Any, sample: Encoded) -> bool:
-        """As `learn_plain`, for a sample that has been checked without its input."""
-        if not (self._takes(sample) and self._pack(x, 0)):
+    def learn_beside(self, table: Table, place: int, sample: Encoded) -> bool:
+        """One row of a table, whose `sample` has been checked without its input."""
+        if not (self._takes(sample) and self._count_content(table, slice(place, place + 1))):
             return False
+        self._prepare(table.longest)
         self._put_target(sample)
-        return self._learn_packed(x, sample.key, sample.weight)
+        self._put_key(sample.key)
+        return self._learn_rows(table, place, self._buffer[:1], sample.weight) > 0
 
     def learn_table(
-        self, table: np.ndarray, names: Names, targets: np.ndarray, weights: np.ndarray
-    ) -> int:
-        """`targets` are amounts or classes' indices. Returns how many of the first rows it took."""
-        count = min(len(table), CHUNK_ROWS)
-        if not self._weighing.is_on:  # The general engine makes room for the first weight.
-            count = int(np.append(weights[:count] != 1, True).argmax())
-        if not (count and self.engine.labels and self._name(names)):
-            return 0
-        before = self._words[_SAMPLES]
-        try:
-            return self._learn(table.ctypes.data, targets.ctypes.data, count, b"", weights[:count])
-        finally:
-            if self.key_names and (taken := self._words[_SAMPLES] - before):
-                self.key_names.see_rows(cast(Any, names), ~np.isnan(table[:taken]))
+        self,
+        table: Table,
+        start: int,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        keys: PackedKeys | None,
+        asks: bool,
+    ) -> np.ndarray:
+        """Some rows from `start` on, whose `targets` are amounts or classes' indices.
+
+        Returns a row for each that it took: if it `asks`, the answer from just before.
+        """
+        rows = slice(start, start + len(targets))
+        # The general engine makes room for the first weight, and for a longer key.
+        fits = (weights[rows] == 1) | self._weighing.is_on
+        fits &= keys.lengths[rows] <= self.engine.memory.store.key_width if keys else True
+        count = min(_leading(fits), self._count_content(table, rows)) * bool(self.engine.labels)
+        self._prepare(table.longest)
+        words, answers = self._words, np.empty((count, asks * len(self.row)))
+        words[_KEY_LENGTH], words[_ANSWERS] = (
+            keys.bytes.itemsize if keys else 0,
+            answers.ctypes.data,
+        )
+        if keys:
+            words[_KEY], words[_KEY_HASHES] = (own[start:].ctypes.data for own in keys[:2])
+        mode = TEST_THEN_TRAIN if asks else LEARN
+        given = targets[:count], weights[start : start + count]
+        return answers[: count and self._learn_rows(table, start, *given, mode)]
 
     def learn(self, sample: Encoded, reservation: Reservation, earns: bool = True) -> None:
         """As `Engine.learn`."""
@@ -154,10 +182,10 @@ class CompiledPath:
         if self._takes(sample) and not self._brings_columns(values):
             self._prepare(len(values))
             self._put_target(sample)
-            count = self._put(self._decoded(values))
-            before = self._words[_SAMPLES]
+            self._put_key(sample.key)
+            address, before = self._put(values), self._words[_SAMPLES]
             try:
-                if self._learn(self._values, self._target, count, sample.key, sample.weight, earns):
+                if self._learn(address, self._target, 1, sample.weight, earns):
                     return
             finally:
                 if self.key_names and self._words[_SAMPLES] > before:
@@ -183,11 +211,47 @@ class CompiledPath:
             label = engine.byte_budget.group_among(more)
         self._buffer[0] = engine.target.amount(sample) if self.has_amounts else label
 
+    def _put_key(self, key: bytes) -> None:
+        words = self._words
+        words[_KEY_LENGTH] = len(key)
+        if key:
+            self._own[2], self._key[: len(key)] = key_hash(key), key
+            words[_KEY_HASHES], words[_KEY] = self._own_address + 16, self._own_address + 24
+
+    def _count_content(self, table: Table, rows: slice) -> int:
+        """How many of the first have no call for a wider network, which the host would count."""
+        if not isinstance(table, MixedTable):
+            return CHUNK_ROWS
+        has_room = self.columns.places.keys() >= table.number_keys
+        return _leading(table.widths[rows] <= most_wanted(self.columns.width, has_room))
+
+    def _aim(self, table: Table, start: int) -> int:
+        """The address for a call on the rows from `start` on; 0 if they are no features of ours."""
+        if not isinstance(table, MixedTable):
+            return self._name(table.names) and table.values[start:].ctypes.data
+        self._prepare(table.longest)
+        self._names, self._words[_STARTS] = None, table.starts[start:].ctypes.data
+        return table.values.ctypes.data
+
+    def _learn_rows(
+        self, table: Table, start: int, targets: np.ndarray, weights: Any, mode: int = LEARN
+    ) -> int:
+        if not (values := self._aim(table, start)):
+            return 0
+        before = self._words[_SAMPLES]
+        try:
+            return self._learn(values, targets.ctypes.data, len(targets), weights, mode=mode)
+        finally:
+            if self.key_names and (taken := self._words[_SAMPLES] - before):
+                self.key_names.see_rows(table.names, table.present(slice(start, start + taken)))
+
     def _learn_packed(self, x: Any, key: bytes, weight: float) -> bool:
         words, names = self._words, self.key_names
+        if key or words[_KEY_LENGTH]:
+            self._put_key(key)
         before = words[_SAMPLES]
         try:
-            return self._learn(self._values, self._target, 1, key, weight) > 0
+            return self._learn(self._values, self._target, 1, weight) > 0
         finally:  # Ctrl-C may be heard once the sample is in.
             if names and words[_SAMPLES] > before:
                 names.see(names_in(x) if words[_GAPS] else cast(Any, self._names))
@@ -198,10 +262,11 @@ class CompiledPath:
         self._prepare(len(values))
         self._revision = -1  # The general engine has yet to store it.
         self._buffer[0] = self.engine.target.amount(sample) if self.has_amounts else group
-        self._words[_KEY_HASH], count = key_hash(sample.key), self._put(self._decoded(values))
+        self._put_key(sample.key)
+        address = self._put(values)
         self._binding.held["given_weights"][0] = sample.weight
         self._claim()
-        self.run(self._address, SHOW, self._values, self._target, count)
+        self.run(self._address, SHOW, address, self._target, 1)
 
     def _prepare(self, given: int) -> None:
         """Bind again, if the general engine has been at work, or for a longer sample."""
@@ -216,6 +281,7 @@ class CompiledPath:
         #: The last answer: the probabilities, or the one number.
         self.row = np.zeros(binding["answer_width"])
         self._buffer: Any = np.zeros(1 + self._most_given)
+        self._entries = np.zeros(self._most_given, WIDE_ENTRY)
         self._answers, self._target = self.row.ctypes.data, self._buffer.ctypes.data
         self._values, self._names = self._target + self._buffer.itemsize, None
         # A key whose numbers are codes has taken a column that stays empty.
@@ -242,6 +308,7 @@ class CompiledPath:
             else:
                 return False
             self._binding.held["places"][:count], self._words[_GIVEN] = places, count
+            self._words[_STARTS] = 0
             self._names, self._packer = names, struct.Struct(f"{count + 1}d").pack_into
         return True
 
@@ -284,14 +351,15 @@ class CompiledPath:
         return self.columns.decoded(values) if is_coded else values
 
     def _put(self, values: np.ndarray) -> int:
-        """Returns the `count` for the call."""
-        self._names, self._words[_GIVEN] = None, len(values)
+        """A sample that has been read. Returns the address for the call."""
+        values, words, self._names = self._decoded(values), self._words, None
         if values.dtype == ENTRY:
-            self._binding.entries[: len(values)] = values
-            return 0
+            self._entries[: len(values)], self._own[1] = values, len(values)
+            words[_STARTS] = self._own_address
+            return self._entries.ctypes.data
         self._binding.held["places"][: len(values)] = np.arange(len(values))
-        self._buffer[1 : 1 + len(values)] = values
-        return 1
+        self._buffer[1 : 1 + len(values)], words[_GIVEN], words[_STARTS] = values, len(values), 0
+        return self._values
 
     def _answer(self, values: int, out: int, count: int, mode: int = ANSWER) -> bool:
         self._claim()
@@ -304,18 +372,15 @@ class CompiledPath:
         values: int,
         targets: int,
         count: int,
-        key: bytes = b"",
-        weights: np.ndarray | float = 1.0,
+        weights: np.ndarray | float,
         earns: bool = True,
+        mode: int = LEARN,
     ) -> int:
         words = self._words
         if self._weighing.is_on:
-            self._binding.held["given_weights"][: count or 1] = weights
-        if key or words[_KEY_LENGTH]:
-            words[_KEY_LENGTH], words[_KEY_HASH] = len(key), key_hash(key)
-            self._binding.held["key"][: len(key)] = memoryview(key)
+            self._binding.held["given_weights"][:count] = weights
         words[_EARNS] = earns
-        self._call(LEARN, values, targets, count)
+        self._call(mode, values, targets, count)
         return words[_DONE]
 
     def _call(self, mode: int, values: int, targets: int, count: int) -> None:
@@ -362,3 +427,8 @@ class CompiledPath:
         self.run(self._address, EXAMINE, slots.ctypes.data, out.ctypes.data, count)
         outputs, embeddings = out[: count * classes], out[count * classes :].view(np.float32)
         return embeddings[: count * width].reshape(count, width), outputs.reshape(count, classes)
+
+
+def _leading(flags: Any) -> int:
+    """How many of the first are true."""
+    return int(np.append(flags, False).argmin())

@@ -29,6 +29,7 @@ _DOUBTS = {
     "point": "whose comma may mark decimals or thousands",
     "day first": "whose day and month may stand either way round",
 }
+_DECIMAL = re.compile(r"-?[0-9]{1,29}(\.[0-9]+)?")
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})(?:[.,]0+)?")
 #: Up to so many different integers beside short words, such as 10, 20 and AB, are codes.
 MAX_CODES, _CODE = 30, re.compile(r"\w{1,4}|\S*\d\S*")
@@ -67,6 +68,11 @@ class _Column:
         # A lone point is a decimal one, unless the column's other cells show that it is not.
         elif len({*found.values()}) > 1 and ("point" not in found or "," in cell):
             self.examples.setdefault(_DOUBTS["point" if "point" in found else "day first"], example)
+
+    @property
+    def is_decimal(self) -> bool:
+        """Whether one more plain decimal number would tell nothing new."""
+        return self.fitting == {"point"} and len(self.kinds[1]) > MAX_GAP_WORDS
 
     @property
     def holds_categories(self) -> bool:
@@ -118,6 +124,7 @@ class TextCells:
         self.schema, self.columns = schema, defaultdict[Any, _Column](_Column)
         self.spellings: dict[str, str] = {}
         self._written = defaultdict[Any, Counter[str]](Counter)
+        self._decimal: set[Any] = set()
 
     def label(self, cell: str, place: str) -> str:
         if not (label := cell.strip()):
@@ -142,12 +149,17 @@ class TextCells:
     def survey(self, row: Row, place: str) -> Row:
         present = {}
         for name, raw in row.items():
-            if (cell := _tidied(raw or "")) not in MISSING:
+            if name in self._decimal and _DECIMAL.fullmatch(raw or ""):
+                present[name] = raw
+                self.columns[name].others += 1
+            elif (cell := _tidied(raw or "")) not in MISSING:
                 present[name], written = raw.strip(), self._written[name]
                 self.columns[name].see(cell, (raw, place))
                 is_short = len(cell) <= MAX_SPELLED_LENGTH and not readings(cell)
                 if is_short and (len(written) < MAX_SPELLED or present[name] in written):
                     written[present[name]] += 1
+                if self.columns[name].is_decimal:
+                    self._decimal.add(name)
         return present
 
     def converter(self) -> Callable[[Row], Row]:
@@ -252,7 +264,9 @@ def _converted(schema: Schema, form: Callable[[str], str], row: Any) -> Any:
     def value(name: Any, cell: Any) -> Any:
         if not (isinstance(cell, str) and name in schema.conventions):
             return cell
-        if way := schema.conventions[name]:
+        if (way := schema.conventions[name]) == "point" and _DECIMAL.fullmatch(cell):
+            return float(cell)
+        if way:
             return readings(_tidied(cell)).get(way, cell)
         return form(cell) if schema.folds else schema.spellings.get(name, {}).get(form(cell), cell)
 

@@ -4,6 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, islice
+from operator import eq
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,7 +63,9 @@ def find_header(
 def named_cells(header: list[str], cells: list[str], place: str) -> Row | None:
     """None for an empty row, and for the header once more."""
     named = len(header)
-    if not "".join(cells).strip() or list(map(tidy, cells[:named])) == header:
+    if not "".join(cells).strip() or (
+        len(cells) >= named and all(map(eq, map(tidy, cells), header))
+    ):
         return None
     if len(cells) < named or "".join(cells[named:]).strip():
         raise DataError(f"{place} has {len(cells)} cells, and the header {named}")

@@ -51,7 +51,8 @@ def read_files(paths: Sequence[Path], choice: Choice) -> Dataset:
         return read(paths, choice)
     rows = (row for path, one in zip(paths, formats, strict=True) for row in one.rows(path, choice))
     texts = ((p, place, {n: as_text(cell) for n, cell in row.items()}) for p, place, row in rows)
-    return choice.read(paths, rows, lambda: read_table(paths, texts, choice, is_typed=False))
+    own = rows if all(one is CSV for one in formats) else texts
+    return choice.read(paths, rows, lambda: read_table(paths, own, choice, is_typed=False))
 
 
 def with_their_like(tables: list[Path], others: list[Path], choice: Choice) -> list[Path]:

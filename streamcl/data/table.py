@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,16 @@ def read_table(paths: Sequence[Path], rows: Rows, choice: Choice, is_typed: bool
     # A key may first appear after the rows that were looked at.
     finds_more = kind == "features" and not choice.inputs
     marks: dict[str, list[str]] = {"task": [], "split": []}
+
+    @lru_cache(1)
+    def inputs_among(*own: str) -> list[str]:
+        given = [
+            n for n in own if n in names or (finds_more and columns.may_be_input(n, label, choice))
+        ]
+        for name in given:
+            schema.names.setdefault(name, name if schema.folds else getattr(name, "written", name))
+        return given
+
     for count, (path, place, row) in enumerate(chain(first, rows), start=1):
         cell = row[
             label if label in row else columns.find_label_column(place, [*row], choice.label)
@@ -85,13 +96,8 @@ def read_table(paths: Sequence[Path], rows: Rows, choice: Choice, is_typed: bool
         else:
             y = cell_label(cell, place)
             labels.append((cells or typed.strings).label(y, place) if isinstance(y, str) else y)
-        given = [
-            n for n in row if n in names or (finds_more and columns.may_be_input(n, label, choice))
-        ]
-        files[path].update(given)
+        files[path].update(given := inputs_among(*row))
         sizes[path] += 1
-        for name in given:
-            schema.names.setdefault(name, name if schema.folds else getattr(name, "written", name))
         if kind == "texts":
             inputs: object = _text(row, names, place)
         elif kind == "images":

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from streamcl.core.devices import CPU, asked_for, download
@@ -29,8 +30,9 @@ from streamcl.experiment.opening import for_tuning, open_data, stream_of
 from streamcl.experiment.rival import Rival
 from streamcl.learner.checkpoint import write_checkpoint
 from streamcl.learner.public import Learner, session_of
-from streamcl.learner.session import Row, Session
+from streamcl.learner.session import Answer, Row, Session
 from streamcl.learner.state import restore
+from streamcl.learner.tables import learn_table
 from streamcl.recipes.settings import AUTO
 from streamcl.samples.registry import TARGET_KINDS
 
@@ -38,6 +40,7 @@ DEFAULT_EVALUATIONS = 20
 EVALUATORS = {"class": AnytimeEvaluator, "labels": LabelListEvaluator, "text": GenerationEvaluator}
 _CHUNK_SAMPLES = 64
 _CHUNK_NBYTES = 64 * 2**20
+_TABLE_CELLS = 2**17
 
 
 class Run:
@@ -78,6 +81,8 @@ class Run:
                 [self.inputs.sample(index)], [self.stream.samples.target(index)]
             )
         self.position = self.learner.usage.samples + self.unreadable.train
+        #: The end of the last rows that were tried as a table.
+        self._singly_until = 0
         self.test = self.unreadable.readable(self.splits.test)
         self.prequential = Prequential(**progress.get("prequential", {}))
         self.evaluator = self._evaluator(progress.get("evaluator"))
@@ -101,7 +106,7 @@ class Run:
         if point == self.position:
             with self._timed("evaluation"):
                 self.evaluator.evaluate(self.learner, point)
-        elif point is not None and not self._skip_unreadable(point):
+        elif point is not None and not (self._skip_unreadable(point) or self._learn_table(point)):
             self._learn_chunk(point)
 
     def save(self, path: Path) -> None:
@@ -151,6 +156,26 @@ class Run:
         self.position += len(errors)
         del self.prequential.waiting[: len(errors)]
         return bool(errors)
+
+    def _learn_table(self, limit: int) -> bool:
+        """Many rows in the compiled loop, each answered just before it is learned."""
+        session, start, asks = self.session, self.position, self.config.prequential
+        if not (session and (path := session.answering_path) and self.horizon == 1):
+            return False
+        if start < self._singly_until or self.prequential.waiting:
+            return False
+        rows = range(start, min(limit, start + 1 + _TABLE_CELLS // path.columns.width))
+        samples, answers, self._singly_until = self.stream.samples, list[Answer](), rows.stop
+        inputs, labels = [*map(self.inputs.sample, rows)], [*map(samples.target, rows)]
+        weights, keys = np.ones(len(rows)), [None] * len(rows)
+        with self._timed("train"):
+            if not learn_table(session, inputs, labels, weights, keys, answers if asks else None):
+                return False
+        for index, answer, label in zip(rows, answers, labels, strict=asks):
+            self.prequential.note(*answer, label, self.target)
+            self.prequential.reveal(samples, index, 1, self.target)
+        self.position = rows.stop
+        return True
 
     def _learn_chunk(self, limit: int) -> None:
         """A chunk ends at the first sample that changes the model: an update, or a new class.

@@ -24,14 +24,15 @@ from streamcl.learner.explain import explain, importances
 from streamcl.learner.export import export
 from streamcl.learner.neighbours import Neighbour, neighbours
 from streamcl.learner.refit import refitted
-from streamcl.learner.session import Row, Session
+from streamcl.learner.session import Answer, Row, Session
 from streamcl.learner.state import restore
 from streamcl.learner.stored import samples
-from streamcl.learner.tables import as_table, decode_table, learn_table
+from streamcl.learner.tables import learn_table
 from streamcl.recipes.catalog import PICTURED, module
 from streamcl.samples.frames import as_list, one_column
 from streamcl.samples.keys import Key, as_key, packed_key
 from streamcl.samples.labels import Label, as_label
+from streamcl.samples.tables import as_table
 from streamcl.samples.weights import as_weight, as_weights
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -185,7 +186,7 @@ class Learner:
         named = [None] * len(labels) if keys is None else [*map(_as_key, one_column(keys, "keys"))]
         if len(named) != len(labels):
             raise InvalidValueError(f"got {len(labels)} labels but {len(named)} keys")
-        if (table := as_table(xs)) and learn_table(self._session, table, labels, masses, named):
+        if learn_table(self._session, xs, labels, masses, named):
             return
 
         def rows() -> Iterator[Row]:  # Each is read as it comes, since its buffer may be reused.
@@ -222,16 +223,7 @@ class Learner:
         self, xs: Iterable[Any], *, task: Label | None = None, reject: float | None = None
     ) -> list[Any]:
         """`predict_one` for each of `xs`, in batches."""
-        if (
-            task is reject is None
-            and (path := self._session.answering_path)
-            and (table := as_table(xs))
-        ):
-            return path.engine.target.answers(
-                decode_table(self._session, table), path.engine.labels
-            )
-        answers = self._session.answers(several(self._session, xs), _as_task(task), reject)
-        return [answer.value for answer in answers]
+        return [answer.value for answer in self._answers(xs, task, reject, in_full=False)]
 
     @_in_turn
     def predict_proba_many(
@@ -239,11 +231,7 @@ class Learner:
     ) -> list[dict[Label, float]]:
         """`predict_proba_one` for each of `xs`, in batches."""
         self._session.require_probabilities()
-        if task is None and self._session.answering_path and (table := as_table(xs)):
-            rows, classes = decode_table(self._session, table).tolist(), self.classes
-            return [dict(zip(classes, row, strict=True)) for row in rows]
-        answers = self._session.answers(several(self._session, xs), _as_task(task), None, True)
-        return [answer.probabilities for answer in answers]
+        return [answer.probabilities for answer in self._answers(xs, task, None, in_full=True)]
 
     @_in_turn
     def threshold(
@@ -367,6 +355,11 @@ class Learner:
             raise InvalidValueError("the learner has learned nothing yet")
         save_figure(module(PICTURED["growth"]).figure(tasks), Path(path))
 
+    def _answers(self, xs: Any, task: object, reject: float | None, in_full: bool) -> list[Answer]:
+        session = self._session
+        table = reject is None and session.answering_path and type(xs) is not list and as_table(xs)
+        return session.answers(table or several(session, xs), _as_task(task), reject, in_full)
+
     def _finding(self, key: str, lack: str) -> Any:
         if (found := self._session.finding(key)) is None:
             raise InvalidValueError(f"{self._session.state.config.recipe} {lack}")
@@ -389,7 +382,7 @@ def several(session: Session, xs: Iterable[Any]) -> Iterable[Any]:
         raise InvalidTypeError(
             f"xs must hold several {noun}s; use the _one methods for a single {noun}"
         )
-    return rows if rows is xs else state.inputs.together(rows)
+    return rows
 
 
 def session_of(learner: Learner) -> Session:

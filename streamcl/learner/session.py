@@ -24,6 +24,7 @@ from streamcl.learner.state import LearnerState
 from streamcl.samples.keys import Key, packed_key
 from streamcl.samples.kind import INPUTS, Encoded, KeptKind
 from streamcl.samples.labels import Label
+from streamcl.samples.tables import MixedTable, Table, as_table
 
 #: In place of an input or a target that is still to come.
 ABSENT = object()
@@ -213,19 +214,20 @@ class Session:
 
     def answer_in_full(self, x: object, task: Label | None, asked: bool = True) -> Answer:
         """By the shortest way that gives its probabilities too."""
-        if not (target := self.state.target).has_labels():
+        if (target := self.state.target).generative:
             return Answer(self.answer_one(x, task, None, asked), {})
-        row, engine = self.decode_one(x, task, asked), self.state.engine
-        if not engine or row is None:
-            return Answer(target.blank(), {})
-        shares = dict(zip(self.classes, row[0].tolist(), strict=True))
-        return Answer(engine.target.answers(row, engine.labels)[0], shares)
+        row = self.decode_one(x, task, asked)
+        return Answer(target.blank(), {}) if row is None else self.as_answers(row, True)[0]
 
     def answers(
-        self, xs: Iterable[Any], task: Label | None, reject: float | None, in_full: bool = False
+        self, xs: Any, task: Label | None, reject: float | None, in_full: bool = False
     ) -> list[Answer]:
         """They have their probabilities only `in_full`."""
-        if reject is None and self.answering_path:
+        if reject is None and (path := self.answering_path):
+            table = xs if isinstance(xs, Table) else as_table(xs)
+            if table and (not isinstance(table, MixedTable) or path.takes(table, is_asked=True)):
+                return self.as_answers(self._decode_table(table), in_full)
+            xs = map(table.sample, range(len(table))) if table else xs
             found = (self.answer_in_full(x, task) for x in xs)
             return list(found) if in_full else [Answer(value, {}) for value, _ in found]
         inputs, current, engine = map(self.read, xs), self.predictor(task), self.state.engine
@@ -250,6 +252,24 @@ class Session:
                 shares = dict(zip(classes, row, strict=False))
                 answers.append(Answer(None if refused else value, shares))
         return answers
+
+    def as_answers(self, rows: np.ndarray, in_full: bool) -> list[Answer]:
+        """From what `decode_one` gives, for several samples."""
+        engine = self.state.engine
+        assert engine
+        values, classes = engine.target.answers(rows, engine.labels), self.classes * in_full
+        if not (classes and engine.target.has_labels()):
+            return [Answer(value, {}) for value in values]
+        shares = (dict(zip(classes, row, strict=True)) for row in rows.tolist())
+        return list(map(Answer, values, shares))
+
+    def _decode_table(self, table: Table) -> np.ndarray:
+        start, parts = 0, list[Any]()
+        while start < len(table):
+            rows = self.answering_path.answer_table(table, start)
+            parts.append(rows if len(rows) else self.decode_one(table.sample(start), None))
+            start += len(rows) or 1
+        return np.concatenate(parts)
 
     def wants_label(self, x: object, task: Label | None, share: float) -> bool:
         if not (isinstance(share, Real) and share == 1):

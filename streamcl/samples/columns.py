@@ -1,9 +1,8 @@
 """Which of the network's inputs each feature goes to, and each input's running statistics."""
 
-import math
 import weakref
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -46,8 +45,13 @@ FAR_FROM_ZERO = 1000
 
 def columns_for(first: np.ndarray) -> int:
     numbers, codes, categories, _ = np.bincount(first["kind"], minlength=4).tolist()
-    wanted = COLUMNS_PER_NUMBER * numbers + COLUMNS_PER_CATEGORY * (codes + categories)
-    return min(MAX_FEATURES, COLUMN_STEP * math.ceil((wanted + SPARE_COLUMNS) / COLUMN_STEP))
+    return int(columns_wanted(numbers, codes + categories))
+
+
+def columns_wanted(numbers: Any, categories: Any) -> Any:
+    """For one sample's counts, or for arrays of them."""
+    wanted = COLUMNS_PER_NUMBER * numbers + COLUMNS_PER_CATEGORY * categories + SPARE_COLUMNS
+    return np.minimum(MAX_FEATURES, COLUMN_STEP * -(-wanted // COLUMN_STEP))
 
 
 class Columns(Part):

@@ -70,9 +70,23 @@ def as_numbers(xs: Any) -> tuple[np.ndarray, tuple[Any, ...] | None] | None:
     if is_pandas(xs, "DataFrame") and all(dtype.kind in "biuf" for dtype in xs.dtypes):
         values = xs.to_numpy(np.float64, na_value=np.nan)
         return np.ascontiguousarray(values), tuple(_names(xs.columns))
-    # A stream has no shape, and could not be read a second time.
-    is_whole = len(getattr(xs, "shape", ())) == 2 and not is_pandas(xs, "DataFrame")
-    return _arrow_numbers(table) if is_whole and (table := _from_arrow(xs)) is not None else None
+    found = None if is_pandas(xs, "DataFrame") else _arrow_columns(xs, numbers_alone=True)
+    return found and (np.column_stack(found[0]), found[1])
+
+
+def as_columns(xs: Any, min_rows: int) -> tuple[list[Any], tuple[Any, ...]] | None:
+    """A frame's, with their names: numbers as float64, and all else as lists."""
+    if len(getattr(xs, "shape", ())) != 2 or xs.shape[0] < min_rows:
+        return None
+    if not is_pandas(xs, "DataFrame"):
+        return _arrow_columns(xs, numbers_alone=False)
+    names = tuple(_names(xs.columns))
+    return [
+        column.to_numpy(np.float64, na_value=np.nan)
+        if column.dtype.kind in "biuf"
+        else _cells(column.tolist(), column.dtype.name == "category")
+        for _, column in xs.items()
+    ], names
 
 
 def one_column(values: Any, role: str) -> Any:
@@ -110,15 +124,27 @@ def _arrow_fields(column: Any) -> list[str]:
     return [field.name for field in column.type] if pyarrow.types.is_struct(column.type) else []
 
 
-def _arrow_numbers(table: Any) -> tuple[np.ndarray, tuple[Any, ...]] | None:
-    from pyarrow.types import is_boolean, is_floating, is_integer
+def _arrow_columns(xs: Any, numbers_alone: bool) -> tuple[list[Any], tuple[Any, ...]] | None:
+    # A stream has no shape, and could not be read a second time.
+    if len(getattr(xs, "shape", ())) != 2 or (table := _from_arrow(xs)) is None:
+        return None
+    from pyarrow.types import is_boolean, is_dictionary, is_floating, is_integer
 
     names, columns = _arrow_fields(table), table.flatten()
-    kinds = (column.type for column in columns)
-    if not (names and all(is_floating(k) or is_integer(k) or is_boolean(k) for k in kinds)):
+    numeric = [is_floating(c.type) or is_integer(c.type) or is_boolean(c.type) for c in columns]
+    if not names or (numbers_alone and not all(numeric)):
         return None
-    values = [column.cast("float64", safe=False).to_numpy() for column in columns]
-    return np.column_stack(values), tuple(_names(names))
+    return [
+        column.cast("float64", safe=False).to_numpy()
+        if is_numeric
+        else _cells(column.to_pylist(), is_dictionary(column.type))
+        for column, is_numeric in zip(columns, numeric, strict=True)
+    ], tuple(_names(names))
+
+
+def _cells(cells: list[Any], is_coded: bool) -> list[Any]:
+    has_codes = is_coded and any(c == c and _as_category(c, True) is not c for c in set(cells))
+    return [_as_category(cell, True) for cell in cells] if has_codes else cells
 
 
 def _is_sparse(x: object) -> bool:

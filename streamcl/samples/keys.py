@@ -1,6 +1,10 @@
 """The keys that users put on samples, and the bytes that the memory holds for each."""
 
 import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from streamcl.core.errors import InvalidTypeError, InvalidValueError, shown
 from streamcl.samples.labels import as_label
@@ -41,3 +45,14 @@ def key_width(packed: bytes) -> int:
 def key_hash(key: bytes) -> int:
     """0 for no key."""
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), signed=True) if key else 0
+
+
+class PackedKeys(NamedTuple):
+    bytes: np.ndarray
+    hashes: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, keys: Iterable[Key | None]) -> Self:
+        packed = [b"" if key is None else packed_key(key) for key in keys]
+        return cls(*map(np.array, (packed, [*map(key_hash, packed)], [*map(len, packed)])))

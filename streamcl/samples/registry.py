@@ -1,13 +1,12 @@
 """Every kind of input and of target, and reading an input as one of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from streamcl.networks.catalog import Backbone
 from streamcl.samples.answers import Answers
-from streamcl.samples.by_column import ReadRow, read_together
 from streamcl.samples.classes import Classes
 from streamcl.samples.features import holds_plain_values, read_features
 from streamcl.samples.images import Images
@@ -38,22 +37,16 @@ class InputReader:
     """Among several `kinds`, each input's own form decides."""
 
     def __init__(self, kinds: Sequence[type[InputKind]], backbone: Backbone) -> None:
-        self.kinds, self.backbone = kinds, backbone
+        self.kinds, self.backbone, self.takes_features = kinds, backbone, kinds[-1] is Dicts
         self._last: tuple[dict[Any, Any], np.ndarray] | None = None
 
     def read(self, x: object) -> tuple[type[InputKind], np.ndarray, bool]:
         """Its kind, its values, and whether they were cut. The caller may reuse its buffer."""
-        if type(x) is dict and self.kinds[-1] is Dicts:
+        if type(x) is dict and self.takes_features:
             return Dicts, self._read_dict(x), False
-        if type(x) is ReadRow and self.kinds[-1] is Dicts:
-            return Dicts, x.entries, False
         kind = kind_of(x, self.kinds)
         values, cut = kind.read(x, self.backbone)
         return kind, values.copy(), cut
-
-    def together(self, rows: Iterable[Any]) -> Iterable[Any]:
-        """For rows that nobody else holds, such as a frame's."""
-        return read_together(rows) if self.kinds[-1] is Dicts else rows
 
     def _read_dict(self, x: dict[Any, Any]) -> np.ndarray:
         """A dict that was just predicted on is not encoded again, to be learned."""

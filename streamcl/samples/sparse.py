@@ -125,7 +125,7 @@ class SparseDicts(Dicts):
         if (wanted := columns_for(values)) <= self.width:
             return 0
         tokens = self._split(columns.decoded(values))[1]
-        if not (NUMBER in tokens["kind"] or (len(tokens) and wanted >= 2 * self.width)):
+        if not len(tokens) or wanted <= most_wanted(self.width, NUMBER not in tokens["kind"]):
             return 0
         samples, last = int(columns.samples), int(held.strained_at)
         strain = max(0, int(held.strain) - (samples - last - 1)) + 1
@@ -252,6 +252,11 @@ class Words(SparseDicts):
     @staticmethod
     def names_in(x: object) -> tuple[Any, ...]:
         return ()
+
+
+def most_wanted(width: int, has_room: bool) -> int:
+    """The columns that a sample may call for with no strain. With room, each number has one."""
+    return 2 * width - 1 if has_room else width
 
 
 def _rounded(tokens: int) -> int:

@@ -54,11 +54,12 @@ def answer(s: State, out: Pointer) -> bool:
 def show_readers(s: State, label: int, amount: float) -> None:
     if not _look_at_row(s):
         return
-    weight, m = relative_weight(s.weighing, s.given_weights[s.place]), s.mixture
+    weight, m = relative_weight(s.weighing, s.given_weights[s.place * s.weighs]), s.mixture
+    key = viewed(s.key_hashes, np.int64)[s.place] if s.key_length else 0
     if s.is_amount:
-        number, evidence = (s.outputs[0], amount, s.key_hash, weight), s.error_evidence
+        number, evidence = (s.outputs[0], amount, key, weight), s.error_evidence
         observe_number(m, s.linear, s.window, s.search, s.embedding, s.noise, evidence, number)
     else:
-        sample = label, s.key_hash, weight
+        sample = label, key, weight
         observe_class(s.of_classes, m, s.linear, s.window, s.search, s.embedding, sample)
     s.is_examined = 0

@@ -36,15 +36,15 @@ def place_values(s: State, values: Pointer) -> bool:
     return True
 
 
-def place_entries(s: State) -> None:
+def place_entries(s: State, values: Pointer, count: int) -> None:
     """`SparseDicts.reduced`. An entry is a key, a value, a kind and a field, in a word each."""
-    row, entries, words, s.tokens = s.row, s.entry_keys, 0, 0
+    row, entries, words, s.tokens = s.row, viewed(values, np.int64), 0, 0
     fill(row, s.width, math.nan)
-    for i in range(s.given):
+    for i in range(count):
         words += entries[4 * i + 2] == WORD
-    for i in range(s.given):
+    for i in range(count):
         key, kind = entries[4 * i], entries[4 * i + 2]
-        value = words**s.word_power if kind == WORD else s.entry_values[4 * i + 1]
+        value = words**s.word_power if kind == WORD else values[4 * i + 1]
         column = _column_of(s, key)
         if column >= 0:
             row[column] = value

@@ -22,6 +22,7 @@ from streamcl.compiled.layout import (
     RESOLVED,
     SHOW,
     SPEND,
+    TEST_THEN_TRAIN,
 )
 from streamcl.compiled.native import Pointer, State, state_at, viewed
 from streamcl.engine.readers import FLOP_SHARE
@@ -157,7 +158,7 @@ def _weigh(s: State, at_outputs: Pointer) -> None:
 def run(state: int, mode: int, given: int, wanted: int, count: int) -> int:
     """It takes the addresses of the state, the values, and the targets or the answers.
 
-    With no `count`, the one sample is in the entries.
+    With the address of their `starts`, the values are entries.
     """
     s, values, targets = state_at(state), viewed(given, np.float64), viewed(wanted, np.float64)
     if mode in (SPEND, RESOLVED):
@@ -165,17 +166,18 @@ def run(state: int, mode: int, given: int, wanted: int, count: int) -> int:
     if mode == EXAMINE:
         examine_slots(s, viewed(given, np.int64), count, targets)
         return DONE
-    s.done = 0
-    for i in range(max(1, count)):
-        if not count:
-            place_entries(s)
+    s.done, starts = 0, viewed(s.starts, np.int64)
+    answers = viewed(s.answers if mode == TEST_THEN_TRAIN else wanted, np.float64)
+    for i in range(count):
+        if s.starts:
+            place_entries(s, values + 4 * starts[i], starts[i + 1] - starts[i])
         elif not place_values(s, values + i * s.given):
             return GENERAL
-        s.place = i * s.weighs
+        s.place, row = i, answers + i * s.answer_width
+        if mode in (ANSWER, BOUND, TEST_THEN_TRAIN) and not answer(s, row):
+            return GENERAL if mode == TEST_THEN_TRAIN else NOT_FINITE
         if mode in (ANSWER, BOUND):
-            if not answer(s, targets + i * s.answer_width):
-                return NOT_FINITE
-            s.done, s.best = i + 1, highest(targets + i * s.answer_width, s.answer_width)
+            s.done, s.best = i + 1, highest(row, s.answer_width)
             if mode == BOUND:
                 asked = targets[0], targets[1]
                 targets[1] = half_width(s.error_evidence, s.scale, s.embedding, s.width, asked)

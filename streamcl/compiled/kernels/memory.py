@@ -1,6 +1,8 @@
 """Storing a sample under `BalancedFresh`, and drawing a batch as `FreshFirst` does."""
 
-from streamcl.compiled.native import State
+import numpy as np
+
+from streamcl.compiled.native import State, viewed
 from streamcl.rules.arrays import fill
 from streamcl.rules.memory import POOL_SLOTS, class_to_shrink, draw_fresh, most_used
 from streamcl.rules.threshold import MAX_LABELS
@@ -24,8 +26,9 @@ def offer(s: State, label: int, amount: float, arrival: int) -> None:
     for i in range(kept):
         held[i] = row[i]
     fill(held + kept, length - kept, 0.0)
+    key = viewed(s.key, np.uint8) + s.place * s.key_length
     for i in range(s.key_width):
-        s.keys[slot * s.key_width + i] = s.key[i] if i < s.key_length else 0
+        s.keys[slot * s.key_width + i] = key[i] if i < s.key_length else 0
     s.labels[slot], s.uses[slot] = label, 0
     sizes[label] += 1
     if s.weighs:

@@ -53,9 +53,12 @@ class Prequential:
         found = zip_longest(answers, chances or ())
         for x, truth in zip(inputs, truths, strict=True):
             answer, shares = (None, None) if x is None else next(found)
-            self.waiting.append([target.stream_score(answer, truth)])
-            if shares:
-                self.waiting[-1].append(-math.log(max(shares.get(truth, 0), MIN_PROBABILITY)))
+            self.note(answer, shares, truth, target)
+
+    def note(self, answer: Any, shares: Any, truth: Any, target: type[TargetKind]) -> None:
+        self.waiting.append([target.stream_score(answer, truth)])
+        if shares:
+            self.waiting[-1].append(-math.log(max(shares.get(truth, 0), MIN_PROBABILITY)))
 
     def reveal(self, stream: Dataset, index: int, horizon: int, target: type[TargetKind]) -> None:
         """The label of the oldest waiting sample has come."""
