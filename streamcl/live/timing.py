@@ -23,6 +23,10 @@ class FairLock:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
+    @property
+    def is_free(self) -> bool:
+        return not self._lock.locked()
+
     @contextmanager
     def lent(self) -> Iterator[None]:
         """For its holder: let others have it during the block."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,9 @@ class KeyNames(Part):
 
     def see_rows(self, names: tuple[Any, ...], present: np.ndarray) -> None:
         """As `see` for each row, with the names that it has a value for."""
+        if len(present) == 1:
+            self.see(tuple(compress(names, present[0].tolist())))
+            return
         self._count()
         start, firsts = self.samples, present.argmax(0).tolist()
         ends = (len(present) - present[::-1].argmax(0)).tolist()

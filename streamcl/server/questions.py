@@ -48,7 +48,10 @@ def add_questions(routes: APIRouter, unnamed: Served, named: Named | None) -> No
         """
         work = partial(_answer, _Asked(reject, wants_label, explain, coverage))
         limiter = searching if explain else predicting
-        return await limiter.serve(request, _questions, work, lambda rows, _: bool(_kept(rows)))
+        is_plain = not request.scope["query_string"] and unnamed.answerer.session.answering_path
+        return await limiter.serve(
+            request, _questions, work, _makes_a_learner, _is_quick if is_plain else None
+        )
 
     @routes.get("/threshold")
     async def threshold(
@@ -87,6 +90,15 @@ def add_questions(routes: APIRouter, unnamed: Served, named: Named | None) -> No
 
 def _kept(records: list[Record]) -> list[Record]:
     return [record for record in records if record.id is not None]
+
+
+def _makes_a_learner(records: list[Record], _: bool) -> bool:
+    return bool(_kept(records))
+
+
+def _is_quick(served: Served, records: list[Record], _: bool) -> bool:
+    """It waits neither for the disk nor for the writer."""
+    return served.answerer.lock.is_free and not _kept(records)
 
 
 def _answer(asked: _Asked, served: Served, records: list[Record], batch: bool) -> object:

@@ -25,7 +25,7 @@ from streamcl.server.served import Named, ReadOnlyError, Served
 
 #: Bodies that each route reads at once, which bounds memory. Other requests wait their turn.
 BODIES_AT_ONCE, SLOW_AT_ONCE, NAMED_AT_ONCE = 16, 2, 4
-BODY_SECONDS = 30
+BODY_SECONDS, SHORT_NBYTES = 30, 2048
 #: The parameters that are a route's own, and no field of an uploaded image's record.
 _OPTIONS = "reject", "count", "wants_label", "inputs", "explain", "coverage", "shown"
 
@@ -66,9 +66,17 @@ class RouteLimiter:
         self._own_turns = WeakValueDictionary[str | None, asyncio.Semaphore]()
 
     async def serve(
-        self, request: Request, read: Any, work: Callable[..., object], if_unknown: IfUnknown = None
+        self,
+        request: Request,
+        read: Any,
+        work: Callable[..., object],
+        if_unknown: IfUnknown = None,
+        is_quick: Callable[..., bool] | None = None,
     ) -> Response:
-        """`work` gets the learner, and then what was read."""
+        """`work` gets the learner, and then what was read. So does `is_quick`, for a short body.
+
+        Quick work is done on the event loop, since going to a thread would take longer.
+        """
         name = request.scope.get("learner")
         most = self.at_once if name is None else min(self.at_once, NAMED_AT_ONCE)
         own = self._own_turns.setdefault(name, asyncio.Semaphore(most))
@@ -79,6 +87,10 @@ class RouteLimiter:
                     (intake.check_open if name is None else intake.check_room)()
                 async with asyncio.timeout(BODY_SECONDS):
                     rows = await read(request)
+                if is_quick and name is None and _is_short(request):
+                    given = rows(self.unnamed)
+                    if is_quick(self.unnamed, *given):
+                        return _as_response(work(self.unnamed, *given))
                 return await run_in_threadpool(self._answer, name, rows, work, if_unknown)
         except Exception as error:
             response, reason = refusal(error)
@@ -125,6 +137,11 @@ def refusal(error: Exception) -> tuple[Response, str | None]:
             error.__traceback__ = None  # Its frames hold the request in a cycle.
             return as_json({"detail": str(error) or "the body did not arrive"}, status), reason
     raise error
+
+
+def _is_short(request: Request) -> bool:
+    is_json = request.headers.get("content-type") == "application/json"
+    return is_json and 0 < int(request.headers.get("content-length", 0)) <= SHORT_NBYTES
 
 
 def _as_response(found: object) -> Response:
