@@ -12,6 +12,7 @@ _BY_MODULE = {
     "adapting_parts": "adapting-parts",
     "addresses": "addresses",
     "awkward_tables": "awkward-tables",
+    "calls": "calls",
     "chats": "chats create-time",
     "codec": "codec",
     "compiled": "table-speed table-growth table-scaling first-answer",

@@ -1,4 +1,5 @@
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import settings
 from tiny_models import save_image_model, save_text_model
 
 import streamcl.core.devices
+from streamcl.core import jit
 from streamcl.learner import choice
 from streamcl.recipes.registry import RECIPES
 
@@ -23,6 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    with mock.patch("logging.Logger.warning"):
+        jit.announce()  # It would otherwise be logged in whichever test first compiles.
     if precision := config.getoption("--cpu-precision"):
         streamcl.core.devices.has_native_bf16 = _as_if(precision)
 

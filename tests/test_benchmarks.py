@@ -10,6 +10,7 @@ from benchmarks.__main__ import main as harness_main
 from benchmarks.catalog import NAMES, benchmark
 from benchmarks.harness import ON_A_GPU, RESULTS, Row, stored
 from benchmarks.studies import STUDIES, Case
+from streamcl import Learner
 from streamcl.command.cli import main
 from streamcl.command.options import typed
 from streamcl.experiment.config import RunConfig
@@ -69,3 +70,9 @@ def test_a_run_is_stored_in_place_of_its_earlier_row(tmp_path, monkeypatch, caps
     found = [(row.seed, row.commit, row.figures["steps"] > 0) for row in stored("scaling")]
     assert found == [(1, "abc1234", True), (2, "old", False)]
     assert "| toy |" in capsys.readouterr().out
+
+
+def test_every_public_method_of_a_learner_is_timed():
+    public = {name for name, one in vars(Learner).items() if callable(one) and name[0] != "_"}
+    timed = {row.case.split("`")[1] for row in stored("calls")}
+    assert public - timed == {"draw_tree", "grown_tasks", "draw_growth"}

@@ -3,10 +3,8 @@
 Every private interface of numba is in this module. Where it fails, the general engine works.
 """
 
-import logging
 import operator
 from collections.abc import Callable, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -28,7 +26,7 @@ from numba.extending import (
 )
 
 from streamcl.compiled.layout import FIELDS, TENSORS, Layout, layout_of
-from streamcl.core.jit import Translator, mending
+from streamcl.core.jit import Translator, announce, mending
 
 LANES = 16
 _WORD, _INDEX = ir.IntType(64), ir.IntType(32)
@@ -296,16 +294,9 @@ class _Unfinished(JITCodeLibrary):
         self._finalized = True
 
 
-@cache
-def _announce() -> None:
-    logging.getLogger("streamcl").warning(
-        "streamcl is compiling its loop for tables, which takes about half a minute. It is cached."
-    )
-
-
 class _ForCallers(Compiler):
     def compile_extra(self, function: Any) -> Any:
-        _announce()  # Only a miss of the cache comes here.
+        announce()  # Only a miss of the cache comes here.
         state, handle = self.state, [0].copy  # A dispatcher tells its overloads by builtins.
         state.flags.no_compile = True
         state.library = _Unfinished(state.targetctx.codegen(), function.__name__)

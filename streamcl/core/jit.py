@@ -1,6 +1,7 @@
 """Compiling plain functions with numba, which is imported only when one is first called."""
 
 import hashlib
+import logging
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -37,9 +38,14 @@ class Translator:
         copy.__qualname__ += f"_{digest.hexdigest()[:10]}"
         options |= {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
         try:
-            return njit(copy, cache=True, **options)
+            dispatcher = njit(copy, cache=True, **options)
         except RuntimeError:  # No folder can be written, so each process compiles it.
-            return njit(copy, **options)
+            dispatcher = njit(copy, **options)
+        if dispatcher is not copy:  # As it is where numba is switched off.
+            folder = dispatcher.stats.cache_path
+            if not (folder and any(Path(folder).glob(f"*{copy.__qualname__}*"))):
+                announce()
+        return dispatcher
 
     def _uses(self, function: Any) -> dict[str, Any]:
         names, scope = function.__code__.co_names, function.__globals__
@@ -58,6 +64,13 @@ class Translator:
                 yield from self._sources(value, seen)
             elif isinstance(value, int | float | tuple | np.generic):
                 yield repr(value).encode()
+
+
+@cache
+def announce() -> None:
+    logging.getLogger("streamcl").warning(
+        "streamcl is compiling its loops, which takes up to half a minute. They are cached."
+    )
 
 
 def _is_ours(value: object) -> bool:

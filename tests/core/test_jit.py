@@ -16,7 +16,15 @@ assert learner.predict_one({"a": 3, "b": "x"}) == 0
 
 
 def run(code, **environment):
-    subprocess.run([sys.executable, "-c", code], env=os.environ | environment, check=True)
+    """Returns what it logged."""
+    command, environment = [sys.executable, "-c", code], os.environ | environment
+    return subprocess.run(command, env=environment, check=True, stderr=subprocess.PIPE).stderr
+
+
+@pytest.mark.slow
+def test_only_the_process_that_compiles_says_so(tmp_path):
+    logs = [run(SETTLE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert [log.count(b"is compiling") for log in logs] == [1, 0]
 
 
 @pytest.mark.slow
