@@ -45,7 +45,7 @@ def _forests(root: Path, classes: int) -> list[tuple]:
 
 def _houses(root: Path, _: int) -> list[tuple]:
     table = pandas.read_csv(root / "real/houses.csv")
-    prices = table.pop("label").tolist()
+    prices = table.pop("target").tolist()
     return real_sets.shuffled([*zip(table.to_dict("records"), prices, strict=True)], 1)
 
 
@@ -82,9 +82,7 @@ def in_python(data: Taught) -> Calls:
     own = streamcl.create(device="cpu", **data.options)
     own.learn_many(*map(list, zip(*data.first, strict=True)), keys=range(len(data.first)))
     yield "`create`", lambda: streamcl.create(device="cpu", **data.options).learn_one(*one())
-    for name in ("predict_one", "predict_proba_one", "predict_interval_one", "wants_label"):
-        yield f"`{name}`", lambda name=name: getattr(own, name)(one()[0])
-    for name in ("explain", "neighbours"):
+    for name in ("predict_one", "predict_proba_one", "predict_interval_one", "explain", "neighbours"):
         yield f"`{name}`", lambda name=name: getattr(own, name)(one()[0])
     yield "`predict_one` with `reject`", lambda: own.predict_one(one()[0], reject=0.05)
     yield "`predict_many`", lambda: own.predict_many(many()[0])
@@ -102,6 +100,7 @@ def in_python(data: Taught) -> Calls:
     yield "`rename`", lambda: (own.rename(label, "other"), own.rename("other", label))
     yield "`learn_many`", lambda: own.learn_many(*many())
     yield "`learn_one`", lambda: own.learn_one(*one())
+    yield "`wants_label`", lambda: own.wants_label(one()[0])
 
 
 def over_http(data: Taught) -> Calls:

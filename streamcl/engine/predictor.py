@@ -244,7 +244,12 @@ class StorePredictor:
         return Predictor(context.weights, context.parts.readout, context.target).examine(batch)
 
     def embeddings(self, store: Store, slots: np.ndarray) -> np.ndarray:
-        return self.examine(store, slots).embeddings
+        """A table's are its prepared columns, which take no pass."""
+        inputs, is_plain = self.network.inputs, type(self.context.parts.readout) is Readout
+        if self.shortcut or not (inputs.is_surveyed and is_plain):
+            return self.examine(store, slots).embeddings
+        found = download(inputs.prepare(batch := store.read(slots)[INPUTS]))
+        return inputs.with_tokens(found, batch) if inputs.vocabulary else found
 
     def columns(self) -> Tensor:
         """For a kind of input that `observes`: its `columns_of` all that the store holds."""

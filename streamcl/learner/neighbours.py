@@ -49,15 +49,17 @@ def neighbours(
     )
     found, most = list[Neighbour](), engine.inputs.prediction_rows()
     for store, slots in memory.places():
-        distances, rows = np.zeros(0), 1 if pause else most
+        distances, rows, quickest = np.zeros(0), 1 if pause else most, np.inf
         while len(batch := slots[len(distances) : len(distances) + rows]):
             started = time.perf_counter()
             embeddings = engine.schedule.stored.embeddings(store, batch)
             distances = np.append(distances, np.linalg.norm(embeddings - place, axis=1))
             if pause:
                 pause(seconds := time.perf_counter() - started)
-                rows = min(most, 2 * rows) if seconds < SLICE_SECONDS / 2 else rows
-                rows = max(1, rows // 2) if seconds > SLICE_SECONDS else rows
+                # A shorter slice than the quickest would take no less time.
+                allowed = max(SLICE_SECONDS, 1.5 * (quickest := min(quickest, seconds)))
+                rows = min(most, 2 * rows) if seconds < 0.75 * allowed else rows
+                rows = max(1, rows // 2) if seconds > allowed else rows
         nearest = np.argsort(distances, kind="stable")[:count]
         similarities = engine.inputs.similarities(distances[nearest]).tolist()
         for slot, similarity in zip(slots[nearest].tolist(), similarities, strict=True):

@@ -101,6 +101,9 @@ def entry_rows(x: Mapping[Any, Any]) -> list[tuple[int, int, float, int]]:
     rows = []
     for key, given in plain_features(x).items():
         name, value = name_hash(key), cast(Any, given)
+        if type(value) is float:
+            rows.append((NUMBER, name, value, 0))
+            continue
         if isinstance(given, str):
             rows.append((CATEGORY, _category_hash(key, given), 1.0, field_of(name)))
             rows += ((WORD, _category_hash(key, w), 1.0, field_of(~name)) for w in _words(given))

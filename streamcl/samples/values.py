@@ -21,6 +21,7 @@ MAX_FEATURES, MAX_DEPTH = 65_536, 32
 Key = str | int | tuple[Any, ...]
 #: A tuple is a set of categories.
 Value = float | str | tuple[str, ...]
+_NUMBERS = frozenset((float, int, bool, np.float64))
 FLAT_TYPES = frozenset((float, int, bool, str, type(None), np.float64, np.float32, np.int64))
 
 
@@ -93,8 +94,8 @@ def plain_key(key: object) -> Key:
 
 
 def plain_value(key: object, value: Any) -> float | str | None:
-    if type(value) is float and abs(value) <= MAX_MAGNITUDE:
-        return value
+    if type(value) in _NUMBERS and abs(value) <= MAX_MAGNITUDE:
+        return float(value)
     if is_missing(value):
         return None
     if isinstance(value, np.datetime64 | np.timedelta64):  # Nanoseconds would come out as an int.
