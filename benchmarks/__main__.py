@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from benchmarks.catalog import NAMES, benchmark
-from benchmarks.harness import ON_A_GPU, Request, Row, commit, machine, store
+from benchmarks.harness import ON_A_GPU, Request, Row, commit, machine, store, stored
 from benchmarks.tables import table, update_manual
 
 
@@ -18,6 +18,7 @@ def main() -> None:
         help=f"with none, only the tables and the picture are written. {', '.join(NAMES)}",
     )
     options.add_argument("--data", type=Path, help="holds cifar10, cifar100-small, text4 and so on")
+    options.add_argument("--show", action="store_true", help="print the stored rows, and stop")
     options.add_argument("--cases", nargs="+", default=(), help="only these; other rows are kept")
     options.add_argument("--seeds", nargs="+", type=int, default=(), help="likewise")
     options.add_argument("--jobs", type=int, default=os.cpu_count(), help="a study's runs at once")
@@ -28,6 +29,9 @@ def main() -> None:
     given = options.parse_args()
     if unknown := set(given.names) - set(NAMES):
         options.error(f"there is no benchmark {', '.join(unknown)}; --help lists them")
+    if given.show:
+        print(*(table(stored(name)) for name in given.names or NAMES), sep="\n\n")
+        return
     at = commit()
     request = Request(
         given.data, given.cases, given.seeds, given.jobs, given.device, given.out / at

@@ -82,7 +82,13 @@ def in_python(data: Taught) -> Calls:
     own = streamcl.create(device="cpu", **data.options)
     own.learn_many(*map(list, zip(*data.first, strict=True)), keys=range(len(data.first)))
     yield "`create`", lambda: streamcl.create(device="cpu", **data.options).learn_one(*one())
-    for name in ("predict_one", "predict_proba_one", "predict_interval_one", "explain", "neighbours"):
+    for name in (
+        "predict_one",
+        "predict_proba_one",
+        "predict_interval_one",
+        "explain",
+        "neighbours",
+    ):
         yield f"`{name}`", lambda name=name: getattr(own, name)(one()[0])
     yield "`predict_one` with `reject`", lambda: own.predict_one(one()[0], reject=0.05)
     yield "`predict_many`", lambda: own.predict_many(many()[0])

@@ -124,11 +124,13 @@ def table_scaling(_: Request) -> Results:
 
 
 def first_answer(_: Request) -> Results:
-    """From a new process to a prediction on a dict, over `import torch`."""
+    """From a new process to a prediction on a dict."""
+    rival = FIRST_ANSWER.replace("streamcl.create", "river.forest.ARFClassifier")
+    rival = rival.replace("streamcl", "river.forest")
     with tempfile.TemporaryDirectory() as cache:
         seconds = partial(seconds_of, tree=ROOT, cache=cache)
         cold = seconds(FIRST_ANSWER)
-        turns = [(seconds(FIRST_ANSWER), seconds("import torch")) for _ in range(3)]
-    warm, bare = map(statistics.median, zip(*turns, strict=True))
-    for name, found in (("Compiling", cold), ("From the cache", warm)):
-        yield Measured(name, {"seconds": found, "ratio": found / bare})
+        turns = [(seconds(FIRST_ANSWER), seconds(rival)) for _ in range(5)]
+    warm, rivals = map(statistics.median, zip(*turns, strict=True))
+    yield Measured("From the cache", {"seconds": warm, "ratio": warm / rivals})
+    yield Measured("Compiling", {"seconds": cold, "ratio": cold / warm})

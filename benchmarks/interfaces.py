@@ -1,5 +1,6 @@
 """Each interface beside its peer, in turns. It needs sentence-transformers and vowpalwabbit."""
 
+import os
 import socket
 import statistics
 import subprocess
@@ -7,9 +8,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import starmap
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pandas
@@ -77,6 +80,20 @@ def texts(root: Path) -> Pairs:
         "Texts, `learn_many` with `kernel`, over the same",
         lambda turn: learner.learn_many(part(xs, 200, turn), part(ys, 200, turn)),
         in_batches,
+    )
+
+
+def long_texts(root: Path) -> Pairs:
+    from sentence_transformers import SentenceTransformer
+
+    peer = SentenceTransformer(ten_lines.TEXT_MODEL, device="cpu")
+    table = pandas.read_csv(root / "real/reviews/train.csv").dropna()
+    rows = list(zip(table.review_text, table.label, strict=True))
+    learner, xs = real_sets.taught(rows[:100], 1, method="kernel"), [x for x, _ in rows[100:]]
+    yield (
+        "A review, `predict_one`, over `encode`",
+        each(learner.predict_one, xs, 30),
+        each(peer.encode, xs, 30),
     )
 
 
@@ -183,12 +200,24 @@ def seconds(work: Callable[[int], object], turn: int) -> float:
     return time.perf_counter() - begun
 
 
+@contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """For this process, and those that it starts."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(before)[:count])
+    torch.set_num_threads(count)
+    with mock.patch.dict("os.environ", OMP_NUM_THREADS=str(count)):
+        yield
+    os.sched_setaffinity(0, before)
+
+
 def interfaces(request: Request) -> Results:
-    """On one thread. `--cases` takes the groups' names. The first turn is not counted."""
-    torch.set_num_threads(1)
-    for group in (texts, photographs, frames, rows, commands, requests):
-        for case, own, peer in (
-            group(request.data("real").parent) if request.wants(group.__name__) else ()
-        ):
-            ratios = [seconds(own, turn) / seconds(peer, turn) for turn in range(TURNS + 1)]
-            yield Measured(case, {"ratio": statistics.median(ratios[1:])})
+    """On one core and on two. `--cases` takes the groups' names. The first turn is not counted."""
+    for group in (texts, long_texts, photographs, frames, rows, commands, requests):
+        found: dict[str, dict[str, float]] = {}
+        for figure, cores in (("ratio", 1), ("two_cores", 2)) * request.wants(group.__name__):
+            with on_cores(cores):
+                for case, own, peer in group(request.data("real").parent):
+                    ratios = [seconds(own, turn) / seconds(peer, turn) for turn in range(TURNS + 1)]
+                    found.setdefault(case, {})[figure] = statistics.median(ratios[1:])
+        yield from starmap(Measured, found.items())

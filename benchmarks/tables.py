@@ -86,6 +86,7 @@ FIGURES = {
     "memory_slots": Figure("Slots"),
     "decibels": Figure("Peak signal-to-noise ratio, dB", 1, ".1f"),
     "ratio": Figure("Ratio of times", 1, ".2f"),
+    "two_cores": Figure("On two cores", 1, ".2f"),
     "many_ratio": Figure("The same for `learn_many`", 1, ".2f"),
     "microseconds": Figure("µs a sample", 1e6),
     "forest": _percent("The forest's"),

@@ -17,6 +17,8 @@ each part.
 """
 #: The library makes these, so their constructors are not public.
 MADE_FOR_YOU = ("Learner", "Usage", "Setup")
+#: Their docstrings name the class whose arguments they take.
+LIKE_ANOTHER = ("RiverRegressor", "SklearnRegressor")
 
 
 def call(name, function):
@@ -50,18 +52,24 @@ def members(kind):
 def entry(name, thing, whole):
     yield f"## {name}"
     is_class = isinstance(thing, type)
-    if whole and name not in MADE_FOR_YOU and not (is_class and issubclass(thing, Exception)):
+    if (
+        whole
+        and name not in (*MADE_FOR_YOU, *LIKE_ANOTHER)
+        and not (is_class and issubclass(thing, Exception))
+    ):
         yield call(name, thing)
     yield prose(name, thing)
     if is_dataclass(thing) and name.rpartition(".")[2] in MADE_FOR_YOU:
         yield attributes(thing)
+    by_words = {}
     for key, member in members(thing).items() if is_class and whole else ():
         for_the_runner = hasattr(Source, key) and issubclass(thing, Source)
-        if not (key.startswith("_") or for_the_runner) and (
-            callable(member) or isinstance(member, property)
-        ):
+        is_own = getattr(member, "__module__", "").startswith("streamcl") and callable(member)
+        if not (key.startswith("_") or for_the_runner) and (is_own or isinstance(member, property)):
             words = " ".join(prose(f"{name}.{key}", member).split())
-            yield f"- {call(key, member) if callable(member) else f'`{key}`'}: {words}"
+            is_whole = callable(member) and not words.startswith("As the learner's")
+            by_words.setdefault(words, []).append(call(key, member) if is_whole else f"`{key}`")
+    yield from (f"- {', '.join(keys)}: {words}" for words, keys in by_words.items())
 
 
 def page():
