@@ -59,6 +59,7 @@ STREAMS = {
     "a table": Stream(_forests, 2500, {}),
     "amounts": Stream(_houses, 2000, {"target": "number"}),
     "texts": Stream(_intents, 1000, {"method": "kernel"}),
+    "adapted texts": Stream(_intents, 200, {}),
 }
 
 
