@@ -13,6 +13,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import httpx
 import pandas
 import torch
 
@@ -110,14 +111,18 @@ def in_python(data: Taught) -> Calls:
     yield "`wants_label`", lambda: own.wants_label(one()[0])
 
 
+def _accepted(response: httpx.Response) -> httpx.Response:
+    if response.status_code == 422:
+        raise ValueError(response.text)
+    return response.raise_for_status()
+
+
 def over_http(data: Taught) -> Calls:
     options = " ".join(f"--{name} {value}" for name, value in data.options.items())
     with server(next(data.paths), options) as (_, client):
 
         def post(path: str, body: object = None) -> Any:
-            if (response := client.post(path, json=body or {})).status_code == 422:
-                raise ValueError(response.text)
-            return response.raise_for_status().json()
+            return _accepted(client.post(path, json=body or {})).json()
 
         def learn(records: list[dict]) -> None:
             post("/learn", records)
@@ -131,7 +136,7 @@ def over_http(data: Taught) -> Calls:
             yield f"`POST {path}`", lambda path=path: post(path, {"x": data.one()[0]})
         yield "`POST /predict`, many", lambda: post("/predict", [{"x": x} for x in data.many()[0]])
         for path in "/status /metrics /classes /history /importances /snapshots /learners".split():
-            yield f"`GET {path}`", lambda path=path: client.get(path).raise_for_status()
+            yield f"`GET {path}`", lambda path=path: _accepted(client.get(path))
         yield "`POST /snapshots`", lambda: post("/snapshots")
         snapshot = post("/snapshots")
         yield "`POST /rollback`", lambda: post("/rollback", snapshot)
