@@ -1,5 +1,6 @@
 """Every public call, and how its time grows with the samples that were learned and the classes."""
 
+import gc
 import logging
 import statistics
 import subprocess
@@ -167,6 +168,7 @@ def by_command(data: Taught) -> Calls:
 def _seconds(call: Callable[[], object]) -> float:
     """The mean, since upkeep comes with few calls. The first counts only if there is no other."""
     times = list[float]()
+    gc.collect()  # Or the garbage of earlier calls would be billed to this one.
     while sum(times[1:]) < SECONDS and len(times) <= 200 and sum(times[:1]) < 10 * SECONDS:
         started = time.perf_counter()
         call()
