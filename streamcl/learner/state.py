@@ -32,7 +32,7 @@ from streamcl.samples.registry import INPUT_KINDS, InputReader
 from streamcl.samples.target_kind import TargetKind
 
 if TYPE_CHECKING:
-    from streamcl.compiled.path import CompiledPath
+    from streamcl.compiled.table_path import TablePath
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class LearnerState:
     #: The settings and arguments that the user gave. A stored learner has none, so never refuses.
     given: tuple[str, ...] = ()
     #: What predicts and learns in the engine's place, where it can.
-    compiled: "CompiledPath | None" = None
+    compiled: "TablePath | None" = None
 
     @cached_property
     def kinds(self) -> tuple[type[InputKind], ...]:
@@ -166,13 +166,13 @@ def restore(
     return state.running(engine) if engine else state
 
 
-def _compiled(engine: Engine) -> "CompiledPath | None":
+def _compiled(engine: Engine) -> "TablePath | None":
     if not suits(engine):
         return None
     try:
-        from streamcl.compiled.path import CompiledPath  # numba is slow to import.
+        from streamcl.compiled.table_path import TablePath  # numba is slow to import.
 
-        return CompiledPath(engine)
+        return TablePath(engine)
     except Exception as error:  # It stands on numba's private interfaces.
         cause = str(error).strip().partition("\n")[0]
         warnings.warn(
